@@ -1,0 +1,58 @@
+//! The protocol between the daemon and a guest's agent. It does no I/O of its own.
+//!
+//! Snapshots and restarts cut the byte stream and lose what was in flight, so messages are
+//! numbered and kept until acknowledged: each arrives once and in order, across any number of
+//! connections. [`HostLink`] trusts nothing that it reads; [`GuestLink`] trusts the host.
+
+#![forbid(unsafe_code)]
+
+mod frame;
+mod link;
+mod message;
+pub mod net;
+mod window;
+
+pub use link::{GuestLink, HostLink};
+pub use message::{Claim, Exit, Program, Spawn, Stream, ToGuest, ToHost};
+
+/// The protocol's version. Agents live on in snapshots, so a host speaks every earlier one.
+pub const VERSION: u32 = 1;
+
+/// The vsock port on which the agent listens.
+pub const VSOCK_PORT: u32 = 1024;
+
+/// The most output that one message carries.
+pub const MAX_CHUNK_BYTES: usize = 60 * 1024;
+
+/// How much output a command may send before the host grants it more.
+pub const OUTPUT_WINDOW_BYTES: u32 = 256 * 1024;
+
+/// The most commands that run at once in one guest.
+pub const MAX_COMMANDS: usize = 128;
+
+/// What a chunk of output takes from its command's window. The fixed part keeps a flood of tiny
+/// chunks from holding more of the host's memory than a few large ones.
+pub fn chunk_cost(len: usize) -> u32 {
+    u32::try_from(len).unwrap_or(u32::MAX).saturating_add(64)
+}
+
+/// A way in which the peer broke the protocol, or a message that cannot be sent.
+#[derive(Debug, thiserror::Error, PartialEq, Eq)]
+pub enum Error {
+    #[error("a frame is larger than {0} bytes")]
+    Oversized(usize),
+    #[error("a frame is corrupt")]
+    Corrupt,
+    #[error("a frame holds no known message")]
+    Unknown,
+    #[error("message {got} arrived where {expected} was due")]
+    Gap { expected: u64, got: u64 },
+    #[error("a message was acknowledged before it was sent")]
+    FalseAck,
+    #[error("the agent speaks protocol version {0}, and this host speaks up to {VERSION}")]
+    Version(u32),
+    #[error("no greeting came within {0} bytes")]
+    NoGreeting(usize),
+    #[error("too many messages are waiting to be acknowledged")]
+    Backlog,
+}

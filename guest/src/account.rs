@@ -1,0 +1,81 @@
+//! Looks up users in the image's own files, without the image's libc.
+
+use std::fs;
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Account {
+    pub name: String,
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+    pub home: String,
+}
+
+impl Account {
+    pub fn root() -> Self {
+        Self { name: "root".into(), uid: 0, gid: 0, groups: Vec::new(), home: "/root".into() }
+    }
+
+    /// `user` is a name or a number. A number needs no entry.
+    pub fn find(user: &str) -> Option<Self> {
+        let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
+        Self::parse(user, &read("/etc/passwd"), &read("/etc/group"))
+    }
+
+    fn parse(user: &str, passwd: &str, group: &str) -> Option<Self> {
+        let listed = records(passwd).find_map(|fields| match fields[..] {
+            [name, _, uid, gid, _, home, ..] if name == user || uid == user => {
+                Some((name, uid.parse().ok()?, gid.parse().ok()?, home))
+            }
+            _ => None,
+        });
+        let unlisted = || user.parse().ok().map(|uid| (user, uid, uid, "/"));
+        let (name, uid, gid, home) = listed.or_else(unlisted)?;
+        let memberships = records(group).filter_map(|fields| match fields[..] {
+            [_, _, gid, members] if members.split(',').any(|m| m == name) => gid.parse().ok(),
+            _ => None,
+        });
+        let groups: Vec<u32> = std::iter::once(gid).chain(memberships).collect();
+        // To the kernel, -1 means "leave unchanged", which would leave the command as root.
+        let valid = uid != u32::MAX && !groups.contains(&u32::MAX);
+        valid.then(|| Self { name: name.into(), uid, gid, groups, home: home.into() })
+    }
+}
+
+fn records(text: &str) -> impl Iterator<Item = Vec<&str>> {
+    text.trim_start_matches('\u{feff}').lines().map(|line| line.split(':').collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::Account;
+
+    const PASSWD: &str = "root:x:0:0::/root:/bin/sh\r\n\r\nuser:x:1000:100::/home/user:/bin/sh\r\n";
+    const GROUP: &str = "sudo:x:27:other,user\r\nstaff:x:50:username\r\n";
+
+    #[test]
+    fn a_user_is_found_by_name_or_number_with_its_groups() {
+        let user = Account::parse("user", PASSWD, GROUP).unwrap();
+        assert_eq!((user.uid, user.gid, &*user.home), (1000, 100, "/home/user"));
+        assert_eq!(user.groups, [100, 27]);
+        assert_eq!(Account::parse("1000", PASSWD, GROUP), Some(user));
+        assert_eq!(Account::parse("4242", PASSWD, GROUP).unwrap().gid, 4242);
+        assert_eq!(Account::parse("nobody", PASSWD, GROUP), None);
+        assert_eq!(Account::parse("4294967295", PASSWD, GROUP), None);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn broken_lines_hide_no_user(noise in "[a-t:,\n#é ]{0,200}") {
+            let found = Account::parse("user", &format!("{noise}\n{PASSWD}"), &noise);
+            prop_assert_eq!(found.map(|account| account.uid), Some(1000));
+        }
+    }
+}

@@ -1,0 +1,206 @@
+//! The event loop: messages from the host, output from commands, and ended children.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use kindling_wire::{GuestLink, MAX_CHUNK_BYTES, MAX_COMMANDS, Spawn, ToGuest, ToHost};
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::io::Errno;
+use rustix::process::WaitOptions;
+
+use crate::cgroup::Cgroups;
+use crate::channel::{Channel, LISTENER_TOKEN, STREAM_TOKEN};
+use crate::claim::Identity;
+use crate::command::Command;
+use crate::{launch, sys};
+
+const CHILD_TOKEN: u64 = 2;
+
+/// A command's tokens are its key, a multiple of this, plus 0 for stdout, 1 for stderr or 2 for
+/// stdin.
+const TOKENS_PER_COMMAND: u64 = 4;
+
+/// The longest single wait; `epoll` takes no more than 24 days.
+const MAX_WAIT: Duration = Duration::from_secs(3600);
+
+/// The longest reason that is sent to the host, in characters.
+const MAX_REASON_LEN: usize = 1000;
+
+pub struct Agent {
+    epoll: OwnedFd,
+    child_signals: OwnedFd,
+    null: File,
+    channel: Channel,
+    link: GuestLink,
+    identity: Identity,
+    cgroups: Cgroups,
+    commands: BTreeMap<u64, Command>,
+    last_key: u64,
+    buffer: Vec<u8>,
+}
+
+impl Agent {
+    pub fn new() -> Result<Self> {
+        sys::run_ahead_of_commands()?;
+        let epoll = epoll::create(CreateFlags::CLOEXEC)?;
+        let child_signals = sys::child_signals()?;
+        epoll::add(&epoll, &child_signals, EventData::new_u64(CHILD_TOKEN), EventFlags::IN)?;
+        Ok(Self {
+            cgroups: Cgroups::new().context("cannot set up cgroups")?,
+            identity: Identity::new()?,
+            null: File::open("/dev/null")?,
+            channel: Channel::open(epoll.as_fd())?,
+            link: GuestLink::default(),
+            commands: BTreeMap::new(),
+            last_key: 0,
+            buffer: vec![0; MAX_CHUNK_BYTES],
+            child_signals,
+            epoll,
+        })
+    }
+
+    pub fn run(mut self) -> Result<()> {
+        let mut space = [MaybeUninit::uninit(); 64];
+        let mut busy = false;
+        loop {
+            let wait = if busy { Some(Duration::ZERO) } else { self.time_to_next_deadline() };
+            let wait = wait.map(TryInto::try_into).transpose()?;
+            let events = match epoll::wait(&self.epoll, &mut space, wait.as_ref()) {
+                Err(Errno::INTR) => continue,
+                result => result?.0,
+            };
+            let mut reaped = false;
+            for event in events {
+                match event.data.u64() {
+                    LISTENER_TOKEN => self.channel.accept(self.epoll.as_fd(), &mut self.link),
+                    STREAM_TOKEN if { event.flags } == EventFlags::OUT => {}
+                    STREAM_TOKEN => self.read_messages(),
+                    CHILD_TOKEN => reaped = self.reap(),
+                    token => self.pipe_is_ready(token),
+                }
+            }
+            busy = self.pump_commands();
+            self.channel.flush(&mut self.link);
+            if reaped {
+                self.cgroups.sort_retired();
+            }
+        }
+    }
+
+    fn read_messages(&mut self) {
+        while self.channel.read(&mut self.link, &mut self.buffer) {
+            while let Some(message) = self.link.receive() {
+                if let Some(reply) = self.handle(message) {
+                    let _ = self.link.send(&reply);
+                }
+            }
+        }
+    }
+
+    fn handle(&mut self, message: ToGuest) -> Option<ToHost> {
+        match message {
+            ToGuest::Claim(claim) => {
+                return self.identity.apply(claim).err().map(|error| ToHost::Fault(reason(&error)));
+            }
+            ToGuest::Ping(token) => return Some(ToHost::Pong(token)),
+            ToGuest::Spawn { command, spawn } => {
+                return Some(match self.spawn(command, spawn) {
+                    Ok(pid) => ToHost::Started { command, pid },
+                    Err(error) => ToHost::NotStarted { command, reason: reason(&error) },
+                });
+            }
+            ToGuest::Credit { command, bytes } => self.find(command)?.grant(bytes),
+            ToGuest::Detach { command } => self.find(command)?.detach(),
+            ToGuest::Sync => rustix::fs::sync(),
+        }
+        None
+    }
+
+    fn find(&mut self, id: u64) -> Option<&mut Command> {
+        self.commands.values_mut().find(|command| command.id == id)
+    }
+
+    fn spawn(&mut self, id: u64, spawn: Spawn) -> Result<u32> {
+        let running = self.commands.values().filter(|command| command.is_running()).count();
+        ensure!(running < MAX_COMMANDS, "{MAX_COMMANDS} commands are running, which is the limit");
+        let cgroup = self.cgroups.take().context("cannot make a cgroup")?;
+        let process =
+            match launch::start(&spawn, &self.identity.env, cgroup.fd(), self.null.as_fd()) {
+                Ok(process) => process,
+                Err(error) => {
+                    self.cgroups.retire(cgroup);
+                    return Err(error);
+                }
+            };
+        self.last_key += TOKENS_PER_COMMAND;
+        let watched = [
+            Some((&process.stdout, EventFlags::IN)),
+            Some((&process.stderr, EventFlags::IN)),
+            process.stdin.as_ref().map(|stdin| (stdin, EventFlags::OUT)),
+        ];
+        for (token, (fd, flags)) in (self.last_key..).zip(watched.into_iter().flatten()) {
+            epoll::add(&self.epoll, fd, EventData::new_u64(token), flags | EventFlags::ET)?;
+        }
+        let pid = process.pid;
+        let deadline =
+            spawn.timeout_ms.and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms)));
+        self.commands
+            .insert(self.last_key, Command::new(id, process, cgroup, spawn.stdin, deadline));
+        Ok(pid)
+    }
+
+    fn pipe_is_ready(&mut self, token: u64) {
+        let index = token % TOKENS_PER_COMMAND;
+        match self.commands.get_mut(&(token - index)) {
+            Some(command) if index == 2 => command.write_input(),
+            Some(command) => command.mark_readable(index as usize),
+            None => {}
+        }
+    }
+
+    /// Collects every ended child, orphans too. Returns whether one of them was a command.
+    fn reap(&mut self) -> bool {
+        let _ = rustix::io::read(&self.child_signals, &mut self.buffer);
+        let mut reaped = false;
+        while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
+            let pid = pid.as_raw_pid() as u32;
+            let command = self.commands.values_mut().find(|c| c.pid == pid && c.is_running());
+            if let Some(cgroup) = command.and_then(|command| command.ended(status)) {
+                self.cgroups.retire(cgroup);
+                reaped = true;
+            }
+        }
+        reaped
+    }
+
+    fn pump_commands(&mut self) -> bool {
+        let mut busy = false;
+        self.commands.retain(|_, command| {
+            if command.deadline().is_some_and(|deadline| deadline <= Instant::now()) {
+                command.time_out();
+            }
+            busy |= command.pump(&mut self.link, &mut self.buffer);
+            !command.is_finished()
+        });
+        busy
+    }
+
+    fn time_to_next_deadline(&self) -> Option<Duration> {
+        let deadline = self.commands.values().filter_map(Command::deadline).min()?;
+        Some(deadline.saturating_duration_since(Instant::now()).min(MAX_WAIT))
+    }
+}
+
+/// A reason quotes the request, which may be too long for one message.
+fn reason(error: &anyhow::Error) -> String {
+    let text: Vec<char> = format!("{error:#}").chars().collect();
+    if text.len() <= MAX_REASON_LEN {
+        return text.into_iter().collect();
+    }
+    let (head, tail) = (&text[..MAX_REASON_LEN / 2], &text[text.len() - MAX_REASON_LEN / 2..]);
+    head.iter().chain(&['…']).chain(tail).collect()
+}

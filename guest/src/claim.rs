@@ -1,0 +1,73 @@
+//! Gives a clone its own time, randomness and names.
+
+use std::fs::{self, File};
+use std::os::fd::AsFd;
+
+use anyhow::{Context, Result};
+use kindling_wire::Claim;
+use rustix::time::{ClockId, Timespec, clock_settime};
+
+use crate::sys::ioctl;
+
+const RNDADDENTROPY: libc::c_ulong = 0x4008_5203;
+const RNDRESEEDCRNG: libc::c_ulong = 0x5207;
+
+#[repr(C)]
+struct Entropy {
+    bits: libc::c_int,
+    len: libc::c_int,
+    bytes: [u8; 32],
+}
+
+/// What the last claim set.
+pub struct Identity {
+    random: File,
+    hostname: String,
+    machine_id: String,
+    pub env: Vec<(String, String)>,
+}
+
+impl Identity {
+    pub fn new() -> Result<Self> {
+        let random = File::open("/dev/urandom").context("cannot open /dev/urandom")?;
+        Ok(Self { random, hostname: String::new(), machine_id: String::new(), env: Vec::new() })
+    }
+
+    /// A pooled guest learns its names in rehearsal, so the claim on the create path skips them.
+    pub fn apply(&mut self, claim: Claim) -> Result<()> {
+        let tv_sec = (claim.unix_time_ns / 1_000_000_000) as i64;
+        let tv_nsec = (claim.unix_time_ns % 1_000_000_000) as i64;
+        clock_settime(ClockId::Realtime, Timespec { tv_sec, tv_nsec })
+            .context("cannot set the clock")?;
+        self.reseed(claim.entropy).context("cannot reseed the kernel")?;
+        if claim.hostname != self.hostname {
+            let name = &claim.hostname;
+            rustix::system::sethostname(name.as_bytes()).context("cannot set the hostname")?;
+            replace_file("/etc/hostname", &format!("{name}\n"))?;
+            let hosts =
+                format!("127.0.0.1 localhost\n127.0.1.1 {name}\n::1 localhost ip6-localhost\n");
+            replace_file("/etc/hosts", &hosts)?;
+        }
+        if claim.machine_id != self.machine_id {
+            replace_file("/etc/machine-id", &format!("{}\n", claim.machine_id))?;
+        }
+        (self.hostname, self.machine_id, self.env) = (claim.hostname, claim.machine_id, claim.env);
+        Ok(())
+    }
+
+    /// Adding entropy alone would leave every clone on the same stream until the next reseed.
+    fn reseed(&self, bytes: [u8; 32]) -> std::io::Result<()> {
+        let mut entropy = Entropy { bits: 256, len: 32, bytes };
+        // SAFETY: `Entropy` is the kernel's `rand_pool_info`, and reseeding ignores its argument.
+        unsafe {
+            ioctl(self.random.as_fd(), RNDADDENTROPY, &mut entropy)?;
+            ioctl(self.random.as_fd(), RNDRESEEDCRNG, &mut 0)
+        }
+    }
+}
+
+/// Writes a plain file, also where the image has a symbolic link.
+pub fn replace_file(path: &str, text: &str) -> Result<()> {
+    let _ = fs::remove_file(path);
+    fs::write(path, text).with_context(|| format!("cannot write {path}"))
+}

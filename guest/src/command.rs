@@ -1,0 +1,160 @@
+//! One running command: its input, its output under flow control, and its end.
+
+use std::os::fd::OwnedFd;
+use std::time::Instant;
+
+use kindling_wire::{Exit, GuestLink, OUTPUT_WINDOW_BYTES, Stream, ToHost, chunk_cost};
+use rustix::io::Errno;
+use rustix::process::WaitStatus;
+
+use crate::cgroup::Cgroup;
+use crate::launch::Process;
+
+/// The agent's end of an output pipe.
+struct Pipe {
+    fd: OwnedFd,
+    /// Events are edge-triggered, so this stays set until a read finds nothing.
+    readable: bool,
+    /// After the process has ended: how much of what it wrote is still in the pipe.
+    owed: usize,
+}
+
+enum Phase {
+    Running {
+        deadline: Option<Instant>,
+        timed_out: bool,
+    },
+    /// The process has ended, and the exit waits behind its output.
+    Draining(Exit),
+    /// Reported. Background children may still write, which is read and discarded.
+    Reported,
+}
+
+pub struct Command {
+    pub id: u64,
+    pub pid: u32,
+    cgroup: Option<Cgroup>,
+    phase: Phase,
+    stdin: Option<(OwnedFd, Vec<u8>)>,
+    pipes: [Option<Pipe>; 2],
+    /// How much output may be sent. `None` once nobody reads it.
+    window: Option<u32>,
+}
+
+impl Command {
+    pub fn new(
+        id: u64,
+        process: Process,
+        cgroup: Cgroup,
+        input: Vec<u8>,
+        deadline: Option<Instant>,
+    ) -> Self {
+        let pipe = |fd| Some(Pipe { fd, readable: false, owed: 0 });
+        Self {
+            id,
+            pid: process.pid,
+            cgroup: Some(cgroup),
+            phase: Phase::Running { deadline, timed_out: false },
+            stdin: process.stdin.map(|fd| (fd, input)),
+            pipes: [pipe(process.stdout), pipe(process.stderr)],
+            window: Some(OUTPUT_WINDOW_BYTES),
+        }
+    }
+
+    pub fn is_running(&self) -> bool {
+        matches!(self.phase, Phase::Running { .. })
+    }
+
+    pub fn is_finished(&self) -> bool {
+        matches!(self.phase, Phase::Reported) && self.pipes.iter().all(Option::is_none)
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        if let Phase::Running { deadline, .. } = self.phase { deadline } else { None }
+    }
+
+    pub fn time_out(&mut self) {
+        self.phase = Phase::Running { deadline: None, timed_out: true };
+        self.cgroup.iter_mut().for_each(Cgroup::kill);
+    }
+
+    pub fn grant(&mut self, bytes: u32) {
+        self.window = self.window.map(|window| window.saturating_add(bytes));
+    }
+
+    pub fn detach(&mut self) {
+        self.window = None;
+    }
+
+    pub fn mark_readable(&mut self, index: usize) {
+        self.pipes[index].iter_mut().for_each(|pipe| pipe.readable = true);
+    }
+
+    pub fn write_input(&mut self) {
+        while let Some((fd, input)) = &mut self.stdin {
+            match rustix::io::write(fd, input) {
+                Ok(len) if len < input.len() => drop(input.drain(..len)),
+                Err(Errno::AGAIN) => return,
+                Ok(_) | Err(_) => self.stdin = None,
+            }
+        }
+    }
+
+    /// Notes that the process has ended, and gives up its cgroup.
+    pub fn ended(&mut self, status: WaitStatus) -> Option<Cgroup> {
+        let signal = status.terminating_signal().map(|signal| signal as u8);
+        let code = signal.map_or(status.exit_status().unwrap_or(0) as u8, |signal| 128 + signal);
+        let timed_out = matches!(self.phase, Phase::Running { timed_out: true, .. }) && code != 0;
+        let out_of_memory = code != 0 && self.cgroup.iter().any(Cgroup::ran_out_of_memory);
+        self.phase = Phase::Draining(Exit { code, signal, timed_out, out_of_memory });
+        self.stdin = None;
+        for pipe in self.pipes.iter_mut().flatten() {
+            pipe.owed = rustix::io::ioctl_fionread(&pipe.fd).unwrap_or(0) as usize;
+            pipe.readable = true;
+        }
+        self.cgroup.take()
+    }
+
+    /// Moves at most one chunk from each pipe, so that no command starves another. Returns whether
+    /// there may be more to move.
+    pub fn pump(&mut self, link: &mut GuestLink, buffer: &mut [u8]) -> bool {
+        let moved = self.pump_pipe(Stream::Stdout, link, buffer)
+            | self.pump_pipe(Stream::Stderr, link, buffer);
+        if let Phase::Draining(exit) = self.phase
+            && self.pipes.iter().flatten().all(|pipe| pipe.owed == 0)
+        {
+            let _ = link.send(&ToHost::Exit { command: self.id, exit });
+            (self.phase, self.window) = (Phase::Reported, None);
+            return self.pump(link, buffer);
+        }
+        moved
+    }
+
+    fn pump_pipe(&mut self, stream: Stream, link: &mut GuestLink, buffer: &mut [u8]) -> bool {
+        let slot = &mut self.pipes[stream as usize];
+        let Some(pipe) = slot.as_mut().filter(|pipe| pipe.readable) else { return false };
+        let mut room = self.window.map_or(buffer.len(), |window| {
+            buffer.len().min(window.saturating_sub(chunk_cost(0)) as usize)
+        });
+        if matches!(self.phase, Phase::Draining(_)) {
+            room = room.min(pipe.owed);
+        }
+        if room == 0 {
+            return false;
+        }
+        match rustix::io::read(&pipe.fd, &mut buffer[..room]) {
+            Err(Errno::AGAIN) => (pipe.readable, pipe.owed) = (false, 0),
+            Ok(0) | Err(_) => *slot = None,
+            Ok(len) => {
+                pipe.owed = pipe.owed.saturating_sub(len);
+                if let Some(window) = &mut self.window {
+                    *window -= chunk_cost(len);
+                    let bytes = buffer[..len].to_vec();
+                    let _ = link.send(&ToHost::Output { command: self.id, stream, bytes });
+                }
+                return true;
+            }
+        }
+        false
+    }
+}

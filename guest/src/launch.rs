@@ -1,0 +1,188 @@
+//! Starts one process: its user, folder, environment and standard streams.
+
+use std::collections::BTreeMap;
+use std::ffi::{CString, c_char};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow};
+use kindling_wire::{Program, Spawn};
+use rustix::io::Errno;
+use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::process::{Gid, Uid, chdir, setsid};
+use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
+use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+
+use crate::account::Account;
+use crate::sys;
+
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const SHELLS: [&str; 4] = ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh"];
+
+/// A started process, and the agent's non-blocking ends of its pipes.
+pub struct Process {
+    pub pid: u32,
+    pub stdin: Option<OwnedFd>,
+    pub stdout: OwnedFd,
+    pub stderr: OwnedFd,
+}
+
+#[derive(Clone, Copy)]
+enum Step {
+    Prepare,
+    EnterFolder,
+    Execute,
+}
+
+/// Everything the child needs, allocated beforehand, since the child may not allocate.
+struct Plan {
+    /// Files to try, in order, as `execvp` does.
+    candidates: Vec<CString>,
+    argv: Vec<CString>,
+    env: Vec<CString>,
+    cwd: CString,
+    cwd_is_required: bool,
+    ids: Option<(Uid, Gid, Vec<Gid>)>,
+}
+
+pub fn start(
+    spawn: &Spawn,
+    sandbox_env: &[(String, String)],
+    cgroup: BorrowedFd,
+    null: BorrowedFd,
+) -> Result<Process> {
+    let plan = Plan::new(spawn, sandbox_env)?;
+    let stdin = (!spawn.stdin.is_empty()).then(|| plan.pipe()).transpose()?;
+    let (stdout, stderr) = (plan.pipe()?, plan.pipe()?);
+    let input = stdin.as_ref().map_or(null, |pipe| pipe.0.as_fd());
+    let streams = [input, stdout.1.as_fd(), stderr.1.as_fd()];
+    let (argv, env) = (pointers(&plan.argv), pointers(&plan.env));
+
+    let mut failure = None;
+    let child = || {
+        failure = Some(plan.become_program(streams, &argv, &env));
+        // SAFETY: `_exit` runs no destructors, so the shared memory stays whole.
+        unsafe { libc::_exit(127) }
+    };
+    // SAFETY: the child makes only system calls, on little stack, and then execs or exits.
+    let pid = unsafe { sys::vfork_into(cgroup, child) }.context("cannot make a process")?;
+    if let Some((step, errno)) = failure {
+        let error = io::Error::from(errno);
+        return Err(match step {
+            Step::Prepare => anyhow!("cannot prepare the process: {error}"),
+            Step::EnterFolder => anyhow!("cannot enter {:?}: {error}", plan.cwd.to_string_lossy()),
+            Step::Execute => anyhow!("cannot run {:?}: {error}", plan.argv[0].to_string_lossy()),
+        });
+    }
+    let ours = |fd: OwnedFd| rustix::io::ioctl_fionbio(&fd, true).map(|()| fd);
+    let stdin = stdin.map(|pipe| ours(pipe.1)).transpose()?;
+    Ok(Process { pid, stdin, stdout: ours(stdout.0)?, stderr: ours(stderr.0)? })
+}
+
+impl Plan {
+    fn new(spawn: &Spawn, sandbox_env: &[(String, String)]) -> Result<Self> {
+        let account = match &spawn.user {
+            Some(user) => {
+                Account::find(user).with_context(|| format!("no user is named {user:?}"))?
+            }
+            None => Account::root(),
+        };
+        let mut env = BTreeMap::from([
+            ("HOME", &*account.home),
+            ("LANG", "C.UTF-8"),
+            ("LOGNAME", &account.name),
+            ("PATH", DEFAULT_PATH),
+            ("USER", &account.name),
+        ]);
+        env.extend(sandbox_env.iter().chain(&spawn.env).map(|(name, value)| (&**name, &**value)));
+        let argv = match &spawn.program {
+            Program::Argv(argv) => argv.iter().map(String::as_str).collect(),
+            Program::Shell(script) => {
+                let shell = SHELLS.into_iter().find(|shell| Path::new(shell).exists());
+                vec![shell.context("the image has neither bash nor sh")?, "-c", "--", script]
+            }
+        };
+        let program = *argv.first().context("argv is empty")?;
+        let candidates = if program.contains('/') || program.is_empty() {
+            c_strings([program])
+        } else {
+            c_strings(
+                env["PATH"]
+                    .split(':')
+                    .map(|dir| Path::new(dir).join(program).display().to_string()),
+            )
+        };
+        let home = Path::new(&account.home);
+        let cwd = spawn.cwd.as_ref().map_or(home.to_owned(), |cwd| home.join(cwd));
+        let groups = account.groups.iter().map(|&gid| Gid::from_raw(gid)).collect();
+        let ids = (Uid::from_raw(account.uid), Gid::from_raw(account.gid), groups);
+        Ok(Self {
+            candidates: candidates?,
+            argv: c_strings(argv)?,
+            env: c_strings(env.iter().map(|(name, value)| format!("{name}={value}")))?,
+            cwd: CString::new(cwd.into_os_string().into_encoded_bytes())?,
+            cwd_is_required: spawn.cwd.is_some(),
+            ids: spawn.user.is_some().then_some(ids),
+        })
+    }
+
+    /// The user owns the pipe, or opening `/dev/stdout` would be refused.
+    fn pipe(&self) -> Result<(OwnedFd, OwnedFd)> {
+        let pipe = pipe_with(PipeFlags::CLOEXEC).context("cannot make a pipe")?;
+        if let Some((uid, gid, _)) = self.ids {
+            rustix::fs::fchown(&pipe.0, Some(uid), Some(gid))?;
+        }
+        Ok(pipe)
+    }
+
+    /// Runs in the child, and returns only on failure.
+    fn become_program(
+        &self,
+        streams: [BorrowedFd; 3],
+        argv: &[*const c_char],
+        env: &[*const c_char],
+    ) -> (Step, Errno) {
+        if let Err(errno) = self.prepare(streams) {
+            return (Step::Prepare, errno);
+        }
+        if let Err(errno) = chdir(&*self.cwd)
+            && self.cwd_is_required
+        {
+            return (Step::EnterFolder, errno);
+        }
+        let mut worst = Errno::NOENT;
+        for path in &self.candidates {
+            // SAFETY: both arrays end in null, and point into strings that `self` owns.
+            unsafe { libc::execve(path.as_ptr(), argv.as_ptr(), env.as_ptr()) };
+            match Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::INVAL) {
+                Errno::NOENT | Errno::NOTDIR => {}
+                Errno::ACCESS => worst = Errno::ACCESS,
+                errno => return (Step::Execute, errno),
+            }
+        }
+        (Step::Execute, worst)
+    }
+
+    fn prepare(&self, [stdin, stdout, stderr]: [BorrowedFd; 3]) -> Result<(), Errno> {
+        sys::unblock_signals();
+        setsid()?;
+        dup2_stdin(stdin)?;
+        dup2_stdout(stdout)?;
+        dup2_stderr(stderr)?;
+        if let Some((uid, gid, groups)) = &self.ids {
+            set_thread_groups(groups)?;
+            set_thread_res_gid(*gid, *gid, *gid)?;
+            set_thread_res_uid(*uid, *uid, *uid)?;
+        }
+        Ok(())
+    }
+}
+
+fn c_strings(texts: impl IntoIterator<Item: Into<Vec<u8>>>) -> Result<Vec<CString>> {
+    Ok(texts.into_iter().map(CString::new).collect::<Result<_, _>>()?)
+}
+
+fn pointers(strings: &[CString]) -> Vec<*const c_char> {
+    strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
+}

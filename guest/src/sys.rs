@@ -1,0 +1,114 @@
+//! Thin wrappers for the system calls that `rustix` lacks.
+
+use std::ffi::c_void;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+
+fn check(result: libc::c_int) -> io::Result<libc::c_int> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// # Safety
+/// `T` must be the type that `operation` takes.
+pub unsafe fn ioctl<T>(fd: BorrowedFd, operation: libc::c_ulong, value: &mut T) -> io::Result<()> {
+    // SAFETY: the caller vouches for the type, and the reference is valid for the call.
+    check(unsafe { libc::ioctl(fd.as_raw_fd(), operation, value as *mut T) }).map(drop)
+}
+
+pub fn vsock_listener(port: u32) -> io::Result<OwnedFd> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = rustix::net::socket_with(AddressFamily::VSOCK, SocketType::STREAM, flags, None)?;
+    let address = libc::sockaddr_vm {
+        svm_family: libc::AF_VSOCK as libc::sa_family_t,
+        svm_reserved1: 0,
+        svm_port: port,
+        svm_cid: libc::VMADDR_CID_ANY,
+        svm_zero: [0; 4],
+    };
+    let len = size_of_val(&address) as libc::socklen_t;
+    // SAFETY: the pointer and length describe `address`, which outlives the call.
+    check(unsafe { libc::bind(socket.as_raw_fd(), (&raw const address).cast(), len) })?;
+    rustix::net::listen(&socket, 4)?;
+    Ok(socket)
+}
+
+/// Turns SIGCHLD into a readable descriptor.
+pub fn child_signals() -> io::Result<OwnedFd> {
+    // SAFETY: an all-zero set is empty, the calls get valid pointers, and the descriptor is new.
+    unsafe {
+        // Rust ignores SIGPIPE, which commands would inherit. PID 1 is immune to it anyway.
+        libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+        let mut set = std::mem::zeroed();
+        libc::sigaddset(&mut set, libc::SIGCHLD);
+        check(libc::sigprocmask(libc::SIG_BLOCK, &set, std::ptr::null_mut()))?;
+        let fd = check(libc::signalfd(-1, &set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK))?;
+        Ok(OwnedFd::from_raw_fd(fd))
+    }
+}
+
+pub fn unblock_signals() {
+    // SAFETY: an all-zero set is empty, and the old mask may be null.
+    unsafe { libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), std::ptr::null_mut()) };
+}
+
+/// Lets the agent answer however busy the commands are. They do not inherit the favour.
+pub fn run_ahead_of_commands() -> io::Result<()> {
+    let policy = libc::SCHED_OTHER | libc::SCHED_RESET_ON_FORK;
+    // SAFETY: the parameter is valid for the call.
+    check(unsafe {
+        libc::sched_setscheduler(0, policy, &libc::sched_param { sched_priority: 0 })
+    })?;
+    Ok(rustix::process::setpriority_process(None, -20)?)
+}
+
+/// Runs `child` in a new process inside `cgroup`, and returns its pid once it has exec'd or exited.
+///
+/// This is `vfork` with `CLONE_INTO_CGROUP`, which no library offers. It copies no page tables,
+/// and avoids moving a process between cgroups, which waits for an RCU grace period.
+///
+/// # Safety
+/// `child` shares this process's memory. It may only make system calls, must end in `execve` or
+/// `_exit`, and must need less than 64 KiB of stack.
+pub unsafe fn vfork_into<F: FnMut()>(cgroup: BorrowedFd, mut child: F) -> io::Result<u32> {
+    const CLONE_INTO_CGROUP: u64 = 1 << 33;
+    #[repr(align(16))]
+    struct Stack(#[expect(dead_code)] [u8; 64 * 1024]);
+
+    extern "C" fn enter<F: FnMut()>(child: *mut c_void) {
+        // SAFETY: this is the pointer to `child` made below, whose owner is suspended.
+        unsafe { (*child.cast::<F>())() }
+    }
+
+    let mut stack = std::mem::MaybeUninit::<Stack>::uninit();
+    // SAFETY: `clone_args` holds only integers.
+    let mut args: libc::clone_args = unsafe { std::mem::zeroed() };
+    args.flags = (libc::CLONE_VM | libc::CLONE_VFORK) as u64 | CLONE_INTO_CGROUP;
+    args.exit_signal = libc::SIGCHLD as u64;
+    args.stack = stack.as_mut_ptr() as u64;
+    args.stack_size = size_of::<Stack>() as u64;
+    args.cgroup = cgroup.as_raw_fd() as u64;
+    let result: i64;
+    // SAFETY: the child starts on its own aligned stack and never leaves this block. The parent
+    // is suspended until the child is done with that stack and with `child`.
+    unsafe {
+        std::arch::asm!(
+            "syscall",
+            "test rax, rax",
+            "jnz 2f",
+            "mov rdi, r12",
+            "call r13",
+            "ud2",
+            "2:",
+            inlateout("rax") libc::SYS_clone3 => result,
+            in("rdi") &raw const args,
+            in("rsi") size_of::<libc::clone_args>(),
+            in("r12") &raw mut child,
+            in("r13") enter::<F> as extern "C" fn(*mut c_void),
+            out("rcx") _,
+            out("r11") _,
+        );
+    }
+    u32::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result as i32))
+}

@@ -1,0 +1,104 @@
+//! Framing: a header, a body and their CRC-32, COBS-encoded and ended by a zero byte.
+//!
+//! No frame holds a zero, so a reader that joins a serial line halfway finds the next frame.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+
+/// The first two variants keep their layout in every version, since they carry the version.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Header {
+    /// Opens a connection. A new `session` restarts the numbering in both directions.
+    Hello {
+        version: u32,
+        session: u64,
+        nonce: u64,
+        ack: u64,
+    },
+    /// Answers the hello with this `nonce`. Whatever came before it is stale.
+    Welcome {
+        version: u32,
+        nonce: u64,
+        ack: u64,
+    },
+    /// Carries message number `seq`. In every header, `ack` counts the messages received.
+    Data {
+        seq: u64,
+        ack: u64,
+    },
+    Ack {
+        ack: u64,
+    },
+}
+
+/// An upper bound on what the header and checksum add to a body.
+const OVERHEAD_BYTES: usize = 64;
+
+/// Appends one frame to `out`.
+pub fn encode(header: Header, body: &[u8], out: &mut Vec<u8>) {
+    let plain = Vec::with_capacity(body.len() + OVERHEAD_BYTES);
+    let mut plain = postcard::to_extend(&header, plain).expect("a Vec accepts any header");
+    plain.extend_from_slice(body);
+    plain.extend_from_slice(&crc32fast::hash(&plain).to_le_bytes());
+    let start = out.len();
+    out.resize(start + cobs::max_encoding_length(plain.len()), 0);
+    let len = cobs::encode(&plain, &mut out[start..]);
+    out.truncate(start + len);
+    out.push(0);
+}
+
+/// Splits a byte stream into frames. It holds at most one frame plus one read.
+pub struct Decoder {
+    buffer: Vec<u8>,
+    /// Where the next frame starts.
+    start: usize,
+    /// No zero lies between `start` and here.
+    scanned: usize,
+    max_frame_bytes: usize,
+}
+
+impl Decoder {
+    pub fn new(max_body_bytes: usize) -> Self {
+        let max_frame_bytes = cobs::max_encoding_length(max_body_bytes + OVERHEAD_BYTES);
+        Self { buffer: Vec::new(), start: 0, scanned: 0, max_frame_bytes }
+    }
+
+    pub fn clear(&mut self) {
+        (self.buffer, self.start, self.scanned) = (Vec::new(), 0, 0);
+    }
+
+    pub fn feed(&mut self, bytes: &[u8]) {
+        self.buffer.drain(..self.start);
+        self.scanned -= self.start;
+        self.start = 0;
+        self.buffer.extend_from_slice(bytes);
+    }
+
+    /// The next whole frame. After an error, decoding goes on behind the bad bytes.
+    pub fn next(&mut self) -> Result<Option<(Header, &[u8])>, Error> {
+        let frame = loop {
+            let zero = self.buffer[self.scanned..].iter().position(|&byte| byte == 0);
+            let end = zero.map_or(self.buffer.len(), |offset| self.scanned + offset);
+            let frame = self.start..end;
+            self.scanned = end + usize::from(zero.is_some());
+            if frame.len() > self.max_frame_bytes {
+                self.start = self.scanned;
+                return Err(Error::Oversized(self.max_frame_bytes));
+            }
+            if zero.is_none() {
+                return Ok(None);
+            }
+            self.start = self.scanned;
+            if !frame.is_empty() {
+                break &mut self.buffer[frame];
+            }
+        };
+        let len = cobs::decode_in_place(frame).map_err(|_| Error::Corrupt)?;
+        let (plain, sum) = frame[..len].split_last_chunk().ok_or(Error::Corrupt)?;
+        if crc32fast::hash(plain) != u32::from_le_bytes(*sum) {
+            return Err(Error::Corrupt);
+        }
+        postcard::take_from_bytes(plain).map(Some).map_err(|_| Error::Unknown)
+    }
+}

@@ -1,0 +1,112 @@
+//! What the two ends say to each other.
+//!
+//! The encoding goes by position. A later version appends variants and changes none.
+
+use serde::{Deserialize, Serialize};
+
+/// From the host. The agent handles each message fully before it reads the next.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ToGuest {
+    Claim(Claim),
+    /// Answered by [`ToHost::Pong`], which therefore proves that all earlier messages took effect.
+    Ping(u64),
+    Spawn {
+        command: u64,
+        spawn: Spawn,
+    },
+    /// Widens the command's output window.
+    Credit {
+        command: u64,
+        bytes: u32,
+    },
+    /// Nobody reads this command any more: let it run, and discard its output.
+    Detach {
+        command: u64,
+    },
+    /// Write the file system out to the disk.
+    Sync,
+}
+
+/// From the agent.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ToHost {
+    Pong(u64),
+    /// The guest cannot serve as a sandbox, for this reason.
+    Fault(String),
+    Started {
+        command: u64,
+        pid: u32,
+    },
+    NotStarted {
+        command: u64,
+        reason: String,
+    },
+    Output {
+        command: u64,
+        stream: Stream,
+        #[serde(with = "serde_bytes")]
+        bytes: Vec<u8>,
+    },
+    /// The last word about a command, after all of its output.
+    Exit {
+        command: u64,
+        exit: Exit,
+    },
+}
+
+/// Makes a clone of a snapshot into one particular sandbox.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claim {
+    pub unix_time_ns: u64,
+    pub entropy: [u8; 32],
+    pub hostname: String,
+    pub machine_id: String,
+    /// Variables for every later command.
+    pub env: Vec<(String, String)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Program {
+    Argv(Vec<String>),
+    Shell(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Spawn {
+    pub program: Program,
+    pub cwd: Option<String>,
+    pub env: Vec<(String, String)>,
+    pub user: Option<String>,
+    #[serde(with = "serde_bytes")]
+    pub stdin: Vec<u8>,
+    pub timeout_ms: Option<u64>,
+}
+
+impl Spawn {
+    /// Runs `program` as root, in root's home, with no input and no timeout.
+    pub fn new(program: Program) -> Self {
+        Self {
+            program,
+            cwd: None,
+            env: Vec::new(),
+            user: None,
+            stdin: Vec::new(),
+            timeout_ms: None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Exit {
+    /// The exit status, or 128 + n after signal n.
+    pub code: u8,
+    pub signal: Option<u8>,
+    pub timed_out: bool,
+    pub out_of_memory: bool,
+}
