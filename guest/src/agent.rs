@@ -115,6 +115,7 @@ impl Agent {
             }
             ToGuest::Credit { command, bytes } => self.find(command)?.grant(bytes),
             ToGuest::Detach { command } => self.find(command)?.detach(),
+            ToGuest::Kill { command } => self.find(command)?.kill(),
             ToGuest::Sync => rustix::fs::sync(),
         }
         None

@@ -75,6 +75,10 @@ impl Command {
 
     pub fn time_out(&mut self) {
         self.phase = Phase::Running { deadline: None, timed_out: true };
+        self.kill();
+    }
+
+    pub fn kill(&mut self) {
         self.cgroup.iter_mut().for_each(Cgroup::kill);
     }
 

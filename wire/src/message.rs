@@ -25,6 +25,10 @@ pub enum ToGuest {
     },
     /// Write the file system out to the disk.
     Sync,
+    /// End the command and all that it started.
+    Kill {
+        command: u64,
+    },
 }
 
 /// From the agent.

@@ -160,5 +160,7 @@ fn the_encoding_of_version_1_is_fixed() {
     let mut bytes = host.outgoing().to_vec();
     host.wrote(bytes.len());
     bytes.extend(host.outgoing());
-    assert_eq!(bytes, [0]);
+    let hello = [0, 1, 4, 1, 7, 8, 5, 245, 12, 8, 179, 0];
+    let credit = [2, 2, 1, 9, 3, 172, 2, 5, 176, 83, 120, 138, 0];
+    assert_eq!(bytes, [&hello[..], &credit].concat());
 }
