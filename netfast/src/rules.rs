@@ -1,0 +1,84 @@
+//! A slot's nftables rules. They are the same for every guest, so a claim changes none.
+//!
+//! All that a guest sends is turned to the slot's own address. TCP goes to one port and DNS to
+//! another; where nothing listens the kernel refuses at once. The rest is rejected.
+
+use anyhow::{Result, anyhow};
+use kindling_wire::net::GUEST_ADDRESS;
+use nftables::batch::Batch;
+use nftables::expr::{Expression, Meta, MetaKey, NamedExpression, Payload, PayloadField};
+use nftables::helper::{NftablesError, apply_ruleset};
+use nftables::schema::{Chain, NfListObject, Rule, Table};
+use nftables::stmt::{Match, NAT, Operator, Statement};
+use nftables::types::{NfChainPolicy, NfChainType, NfFamily, NfHook};
+
+const TABLE: &str = "kindling";
+const TCP_PORT: u32 = 15001;
+const DNS_PORT: u32 = 53;
+
+type Statements = Vec<Statement<'static>>;
+
+/// Installs the rules in this thread's namespace, by running `nft`.
+pub fn install() -> Result<()> {
+    let mut batch = Batch::new();
+    let family = NfFamily::INet;
+    batch.add(NfListObject::Table(Table { family, name: TABLE.into(), handle: None }));
+    let mut chain = |name: &'static str, kind, hook, priority, rules: Vec<Statements>| {
+        batch.add(NfListObject::Chain(Chain {
+            family,
+            table: TABLE.into(),
+            name: name.into(),
+            _type: Some(kind),
+            hook: Some(hook),
+            prio: Some(priority),
+            policy: Some(NfChainPolicy::Accept),
+            ..Chain::default()
+        }));
+        for rule in rules {
+            let (table, chain, expr) = (TABLE.into(), name.into(), rule.into());
+            batch.add(NfListObject::Rule(Rule { family, table, chain, expr, ..Rule::default() }));
+        }
+    };
+    // Ahead of conntrack, so that a forged source leaves no entry.
+    chain("validate", NfChainType::Filter, NfHook::Prerouting, -300, validate());
+    chain("divert", NfChainType::NAT, NfHook::Prerouting, -100, divert());
+    chain("admit", NfChainType::Filter, NfHook::Input, 0, admit());
+    apply_ruleset(&batch.to_nftables()).map_err(|error| match error {
+        NftablesError::NftFailed { stderr, .. } => anyhow!("nft failed: {}", stderr.trim()),
+        error => anyhow!("{error}; is nftables installed?"),
+    })
+}
+
+fn validate() -> Vec<Statements> {
+    let guest = Expression::String(GUEST_ADDRESS.to_string().into());
+    vec![
+        vec![equals(field("ip", "saddr"), guest), Statement::Accept(None)],
+        vec![Statement::Drop(None)],
+    ]
+}
+
+fn divert() -> Vec<Statements> {
+    let protocol = Expression::Named(NamedExpression::Meta(Meta { key: MetaKey::L4proto }));
+    let port = Some(Expression::Number(TCP_PORT));
+    let to_port = Statement::Redirect(Some(NAT { addr: None, family: None, port, flags: None }));
+    vec![
+        vec![equals(protocol, Expression::String("tcp".into())), to_port],
+        vec![Statement::Redirect(None)],
+    ]
+}
+
+fn admit() -> Vec<Statements> {
+    let accept = |protocol, port| {
+        vec![equals(field(protocol, "dport"), Expression::Number(port)), Statement::Accept(None)]
+    };
+    vec![accept("tcp", TCP_PORT), accept("udp", DNS_PORT), vec![Statement::Reject(None)]]
+}
+
+fn field(protocol: &'static str, field: &'static str) -> Expression<'static> {
+    let field = PayloadField { protocol: protocol.into(), field: field.into() };
+    Expression::Named(NamedExpression::Payload(Payload::PayloadField(field)))
+}
+
+fn equals(left: Expression<'static>, right: Expression<'static>) -> Statement<'static> {
+    Statement::Match(Match { left, right, op: Operator::EQ })
+}
