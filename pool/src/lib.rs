@@ -1,1 +1,210 @@
+//! A warm pool of anything that is slow to make.
+//!
+//! The pool has one lane per shard, and its size is spread over them. Each lane is filled by one
+//! task, [`Pool::fill`], one item at a time. Any thread may take from any lane, without a lock.
 
+#![forbid(unsafe_code)]
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use crossbeam_queue::SegQueue;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, Semaphore, oneshot};
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+
+const FIRST_BACK_OFF: Duration = Duration::from_millis(250);
+const MAX_BACK_OFF: Duration = Duration::from_secs(30);
+
+/// How an attempt to make an item ended.
+pub enum Refill<T> {
+    Made(T),
+    /// Real work has the resources. Nothing is wrong, so the pool soon asks again.
+    NoRoom,
+    Failed(String),
+}
+
+/// Tells a refill that a caller has begun to wait for its item.
+#[derive(Clone, Default)]
+pub struct Hurry(CancellationToken);
+
+impl Hurry {
+    /// For work that a caller waits for from the start.
+    pub fn now() -> Self {
+        let hurry = Self::default();
+        hurry.0.cancel();
+        hurry
+    }
+
+    pub fn is_wanted(&self) -> bool {
+        self.0.is_cancelled()
+    }
+
+    pub async fn wanted(&self) {
+        self.0.cancelled().await;
+    }
+}
+
+pub struct Pool<T> {
+    lanes: Box<[Lane<T>]>,
+    size: AtomicUsize,
+    error: Mutex<Option<String>>,
+    closed: CancellationToken,
+}
+
+struct Lane<T> {
+    ready: SegQueue<T>,
+    making: Mutex<Option<Order<T>>>,
+    taken: Notify,
+    resized: Notify,
+}
+
+struct Order<T> {
+    hurry: Hurry,
+    waiter: Option<oneshot::Sender<T>>,
+}
+
+impl<T> Pool<T> {
+    pub fn new(lanes: usize, size: usize) -> Self {
+        let lane = |_| Lane {
+            ready: SegQueue::new(),
+            making: Mutex::new(None),
+            taken: Notify::new(),
+            resized: Notify::new(),
+        };
+        Self {
+            lanes: (0..lanes.max(1)).map(lane).collect(),
+            size: AtomicUsize::new(size),
+            error: Mutex::new(None),
+            closed: CancellationToken::new(),
+        }
+    }
+
+    /// Takes the oldest item of lane `home`, or else one from the nearest lane that has any.
+    pub fn take(&self, home: usize) -> Option<T> {
+        self.lanes_from(home).find_map(|lane| {
+            let item = lane.ready.pop()?;
+            lane.taken.notify_one();
+            Some(item)
+        })
+    }
+
+    /// Waits for an item that is being made and that nobody else waits for, if there is one.
+    pub async fn intercept(&self, home: usize) -> Option<T> {
+        let receiver = self.lanes_from(home).find_map(|lane| {
+            let mut making = lane.making.lock();
+            let order = making.as_mut()?;
+            if order.waiter.as_ref().is_some_and(|waiter| !waiter.is_closed()) {
+                return None;
+            }
+            let (sender, receiver) = oneshot::channel();
+            order.waiter = Some(sender);
+            order.hurry.0.cancel();
+            Some(receiver)
+        });
+        receiver?.await.ok()
+    }
+
+    /// Drops the ready items that fail `keep`, and has them replaced.
+    pub fn retain(&self, keep: impl Fn(&T) -> bool) {
+        for lane in &self.lanes {
+            for item in (0..lane.ready.len()).map_while(|_| lane.ready.pop()) {
+                if keep(&item) {
+                    lane.ready.push(item);
+                }
+            }
+            lane.taken.notify_one();
+        }
+    }
+
+    /// Also ends any back-off, so an operator who has mended the cause need not wait.
+    pub fn resize(&self, size: usize) {
+        self.size.store(size, Ordering::Relaxed);
+        for lane in &self.lanes {
+            lane.resized.notify_one();
+            lane.taken.notify_one();
+        }
+    }
+
+    /// Ends the filling tasks, which drop all that is ready or half made.
+    pub fn close(&self) {
+        self.closed.cancel();
+    }
+
+    pub fn size(&self) -> usize {
+        self.size.load(Ordering::Relaxed)
+    }
+
+    pub fn ready(&self) -> usize {
+        self.lanes.iter().map(|lane| lane.ready.len()).sum()
+    }
+
+    /// Why the latest refill failed, until one succeeds.
+    pub fn error(&self) -> Option<String> {
+        self.error.lock().clone()
+    }
+
+    /// Keeps lane `index` at its share until the pool closes. Every refill takes one of `turns`.
+    pub async fn fill<F>(&self, index: usize, turns: &Semaphore, make: impl Fn(Hurry) -> F)
+    where
+        F: Future<Output = Refill<T>>,
+    {
+        self.closed.run_until_cancelled(self.fill_forever(index, turns, make)).await;
+        let lane = &self.lanes[index];
+        lane.making.lock().take();
+        while lane.ready.pop().is_some() {}
+    }
+
+    async fn fill_forever<F>(&self, index: usize, turns: &Semaphore, make: impl Fn(Hurry) -> F)
+    where
+        F: Future<Output = Refill<T>>,
+    {
+        let lane = &self.lanes[index];
+        let mut back_off = FIRST_BACK_OFF;
+        loop {
+            while lane.ready.len() > self.share(index) {
+                lane.ready.pop();
+            }
+            if lane.ready.len() >= self.share(index) {
+                lane.taken.notified().await;
+                continue;
+            }
+            let turn = turns.acquire().await;
+            let hurry = Hurry::default();
+            *lane.making.lock() = Some(Order { hurry: hurry.clone(), waiter: None });
+            let refill = make(hurry).await;
+            let waiter = lane.making.lock().take().and_then(|order| order.waiter);
+            drop(turn);
+            let pause = match refill {
+                Refill::Made(item) => {
+                    let unclaimed = match waiter {
+                        Some(waiter) => waiter.send(item).err(),
+                        None => Some(item),
+                    };
+                    unclaimed.into_iter().for_each(|item| lane.ready.push(item));
+                    (*self.error.lock(), back_off) = (None, FIRST_BACK_OFF);
+                    continue;
+                }
+                Refill::NoRoom => FIRST_BACK_OFF,
+                Refill::Failed(error) => {
+                    *self.error.lock() = Some(error);
+                    let pause = back_off;
+                    back_off = MAX_BACK_OFF.min(back_off * 2);
+                    pause
+                }
+            };
+            drop(waiter);
+            let _ = timeout(pause, lane.resized.notified()).await;
+        }
+    }
+
+    fn share(&self, index: usize) -> usize {
+        (self.size() + self.lanes.len() - 1 - index) / self.lanes.len()
+    }
+
+    fn lanes_from(&self, home: usize) -> impl Iterator<Item = &Lane<T>> {
+        let (before, after) = self.lanes.split_at(home % self.lanes.len());
+        after.iter().chain(before)
+    }
+}
