@@ -1,1 +1,15 @@
+//! What Kindling keeps on disk, and how a snapshot's memory gets from there into a VM.
+//!
+//! Every call may block.
 
+mod files;
+pub mod pages;
+mod state;
+mod store;
+mod template;
+mod volume;
+
+pub use files::{clone_file, remove_tree, run_tool};
+pub use state::{StateDir, StateLock};
+pub use store::Store;
+pub use template::{Snapshot, Stage, TemplateFile, TemplateVersion};

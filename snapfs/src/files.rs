@@ -1,0 +1,98 @@
+//! Small jobs on files that the rest of the store is built from.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Seek};
+use std::ops::Range;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use rustix::fs::SeekFrom;
+use rustix::io::Errno;
+
+/// Makes `to` a private copy of `from`: a reflink where there are any, and sparse otherwise.
+pub fn clone_file(from: &Path, to: &Path) -> Result<File> {
+    let copy = || -> io::Result<File> {
+        // A VMM can write in its jail, so a link found there is not followed.
+        let source = File::options().read(true).custom_flags(no_follow()).open(from)?;
+        let target = File::options().write(true).create_new(true).mode(0o600).open(to)?;
+        match rustix::fs::ioctl_ficlone(&target, &source) {
+            Err(Errno::OPNOTSUPP | Errno::XDEV | Errno::INVAL | Errno::NOTTY) => {
+                copy_sparse(&source, &target)?;
+            }
+            result => result?,
+        }
+        Ok(target)
+    };
+    copy().with_context(|| format!("cannot copy {} to {}", from.display(), to.display()))
+}
+
+fn no_follow() -> i32 {
+    rustix::fs::OFlags::NOFOLLOW.bits() as i32
+}
+
+fn copy_sparse(mut source: &File, mut target: &File) -> io::Result<()> {
+    target.set_len(source.metadata()?.len())?;
+    for extent in data_extents(source)? {
+        source.seek(io::SeekFrom::Start(extent.start))?;
+        target.seek(io::SeekFrom::Start(extent.start))?;
+        io::copy(&mut source.take(extent.end - extent.start), &mut target)?;
+    }
+    Ok(())
+}
+
+/// The parts of a file that are not holes, in order.
+pub(crate) fn data_extents(file: &File) -> io::Result<Vec<Range<u64>>> {
+    let (mut extents, mut end) = (Vec::new(), 0);
+    loop {
+        let start = match rustix::fs::seek(file, SeekFrom::Data(end)) {
+            Err(Errno::NXIO) => return Ok(extents),
+            result => result?,
+        };
+        end = rustix::fs::seek(file, SeekFrom::Hole(start))?;
+        extents.push(start..end);
+    }
+}
+
+/// Removes a folder and all in it. One that is not there counts as removed.
+pub fn remove_tree(path: &Path) -> Result<()> {
+    match fs::remove_dir_all(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        result => result.with_context(|| format!("cannot remove {}", path.display())),
+    }
+}
+
+/// Runs one of the host's programs and returns its output. An error quotes its last words.
+pub fn run_tool(command: &mut Command) -> Result<Vec<u8>> {
+    let name = command.get_program().display().to_string();
+    let output = command
+        .stdin(Stdio::null())
+        .output()
+        .with_context(|| format!("cannot run {name}; is it installed?"))?;
+    let errors = String::from_utf8_lossy(&output.stderr);
+    let lines: Vec<_> = errors.trim().lines().collect();
+    let last = lines[lines.len().saturating_sub(12)..].join("\n");
+    ensure!(output.status.success(), "{name} failed ({}): {last}", output.status);
+    Ok(output.stdout)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::{FileExt, MetadataExt};
+
+    use super::*;
+
+    #[test]
+    fn a_copy_keeps_the_bytes_and_the_holes() {
+        let dir = tempfile::tempdir().unwrap();
+        let (from, to) = (dir.path().join("from"), dir.path().join("to"));
+        let file = File::create(&from).unwrap();
+        file.set_len(16 << 20).unwrap();
+        file.write_all_at(b"first", 5).unwrap();
+        file.write_all_at(b"second", 9 << 20).unwrap();
+        let copy = clone_file(&from, &to).unwrap();
+        assert!(fs::read(from).unwrap() == fs::read(to).unwrap());
+        assert!(copy.metadata().unwrap().blocks() * 512 < 1 << 20);
+    }
+}

@@ -1,0 +1,114 @@
+//! The daemon's handle on the page server.
+
+use std::fs::File;
+use std::io::IoSlice;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
+use rustix::net::{
+    AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
+};
+
+use super::{PREFETCH, RECORD, REQUEST_FDS};
+use crate::Snapshot;
+
+const SEND_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// What the page server does for a VM, besides serving its faults.
+#[derive(Clone)]
+pub enum Paging {
+    Prefetch,
+    /// Log the faults to this file, for [`super::WorkingSet::from_log`].
+    Record(PathBuf),
+}
+
+/// Starts the page server when it is first needed, and again if it has died.
+#[derive(Default)]
+pub struct PageServer(Mutex<Option<Running>>);
+
+struct Running {
+    control: OwnedFd,
+    child: Child,
+}
+
+impl PageServer {
+    /// The argument with which this program must call [`super::serve`] on its standard input.
+    pub const SUBCOMMAND: &str = "page-server";
+
+    /// Has the VMM that connects to `listener` served. The socket that is returned becomes
+    /// readable when serving stops, and gives the reason if there is one.
+    pub fn attach(
+        &self,
+        snapshot: &Snapshot,
+        paging: &Paging,
+        listener: UnixListener,
+        vmm_pidfd: BorrowedFd,
+    ) -> Result<UnixStream> {
+        let (mode, pages) = match paging {
+            Paging::Prefetch => (PREFETCH, File::open(&snapshot.working_set)),
+            Paging::Record(log) => (RECORD, File::create(log)),
+        };
+        let pages = pages.context("cannot open the working set")?;
+        let memory = File::open(&snapshot.memory).context("cannot open the memory file")?;
+        let (ours, theirs) = UnixStream::pair()?;
+        let fds = [theirs.as_fd(), listener.as_fd(), memory.as_fd(), pages.as_fd(), vmm_pidfd];
+
+        let mut running = self.0.lock();
+        if let Some(server) = running.as_mut() {
+            if server.child.try_wait()?.is_none() {
+                server.send(mode, &fds)?;
+                return Ok(ours);
+            }
+            *running = None;
+        }
+        running
+            .insert(Running::start().context("cannot start the page server")?)
+            .send(mode, &fds)?;
+        Ok(ours)
+    }
+
+    /// Ends the page server. No VM may be left.
+    pub fn stop(&self) {
+        if let Some(mut server) = self.0.lock().take() {
+            let _ = server.child.kill();
+            let _ = server.child.wait();
+        }
+    }
+}
+
+impl Running {
+    fn start() -> Result<Self> {
+        let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
+        let (control, theirs) = rustix::net::socketpair(family, kind, SocketFlags::CLOEXEC, None)?;
+        set_socket_timeout(&control, Timeout::Send, Some(SEND_TIMEOUT))?;
+        // This path stays the running program even after an upgrade has replaced its file.
+        let child = Command::new("/proc/self/exe")
+            .arg0("kindling")
+            .arg(PageServer::SUBCOMMAND)
+            .current_dir("/")
+            .process_group(0)
+            .stdin(theirs)
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()?;
+        Ok(Self { control, child })
+    }
+
+    fn send(&self, mode: u8, fds: &[BorrowedFd; REQUEST_FDS]) -> Result<()> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(REQUEST_FDS))];
+        let mut attached = SendAncillaryBuffer::new(&mut space);
+        attached.push(SendAncillaryMessage::ScmRights(fds));
+        let (mode, flags) = ([mode], SendFlags::NOSIGNAL);
+        rustix::net::sendmsg(&self.control, &[IoSlice::new(&mode)], &mut attached, flags)
+            .context("cannot reach the page server")?;
+        Ok(())
+    }
+}

@@ -1,0 +1,24 @@
+//! The page server: a process of its own that fills restored VMs' memory through userfaultfd.
+//!
+//! The daemon starts it and hands it one *session* per VM, as a datagram of descriptors. A thread
+//! serves each session until its VMM ends. If serving stops sooner, for whatever reason, the
+//! session's socket closes, and the daemon fails the VM, which would otherwise hang on a fault.
+
+mod client;
+mod image;
+mod server;
+mod session;
+mod working_set;
+
+pub use client::{PageServer, Paging};
+pub use server::serve;
+pub use working_set::WorkingSet;
+
+const PAGE_BYTES: u64 = 4096;
+
+/// A request's one byte: what its fourth descriptor is for.
+const PREFETCH: u8 = 0;
+const RECORD: u8 = 1;
+
+/// The session's socket, the listener, the memory file, the working set or log, and a pidfd.
+const REQUEST_FDS: usize = 5;

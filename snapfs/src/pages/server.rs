@@ -1,0 +1,82 @@
+//! The page server's main thread: it takes requests, and starts a thread for each.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{IoSliceMut, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Weak};
+
+use anyhow::Result;
+use parking_lot::Mutex;
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
+
+use super::image::Image;
+use super::{RECORD, REQUEST_FDS, session};
+
+/// Serves the requests on `control`. Returns once the daemon and the last VM are gone.
+pub fn serve(control: BorrowedFd) -> Result<()> {
+    let images = &Images::default();
+    std::thread::scope(|scope| {
+        loop {
+            let (mut mode, mut fds) = ([0], Vec::new());
+            if receive(control, &mut mode, &mut fds)? == 0 {
+                return Ok(());
+            }
+            // A request that cannot be served is dropped, which its sender sees as a closed socket.
+            if let Ok(fds) = fds.try_into() {
+                let serve = move || serve_one(images, mode == [RECORD], fds);
+                let _ = std::thread::Builder::new().spawn_scoped(scope, serve);
+            }
+        }
+    })
+}
+
+fn serve_one(images: &Images, record: bool, fds: [OwnedFd; REQUEST_FDS]) {
+    let [socket, listener, memory, pages, vmm] = fds;
+    let (memory, pages) = (File::from(memory), File::from(pages));
+    let (image, log) = if record {
+        (Image::load(&memory, None).map(Arc::new), Some(pages))
+    } else {
+        (images.get(memory, pages), None)
+    };
+    if let Err(error) = image.and_then(|image| session::run(&image, listener.into(), vmm, log)) {
+        let _ = UnixStream::from(socket).write_all(format!("{error:#}").as_bytes());
+    }
+}
+
+/// The images in use, by device and inode. Each lasts as long as a session needs it.
+#[derive(Default)]
+struct Images(Mutex<HashMap<(u64, u64), Weak<Image>>>);
+
+impl Images {
+    fn get(&self, memory: File, working_set: File) -> Result<Arc<Image>> {
+        let metadata = memory.metadata()?;
+        let key = (metadata.dev(), metadata.ino());
+        let mut images = self.0.lock();
+        if let Some(image) = images.get(&key).and_then(Weak::upgrade) {
+            return Ok(image);
+        }
+        let image = Arc::new(Image::load(&memory, Some(&working_set))?);
+        images.retain(|_, image| image.strong_count() > 0);
+        images.insert(key, Arc::downgrade(&image));
+        Ok(image)
+    }
+}
+
+/// Reads from a Unix socket, and adds any descriptors that came along to `fds`.
+pub fn receive(socket: BorrowedFd, buffer: &mut [u8], fds: &mut Vec<OwnedFd>) -> Result<usize> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(REQUEST_FDS))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let message = rustix::io::retry_on_intr(|| {
+        recvmsg(socket, &mut [IoSliceMut::new(buffer)], &mut control, RecvFlags::CMSG_CLOEXEC)
+    })?;
+    for attached in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(rights) = attached {
+            fds.extend(rights);
+        }
+    }
+    Ok(message.bytes)
+}

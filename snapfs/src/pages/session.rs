@@ -1,0 +1,153 @@
+//! Serves one VM: Firecracker's handshake, the prefetch, then faults until the VMM ends.
+
+use std::fs::File;
+use std::io::Write;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::{Errno, retry_on_intr};
+use serde::Deserialize;
+use userfaultfd::{Error, Event, Uffd};
+
+use super::PAGE_BYTES;
+use super::image::Image;
+use super::server::receive;
+
+/// A fault brings in its whole aligned block: a trip to this process costs more than the copy.
+const BLOCK_BYTES: u64 = 16 * PAGE_BYTES;
+
+const MAX_HANDSHAKE_BYTES: usize = 64 * 1024;
+
+/// A part of the guest's memory, as Firecracker describes it.
+#[derive(Deserialize)]
+struct Region {
+    base_host_virt_addr: u64,
+    size: u64,
+    offset: u64,
+}
+
+struct Session<'a> {
+    image: &'a Image,
+    uffd: Uffd,
+    regions: Vec<Region>,
+    log: Option<File>,
+}
+
+/// With a `log`, each page is served alone and noted there.
+pub fn run(image: &Image, listener: UnixListener, vmm: OwnedFd, log: Option<File>) -> Result<()> {
+    if !wait_for(listener.as_fd(), &vmm)? {
+        return Ok(());
+    }
+    let (stream, _) = listener.accept()?;
+    drop(listener);
+    let Some((regions, uffd)) = handshake(&stream, &vmm)? else { return Ok(()) };
+    for region in &regions {
+        let fits = region.offset.checked_add(region.size).is_some_and(|end| end <= image.len());
+        let fits = fits && region.base_host_virt_addr.checked_add(region.size).is_some();
+        ensure!(fits, "the snapshot's memory file is shorter than the guest's memory");
+    }
+    // SAFETY: the descriptor is ours alone, and each ioctl fails cleanly if it is no userfaultfd.
+    let uffd = unsafe { Uffd::from_raw_fd(uffd.into_raw_fd()) };
+    let mut session = Session { image, uffd, regions, log };
+    session.prefetch()?;
+    while wait_for(session.uffd.as_fd(), &vmm)? {
+        match session.uffd.read_event()? {
+            Some(Event::Pagefault { addr, .. }) => session.serve_fault(addr as u64)?,
+            // Only a balloon removes pages, and guests have none.
+            Some(event) => bail!("unexpected event {event:?}"),
+            None => {}
+        }
+    }
+    Ok(())
+}
+
+/// Waits until `fd` is readable. Returns false if the VMM ends first.
+fn wait_for(fd: BorrowedFd, vmm: &OwnedFd) -> Result<bool> {
+    let mut fds = [PollFd::new(&fd, PollFlags::IN), PollFd::new(vmm, PollFlags::IN)];
+    retry_on_intr(|| poll(&mut fds, None))?;
+    Ok(fds[1].revents().is_empty())
+}
+
+/// Firecracker sends one JSON array with no frame around it, and then stays silent.
+fn handshake(stream: &UnixStream, vmm: &OwnedFd) -> Result<Option<(Vec<Region>, OwnedFd)>> {
+    let (mut text, mut fds, mut buffer) = (Vec::new(), Vec::new(), [0; 4096]);
+    while wait_for(stream.as_fd(), vmm)? {
+        let len = receive(stream.as_fd(), &mut buffer, &mut fds)?;
+        text.extend(&buffer[..len]);
+        fds.truncate(1);
+        match serde_json::from_slice(&text) {
+            Err(error) if error.is_eof() && len > 0 && text.len() < MAX_HANDSHAKE_BYTES => {}
+            regions => {
+                let regions = regions.context("the VMM's handshake is not understood")?;
+                return Ok(Some((regions, fds.pop().context("the VMM sent no userfaultfd")?)));
+            }
+        }
+    }
+    Ok(None)
+}
+
+impl Session<'_> {
+    /// Faults wait meanwhile. Most are for these very pages, which come cheaper by the run.
+    fn prefetch(&self) -> Result<()> {
+        for (offset, bytes) in self.image.working_set() {
+            for region in &self.regions {
+                let start = offset.max(region.offset);
+                let end = (offset + bytes.len() as u64).min(region.offset + region.size);
+                if start < end {
+                    let part = &bytes[(start - offset) as usize..(end - offset) as usize];
+                    self.fill(region, start..end, Some(part))?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn serve_fault(&mut self, address: u64) -> Result<()> {
+        let holds = |r: &&Region| address.wrapping_sub(r.base_host_virt_addr) < r.size;
+        let region = self.regions.iter().find(holds).context("a fault lies outside the guest")?;
+        let step = if self.log.is_some() { PAGE_BYTES } else { BLOCK_BYTES };
+        let start = (address - region.base_host_virt_addr) / step * step;
+        let block = region.offset + start..region.offset + region.size.min(start + step);
+        if let Some(log) = &mut self.log {
+            log.write_all(&block.start.to_le_bytes()).context("cannot record a fault")?;
+        }
+        self.fill(region, block.clone(), self.image.data(block))
+    }
+
+    /// Puts `bytes`, or zeros, in the pages that `range` of the file stands for, and wakes whoever
+    /// waits for them. Pages that are there already stay as they are.
+    fn fill(&self, region: &Region, range: Range<u64>, bytes: Option<&[u8]>) -> Result<()> {
+        let address = (region.base_host_virt_addr + (range.start - region.offset)) as usize;
+        let (len, page) = ((range.end - range.start) as usize, PAGE_BYTES as usize);
+        let mut done = 0;
+        while done < len {
+            let (to, left) = ((address + done) as *mut _, len - done);
+            // SAFETY: `bytes` covers the range, and the kernel writes only to missing pages of
+            // another process.
+            let result = unsafe {
+                match bytes {
+                    Some(bytes) => self.uffd.copy(bytes[done..].as_ptr().cast(), to, left, false),
+                    None => self.uffd.zeropage(to, left, false),
+                }
+            };
+            done += match result {
+                Ok(filled) => filled,
+                Err(Error::PartiallyCopied(filled)) if (1..=left).contains(&filled) => filled,
+                Err(Error::CopyFailed(errno) | Error::ZeropageFailed(errno)) => {
+                    match Errno::from_raw_os_error(errno as i32) {
+                        // The second is a partial fill of zeros, whose first page is there now.
+                        Errno::EXIST | Errno::AGAIN => page,
+                        // The VMM is ending.
+                        Errno::SRCH | Errno::NOENT => return Ok(()),
+                        errno => return Err(errno).context("cannot fill the guest's memory"),
+                    }
+                }
+                Err(error) => return Err(error).context("cannot fill the guest's memory"),
+            };
+        }
+        self.uffd.wake(address as *mut _, len).context("cannot wake the guest")
+    }
+}

@@ -1,0 +1,95 @@
+//! The state folder: where each thing is, and the lock that gives it one owner.
+
+use std::fs::{DirBuilder, File, TryLockError};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+
+use crate::volume;
+
+#[derive(Clone, Debug)]
+pub struct StateDir(PathBuf);
+
+/// Held by the one `setup` or daemon that may change a state folder.
+pub struct StateLock {
+    dir: StateDir,
+    _file: File,
+}
+
+impl StateDir {
+    pub fn new(path: &Path) -> Result<Self> {
+        Ok(Self(std::path::absolute(path).context("the state folder has no usable path")?))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn api_key(&self) -> PathBuf {
+        self.0.join("api-key")
+    }
+
+    /// Where the daemon last listened, for the local command line.
+    pub fn url(&self) -> PathBuf {
+        self.0.join("url")
+    }
+
+    pub fn vmm_dir(&self) -> PathBuf {
+        self.store().join("vmm")
+    }
+
+    /// It lies outside the store, so that a full store cannot keep a delete from being recorded.
+    pub fn journal(&self) -> PathBuf {
+        self.0.join("journal.db")
+    }
+
+    pub fn store(&self) -> PathBuf {
+        self.0.join("store")
+    }
+
+    pub fn store_image(&self) -> PathBuf {
+        self.0.join("store.img")
+    }
+
+    pub fn has_store(&self) -> bool {
+        self.store_image().exists() || self.store().join("format").exists()
+    }
+
+    pub fn has_reflinks(&self) -> bool {
+        self.store_image().exists() || volume::is_btrfs(&self.store())
+    }
+
+    /// The room in the store or under its image, whichever is less.
+    pub fn free_bytes(&self) -> Result<u64> {
+        let inside = volume::free_bytes(&self.store())?;
+        if !self.store_image().exists() {
+            return Ok(inside);
+        }
+        Ok(inside.min(volume::free_bytes(&self.0)?))
+    }
+
+    /// Makes the folder if need be, and takes it.
+    pub fn lock(&self) -> Result<StateLock> {
+        let shown = self.0.display();
+        let file = DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&self.0)
+            .and_then(|()| File::create(self.0.join("lock")))
+            .with_context(|| format!("cannot write to the state folder {shown}"))?;
+        match file.try_lock() {
+            Ok(()) => Ok(StateLock { dir: self.clone(), _file: file }),
+            Err(TryLockError::WouldBlock) => bail!(
+                "another kindling is using the state folder {shown}; stop it, or pass --state-dir"
+            ),
+            Err(TryLockError::Error(error)) => Err(error).context(format!("cannot lock {shown}")),
+        }
+    }
+}
+
+impl StateLock {
+    pub fn dir(&self) -> &StateDir {
+        &self.dir
+    }
+}

@@ -1,0 +1,180 @@
+//! Templates in the store: `templates/NAME/N`, each a read-only subvolume.
+//!
+//! A version is written under a hidden name and renamed once it is whole and on disk, so an
+//! interrupted build leaves the one before it in place.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use btrfsutil::subvolume::Subvolume;
+
+use crate::{Store, clone_file, remove_tree};
+
+#[derive(Clone, Copy)]
+pub enum TemplateFile {
+    Manifest,
+    /// The disk before any boot. The snapshot can always be made again from it.
+    Root,
+    /// The disk at the moment of the snapshot.
+    Disk,
+    Memory,
+    VmState,
+    WorkingSet,
+}
+
+impl TemplateFile {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Manifest => "manifest.json",
+            Self::Root => "root.ext4",
+            Self::Disk => "disk.ext4",
+            Self::Memory => "memory",
+            Self::VmState => "vmstate",
+            Self::WorkingSet => "working-set",
+        }
+    }
+}
+
+/// A sealed version of a template.
+pub struct TemplateVersion(PathBuf);
+
+impl TemplateVersion {
+    pub fn file(&self, file: TemplateFile) -> PathBuf {
+        self.0.join(file.name())
+    }
+}
+
+/// A version that is being written. Dropping it removes it.
+pub struct Stage {
+    draft: TemplateVersion,
+    sealed: PathBuf,
+}
+
+impl Stage {
+    pub fn draft(&self) -> &TemplateVersion {
+        &self.draft
+    }
+
+    pub fn seal(self) -> Result<TemplateVersion> {
+        let draft = &self.draft.0;
+        let seal = || -> Result<()> {
+            rustix::fs::syncfs(File::open(draft)?)?;
+            if is_subvolume(draft) {
+                Subvolume::get(draft.as_path())?.set_ro(true)?;
+            }
+            fs::rename(draft, &self.sealed)?;
+            Ok(File::open(self.sealed.join(".."))?.sync_all()?)
+        };
+        seal().context("cannot seal the template")?;
+        Ok(TemplateVersion(self.sealed.clone()))
+    }
+}
+
+impl Drop for Stage {
+    fn drop(&mut self) {
+        // What cannot be removed now goes with the next `collect`.
+        let _ = remove_version(&self.draft.0);
+    }
+}
+
+/// The files from which VMs are restored.
+pub struct Snapshot {
+    pub disk: PathBuf,
+    pub working_set: PathBuf,
+    /// These two lie beside the jails, because a hard link cannot leave a subvolume, and clones
+    /// share cached pages only through one inode.
+    pub memory: PathBuf,
+    pub vm_state: PathBuf,
+}
+
+impl Store {
+    pub fn template_names(&self) -> Result<Vec<String>> {
+        let mut names = names_in(&self.templates_dir())?;
+        names.retain(|name| self.newest(name).is_some());
+        names.sort();
+        Ok(names)
+    }
+
+    /// The newest version of a template.
+    pub fn template(&self, name: &str) -> Option<TemplateVersion> {
+        let number = self.newest(name)?;
+        Some(TemplateVersion(self.templates_dir().join(name).join(number.to_string())))
+    }
+
+    pub fn stage(&self, name: &str) -> Result<Stage> {
+        let folder = self.templates_dir().join(name);
+        let number = self.newest(name).unwrap_or(0) + 1;
+        let draft = folder.join(format!(".{number}"));
+        fs::create_dir_all(&folder)?;
+        remove_version(&draft)?;
+        if self.state().has_reflinks() {
+            Subvolume::create(draft.as_path(), None).context("cannot make a subvolume")?;
+        } else {
+            fs::create_dir(&draft)?;
+        }
+        Ok(Stage { draft: TemplateVersion(draft), sealed: folder.join(number.to_string()) })
+    }
+
+    /// Makes a version's snapshot ready to be linked into jails.
+    pub fn share(&self, version: &TemplateVersion) -> Result<Snapshot> {
+        let folder = self.shared_dir().join(version.0.strip_prefix(self.templates_dir())?);
+        remove_tree(&folder)?;
+        fs::create_dir_all(&folder)?;
+        let share = |file: TemplateFile| -> Result<PathBuf> {
+            let path = folder.join(file.name());
+            clone_file(&version.file(file), &path)?
+                .set_permissions(Permissions::from_mode(0o444))?;
+            Ok(path)
+        };
+        Ok(Snapshot {
+            disk: version.file(TemplateFile::Disk),
+            working_set: version.file(TemplateFile::WorkingSet),
+            memory: share(TemplateFile::Memory)?,
+            vm_state: share(TemplateFile::VmState)?,
+        })
+    }
+
+    /// Undoes every [`Self::share`].
+    pub fn clear_shared(&self) -> Result<()> {
+        remove_tree(&self.shared_dir())
+    }
+
+    /// Removes all but the newest version of each template.
+    pub fn collect(&self) -> Result<()> {
+        for name in names_in(&self.templates_dir())? {
+            let newest = self.newest(&name).map(|number| number.to_string());
+            let folder = self.templates_dir().join(name);
+            for version in names_in(&folder)? {
+                if Some(&version) != newest.as_ref() {
+                    remove_version(&folder.join(version))?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn newest(&self, name: &str) -> Option<u64> {
+        let versions = names_in(&self.templates_dir().join(name)).ok()?;
+        versions.iter().filter_map(|version| version.parse().ok()).max()
+    }
+}
+
+fn names_in(folder: &Path) -> Result<Vec<String>> {
+    let entries = fs::read_dir(folder).with_context(|| format!("cannot list {}", folder.display()));
+    Ok(entries?.flatten().filter_map(|entry| entry.file_name().into_string().ok()).collect())
+}
+
+fn is_subvolume(path: &Path) -> bool {
+    Subvolume::is_subvolume(path).is_ok()
+}
+
+fn remove_version(path: &Path) -> Result<()> {
+    if !is_subvolume(path) {
+        return remove_tree(path);
+    }
+    Subvolume::get(path)
+        .and_then(|subvolume| subvolume.delete(None))
+        .with_context(|| format!("cannot remove {}", path.display()))
+}

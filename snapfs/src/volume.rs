@@ -1,0 +1,53 @@
+//! The file system under the store: the host's own btrfs, or a btrfs image on a loop device.
+
+use std::fs::{self, File};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::{StateDir, run_tool};
+
+const BTRFS_MAGIC: u32 = 0x9123_683e;
+const MAX_DEFAULT_IMAGE_BYTES: u64 = 1 << 40;
+
+pub fn is_btrfs(path: &Path) -> bool {
+    rustix::fs::statfs(path).is_ok_and(|stats| stats.f_type as u32 == BTRFS_MAGIC)
+}
+
+pub fn free_bytes(path: &Path) -> Result<u64> {
+    let stats = rustix::fs::statvfs(path)
+        .with_context(|| format!("cannot read the free space of {}", path.display()))?;
+    Ok(stats.f_bavail * stats.f_frsize)
+}
+
+/// Makes a sparse image and mounts it, or leaves no image.
+///
+/// By default it is smaller than the free space under it, since btrfs takes a failed write to its
+/// device far worse than being full.
+pub fn create_image(state: &StateDir, size_bytes: Option<u64>) -> Result<()> {
+    let default = (free_bytes(state.path())? / 5 * 4).min(MAX_DEFAULT_IMAGE_BYTES);
+    let (image, draft) = (state.store_image(), state.store_image().with_extension("new"));
+    let create = || {
+        let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft);
+        file?.set_len(size_bytes.unwrap_or(default) & !0xf_ffff)?;
+        run_tool(Command::new("mkfs.btrfs").args(["--quiet", "--metadata=single"]).arg(&draft))?;
+        fs::rename(&draft, &image)?;
+        mount_image(state)
+    };
+    create().inspect_err(|_| drop((fs::remove_file(&draft), fs::remove_file(&image))))
+}
+
+pub fn mount_image(state: &StateDir) -> Result<()> {
+    let mut mount = Command::new("mount");
+    mount.args(["-t", "btrfs", "-o", "loop,noatime,discard=async"]);
+    run_tool(mount.arg(state.store_image()).arg(state.store()))
+        .map(drop)
+        .context("cannot mount the store's image")
+}
+
+pub fn is_mounted(state: &StateDir) -> bool {
+    let device = |path: &Path| rustix::fs::stat(path).map(|stat| stat.st_dev).ok();
+    device(&state.store()).is_some_and(|store| Some(store) != device(state.path()))
+}
