@@ -1,1 +1,72 @@
+//! Runs one guest in one confined process: Firecracker under its jailer, or QEMU.
+//!
+//! [`Hypervisor::prepare`] does all that blocks and returns a [`Vm`] whose VMM waits, so it can be
+//! done ahead of demand on any thread. Starting and talking to a VM is asynchronous. Dropping one
+//! blocks until its process, cgroup and files are gone.
 
+mod cgroup;
+mod firecracker;
+mod hypervisor;
+mod jail;
+mod process;
+mod program;
+mod qemu;
+mod qmp;
+mod socket;
+mod startup;
+mod sweep;
+mod vm;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use kindling_snapfs::Snapshot;
+use kindling_snapfs::pages::Paging;
+use serde::{Deserialize, Serialize};
+
+pub use cgroup::{Priority, cgroup_version};
+pub use hypervisor::Hypervisor;
+pub use program::{Choice, Kind, Program, cpu_model, install_firecracker};
+pub use vm::{Dialer, Vm};
+
+/// A guest's processors and memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shape {
+    pub vcpus: u8,
+    pub memory_mib: u32,
+}
+
+/// What a VM starts from.
+pub enum Origin {
+    Boot(BootFiles),
+    Restore(Arc<Snapshot>, Memory),
+}
+
+pub struct BootFiles {
+    /// An ELF for Firecracker, and a bzImage for QEMU.
+    pub kernel: PathBuf,
+    pub initramfs: PathBuf,
+    pub disk: PathBuf,
+}
+
+/// Where a restored Firecracker gets its memory. QEMU always maps the file.
+#[derive(Clone)]
+pub enum Memory {
+    File,
+    Userfaultfd(Paging),
+}
+
+/// What both VMMs put on the kernel's command line. A panic ends the VM, so the host sees it.
+const KERNEL_ARGS: &str = "console=ttyS0 quiet panic=-1 noautogroup cryptomgr.notests";
+
+/// The names in a jail. A snapshot records some, so they are the same in every jail, for good.
+mod names {
+    pub const AGENT: &str = "agent.sock";
+    pub const CONTROL: &str = "control.sock";
+    pub const DISK: &str = "disk.ext4";
+    pub const INITRAMFS: &str = "initramfs";
+    pub const KERNEL: &str = "kernel";
+    pub const MEMORY: &str = "memory";
+    pub const PAGES: &str = "pages.sock";
+    pub const VM_STATE: &str = "vmstate";
+}

@@ -1,0 +1,157 @@
+//! A cgroup for each VM, under one parent for each state folder, on cgroup v2 or v1.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+
+const MOUNT: &str = "/sys/fs/cgroup";
+const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
+const PERIOD_US: u32 = 100_000;
+
+/// Enough for QEMU's pool of 64 I/O threads beside one thread for each vCPU.
+const MAX_THREADS: u32 = 128;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Priority {
+    /// Runs only on processor time that no sandbox wants.
+    Background,
+    Normal,
+}
+
+/// The version of cgroups that has all the controllers that a VM needs.
+pub fn cgroup_version() -> Result<u8> {
+    let mount = Path::new(MOUNT);
+    let unified = fs::read_to_string(mount.join("cgroup.controllers")).unwrap_or_default();
+    if CONTROLLERS.iter().all(|name| unified.split_whitespace().any(|have| have == *name)) {
+        return Ok(2);
+    }
+    if CONTROLLERS.iter().all(|name| mount.join(name).join("tasks").exists()) {
+        return Ok(1);
+    }
+    bail!("the cpu, memory and pids controllers are not all mounted under {MOUNT}")
+}
+
+/// One group: a folder for each of [`CONTROLLERS`], which on v2 are all the same.
+pub struct Cgroup {
+    folders: [PathBuf; 3],
+    unified: bool,
+}
+
+impl Cgroup {
+    /// Makes the parent of all VMs' groups. Links to it are left in `records`, by which the next
+    /// daemon finds it after a crash.
+    pub fn parent(name: &str, records: &Path) -> Result<Self> {
+        let unified = cgroup_version()? == 2;
+        // On v2 a group with processes can have no children with limits, which rules out our own.
+        let base = |controller| if unified { MOUNT.into() } else { own_v1_group(controller) };
+        let parent = Self { folders: CONTROLLERS.map(|c| base(c).join(name)), unified };
+        for (folder, controller) in parent.folders.iter().zip(CONTROLLERS) {
+            symlink(folder, record(records, controller))?;
+        }
+        parent.make_folders()?;
+        if unified {
+            delegate(Path::new(MOUNT))?;
+            delegate(&parent.folders[0])?;
+        }
+        Ok(parent)
+    }
+
+    /// Removes the groups that `records` leads to. Their processes must have ended.
+    pub fn remove_recorded(records: &Path) {
+        for parent in CONTROLLERS.iter().filter_map(|c| fs::read_link(record(records, c)).ok()) {
+            for child in fs::read_dir(&parent).into_iter().flatten().flatten() {
+                let _ = fs::remove_dir(child.path());
+            }
+            let _ = fs::remove_dir(parent);
+        }
+    }
+
+    pub fn child(&self, name: &str, vcpus: u8, memory_mib: u32) -> Result<Self> {
+        let folders = self.folders.each_ref().map(|folder| folder.join(name));
+        let child = Self { folders, unified: self.unified };
+        child.make_folders()?;
+        let [cpu, memory, pids] = &child.folders;
+        // Half a processor more than the guest has, for the VMM's own threads.
+        let quota = u32::from(vcpus) * PERIOD_US + PERIOD_US / 2;
+        let bytes = u64::from(memory_mib) << 20;
+        if self.unified {
+            set(cpu, "cpu.max", format!("{quota} {PERIOD_US}"))?;
+            set(memory, "memory.max", bytes)?;
+        } else {
+            // Version 1 refuses a quota above an ancestor's, which then is the stricter limit.
+            let _ = set(cpu, "cpu.cfs_quota_us", quota);
+            set(memory, "memory.limit_in_bytes", bytes)?;
+        }
+        set(pids, "pids.max", MAX_THREADS)?;
+        Ok(child)
+    }
+
+    pub fn add(&self, pid: u32) -> Result<()> {
+        self.distinct_folders().iter().try_for_each(|folder| set(folder, "cgroup.procs", pid))
+    }
+
+    pub fn set_priority(&self, priority: Priority) -> Result<()> {
+        let (cpu, low) = (&self.folders[0], priority == Priority::Background);
+        // Linux has `cpu.idle` from 5.15. Before that the least weight is the nearest thing.
+        set(cpu, "cpu.idle", u8::from(low)).or_else(|_| match self.unified {
+            true => set(cpu, "cpu.weight", if low { 1 } else { 100 }),
+            false => set(cpu, "cpu.shares", if low { 2 } else { 1024 }),
+        })
+    }
+
+    pub fn ran_out_of_memory(&self) -> bool {
+        let file = if self.unified { "memory.events" } else { "memory.oom_control" };
+        let events = fs::read_to_string(self.folders[1].join(file)).unwrap_or_default();
+        events.lines().any(|line| line.strip_prefix("oom_kill ").is_some_and(|count| count != "0"))
+    }
+
+    fn make_folders(&self) -> Result<()> {
+        self.distinct_folders().iter().try_for_each(|folder| match fs::create_dir(folder) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+            result => result.with_context(|| format!("cannot make {}", folder.display())),
+        })
+    }
+
+    fn distinct_folders(&self) -> &[PathBuf] {
+        if self.unified { &self.folders[..1] } else { &self.folders }
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        for folder in self.distinct_folders() {
+            let _ = fs::remove_dir(folder);
+        }
+    }
+}
+
+fn record(records: &Path, controller: &str) -> PathBuf {
+    records.join(format!("cgroup-{controller}"))
+}
+
+fn own_v1_group(controller: &str) -> PathBuf {
+    let mount = Path::new(MOUNT).join(controller);
+    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let own = groups.lines().find_map(|line| {
+        let (names, path) = line.split_once(':')?.1.split_once(":/")?;
+        names.split(',').any(|name| name == controller).then(|| mount.join(path))
+    });
+    // In a container the mount often starts at the container's own group.
+    own.filter(|folder| folder.exists()).unwrap_or(mount)
+}
+
+/// Lets a v2 group's children use the controllers, writing only if they cannot yet.
+fn delegate(folder: &Path) -> Result<()> {
+    const FILE: &str = "cgroup.subtree_control";
+    let enabled = fs::read_to_string(folder.join(FILE))?;
+    let mut missing = CONTROLLERS.iter().filter(|c| !enabled.split_whitespace().any(|e| e == **c));
+    missing.try_for_each(|controller| set(folder, FILE, format!("+{controller}")))
+}
+
+fn set(folder: &Path, file: &str, value: impl ToString) -> Result<()> {
+    let path = folder.join(file);
+    fs::write(&path, value.to_string()).with_context(|| format!("cannot write {}", path.display()))
+}

@@ -1,0 +1,154 @@
+//! Firecracker: the jailer's command line, and the API calls to boot, snapshot and restore.
+//!
+//! Every request is valid for both 1.12 and 1.17.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use bytes::Bytes;
+use firecracker_rs_sdk::models::{
+    ActionType, BackendType, BootSource, InstanceActionInfo, MachineConfiguration, MemoryBackend,
+    NetworkInterface, SnapshotCreateParams, SnapshotLoadParams, SnapshotType, VM_STATE_PAUSED,
+    Vsock,
+};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper::{Method, Request};
+use hyper_util::rt::TokioIo;
+use kindling_netfast::TAP_NAME;
+use kindling_wire::VSOCK_PORT;
+use kindling_wire::net::guest_mac_text;
+use serde::Serialize;
+use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+
+use crate::jail::Jail;
+use crate::vm::Mode;
+use crate::{KERNEL_ARGS, Program, Shape, names, socket};
+
+/// What the VMM may use beyond its guest's memory.
+pub const OVERHEAD_MIB: u32 = 128;
+
+const MAX_REPLY_BYTES: usize = 16 * 1024;
+const GUEST_CID: u32 = 3;
+
+/// The process is in its namespaces and cgroup already. Asked for version 1 and no group, the
+/// jailer leaves cgroups alone on any host. It makes the mount namespace, and drops privileges.
+pub fn command(program: &Program, jails: &Path, jail: &Jail) -> Command {
+    let (mut command, uid) =
+        (Command::new(program.path.with_file_name("jailer")), jail.uid.to_string());
+    command.env_clear().current_dir(jail.root());
+    command.args(["--id", &jail.id, "--uid", &uid, "--gid", &uid, "--cgroup-version", "1"]);
+    command.arg("--exec-file").arg(&program.path).arg("--chroot-base-dir").arg(jails);
+    command.args(["--", "--api-sock", names::CONTROL, "--level", "Warn"]);
+    command
+}
+
+pub async fn start(root: &File, shape: Shape, mode: Mode) -> Result<()> {
+    let mut api = Api::connect(root).await?;
+    let (backend_type, path) = match mode {
+        Mode::Boot => return boot(api, shape).await,
+        Mode::RestoreMapped => (BackendType::File, names::MEMORY),
+        Mode::RestorePaged => (BackendType::Uffd, names::PAGES),
+    };
+    let load = SnapshotLoadParams {
+        // The one name for dirty-page tracking that both versions know.
+        enable_diff_snapshots: Some(true),
+        mem_file_path: None,
+        mem_backend: Some(MemoryBackend { backend_type, backend_path: path.into() }),
+        resume_vm: Some(true),
+        snapshot_path: names::VM_STATE.into(),
+    };
+    api.call(Method::PUT, "/snapshot/load", load).await
+}
+
+async fn boot(mut api: Api, shape: Shape) -> Result<()> {
+    let machine = MachineConfiguration {
+        cpu_template: None,
+        smt: None,
+        mem_size_mib: shape.memory_mib as isize,
+        track_dirty_pages: Some(true),
+        vcpu_count: shape.vcpus.into(),
+        huge_pages: None,
+    };
+    let source = BootSource {
+        boot_args: Some(format!("{KERNEL_ARGS} reboot=k pci=off KINDLING_CHANNEL=vsock")),
+        initrd_path: Some(names::INITRAMFS.into()),
+        kernel_image_path: names::KERNEL.into(),
+    };
+    // The SDK's model misspells the cache type, without which a guest's fsync does nothing.
+    let disk = json!({
+        "drive_id": "disk", "path_on_host": names::DISK, "cache_type": "Writeback",
+        "is_root_device": false, "is_read_only": false,
+    });
+    let network = NetworkInterface {
+        guest_mac: Some(guest_mac_text()),
+        host_dev_name: TAP_NAME.into(),
+        iface_id: "eth0".into(),
+        rx_rate_limiter: None,
+        tx_rate_limiter: None,
+    };
+    let vsock = Vsock { guest_cid: GUEST_CID, uds_path: names::AGENT.into(), vsock_id: None };
+    let start = InstanceActionInfo { action_type: ActionType::InstanceStart };
+    api.call(Method::PUT, "/machine-config", machine).await?;
+    api.call(Method::PUT, "/boot-source", source).await?;
+    api.call(Method::PUT, "/drives/disk", disk).await?;
+    api.call(Method::PUT, "/network-interfaces/eth0", network).await?;
+    api.call(Method::PUT, "/vsock", vsock).await?;
+    api.call(Method::PUT, "/actions", start).await
+}
+
+/// The first diff since boot is whole, and unlike a full snapshot it leaves unused pages as holes.
+pub async fn snapshot(root: &File) -> Result<()> {
+    let create = SnapshotCreateParams {
+        mem_file_path: names::MEMORY.into(),
+        snapshot_path: names::VM_STATE.into(),
+        snapshot_type: Some(SnapshotType::Diff),
+        version: None,
+    };
+    let mut api = Api::connect(root).await?;
+    api.call(Method::PATCH, "/vm", VM_STATE_PAUSED).await?;
+    api.call(Method::PUT, "/snapshot/create", create).await
+}
+
+/// Asks for the agent's port. The agent speaks only when spoken to, so nothing is read too far.
+pub async fn open_vsock(stream: &mut UnixStream) -> io::Result<()> {
+    stream.write_all(format!("CONNECT {VSOCK_PORT}\n").as_bytes()).await?;
+    let (mut reply, mut len) = ([0; 32], 0);
+    while !reply[..len].contains(&b'\n') {
+        match stream.read(&mut reply[len..]).await? {
+            0 => return Err(io::ErrorKind::ConnectionRefused.into()),
+            read => len += read,
+        }
+    }
+    if reply.starts_with(b"OK ") { Ok(()) } else { Err(io::ErrorKind::InvalidData.into()) }
+}
+
+struct Api(SendRequest<Full<Bytes>>);
+
+impl Api {
+    async fn connect(root: &File) -> Result<Self> {
+        let stream = socket::connect(root, names::CONTROL).context("cannot reach Firecracker")?;
+        let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+        tokio::spawn(connection);
+        Ok(Self(sender))
+    }
+
+    async fn call(&mut self, method: Method, path: &str, body: impl Serialize) -> Result<()> {
+        let request = Request::builder()
+            .method(method)
+            .uri(path)
+            .header("content-type", "application/json")
+            .body(serde_json::to_vec(&body)?.into())?;
+        self.0.ready().await?;
+        let (head, body) = self.0.send_request(request).await?.into_parts();
+        let body = Limited::new(body, MAX_REPLY_BYTES).collect().await.map_err(|e| anyhow!(e))?;
+        let fault = String::from_utf8_lossy(&body.to_bytes()).into_owned();
+        ensure!(head.status.is_success(), "Firecracker refused {path}: {fault}");
+        Ok(())
+    }
+}

@@ -1,0 +1,158 @@
+//! A VMM's process: born in its own namespaces and cgroup, and watched through a pidfd.
+
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::io::retry_on_intr;
+use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_send_signal};
+use rustix::thread::{LinkNameSpaceType, UnshareFlags};
+
+use crate::cgroup::{Cgroup, Priority};
+
+/// The console is a file in memory that cannot grow, so a guest can neither fill nor block it.
+const CONSOLE_BYTES: u64 = 64 * 1024;
+
+/// How long a VMM may be left to background priority, which on a busy host gets next to nothing.
+pub const PATIENCE: Duration = Duration::from_secs(1);
+
+pub struct Process {
+    child: Child,
+    pidfd: OwnedFd,
+    console: File,
+    cgroup: Cgroup,
+}
+
+impl Process {
+    pub fn spawn(mut command: Command, network: BorrowedFd, cgroup: Cgroup) -> Result<Self> {
+        let console = make_console().context("cannot make a console")?;
+        command.process_group(0).stdin(Stdio::null());
+        command.stdout(console.try_clone()?).stderr(console.try_clone()?);
+        let mut child = spawn_isolated(&mut command, network)
+            .with_context(|| format!("cannot start {}", command.get_program().display()))?;
+        let pidfd = rustix::process::pidfd_open(Pid::from_child(&child), PidfdFlags::empty())
+            .inspect_err(|_| drop((child.kill(), child.wait())))
+            .context("cannot open a pidfd")?;
+        let process = Self { child, pidfd, console, cgroup };
+        // Joining a cgroup takes milliseconds, in which the VMM would run at full priority.
+        process.signal(Signal::STOP);
+        let joined = process.cgroup.add(process.child.id());
+        process.signal(Signal::CONT);
+        joined.map_err(|error| process.explain(error))?;
+        Ok(process)
+    }
+
+    /// Readable once the process has ended.
+    pub fn pidfd(&self) -> BorrowedFd<'_> {
+        self.pidfd.as_fd()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        // This fails only for a process that has ended.
+        let _ = pidfd_send_signal(&self.pidfd, signal);
+    }
+
+    pub fn set_priority(&self, priority: Priority) {
+        if let Err(error) = self.cgroup.set_priority(priority) {
+            tracing::warn!("{error:#}");
+        }
+    }
+
+    /// Prefers the reason why the process ended, if it has, to the `error` that this caused.
+    pub fn explain(&self, error: anyhow::Error) -> anyhow::Error {
+        self.obituary().map_or(error, anyhow::Error::msg)
+    }
+
+    /// Why the process ended, if it has.
+    pub fn obituary(&self) -> Option<String> {
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        let status = rustix::process::waitid(WaitId::PidFd(self.pidfd()), options).ok()??;
+        let how = match (status.exit_status(), status.terminating_signal()) {
+            _ if self.cgroup.ran_out_of_memory() => "the VMM ran out of memory".into(),
+            (Some(0), _) => "the guest shut down or crashed".into(),
+            (Some(code), _) => format!("the VMM exited with status {code}"),
+            (None, signal) => format!("the VMM was killed by signal {}", signal.unwrap_or(0)),
+        };
+        Some(format!("{how}{}", self.last_words()))
+    }
+
+    /// The end of the console, ready to be appended to a message.
+    pub fn last_words(&self) -> String {
+        let mut bytes = vec![0; CONSOLE_BYTES as usize];
+        let _ = self.console.read_at(&mut bytes, 0);
+        match summarize(&String::from_utf8_lossy(&bytes)) {
+            summary if summary.is_empty() => summary,
+            summary => format!("; its console says: {summary}"),
+        }
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.set_priority(Priority::Background);
+        self.signal(Signal::KILL);
+        if !is_readable(self.pidfd(), PATIENCE) {
+            self.set_priority(Priority::Normal);
+        }
+        let _ = self.child.wait();
+    }
+}
+
+pub fn is_readable(fd: BorrowedFd, within: Duration) -> bool {
+    let (mut fds, within) = ([PollFd::new(&fd, PollFlags::IN)], within.try_into().ok());
+    retry_on_intr(|| poll(&mut fds, within.as_ref())) == Ok(1)
+}
+
+fn make_console() -> std::io::Result<File> {
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let console = File::from(rustix::fs::memfd_create("console", flags)?);
+    console.set_len(CONSOLE_BYTES)?;
+    rustix::fs::fcntl_add_seals(&console, SealFlags::GROW | SealFlags::SHRINK)?;
+    Ok(console)
+}
+
+/// A child inherits the namespaces of the thread that starts it. Using a spare thread, rather
+/// than a hook after `fork`, keeps `posix_spawn`, which does not stall the daemon's other threads.
+fn spawn_isolated(command: &mut Command, network: BorrowedFd) -> Result<Child> {
+    let spawn = || -> Result<Child> {
+        rustix::thread::move_into_link_name_space(network, Some(LinkNameSpaceType::Network))?;
+        let fresh = UnshareFlags::NEWPID | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS;
+        // SAFETY: only unsharing the descriptor table can invalidate what other threads hold.
+        unsafe { rustix::thread::unshare_unsafe(fresh) }?;
+        let _ = rustix::process::setpriority_process(None, 0);
+        Ok(command.spawn()?)
+    };
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().spawn_scoped(scope, spawn)?;
+        thread.join().map_err(|_| anyhow!("the thread panicked"))?
+    })
+}
+
+/// The last lines up to any kernel panic, as one short line. The guest wrote them, so control
+/// characters are left out.
+fn summarize(console: &str) -> String {
+    let printable = |line: &str| line.chars().filter(|c| !c.is_control()).take(200).collect();
+    let mut lines: Vec<String> = console.lines().map(printable).collect();
+    lines.retain(|line| !line.trim().is_empty());
+    if let Some(panic) = lines.iter().position(|line| line.contains("Kernel panic")) {
+        lines.truncate(panic + 1);
+    }
+    lines[lines.len().saturating_sub(5)..].join(" | ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_summary_ends_at_the_panic_and_holds_no_control_characters() {
+        let console = "\x1b[2Jno disk\r\n\r\nKernel panic - init died\r\nCall Trace:\r\n\0\0\0";
+        assert_eq!(summarize(console), "[2Jno disk | Kernel panic - init died");
+    }
+}

@@ -1,0 +1,178 @@
+//! Which VMM this host can run, and where its program is.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, bail, ensure};
+use kindling_snapfs::{remove_tree, run_tool};
+use serde::{Deserialize, Serialize};
+
+const QEMU: &str = "qemu-system-x86_64";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Firecracker,
+    Qemu,
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Firecracker => "firecracker",
+            Self::Qemu => "qemu",
+        }
+    }
+}
+
+/// A VMM, and why it was chosen.
+#[derive(Clone)]
+pub struct Choice {
+    pub kind: Kind,
+    pub reason: String,
+}
+
+impl Choice {
+    pub fn new(asked: Option<Kind>) -> Self {
+        let (kind, reason) = match (asked, kvm_obstacle()) {
+            (Some(kind), _) => (kind, "it was asked for".into()),
+            (None, Some(obstacle)) => (Kind::Qemu, obstacle),
+            (None, None) => (Kind::Firecracker, "KVM is usable".into()),
+        };
+        Self { kind, reason }
+    }
+
+    /// `kvm`; `kvm-emulated`, where the processor under KVM is QEMU's; or `tcg`.
+    pub fn accelerator(&self) -> &'static str {
+        const TCG: &[u8; 4] = b"TCGT";
+        let hypervisor = std::arch::x86_64::__cpuid(0x4000_0000).ebx.to_le_bytes();
+        match self.kind {
+            Kind::Firecracker if &hypervisor == TCG => "kvm-emulated",
+            Kind::Firecracker => "kvm",
+            Kind::Qemu => "tcg",
+        }
+    }
+}
+
+/// Some clouds offer a `/dev/kvm` with no hardware behind it, on which a stock kernel never boots.
+fn kvm_obstacle() -> Option<String> {
+    if let Err(error) = File::options().read(true).write(true).open("/dev/kvm") {
+        return Some(format!("/dev/kvm does not open: {error}"));
+    }
+    let has_hardware = cpu_field("flags").split(' ').any(|flag| flag == "vmx" || flag == "svm");
+    (!has_hardware).then(|| "the CPU has neither vmx nor svm, so KVM is not usable".into())
+}
+
+pub fn cpu_model() -> String {
+    let (family, model) = (cpu_field("cpu family"), cpu_field("model"));
+    format!("{} (family {family}, model {model})", cpu_field("model name"))
+}
+
+fn cpu_field(name: &str) -> String {
+    let info = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let mut fields = info.lines().filter_map(|line| line.split_once(':'));
+    fields.find(|(key, _)| key.trim() == name).map_or("", |(_, value)| value.trim()).into()
+}
+
+/// An installed VMM of a version that works.
+#[derive(Clone)]
+pub struct Program {
+    pub kind: Kind,
+    pub version: String,
+    pub(crate) path: PathBuf,
+    pub(crate) series: (u32, u32),
+}
+
+impl Program {
+    /// Looks for Firecracker in the store's `vmm_dir`, and for QEMU on the path.
+    pub fn find(kind: Kind, vmm_dir: &Path) -> Result<Self> {
+        let path = match kind {
+            Kind::Firecracker => fs::canonicalize(vmm_dir.join("firecracker/firecracker"))
+                .context("Firecracker is not installed; run `kindling setup --vmm firecracker`")?,
+            Kind::Qemu => QEMU.into(),
+        };
+        Self::at(kind, path)
+    }
+
+    fn at(kind: Kind, path: PathBuf) -> Result<Self> {
+        let (version, series) = version_of(&path)?;
+        match (kind, series) {
+            (Kind::Firecracker, (1, 16)) => {
+                bail!("Firecracker {version} hangs its guests after a pause; use 1.17")
+            }
+            (Kind::Qemu, series) if series < (8, 2) => bail!(
+                "QEMU {version} corrupts emulated guests; `kindling setup` installs 8.2 or newer"
+            ),
+            _ => Ok(Self { kind, version, path, series }),
+        }
+    }
+
+    pub fn warning(&self) -> Option<String> {
+        match (self.kind, self.series) {
+            (Kind::Firecracker, (1, 12 | 17)) => None,
+            (Kind::Firecracker, _) => Some(format!(
+                "Kindling is written for Firecracker 1.12 and 1.17, not {}",
+                self.version
+            )),
+            (Kind::Qemu, _) => Some("emulation is for development, not for hostile code".into()),
+        }
+    }
+}
+
+/// Copies Firecracker and its jailer into `vmm_dir`, and makes them the ones in use. Earlier
+/// versions stay, since a snapshot loads only in the version that made it.
+pub fn install_firecracker(vmm_dir: &Path, firecracker: &Path, jailer: &Path) -> Result<()> {
+    let draft = vmm_dir.join(".new");
+    remove_tree(&draft)?;
+    fs::create_dir_all(&draft)?;
+    for (from, name) in [(firecracker, "firecracker"), (jailer, "jailer")] {
+        fs::copy(from, draft.join(name))
+            .with_context(|| format!("cannot copy {name} from {}", from.display()))?;
+        fs::set_permissions(draft.join(name), Permissions::from_mode(0o755))?;
+    }
+    let version = Program::at(Kind::Firecracker, draft.join("firecracker"))?.version;
+    let (jailer_version, _) = version_of(&draft.join("jailer"))?;
+    ensure!(version == jailer_version, "Firecracker is {version}, but its jailer {jailer_version}");
+    let name = format!("firecracker-{version}");
+    remove_tree(&vmm_dir.join(&name))?;
+    fs::rename(&draft, vmm_dir.join(&name))?;
+    symlink(name, &draft)?;
+    Ok(fs::rename(draft, vmm_dir.join("firecracker"))?)
+}
+
+fn version_of(path: &Path) -> Result<(String, (u32, u32))> {
+    let output = run_tool(Command::new(path).arg("--version"))?;
+    parse_version(&String::from_utf8_lossy(&output))
+        .with_context(|| format!("{} does not tell its version", path.display()))
+}
+
+fn parse_version(text: &str) -> Option<(String, (u32, u32))> {
+    text.split_whitespace().find_map(|word| {
+        let version = word.trim_start_matches('v');
+        let mut numbers = version.split('.').map(str::parse);
+        let series = (numbers.next()?.ok()?, numbers.next()?.ok()?);
+        (!version.contains('/')).then(|| (version.into(), series))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_version_is_found_in_either_banner(major: u32, minor: u32, rest in "\\PC*") {
+            for start in ["Firecracker v", "QEMU emulator version "] {
+                let found = parse_version(&format!("{start}{major}.{minor}.1 {rest}"));
+                prop_assert_eq!(found, Some((format!("{major}.{minor}.1"), (major, minor))));
+            }
+        }
+    }
+}

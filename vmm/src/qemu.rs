@@ -1,0 +1,117 @@
+//! QEMU's `microvm` under software emulation, for hosts with no usable KVM.
+//!
+//! A booted guest's memory is a shared file, so a snapshot adds only the devices' state, and a
+//! clone maps the same file privately.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use kindling_netfast::TAP_NAME;
+use kindling_wire::net::guest_mac_text;
+use serde_json::json;
+use tokio::net::UnixStream;
+
+use crate::jail::Jail;
+use crate::names::{AGENT, CONTROL, DISK, INITRAMFS, KERNEL, MEMORY, VM_STATE};
+use crate::qmp::Qmp;
+use crate::startup::Startup;
+use crate::vm::Mode;
+use crate::{KERNEL_ARGS, Program, Shape, socket};
+
+/// What the VMM may use beyond its guest's memory, translated code included.
+pub const OVERHEAD_MIB: u32 = 384;
+
+/// QEMU opens its files, then enters the jail and gives up root, which the filter must allow.
+const SECCOMP: &str = "on,obsolete=deny,elevateprivileges=children,spawn=deny,resourcecontrol=deny";
+
+pub fn command(program: &Program, jail: &Jail, shape: Shape, mode: Mode) -> Command {
+    let (Shape { vcpus, memory_mib }, uid, mac) = (shape, jail.uid, guest_mac_text());
+    let sharing = if mode == Mode::Boot { "share=on" } else { "share=off,readonly=on,rom=off" };
+    let user = match program.series {
+        series if series < (9, 1) => format!("-runas {uid}:{uid}"),
+        _ => format!("-run-with user={uid}:{uid}"),
+    };
+    let options = format!(
+        "-nodefaults -no-user-config -no-reboot -display none -serial stdio
+        -sandbox {SECCOMP} -run-with chroot=. {user}
+        -machine microvm,acpi=on,rtc=off,pit=off,pic=off,memory-backend=ram
+        -accel tcg,tb-size=128 -cpu max,-la57 -smp {vcpus} -m {memory_mib}M
+        -object memory-backend-file,id=ram,size={memory_mib}M,mem-path={MEMORY},{sharing}
+        -drive id=disk,if=none,file={DISK},format=raw,file.locking=off,werror=report,discard=unmap
+        -device virtio-blk-device,drive=disk
+        -netdev tap,id=net,ifname={TAP_NAME},script=no,downscript=no
+        -device virtio-net-device,netdev=net,mac={mac}
+        -chardev socket,id=agent,path={AGENT},server=on,wait=off
+        -device virtio-serial-device,max_ports=2 -device virtserialport,chardev=agent
+        -qmp unix:{CONTROL},server=on,wait=off -S"
+    );
+    let mut command = Command::new(&program.path);
+    // Setting PATH would make `spawn` fork, so the variables that may be secret go one by one.
+    for (name, _) in std::env::vars_os().filter(|(name, _)| name != "PATH") {
+        command.env_remove(name);
+    }
+    command.current_dir(jail.root()).args(options.split_whitespace());
+    if mode == Mode::Boot {
+        // With no legacy timer the kernel has nothing to measure the TSC against.
+        let clock = format!("tsc_early_khz={} tsc=reliable no_timer_check", tsc_khz());
+        let args = format!("{KERNEL_ARGS} {clock} reboot=t KINDLING_CHANNEL=serial");
+        command.args(["-kernel", KERNEL, "-initrd", INITRAMFS, "-append", &args]);
+    } else {
+        command.args(["-incoming", "defer"]);
+    }
+    command
+}
+
+/// QEMU listens long before its machine is built. It is ready once it has answered a command.
+pub fn await_ready(mut control: &std::os::unix::net::UnixStream, startup: &Startup) -> Result<()> {
+    control.write_all(br#"{"execute":"qmp_capabilities"}"#)?;
+    let mut said = Vec::new();
+    while !String::from_utf8_lossy(&said).contains("\"return\"") {
+        startup.pause()?;
+        // This keeps what it read before it would have blocked.
+        let _ = control.take(4096).read_to_end(&mut said);
+    }
+    Ok(())
+}
+
+pub async fn start(root: &File, mode: Mode) -> Result<UnixStream> {
+    // The snapshot was taken with a host attached. Finding one again, the guest notices no change.
+    let agent = socket::connect(root, AGENT).context("cannot reach the agent's port")?;
+    let mut qmp = Qmp::connect(root).await?;
+    if mode != Mode::Boot {
+        migrate(&mut qmp, "migrate-incoming").await?;
+    }
+    qmp.call("cont", json!({})).await?;
+    Ok(agent)
+}
+
+pub async fn snapshot(root: &File) -> Result<()> {
+    let mut qmp = Qmp::connect(root).await?;
+    qmp.call("stop", json!({})).await?;
+    migrate(&mut qmp, "migrate").await
+}
+
+async fn migrate(qmp: &mut Qmp, direction: &str) -> Result<()> {
+    let on = ["x-ignore-shared", "events"].map(|name| json!({"capability": name, "state": true}));
+    qmp.call("migrate-set-capabilities", json!({"capabilities": on})).await?;
+    qmp.call(direction, json!({"uri": format!("file:{VM_STATE}")})).await?;
+    qmp.migration_end().await
+}
+
+/// The rate of the host's time-stamp counter, which an emulated guest reads as its own.
+fn tsc_khz() -> u64 {
+    // SAFETY: every x86-64 processor has the instruction, and it touches no memory.
+    let ticks = || unsafe { std::arch::x86_64::_rdtsc() };
+    // Of several readings, the quickest is the one that was not interrupted.
+    let reading = || {
+        let readings = (0..16).map(|_| (ticks(), Instant::now(), ticks()));
+        readings.min_by_key(|(before, _, after)| after.wrapping_sub(*before)).expect("there are 16")
+    };
+    let (first, start, _) = reading();
+    std::thread::sleep(Duration::from_millis(100));
+    let (last, end, _) = reading();
+    (u128::from(last.wrapping_sub(first)) * 1_000_000 / (end - start).as_nanos()) as u64
+}
