@@ -1,1 +1,32 @@
+//! The API's types, which the server uses too, and a typed client for them.
 
+#![forbid(unsafe_code)]
+
+mod client;
+mod http;
+pub mod model;
+mod sse;
+
+pub use client::Client;
+pub use http::Reply;
+pub use sse::Events;
+
+use crate::model::Problem;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{}", .problem.message)]
+    Refused { status: u16, problem: Problem },
+    #[error("{}", .0.message)]
+    SandboxLost(Problem),
+    #[error("{0}")]
+    Settings(String),
+    #[error("cannot reach {address}: {cause}; is `kindling serve` running there?")]
+    Connect { address: String, cause: std::io::Error },
+    #[error("the connection to the server broke")]
+    Http(#[from] hyper::Error),
+    #[error("the server's reply is not understood: {0}")]
+    Reply(String),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;

@@ -1,0 +1,138 @@
+//! HTTP/1.1 to one server, over connections that are kept alive.
+
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper::header::{AUTHORIZATION, HOST, HeaderValue};
+use hyper::{HeaderMap, Request, Uri};
+use hyper_util::rt::TokioIo;
+use serde::de::DeserializeOwned;
+use tokio::net::TcpStream;
+
+use crate::model::ErrorBody;
+use crate::{Error, Result};
+
+/// Shorter than the server waits, so a request never meets a connection as it is being closed.
+const MAX_IDLE: Duration = Duration::from_secs(30);
+
+type Connection = SendRequest<Full<Bytes>>;
+
+pub struct Server {
+    address: String,
+    prefix: String,
+    authorization: HeaderValue,
+    idle: Mutex<Vec<(Connection, Instant)>>,
+}
+
+impl Server {
+    pub fn new(url: &str, key: &str) -> Result<Self> {
+        let bad_url =
+            || Error::Settings(format!("{url:?} is not a URL like http://127.0.0.1:7070"));
+        let uri: Uri = url.trim().parse().map_err(|_| bad_url())?;
+        let host = uri.host().filter(|_| uri.scheme_str() == Some("http")).ok_or_else(bad_url)?;
+        let authorization = HeaderValue::try_from(format!("Bearer {}", key.trim()))
+            .map_err(|_| Error::Settings("the API key has a control character".into()))?;
+        Ok(Self {
+            address: format!("{host}:{}", uri.port_u16().unwrap_or(80)),
+            prefix: uri.path().trim_end_matches('/').into(),
+            authorization,
+            idle: Mutex::default(),
+        })
+    }
+
+    pub async fn send(
+        self: &Arc<Self>,
+        method: &str,
+        path: &str,
+        headers: &[(&str, &str)],
+        body: Vec<u8>,
+    ) -> Result<Reply> {
+        let request = Request::builder()
+            .method(method)
+            .uri(format!("{}{path}", self.prefix))
+            .header(HOST, &self.address)
+            .header(AUTHORIZATION, &self.authorization);
+        let request = headers
+            .iter()
+            .fold(request, |request, (name, value)| request.header(*name, *value))
+            .body(body.into())
+            .map_err(|error| Error::Settings(format!("cannot make the request: {error}")))?;
+        let mut connection = self.connection().await?;
+        let (head, body) = connection.send_request(request).await?.into_parts();
+        let (status, home) = (head.status.as_u16(), Some((self.clone(), connection)));
+        Ok(Reply { status, headers: head.headers, body, home })
+    }
+
+    async fn connection(&self) -> Result<Connection> {
+        loop {
+            let Some((mut connection, since)) = self.idle().pop() else { break };
+            if since.elapsed() < MAX_IDLE && connection.ready().await.is_ok() {
+                return Ok(connection);
+            }
+        }
+        let stream = TcpStream::connect(&self.address)
+            .await
+            .and_then(|stream| stream.set_nodelay(true).map(|()| stream))
+            .map_err(|cause| Error::Connect { address: self.address.clone(), cause })?;
+        let (connection, driver) = http1::handshake(TokioIo::new(stream)).await?;
+        tokio::spawn(driver);
+        Ok(connection)
+    }
+
+    fn idle(&self) -> MutexGuard<'_, Vec<(Connection, Instant)>> {
+        self.idle.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+    }
+}
+
+/// A reply whose body is yet to be read. Dropping it before the end closes the connection.
+pub struct Reply {
+    pub status: u16,
+    headers: HeaderMap,
+    body: Incoming,
+    home: Option<(Arc<Server>, Connection)>,
+}
+
+impl Reply {
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.get(name)?.to_str().ok()
+    }
+
+    /// Turns a refusal into an error.
+    pub async fn success(self) -> Result<Self> {
+        let status = self.status;
+        if (200..300).contains(&status) {
+            return Ok(self);
+        }
+        let body = self.json::<ErrorBody>().await;
+        let body = body.map_err(|_| Error::Reply(format!("it has status {status}")))?;
+        Err(Error::Refused { status, problem: body.error })
+    }
+
+    pub async fn json<T: DeserializeOwned>(self) -> Result<T> {
+        serde_json::from_slice(&self.bytes().await?).map_err(|e| Error::Reply(e.to_string()))
+    }
+
+    pub async fn bytes(mut self) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        while let Some(piece) = self.piece().await? {
+            bytes.extend(piece);
+        }
+        Ok(bytes)
+    }
+
+    pub(crate) async fn piece(&mut self) -> Result<Option<Bytes>> {
+        while let Some(frame) = self.body.frame().await {
+            if let Ok(piece) = frame?.into_data() {
+                return Ok(Some(piece));
+            }
+        }
+        if let Some((server, connection)) = self.home.take() {
+            server.idle().push((connection, Instant::now()));
+        }
+        Ok(None)
+    }
+}
