@@ -1,0 +1,136 @@
+//! The daemon's settings, as the configuration file spells them.
+
+use std::collections::BTreeMap;
+use std::num::{NonZeroU32, NonZeroUsize};
+
+use anyhow::{Result, ensure};
+use kindling_vmm::Kind;
+use serde::Deserialize;
+
+/// No count of VMs may be set higher.
+pub const MAX_VMS: usize = 16_384;
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub listen: String,
+    pub vmm: VmmSetting,
+    pub memory: MemoryBackend,
+    pub shards: Option<NonZeroUsize>,
+    /// Warm VMs, by template.
+    pub pools: BTreeMap<String, usize>,
+    pub berths: usize,
+    pub spare_slots: usize,
+    pub first_uid: NonZeroU32,
+    pub agent_timeout_s: NonZeroU32,
+    pub limits: Limits,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            listen: "127.0.0.1:7070".into(),
+            vmm: VmmSetting::Auto,
+            memory: MemoryBackend::Uffd,
+            shards: None,
+            pools: BTreeMap::new(),
+            berths: 2,
+            spare_slots: 4,
+            first_uid: const { NonZeroU32::new(1_900_000_000).unwrap() },
+            agent_timeout_s: const { NonZeroU32::new(60).unwrap() },
+            limits: Limits::default(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub sandboxes: usize,
+    /// The host's memory unless given.
+    pub memory_mib: Option<u32>,
+    pub memory_overcommit: f64,
+    pub store_reserve_mib: u32,
+    /// Twice the number of shards unless given.
+    pub restores: Option<NonZeroUsize>,
+    pub waiting_creates: usize,
+    pub connections: usize,
+    pub body_bytes: usize,
+    pub entries: usize,
+    pub output_bytes: usize,
+    pub buffered_output_mib: u32,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            sandboxes: 1024,
+            memory_mib: None,
+            memory_overcommit: 1.5,
+            store_reserve_mib: 1024,
+            restores: None,
+            waiting_creates: 256,
+            connections: 4096,
+            body_bytes: 1 << 20,
+            entries: 256,
+            output_bytes: 4 << 20,
+            buffered_output_mib: 256,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum VmmSetting {
+    Auto,
+    Firecracker,
+    Qemu,
+}
+
+impl VmmSetting {
+    pub fn kind(self) -> Option<Kind> {
+        match self {
+            Self::Auto => None,
+            Self::Firecracker => Some(Kind::Firecracker),
+            Self::Qemu => Some(Kind::Qemu),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum MemoryBackend {
+    Uffd,
+    File,
+}
+
+impl Config {
+    /// Checks the ranges that the types do not.
+    pub fn check(&self) -> Result<()> {
+        let limits = &self.limits;
+        let given = |count: Option<NonZeroUsize>| count.map_or(1, NonZeroUsize::get);
+        let ranges = [
+            ("shards", given(self.shards), 1..=1024),
+            ("berths", self.berths, 0..=MAX_VMS),
+            ("spare_slots", self.spare_slots, 0..=MAX_VMS),
+            ("first_uid", self.first_uid.get() as usize, 1..=2_000_000_000),
+            ("limits.sandboxes", limits.sandboxes, 1..=MAX_VMS),
+            ("limits.restores", given(limits.restores), 1..=1024),
+            ("limits.waiting_creates", limits.waiting_creates, 0..=MAX_VMS),
+            ("limits.connections", limits.connections, 1..=1 << 20),
+            // A command travels to its guest in one message, of at most 4 MiB.
+            ("limits.body_bytes", limits.body_bytes, 1024..=3 << 20),
+        ];
+        let pools = self.pools.values().map(|size| ("a pool's size", *size, 0..=MAX_VMS));
+        for (name, value, range) in ranges.into_iter().chain(pools) {
+            let (least, most) = (range.start(), range.end());
+            ensure!(range.contains(&value), "{name} is {value}, and must be {least} to {most}");
+        }
+        let factor = limits.memory_overcommit;
+        ensure!(
+            factor > 0.0 && factor <= 100.0,
+            "limits.memory_overcommit is {factor}, and must be above 0 and at most 100"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,39 @@
+//! Why a request was not served. Each message names the cause and any remedy.
+
+use rustix::io::Errno;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0}")]
+    NotFound(String),
+    #[error("the sandbox is gone: {0}")]
+    SandboxLost(String),
+    #[error("{0}")]
+    NotStarted(String),
+    /// Only a delete makes room.
+    #[error("{0}")]
+    Limit(String),
+    /// Waiting makes room.
+    #[error("{0}")]
+    Busy(String),
+    #[error("{0}")]
+    StoreFull(String),
+    /// A fault of the host, not of the request.
+    #[error("{0}")]
+    Host(String),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl From<anyhow::Error> for Error {
+    fn from(error: anyhow::Error) -> Self {
+        let errno = error.downcast_ref::<std::io::Error>().and_then(Errno::from_io_error);
+        match error.downcast() {
+            Ok(error) => error,
+            Err(error) if errno == Some(Errno::NOSPC) => Self::StoreFull(format!("{error:#}")),
+            Err(error) => Self::Host(format!("{error:#}")),
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! Checks what a client asks for, once, before anything is spent on it.
+
+use std::time::Duration;
+
+use kindling_client::model::{CreateSandbox, DEFAULT_TEMPLATE, Pairs, RunCommand};
+use kindling_wire::{Program, Spawn};
+
+use crate::{Error, Limits, Result};
+
+const MAX_TTL_S: u64 = 10 * 366 * 24 * 3600;
+
+/// Linux starts no program with a longer argument or variable.
+const MAX_STRING_BYTES: usize = 128 * 1024 - 1;
+
+/// A create that makes sense.
+pub struct Order {
+    pub template: String,
+    pub env: Vec<(String, String)>,
+    pub metadata: Pairs,
+    pub ttl: Option<Duration>,
+}
+
+pub fn order(request: CreateSandbox, limits: &Limits) -> Result<Order> {
+    require(request.ttl_s.is_none_or(|ttl| (1..=MAX_TTL_S).contains(&ttl)), || {
+        format!("ttl_s must be 1 to {MAX_TTL_S}; leave it out for no expiry")
+    })?;
+    Ok(Order {
+        template: request.template.unwrap_or_else(|| DEFAULT_TEMPLATE.into()),
+        env: variables(request.env, limits)?,
+        metadata: entries("metadata", request.metadata, limits)?,
+        ttl: request.ttl_s.map(Duration::from_secs),
+    })
+}
+
+pub fn spawn(request: RunCommand, limits: &Limits) -> Result<Spawn> {
+    let RunCommand { argv, shell, cwd, env, user, stdin, timeout_ms } = request;
+    let texts = argv.iter().flatten().map(|word| ("argv", Some(word)));
+    let others = [("shell", shell.as_ref()), ("cwd", cwd.as_ref()), ("user", user.as_ref())];
+    for (field, text) in texts.chain(others) {
+        text.map_or(Ok(()), |text| c_string(field, text))?;
+    }
+    let program = match (argv, shell) {
+        (Some(argv), None) if !argv.is_empty() => Program::Argv(argv),
+        (None, Some(script)) => Program::Shell(script),
+        (Some(_), None) => return Err(Error::Invalid("argv is empty".into())),
+        _ => return Err(Error::Invalid("give exactly one of argv and shell".into())),
+    };
+    require(timeout_ms != Some(0), || "timeout_ms is 0; leave it out for no timeout".into())?;
+    let (env, stdin) = (variables(env, limits)?, stdin.unwrap_or_default().into_bytes());
+    Ok(Spawn { program, cwd, env, user, stdin, timeout_ms })
+}
+
+fn variables(env: Option<Pairs>, limits: &Limits) -> Result<Vec<(String, String)>> {
+    let env = entries("env", env, limits)?;
+    for (name, value) in &env {
+        require(!name.is_empty() && !name.contains('='), || {
+            format!("env has the name {name:?}; a name is not empty and holds no \"=\"")
+        })?;
+        c_string("env", &format!("{name}={value}"))?;
+    }
+    Ok(env.into_iter().collect())
+}
+
+fn entries(field: &str, pairs: Option<Pairs>, limits: &Limits) -> Result<Pairs> {
+    let (pairs, most) = (pairs.unwrap_or_default(), limits.entries);
+    require(pairs.len() <= most, || {
+        format!("{field} has {} entries, and limits.entries allows {most}", pairs.len())
+    })?;
+    Ok(pairs)
+}
+
+fn c_string(field: &str, text: &str) -> Result<()> {
+    require(!text.contains('\0'), || format!("{field} holds a NUL character"))?;
+    require(text.len() <= MAX_STRING_BYTES, || {
+        format!("{field} holds a string over Linux's {MAX_STRING_BYTES} bytes; send it as stdin")
+    })
+}
+
+fn require(holds: bool, message: impl FnOnce() -> String) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::Invalid(message())) }
+}

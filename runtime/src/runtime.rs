@@ -1,0 +1,171 @@
+//! The daemon's shared state: its start, its housekeeping and its end.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use dashmap::DashMap;
+use kindling_client::model::{Capacity, DEFAULT_TEMPLATE, Pool, Slots, Status};
+use kindling_vmm::Priority;
+use tokio::sync::Semaphore;
+use tokio::time::MissedTickBehavior;
+
+use crate::admission::Admission;
+use crate::directory::Entry;
+use crate::journal::{Change, Journal};
+use crate::supply::Supply;
+use crate::{Config, Error, Result, Shards, Workshop, template};
+
+/// For `base`, if nothing sets it. Other templates have no pool unless asked.
+const DEFAULT_POOL_SIZE: usize = 4;
+
+const HOUSEKEEPING: Duration = Duration::from_secs(1);
+
+pub struct Runtime {
+    pub(crate) workshop: Arc<Workshop>,
+    pub(crate) admission: Admission,
+    pub(crate) journal: Journal,
+    pub(crate) supplies: BTreeMap<String, Supply>,
+    pub(crate) directory: DashMap<String, Arc<Entry>>,
+    shards: usize,
+    cpu: String,
+}
+
+impl Runtime {
+    /// Loads the templates and the journal, and starts to fill the pools. It blocks at times, so
+    /// it is not for a shard.
+    pub async fn start(workshop: Arc<Workshop>, shards: &Shards) -> anyhow::Result<Arc<Self>> {
+        let (config, count) = (&workshop.config, shards.handles().len());
+        let (journal, contents) = Journal::open(&workshop.store.state().journal())?;
+        let names = workshop.store.template_names()?;
+        ensure!(!names.is_empty(), "the store holds no template; run `kindling setup`");
+        for name in config.pools.keys() {
+            ensure!(names.contains(name), "a pool is set for {name:?}, which is no template");
+        }
+        let mut sizes = BTreeMap::from([(DEFAULT_TEMPLATE.to_owned(), DEFAULT_POOL_SIZE)]);
+        sizes.extend(contents.pools.into_iter().chain(config.pools.clone()));
+        let mut supplies = BTreeMap::new();
+        for name in names {
+            let loaded = template::load(&workshop, &name).await;
+            let loaded = loaded.with_context(|| format!("cannot load the template {name}"))?;
+            let size = sizes.get(&name).copied().unwrap_or(0);
+            supplies.insert(name.clone(), Supply::new(&workshop, name, loaded, count, size));
+        }
+        let runtime = Arc::new(Self {
+            admission: Admission::new(&config.limits, count),
+            directory: DashMap::new(),
+            shards: count,
+            cpu: kindling_vmm::cpu_model(),
+            workshop,
+            journal,
+            supplies,
+        });
+        let _on_a_shard = shards.handles()[0].enter();
+        for mut sandbox in contents.sandboxes {
+            sandbox.failure.get_or_insert_with(|| "the daemon stopped".into());
+            runtime.enter(sandbox, None);
+        }
+        tokio::spawn(runtime.clone().keep_house());
+        runtime.start_refills(shards);
+        Ok(runtime)
+    }
+
+    /// Half the cores at most refill at once, so requests always find some free.
+    fn start_refills(self: &Arc<Self>, shards: &Shards) {
+        let turns = Arc::new([(); 2].map(|()| Semaphore::new(self.shards.div_ceil(2))));
+        for shard in shards.handles() {
+            for name in self.supplies.keys() {
+                let (this, name, turns) = (self.clone(), name.clone(), turns.clone());
+                shard
+                    .spawn(async move { this.supplies[&name].fill(&this.admission, &turns).await });
+            }
+        }
+    }
+
+    async fn keep_house(self: Arc<Self>) {
+        let mut ticks = tokio::time::interval(HOUSEKEEPING);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut complaint = None;
+        while self.workshop.closing.run_until_cancelled(ticks.tick()).await.is_some() {
+            let casualty = self.workshop.casualty.swap(false, Relaxed);
+            for supply in self.supplies.values() {
+                supply.berths.retain(|berth| !berth.vm.is_lost());
+                if casualty {
+                    supply.vms.retain(|instance| instance.life.reason().is_none());
+                }
+            }
+            self.forget_failures(self.config().limits.sandboxes);
+            let workshop = self.workshop.clone();
+            let chores = move || {
+                workshop.measure_store()?;
+                workshop.slots.keep_spare(workshop.config.spare_slots)
+            };
+            let error = self.workshop.workers.run(Priority::Background, chores).await.err();
+            let error = error.map(|error| format!("{error:#}"));
+            if let Some(error) = error.as_ref().filter(|_| error != complaint) {
+                tracing::warn!("{error}");
+            }
+            complaint = error;
+        }
+    }
+
+    /// Ends every VM, and waits until they are torn down.
+    pub async fn stop(&self) {
+        for supply in self.supplies.values() {
+            supply.vms.close();
+            supply.berths.close();
+        }
+        self.workshop.close().await;
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.workshop.config
+    }
+
+    pub fn pools(&self) -> Vec<Pool> {
+        self.supplies.values().map(Supply::describe).collect()
+    }
+
+    pub async fn resize_pool(&self, template: &str, size: usize) -> Result<Pool> {
+        let (supply, most) = (self.supply(template)?, self.config().limits.sandboxes);
+        if size > most {
+            return Err(Error::Invalid(format!("size is {size}, and limits.sandboxes is {most}")));
+        }
+        let recorded = self.journal.record(Change::Resized { template: template.into(), size });
+        supply.vms.resize(size);
+        recorded.await?;
+        Ok(supply.describe())
+    }
+
+    pub fn status(&self) -> Status {
+        let (workshop, slots) = (&self.workshop, self.workshop.slots.counts());
+        Status {
+            version: env!("CARGO_PKG_VERSION").into(),
+            vmm: workshop.choice.kind.name().into(),
+            vmm_version: workshop.program().version.clone(),
+            vmm_reason: workshop.choice.reason.clone(),
+            accelerator: workshop.choice.accelerator().into(),
+            memory_backend: if workshop.is_paged() { "uffd" } else { "file" }.into(),
+            cpu: self.cpu.clone(),
+            shards: self.shards,
+            capacity: Capacity {
+                sandboxes: self.admission.sandboxes(),
+                max_sandboxes: self.config().limits.sandboxes,
+                memory_mib: self.admission.resident_mib() as u64,
+                max_memory_mib: self.admission.memory_mib as u64,
+                store_free_mib: workshop.store_free_mib(),
+                waiting: self.admission.waiting(),
+            },
+            slots: Slots { in_use: slots.in_use, free: slots.free },
+        }
+    }
+
+    pub(crate) fn supply(&self, template: &str) -> Result<&Supply> {
+        self.supplies.get(template).ok_or_else(|| {
+            let known = self.supplies.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
+            Error::NotFound(format!("there is no template {template:?}; this host has: {known}"))
+        })
+    }
+}

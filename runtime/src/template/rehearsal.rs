@@ -1,0 +1,54 @@
+//! Runs a template's own commands through the same path as a client's.
+//!
+//! A restored guest's first command is many times slower than its second. Rehearsal pays that
+//! before a request arrives.
+
+use std::time::Duration;
+
+use kindling_pool::Hurry;
+use kindling_wire::{Exit, Program, Spawn};
+use tokio::time::timeout;
+
+use crate::vm::{Command, Instance};
+use crate::{Error, Output, Result};
+
+const TIMEOUT: Duration = Duration::from_secs(120);
+const KEPT_OUTPUT_BYTES: usize = 500;
+
+/// Stops early, and leaves nothing running, once somebody waits for the VM.
+pub async fn rehearse(instance: &Instance, scripts: &[String], hurry: &Hurry) -> Result<()> {
+    for script in scripts.iter().take_while(|_| !hurry.is_wanted()) {
+        let failed = |how| Error::Host(format!("the template's command {script:?} {how}"));
+        let ran = timeout(TIMEOUT, run(instance, script, hurry)).await;
+        let late = |_| failed(format!("did not end in {} s", TIMEOUT.as_secs()));
+        let (exit, output) = ran.map_err(late)??;
+        if exit.code != 0 && !hurry.is_wanted() {
+            return Err(failed(format!("exited with {}: {:?}", exit.code, output.trim())));
+        }
+    }
+    Ok(())
+}
+
+/// Returns the exit, and the last of the output.
+pub async fn run(instance: &Instance, script: &str, hurry: &Hurry) -> Result<(Exit, String)> {
+    let mut command = instance.spawn(Spawn::new(Program::Shell(script.into()))).await?;
+    let mut output = Vec::new();
+    let exit = tokio::select! {
+        exit = finish(&mut command, &mut output) => exit?,
+        () = hurry.wanted() => {
+            command.kill();
+            finish(&mut command, &mut output).await?
+        }
+    };
+    Ok((exit, String::from_utf8_lossy(&output).into()))
+}
+
+async fn finish(command: &mut Command, output: &mut Vec<u8>) -> Result<Exit> {
+    loop {
+        match command.next().await? {
+            Output::Bytes(_, bytes) => output.extend(bytes),
+            Output::Exit(exit) => return Ok(exit),
+        }
+        output.drain(..output.len().saturating_sub(KEPT_OUTPUT_BYTES));
+    }
+}

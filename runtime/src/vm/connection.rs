@@ -1,0 +1,100 @@
+//! Carries a session's bytes, over as many connections as that takes.
+
+use std::io::ErrorKind::WouldBlock;
+use std::time::Duration;
+
+use kindling_vmm::Dialer;
+use tokio::net::UnixStream;
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::time::{Instant, sleep_until, timeout};
+
+use super::session::{Breach, Request, Session};
+
+/// How long a connection may go without a welcome. A restore can leave one half open.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The least time between two dials doubles from the first to the last, so that a guest which
+/// keeps hanging up costs the shard little.
+const FIRST_GAP: Duration = Duration::from_millis(1);
+const LAST_GAP: Duration = Duration::from_millis(200);
+
+const READ_BYTES: usize = 64 * 1024;
+
+/// Returns only if the guest breaks the protocol, with the reason.
+pub async fn serve(
+    dialer: Dialer,
+    mut first: Option<UnixStream>,
+    session: &mut Session<'_>,
+    requests: &mut UnboundedReceiver<Request>,
+) -> String {
+    let mut gap = FIRST_GAP;
+    loop {
+        let began = Instant::now();
+        let stream = match first.take() {
+            None => timeout(CONNECT_TIMEOUT, dialer.dial()).await.ok().and_then(Result::ok),
+            stream => stream,
+        };
+        if let Some(stream) = stream
+            && let Err(breach) = exchange(&stream, session, requests).await
+        {
+            return breach.to_string();
+        }
+        sleep_until(began + gap).await;
+        gap = LAST_GAP.min(gap * 2);
+    }
+}
+
+/// Returns when the connection ends.
+async fn exchange(
+    stream: &UnixStream,
+    session: &mut Session<'_>,
+    requests: &mut UnboundedReceiver<Request>,
+) -> Result<(), Breach> {
+    session.link.connected();
+    let mut unwelcome = std::pin::pin!(sleep_until(Instant::now() + CONNECT_TIMEOUT));
+    loop {
+        while let Ok(request) = requests.try_recv() {
+            session.handle(request)?;
+        }
+        let Some(blocked) = flush(stream, session) else { return Ok(()) };
+        tokio::select! {
+            Some(request) = requests.recv() => session.handle(request)?,
+            _ = stream.writable(), if blocked => {}
+            _ = stream.readable() => {
+                if !read(stream, session) {
+                    return Ok(());
+                }
+                session.receive()?;
+                // A guest that never stops talking gets no more than its turn.
+                tokio::task::yield_now().await;
+            }
+            () = &mut unwelcome, if !session.link.welcomed() => return Ok(()),
+        }
+    }
+}
+
+/// Returns whether bytes are left to write, or `None` if the connection has ended.
+fn flush(stream: &UnixStream, session: &mut Session) -> Option<bool> {
+    loop {
+        let bytes = session.link.outgoing();
+        if bytes.is_empty() {
+            return Some(false);
+        }
+        match stream.try_write(bytes) {
+            Ok(len) => session.link.wrote(len),
+            Err(error) => return (error.kind() == WouldBlock).then_some(true),
+        }
+    }
+}
+
+/// Returns whether the connection is still open.
+fn read(stream: &UnixStream, session: &mut Session) -> bool {
+    let mut buffer = Vec::with_capacity(READ_BYTES);
+    match stream.try_read_buf(&mut buffer) {
+        Ok(len) => {
+            session.link.feed(&buffer);
+            len > 0
+        }
+        Err(error) => error.kind() == WouldBlock,
+    }
+}

@@ -1,0 +1,105 @@
+//! Threads for work that blocks: one crew for what a request waits on, and one that yields to it.
+
+use std::ops::{Deref, DerefMut};
+
+use anyhow::{Context, Result};
+use kindling_vmm::Priority;
+use tokio::runtime::{Builder, Handle, Runtime};
+use tokio_util::task::TaskTracker;
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
+pub struct Workers {
+    urgent: Crew,
+    background: Crew,
+    unfinished: TaskTracker,
+}
+
+impl Workers {
+    /// Call it on a thread that is not pinned.
+    pub fn new() -> Result<Self> {
+        let cores = std::thread::available_parallelism()?.get();
+        Ok(Self {
+            // Admission bounds the urgent jobs.
+            urgent: Crew::new("urgent", 1024, 0)?,
+            // These jobs mostly wait for a VMM, so there are more of them than cores.
+            background: Crew::new("background", 2 * cores + 2, 19)?,
+            unfinished: TaskTracker::new(),
+        })
+    }
+
+    /// The job runs to its end even if the caller stops waiting, and its result is then disposed of.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        priority: Priority,
+        job: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<Deferred<T>> {
+        let crew = if priority == Priority::Normal { &self.urgent } else { &self.background };
+        let (token, disposal) = (self.unfinished.token(), self.background.handle.clone());
+        let job = move || Ok(Deferred { held: Some((job()?, token)), disposal });
+        crew.handle.spawn_blocking(job).await.context("a worker failed")?
+    }
+
+    /// Waits until every job has run and every result has been disposed of.
+    pub async fn finish(&self) {
+        self.unfinished.close();
+        self.unfinished.wait().await;
+    }
+}
+
+/// Owns a value whose drop blocks, and drops it in the background. A shard may therefore let go
+/// of it at any point, as it does when a request is cancelled.
+pub struct Deferred<T: Send + 'static> {
+    held: Option<(T, TaskTrackerToken)>,
+    disposal: Handle,
+}
+
+impl<T: Send> Deref for Deferred<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.held.as_ref().expect("only drop takes the value").0
+    }
+}
+
+impl<T: Send> DerefMut for Deferred<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.held.as_mut().expect("only drop takes the value").0
+    }
+}
+
+impl<T: Send> Drop for Deferred<T> {
+    fn drop(&mut self) {
+        let held = self.held.take();
+        self.disposal.spawn_blocking(move || drop(held));
+    }
+}
+
+/// A tokio runtime of which only the blocking pool is used.
+struct Crew {
+    handle: Handle,
+    runtime: Option<Runtime>,
+}
+
+impl Crew {
+    fn new(name: &str, threads: usize, nice: i32) -> Result<Self> {
+        let cores = rustix::thread::sched_getaffinity(None)?;
+        let runtime = Builder::new_current_thread()
+            .thread_name(name)
+            .max_blocking_threads(threads)
+            // A worker is born of a pinned shard, and would pass that on to the VMMs it starts.
+            .on_thread_start(move || {
+                let _ = rustix::thread::sched_setaffinity(None, &cores);
+                let _ = rustix::process::setpriority_process(None, nice);
+            })
+            .build()?;
+        Ok(Self { handle: runtime.handle().clone(), runtime: Some(runtime) })
+    }
+}
+
+impl Drop for Crew {
+    fn drop(&mut self) {
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! All that it takes to make a VM on this host: the store, the slots, the VMM and the workers.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use kindling_netfast::Slots;
+use kindling_pool::Hurry;
+use kindling_snapfs::pages::Paging;
+use kindling_snapfs::{Snapshot, Store};
+use kindling_vmm::{Choice, Hypervisor, Kind, Memory, Origin, Priority, Program, Shape, Vm};
+use rustix::process::{Resource, getrlimit, setrlimit};
+use tokio::sync::OwnedSemaphorePermit;
+use tokio_util::sync::CancellationToken;
+
+use crate::config::MAX_VMS;
+use crate::workers::{Deferred, Workers};
+use crate::{Config, Error, MemoryBackend};
+
+/// Room for the most sandboxes, pooled VMs, berths and spare slots at once.
+const UIDS: u32 = 4 * MAX_VMS as u32;
+
+/// A VM, with its share of the host's memory, which is given back only once the VM is gone.
+pub struct Machine {
+    pub vm: Vm,
+    pub memory: Option<OwnedSemaphorePermit>,
+}
+
+/// A jail whose VMM waits to be started.
+pub type Berth = Deferred<Machine>;
+
+pub struct Workshop {
+    pub(crate) config: Config,
+    /// The program that is PID 1 in every guest.
+    pub(crate) agent: &'static [u8],
+    pub(crate) choice: Choice,
+    pub(crate) hypervisor: Hypervisor,
+    pub(crate) slots: Slots,
+    pub(crate) workers: Workers,
+    pub(crate) store: Store,
+    /// Ends every VM.
+    pub(crate) closing: CancellationToken,
+    /// Set when a VM fails, so that housekeeping looks for dead ones in the pools.
+    pub(crate) casualty: AtomicBool,
+    store_free_mib: AtomicU64,
+}
+
+impl Workshop {
+    /// Takes over a store, and clears away whatever its last owner left. This blocks.
+    pub fn open(store: Store, config: Config, agent: &'static [u8]) -> Result<Arc<Self>> {
+        config.check()?;
+        // Each VM holds about ten descriptors.
+        let mut files = getrlimit(Resource::Nofile);
+        files.current = files.maximum;
+        setrlimit(Resource::Nofile, files)?;
+
+        let choice = Choice::new(config.vmm.kind());
+        let program = Program::find(choice.kind, &store.vmm_dir())?;
+        let hypervisor = Hypervisor::new(program, store.jails_dir())?;
+        store.clear_shared()?;
+        store.collect()?;
+        Ok(Arc::new(Self {
+            slots: Slots::new(config.first_uid.get()..config.first_uid.get() + UIDS),
+            workers: Workers::new()?,
+            closing: CancellationToken::new(),
+            casualty: AtomicBool::new(false),
+            store_free_mib: AtomicU64::new(store.state().free_bytes()? >> 20),
+            config,
+            agent,
+            choice,
+            hypervisor,
+            store,
+        }))
+    }
+
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
+    pub fn program(&self) -> &Program {
+        self.hypervisor.program()
+    }
+
+    /// Ends every VM, and waits until all that they held is given back.
+    pub async fn close(&self) {
+        self.closing.cancel();
+        self.workers.finish().await;
+        self.hypervisor.close();
+    }
+
+    pub(crate) fn is_paged(&self) -> bool {
+        self.choice.kind == Kind::Firecracker && self.config.memory == MemoryBackend::Uffd
+    }
+
+    pub(crate) fn agent_timeout(&self) -> Duration {
+        Duration::from_secs(self.config.agent_timeout_s.get().into())
+    }
+
+    pub(crate) async fn berth(
+        self: &Arc<Self>,
+        shape: Shape,
+        snapshot: &Arc<Snapshot>,
+        hurry: Hurry,
+    ) -> crate::Result<Berth> {
+        let memory =
+            if self.is_paged() { Memory::Userfaultfd(Paging::Prefetch) } else { Memory::File };
+        Ok(self.prepare(shape, Origin::Restore(snapshot.clone(), memory), hurry).await?)
+    }
+
+    pub(crate) async fn prepare(
+        self: &Arc<Self>,
+        shape: Shape,
+        origin: Origin,
+        hurry: Hurry,
+    ) -> Result<Berth> {
+        let priority = if hurry.is_wanted() { Priority::Normal } else { Priority::Background };
+        let this = self.clone();
+        let job = move || {
+            ensure!(!this.closing.is_cancelled(), "the daemon is stopping");
+            this.measure_store()?;
+            this.check_store()?;
+            let is_urgent = || hurry.is_wanted();
+            let vm = this.hypervisor.prepare(this.slots.take()?, shape, &origin, &is_urgent)?;
+            Ok(Machine { vm, memory: None })
+        };
+        self.workers.run(priority, job).await
+    }
+
+    /// This blocks. [`Self::check_store`] goes by the last measure, and does not.
+    pub(crate) fn measure_store(&self) -> Result<()> {
+        self.store_free_mib.store(self.store.state().free_bytes()? >> 20, Relaxed);
+        Ok(())
+    }
+
+    pub(crate) fn store_free_mib(&self) -> u64 {
+        self.store_free_mib.load(Relaxed)
+    }
+
+    pub(crate) fn check_store(&self) -> crate::Result<()> {
+        let (free, reserve) = (self.store_free_mib(), self.config.limits.store_reserve_mib);
+        if free >= reserve.into() {
+            return Ok(());
+        }
+        Err(Error::StoreFull(format!(
+            "the store is full: {free} MiB are free, and limits.store_reserve_mib keeps {reserve}; \
+             delete sandboxes or free disk space"
+        )))
+    }
+}
