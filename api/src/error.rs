@@ -1,0 +1,67 @@
+//! The one place where an error gets its status and its code.
+
+use axum::Json;
+use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::{HeaderValue, StatusCode};
+use axum::response::{IntoResponse, Response};
+use kindling_client::model::{ErrorBody, Problem};
+use kindling_runtime::Error;
+
+/// Messages quote the request, which can be long.
+const MAX_MESSAGE_LEN: usize = 2000;
+
+pub type Result<T> = std::result::Result<T, ApiError>;
+
+#[derive(Debug)]
+pub struct ApiError {
+    status: StatusCode,
+    code: &'static str,
+    message: String,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, code: &'static str, message: impl AsRef<str>) -> Self {
+        Self { status, code, message: message.as_ref().chars().take(MAX_MESSAGE_LEN).collect() }
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Error::Invalid(message.into()).into()
+    }
+
+    pub fn body(self) -> ErrorBody {
+        let retryable = matches!(self.status.as_u16(), 408 | 429 | 503);
+        ErrorBody { error: Problem { code: self.code.into(), message: self.message, retryable } }
+    }
+}
+
+impl From<Error> for ApiError {
+    fn from(error: Error) -> Self {
+        let (status, code) = match &error {
+            Error::Invalid(_) => (StatusCode::BAD_REQUEST, "invalid_request"),
+            Error::NotFound(_) => (StatusCode::NOT_FOUND, "not_found"),
+            Error::SandboxLost(_) => (StatusCode::CONFLICT, "sandbox_lost"),
+            Error::NotStarted(_) => (StatusCode::UNPROCESSABLE_ENTITY, "not_started"),
+            Error::Limit(_) => (StatusCode::TOO_MANY_REQUESTS, "limit_reached"),
+            Error::Busy(_) => (StatusCode::SERVICE_UNAVAILABLE, "busy"),
+            Error::StoreFull(_) => (StatusCode::INSUFFICIENT_STORAGE, "store_full"),
+            Error::Host(message) => {
+                tracing::error!("{message}");
+                (StatusCode::INTERNAL_SERVER_ERROR, "host_error")
+            }
+        };
+        Self::new(status, code, error.to_string())
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let header = match self.status {
+            StatusCode::SERVICE_UNAVAILABLE => Some([(RETRY_AFTER, HeaderValue::from(1))]),
+            StatusCode::UNAUTHORIZED => {
+                Some([(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))])
+            }
+            _ => None,
+        };
+        (self.status, header, Json(self.body())).into_response()
+    }
+}

@@ -1,0 +1,114 @@
+//! Reads the parts of a request, with errors in the API's own form.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::{FromRequest, FromRequestParts, Path, Request};
+use axum::http::StatusCode;
+use axum::http::header::ACCEPT;
+use axum::http::request::Parts;
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use serde::de::DeserializeOwned;
+
+use crate::App;
+use crate::error::{ApiError, Result};
+
+const BODY_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// The body as JSON, whatever its `Content-Type` says.
+pub struct Body<T>(pub T);
+
+impl<T: DeserializeOwned> FromRequest<Arc<App>> for Body<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
+        let limit = app.runtime.config().limits.body_bytes;
+        let body = Limited::new(request.into_body(), limit).collect();
+        let (status, code, message) = match tokio::time::timeout(BODY_TIMEOUT, body).await {
+            Ok(Ok(body)) => return parse(&body.to_bytes()).map(Self),
+            Ok(Err(error)) if error.is::<LengthLimitError>() => (
+                StatusCode::PAYLOAD_TOO_LARGE,
+                "too_large",
+                format!("the body is over {limit} bytes, which is limits.body_bytes"),
+            ),
+            Ok(Err(error)) => {
+                return Err(ApiError::invalid(format!("the body broke off: {error}")));
+            }
+            Err(_) => (StatusCode::REQUEST_TIMEOUT, "timeout", "the body came too slowly".into()),
+        };
+        Err(ApiError::new(status, code, message))
+    }
+}
+
+fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
+    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+    let body = match body.trim_ascii_start() {
+        [] => b"{}",
+        [b'{', ..] => body,
+        _ => return Err(ApiError::invalid("the body is not a JSON object")),
+    };
+    let mut reader = serde_json::Deserializer::from_slice(body);
+    let not_json = |error| ApiError::invalid(format!("the body is not valid JSON: {error}"));
+    let value = serde_path_to_error::deserialize(&mut reader).map_err(|error| {
+        let is_data = error.inner().is_data();
+        if is_data { ApiError::invalid(error.to_string()) } else { not_json(error.into_inner()) }
+    })?;
+    reader.end().map(|()| value).map_err(not_json)
+}
+
+/// The route's one path parameter.
+pub struct Name(pub String);
+
+impl<S: Send + Sync> FromRequestParts<S> for Name {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
+        let path = Path::from_request_parts(parts, state).await;
+        path.map(|Path(name)| Self(name)).map_err(|error| ApiError::invalid(error.body_text()))
+    }
+}
+
+/// Whether the client asked for server-sent events.
+pub struct WantsEvents(pub bool);
+
+impl<S: Send + Sync> FromRequestParts<S> for WantsEvents {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        let lists = parts.headers.get_all(ACCEPT).iter().filter_map(|value| value.to_str().ok());
+        let mut kinds = lists.flat_map(|list| list.split([',', ';']));
+        Ok(Self(kinds.any(|kind| kind.trim().eq_ignore_ascii_case("text/event-stream"))))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kindling_client::model::CreateSandbox;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_saved_file_reads_like_a_clean_one(bom in "\u{feff}?", gap in "[ \r\n\t]*", name: String) {
+            let text = format!("{bom}{gap}{{{gap}\"template\":{}}}{gap}", serde_json::json!(name));
+            prop_assert_eq!(parse::<CreateSandbox>(text.as_bytes()).unwrap().template, Some(name));
+            prop_assert!(parse::<CreateSandbox>((bom + &gap).as_bytes()).is_ok());
+        }
+
+        #[test]
+        fn an_unknown_field_is_named(name in "x[a-z_]{1,12}") {
+            let error = parse::<CreateSandbox>(format!("{{\"{name}\":1}}").as_bytes()).unwrap_err();
+            prop_assert!(error.body().error.message.contains(&name));
+        }
+
+        #[test]
+        fn nothing_may_follow_the_object(rest in "[!-~]+") {
+            let text = format!("{{}}{rest}");
+            prop_assert!(parse::<CreateSandbox>(text.as_bytes()).is_err());
+        }
+    }
+}

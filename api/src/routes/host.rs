@@ -1,0 +1,51 @@
+//! The operator's routes: health, status and pools.
+
+use axum::Json;
+use kindling_client::model::{ErrorBody, List, Pool, ResizePool, Status};
+
+use crate::State;
+use crate::error::Result;
+use crate::extract::{Body, Name};
+
+/// Check that the daemon answers
+#[utoipa::path(get, path = "/healthz", security(()), responses(
+    (status = 200, description = "It does", content_type = "application/json"),
+))]
+pub async fn health() -> Json<serde_json::Value> {
+    Json(serde_json::json!({"status": "ok"}))
+}
+
+/// Show the VMM and the host's capacity
+#[utoipa::path(get, path = "/v1/status", responses(
+    (status = 200, description = "The status", body = Status),
+    (status = "default", description = "An error", body = ErrorBody),
+))]
+pub async fn status(app: State) -> Json<Status> {
+    Json(app.runtime.status())
+}
+
+/// List the warm pools
+#[utoipa::path(get, path = "/v1/pools", responses(
+    (status = 200, description = "A pool for each template", body = List<Pool>),
+    (status = "default", description = "An error", body = ErrorBody),
+))]
+pub async fn pools(app: State) -> Json<List<Pool>> {
+    Json(List { data: app.runtime.pools(), next_cursor: None })
+}
+
+/// Set a pool's size
+///
+/// The pool fills or shrinks in the background. The size survives a restart, unless a flag or the
+/// configuration sets another.
+#[utoipa::path(put, path = "/v1/pools/{template}", params(("template" = String, Path)),
+    request_body = ResizePool, responses(
+    (status = 200, description = "The pool", body = Pool),
+    (status = "default", description = "An error", body = ErrorBody),
+))]
+pub async fn resize_pool(
+    app: State,
+    Name(name): Name,
+    body: Body<ResizePool>,
+) -> Result<Json<Pool>> {
+    Ok(Json(app.runtime.resize_pool(&name, body.0.size).await?))
+}

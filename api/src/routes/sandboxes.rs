@@ -1,0 +1,124 @@
+//! Creating, listing, showing and deleting sandboxes.
+
+use axum::Json;
+use axum::extract::RawQuery;
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::IntoResponse;
+use kindling_client::model::{self, CreateSandbox, ErrorBody, List, Sandbox};
+use kindling_runtime::{Filter, Phases};
+use serde::Deserialize;
+use serde::de::value::{self, StrDeserializer};
+
+use crate::error::{ApiError, Result};
+use crate::extract::{Body, Name};
+use crate::{State, idempotency};
+
+const DEFAULT_PAGE: usize = 100;
+const MAX_PAGE: usize = 1000;
+
+/// Create a sandbox
+#[utoipa::path(post, path = "/v1/sandboxes", operation_id = "create_sandbox",
+    params(("Idempotency-Key" = Option<String>, Header, description = "A retry with the same key gets the first result")),
+    request_body = CreateSandbox, responses(
+    (status = 201, description = "The sandbox, ready for commands", body = Sandbox,
+        headers(("Server-Timing" = String, description = "Each phase, in milliseconds"))),
+    (status = "default", description = "An error", body = ErrorBody),
+))]
+pub async fn create(
+    app: State,
+    headers: HeaderMap,
+    Body(request): Body<CreateSandbox>,
+) -> Result<impl IntoResponse> {
+    let (sandbox, phases) = match headers.get("idempotency-key").filter(|key| !key.is_empty()) {
+        Some(key) => idempotency::create(app.0, key.as_bytes(), request).await?,
+        None => app.runtime.create(request).await?,
+    };
+    Ok((StatusCode::CREATED, server_timing(&phases), Json(sandbox)))
+}
+
+pub fn server_timing(phases: &Phases) -> [(&'static str, String); 1] {
+    let metrics = phases.iter().map(|(name, time)| {
+        let micros = time.as_micros();
+        format!("{name};dur={}.{:03}", micros / 1000, micros % 1000)
+    });
+    [("server-timing", metrics.collect::<Vec<_>>().join(", "))]
+}
+
+/// List sandboxes, oldest first
+///
+/// Any number of `metadata.KEY=VALUE` parameters filter by metadata.
+#[utoipa::path(get, path = "/v1/sandboxes", operation_id = "list_sandboxes", params(
+    ("state" = Option<model::State>, Query),
+    ("limit" = Option<usize>, Query, description = "1 to 1000, and 100 unless given"),
+    ("cursor" = Option<String>, Query, description = "The last page's `next_cursor`"),
+), responses(
+    (status = 200, description = "One page", body = List<Sandbox>),
+    (status = "default", description = "An error", body = ErrorBody),
+))]
+pub async fn list(app: State, RawQuery(query): RawQuery) -> Result<Json<List<Sandbox>>> {
+    Ok(Json(app.runtime.sandboxes(&filter(&query.unwrap_or_default())?)))
+}
+
+fn filter(query: &str) -> Result<Filter> {
+    let mut filter =
+        Filter { state: None, metadata: Vec::new(), cursor: None, limit: DEFAULT_PAGE };
+    for (name, text) in form_urlencoded::parse(query.as_bytes()) {
+        let invalid = |why: String| ApiError::invalid(format!("the parameter {name:?}: {why}"));
+        match (&*name, name.strip_prefix("metadata.")) {
+            (_, Some(key)) => filter.metadata.push((key.into(), text.into())),
+            ("cursor", _) => filter.cursor = Some(text.into()),
+            ("state", _) => {
+                let state = model::State::deserialize(StrDeserializer::<value::Error>::new(&text));
+                filter.state = Some(state.map_err(|error| invalid(error.to_string()))?);
+            }
+            ("limit", _) => {
+                let limit = text.parse().ok().filter(|limit| (1..=MAX_PAGE).contains(limit));
+                filter.limit =
+                    limit.ok_or_else(|| invalid(format!("it must be 1 to {MAX_PAGE}")))?;
+            }
+            _ => return Err(invalid("expected state, metadata.KEY, limit or cursor".into())),
+        }
+    }
+    Ok(filter)
+}
+
+/// Show a sandbox
+#[utoipa::path(get, path = "/v1/sandboxes/{id}", operation_id = "get_sandbox",
+    params(("id" = String, Path)), responses(
+    (status = 200, description = "The sandbox", body = Sandbox),
+    (status = "default", description = "An error", body = ErrorBody),
+))]
+pub async fn get(app: State, Name(id): Name) -> Result<Json<Sandbox>> {
+    Ok(Json(app.runtime.sandbox(&id)?))
+}
+
+/// Delete a sandbox, with its processes and files
+#[utoipa::path(delete, path = "/v1/sandboxes/{id}", operation_id = "delete_sandbox",
+    params(("id" = String, Path)), responses(
+    (status = 204, description = "It is gone"),
+    (status = "default", description = "An error", body = ErrorBody),
+))]
+pub async fn delete(app: State, Name(id): Name) -> Result<StatusCode> {
+    app.runtime.delete(&id)?.await;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn any_text_can_be_filtered_by(key: String, text: String) {
+            let query = form_urlencoded::Serializer::new(String::new())
+                .append_pair(&format!("metadata.{key}"), &text)
+                .finish();
+            prop_assert_eq!(filter(&query).unwrap().metadata, [(key, text)]);
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Listening: one `SO_REUSEPORT` socket and one accept loop for each shard.
+
+use std::io::{self, Write};
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use kindling_runtime::{Error, Runtime, Shards};
+use socket2::{Domain, Socket, Type};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::error::ApiError;
+use crate::{App, routes};
+
+const BACKLOG: i32 = 4096;
+
+/// How long a connection may be idle, or take over a request's head.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
+
+/// The most that hyper buffers for a connection, in each direction.
+const BUFFER_BYTES: usize = 64 * 1024;
+
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub struct Listeners {
+    sockets: Vec<Socket>,
+    address: SocketAddr,
+}
+
+impl Listeners {
+    /// Fails if anything listens there already, even with `SO_REUSEPORT`.
+    pub fn bind(address: &str, shards: &Shards) -> io::Result<Self> {
+        let mut address = address.to_socket_addrs()?.next().ok_or(io::ErrorKind::NotFound)?;
+        let mut sockets = Vec::new();
+        for _ in shards.handles() {
+            let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+            socket.set_reuse_address(true)?;
+            // The first binds alone, which proves that the port is free, and only then shares it.
+            socket.set_reuse_port(!sockets.is_empty())?;
+            socket.bind(&address.into())?;
+            socket.set_reuse_port(true)?;
+            socket.set_tcp_nodelay(true)?;
+            socket.set_nonblocking(true)?;
+            socket.listen(BACKLOG)?;
+            address = socket.local_addr()?.as_socket().unwrap_or(address);
+            sockets.push(socket);
+        }
+        Ok(Self { sockets, address })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+}
+
+#[derive(Clone)]
+pub struct Server {
+    router: Router,
+    max_connections: usize,
+    connections: TaskTracker,
+    stopping: CancellationToken,
+}
+
+impl Server {
+    pub fn start(
+        listeners: Listeners,
+        shards: &Shards,
+        runtime: Arc<Runtime>,
+        key: String,
+    ) -> io::Result<Self> {
+        let limits = runtime.config().limits.clone();
+        let output_budget = Arc::new(Semaphore::new((limits.buffered_output_mib as usize) << 20));
+        let server = Self {
+            router: routes::router(App {
+                runtime,
+                key,
+                replies: Default::default(),
+                output_budget,
+            }),
+            max_connections: limits.connections,
+            connections: TaskTracker::new(),
+            stopping: CancellationToken::new(),
+        };
+        for (socket, shard) in listeners.sockets.into_iter().zip(shards.handles()) {
+            let _on_the_shard = shard.enter();
+            shard.spawn(server.clone().accept(TcpListener::from_std(socket.into())?));
+        }
+        Ok(server)
+    }
+
+    /// Takes no more requests, and gives those under way a moment once `ending` is over.
+    pub async fn stop(&self, ending: impl Future<Output = ()>) {
+        self.stopping.cancel();
+        self.connections.close();
+        ending.await;
+        let _ = tokio::time::timeout(DRAIN_TIMEOUT, self.connections.wait()).await;
+    }
+
+    async fn accept(self, listener: TcpListener) {
+        while let Some(accepted) = self.stopping.run_until_cancelled(listener.accept()).await {
+            match accepted {
+                Ok((stream, _)) if self.connections.len() >= self.max_connections => {
+                    let _ = self.turn_away(stream);
+                }
+                Ok((stream, _)) => drop(self.connections.spawn(self.clone().serve(stream))),
+                // Out of descriptors, most likely, and trying again at once would spin.
+                Err(error) => {
+                    tracing::warn!("cannot accept a connection: {error}");
+                    tokio::time::sleep(Duration::from_millis(250)).await;
+                }
+            }
+        }
+    }
+
+    async fn serve(self, stream: TcpStream) {
+        let connection = http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(IDLE_TIMEOUT)
+            .max_buf_size(BUFFER_BYTES)
+            .serve_connection(TokioIo::new(stream), TowerToHyperService::new(self.router));
+        let mut connection = std::pin::pin!(connection);
+        if self.stopping.run_until_cancelled(&mut connection).await.is_none() {
+            connection.as_mut().graceful_shutdown();
+            let _ = connection.await;
+        }
+    }
+
+    /// Answers without reading, so that a refused connection costs nothing.
+    fn turn_away(&self, stream: TcpStream) -> io::Result<()> {
+        let most = self.max_connections;
+        let error =
+            Error::Busy(format!("{most} connections are open, which is limits.connections"));
+        let body = serde_json::to_string(&ApiError::from(error).body())?;
+        let reply = format!(
+            "HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json\r\n\
+             retry-after: 1\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}",
+            body.len()
+        );
+        stream.into_std()?.write_all(reply.as_bytes())
+    }
+}
