@@ -1,1 +1,66 @@
-fn main() {}
+//! The `kindling` program: the daemon, its set-up, and a client for it.
+
+#![forbid(unsafe_code)]
+
+mod args;
+mod config;
+mod doctor;
+mod key;
+mod remote;
+mod serve;
+mod setup;
+mod signals;
+
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use clap::Parser;
+use kindling_snapfs::StateDir;
+
+use crate::args::{Cli, Command, Remote};
+
+/// The program that is PID 1 in every guest.
+const AGENT: &[u8] = include_bytes!(env!("KINDLING_AGENT"));
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    // These exit with their command's status, so their own failure takes one that few commands use.
+    let runs_a_command =
+        matches!(cli.command, Command::Remote(Remote::Run { .. } | Remote::Exec { .. }));
+    match run(cli) {
+        Ok(status) => ExitCode::from(status),
+        Err(error) if is_broken_pipe(&error) => ExitCode::from(128 + 13),
+        Err(error) => {
+            let _ = writeln!(io::stderr(), "kindling: {error:#}");
+            ExitCode::from(if runs_a_command { 125 } else { 1 })
+        }
+    }
+}
+
+fn run(cli: Cli) -> Result<u8> {
+    let state = StateDir::new(&cli.state_dir)?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    match cli.command {
+        Command::Setup(args) => runtime.block_on(setup::run(&state, *args)).map(|()| 0),
+        Command::Doctor(args) => doctor::run(&state, &config::load(&args)?),
+        Command::Serve(args) => runtime.block_on(serve::run(&state, args)).map(|()| 0),
+        Command::Remote(command) => runtime.block_on(remote::run(&state, command)),
+        Command::PageServer => {
+            // A worker at low priority may have started it, and guests wait on it.
+            let _ = rustix::process::setpriority_process(None, 0);
+            let _ = rustix::thread::set_name(c"kindling-pages");
+            kindling_snapfs::pages::serve(io::stdin().as_fd()).map(|()| 0)
+        }
+    }
+}
+
+fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe)
+}
+
+fn require_root(command: &str) -> Result<()> {
+    ensure!(rustix::process::geteuid().is_root(), "`kindling {command}` needs root; try sudo");
+    Ok(())
+}

@@ -1,0 +1,212 @@
+//! The command line. The comments here are its help.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use kindling_snapfs::pages::PageServer;
+
+/// A microVM for each AI-agent task
+#[derive(Parser)]
+#[command(version, after_help = "Clients also read KINDLING_URL and KINDLING_API_KEY.")]
+pub struct Cli {
+    /// The folder for the store, the journal and the API key
+    #[arg(long, global = true, value_name = "DIR", display_order = 100)]
+    #[arg(env = "KINDLING_STATE_DIR", default_value = "/var/lib/kindling")]
+    pub state_dir: PathBuf,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Prepare the store, the VMM, the guest kernel and the `base` template; safe to repeat
+    Setup(Box<SetupArgs>),
+    /// Check that this host can run sandboxes
+    Doctor(HostArgs),
+    /// Run the daemon
+    Serve(ServeArgs),
+    #[command(flatten)]
+    Remote(Remote),
+    #[command(name = PageServer::SUBCOMMAND, hide = true)]
+    PageServer,
+}
+
+#[derive(Subcommand)]
+pub enum Remote {
+    /// Run a command in a new sandbox, delete that, and exit with the command's status
+    Run {
+        #[command(flatten)]
+        sandbox: SandboxArgs,
+        #[command(flatten)]
+        command: CommandArgs,
+    },
+    /// Create a sandbox and print its id
+    Create {
+        #[command(flatten)]
+        sandbox: SandboxArgs,
+        /// Print the whole sandbox, as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// List sandboxes
+    Ls {
+        /// Only those in this state, such as running or failed
+        #[arg(long)]
+        state: Option<String>,
+        /// Only those with this label
+        #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
+        metadata: Vec<(String, String)>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Run a command in a sandbox, and exit with its status
+    Exec {
+        /// The sandbox
+        id: String,
+        /// Set a variable for this command
+        #[arg(long, short, value_name = "NAME=VALUE", value_parser = pair)]
+        env: Vec<(String, String)>,
+        #[command(flatten)]
+        command: CommandArgs,
+    },
+    /// Delete sandboxes
+    Rm {
+        #[arg(required = true)]
+        ids: Vec<String>,
+    },
+    /// List the warm pools, or set the size of one
+    Pool {
+        #[command(subcommand)]
+        action: Option<PoolAction>,
+        /// Print JSON
+        #[arg(long, global = true)]
+        json: bool,
+    },
+    /// Show the VMM and the host's capacity
+    Status {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum PoolAction {
+    /// List the pools
+    Ls,
+    /// Set the size of a template's pool
+    Set { template: String, size: usize },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Vmm {
+    /// Firecracker where KVM is usable, and QEMU elsewhere
+    Auto,
+    Firecracker,
+    Qemu,
+}
+
+#[derive(Args)]
+pub struct HostArgs {
+    /// The VMM [default: auto]
+    #[arg(long)]
+    pub vmm: Option<Vmm>,
+    /// Settings in TOML; flags take precedence
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct ServeArgs {
+    #[command(flatten)]
+    pub host: HostArgs,
+    /// Where to listen [default: 127.0.0.1:7070]
+    #[arg(long, value_name = "ADDRESS")]
+    pub listen: Option<String>,
+    /// The size of the `base` template's pool [default: the last one set, or 4]
+    #[arg(long, value_name = "N")]
+    pub pool: Option<usize>,
+}
+
+#[derive(Args)]
+#[command(after_help = "A setting of `base` that is not given stays as it is.")]
+pub struct SetupArgs {
+    #[command(flatten)]
+    pub host: HostArgs,
+    /// Processors for each sandbox [default: 1]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=32))]
+    pub vcpus: Option<u8>,
+    /// Memory for each sandbox [default: 512]
+    #[arg(long, value_name = "MIB", value_parser = value_parser!(u32).range(128..=1 << 20))]
+    pub memory_mib: Option<u32>,
+    /// Disk for each sandbox [default: 4096]
+    #[arg(long, value_name = "MIB", value_parser = value_parser!(u32).range(768..=1 << 22))]
+    pub disk_mib: Option<u32>,
+    /// A shell command that pooled VMs rehearse; may be repeated [default: "ls /"]
+    #[arg(long, value_name = "COMMAND")]
+    pub warm_up: Option<Vec<String>>,
+    /// Fetch the guest kernel and Debian again, with their updates
+    #[arg(long)]
+    pub rebuild: bool,
+    /// The Debian mirror [default: the one in this host's apt sources]
+    #[arg(long, value_name = "URL")]
+    pub mirror: Option<String>,
+    /// Use this Firecracker binary rather than fetch the pinned release
+    #[arg(long, value_name = "FILE")]
+    pub firecracker: Option<PathBuf>,
+    /// Its jailer [default: the one beside it]
+    #[arg(long, value_name = "FILE", requires = "firecracker")]
+    pub jailer: Option<PathBuf>,
+    /// Use this guest kernel, a bzImage or an ELF, rather than Debian's
+    #[arg(long, value_name = "FILE")]
+    pub kernel: Option<PathBuf>,
+    /// Its modules, unless virtio, vsock and ext4 are built in
+    #[arg(long, value_name = "DIR", requires = "kernel")]
+    pub modules: Option<PathBuf>,
+    /// The size of a new store's image, off btrfs [default: 80% of the free space]
+    #[arg(long, value_name = "GIB", value_parser = value_parser!(u32).range(3..))]
+    pub store_gib: Option<u32>,
+    /// Name the host's missing packages rather than install them
+    #[arg(long)]
+    pub no_install: bool,
+}
+
+#[derive(Args)]
+pub struct SandboxArgs {
+    /// The template [default: base]
+    #[arg(long, short)]
+    pub template: Option<String>,
+    /// Set a variable for every command
+    #[arg(long, short, value_name = "NAME=VALUE", value_parser = pair)]
+    pub env: Vec<(String, String)>,
+    /// Add a label
+    #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
+    pub metadata: Vec<(String, String)>,
+    /// Delete the sandbox after this long
+    #[arg(long, value_name = "SECONDS")]
+    pub ttl_s: Option<u64>,
+}
+
+#[derive(Args)]
+pub struct CommandArgs {
+    /// The folder to run in [default: the user's home]
+    #[arg(long, value_name = "DIR")]
+    pub cwd: Option<String>,
+    /// The account to run as [default: root]
+    #[arg(long, short)]
+    pub user: Option<String>,
+    /// Kill the command after this long
+    #[arg(long, value_name = "MS")]
+    pub timeout_ms: Option<u64>,
+    /// Read standard input to its end, and pass it on; it must be text
+    #[arg(long)]
+    pub stdin: bool,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    pub argv: Vec<String>,
+}
+
+fn pair(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("it has no \"=\"")
+}

@@ -1,0 +1,45 @@
+//! The admin key: from the environment, or from a file that only root can read.
+
+use std::fs;
+use std::io::Write;
+
+use anyhow::{Context, Result, ensure};
+use kindling_snapfs::StateDir;
+use tempfile::NamedTempFile;
+
+const VARIABLE: &str = "KINDLING_API_KEY";
+
+pub fn from_env() -> Result<Option<String>> {
+    let text = std::env::var_os(VARIABLE).filter(|text| !text.is_empty());
+    text.map(|text| clean(&text.to_string_lossy()).context(VARIABLE)).transpose()
+}
+
+pub fn from_file(state: &StateDir) -> Result<String> {
+    let path = state.api_key();
+    let text = fs::read_to_string(&path).map_err(Into::into);
+    text.and_then(|text| clean(&text)).with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// The daemon's key, which is made on its first start.
+pub fn for_daemon(state: &StateDir) -> Result<String> {
+    if let Some(key) = from_env()? {
+        return Ok(key);
+    }
+    if !state.api_key().exists() {
+        let mut secret = [0; 24];
+        getrandom::fill(&mut secret)?;
+        // A temporary file is private to its owner from the start.
+        let mut file = NamedTempFile::new_in(state.path())?;
+        writeln!(file, "kl-{}", hex::encode(secret))?;
+        file.as_file().sync_all()?;
+        file.persist(state.api_key()).context("cannot save the API key")?;
+    }
+    from_file(state)
+}
+
+fn clean(text: &str) -> Result<String> {
+    let key = text.trim_start_matches('\u{feff}').trim();
+    let fits_a_header = !key.is_empty() && key.chars().all(|c| c.is_ascii_graphic());
+    ensure!(fits_a_header, "a key is one word of ASCII letters, digits and punctuation");
+    Ok(key.into())
+}

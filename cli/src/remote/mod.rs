@@ -1,0 +1,117 @@
+//! The commands that talk to a daemon.
+
+mod command;
+mod show;
+
+use std::io::{self, Write};
+use std::net::IpAddr;
+
+use anyhow::{Context, Result, ensure};
+use kindling_client::Client;
+use kindling_client::model::{CreateSandbox, RunOnce};
+use kindling_runtime::Config;
+use kindling_snapfs::StateDir;
+
+use crate::args::{PoolAction, Remote, SandboxArgs};
+use crate::key;
+
+/// Returns the exit status.
+pub async fn run(state: &StateDir, remote: Remote) -> Result<u8> {
+    let client = connect(state)?;
+    let text = match remote {
+        Remote::Run { sandbox, command } => {
+            let request = RunOnce::join(describe(sandbox), command::describe(command, Vec::new())?);
+            return command::relay(client.run(&request).await).await;
+        }
+        Remote::Exec { id, env, command } => {
+            return command::relay(client.stream(&id, &command::describe(command, env)?).await)
+                .await;
+        }
+        Remote::Rm { ids } => return Ok(remove(&client, &ids).await),
+        Remote::Create { sandbox, json } => {
+            show::either(json, &client.create(&describe(sandbox)).await?, |new| new.id.clone())?
+        }
+        Remote::Ls { state, metadata, json } => {
+            let labels =
+                metadata.into_iter().map(|(key, value)| (format!("metadata.{key}"), value));
+            let filters: Vec<_> =
+                labels.chain(state.map(|state| ("state".into(), state))).collect();
+            show::either(json, &client.sandboxes(&filters).await?[..], show::sandboxes)?
+        }
+        Remote::Pool { action, json } => {
+            let pools = match action {
+                Some(PoolAction::Set { template, size }) => {
+                    vec![client.resize_pool(&template, size).await?]
+                }
+                Some(PoolAction::Ls) | None => client.pools().await?,
+            };
+            show::either(json, &pools[..], show::pools)?
+        }
+        Remote::Status { json } => show::either(json, &client.status().await?, show::status)?,
+    };
+    writeln!(io::stdout(), "{text}")?;
+    Ok(0)
+}
+
+fn connect(state: &StateDir) -> Result<Client> {
+    let local = std::fs::read_to_string(state.url());
+    let local = local.unwrap_or_else(|_| format!("http://{}", Config::default().listen));
+    let url = std::env::var("KINDLING_URL").ok().filter(|url| !url.is_empty());
+    let url = url.unwrap_or_else(|| local.clone());
+    let key = match key::from_env()? {
+        Some(key) => key,
+        None => {
+            // This host's key is not for other hosts to see.
+            let is_local = url.trim_end_matches('/') == local || is_loopback(&url);
+            ensure!(is_local, "set KINDLING_API_KEY to the key of {url}");
+            key::from_file(state).context(
+                "there is no API key; start `kindling serve`, use sudo, or set KINDLING_API_KEY",
+            )?
+        }
+    };
+    Ok(Client::new(&url, &key)?)
+}
+
+fn is_loopback(url: &str) -> bool {
+    let authority = url.trim_start_matches("http://").split('/').next().unwrap_or_default();
+    let port = authority.rsplit_once(':').filter(|(_, port)| port.parse::<u16>().is_ok());
+    let host = port.map_or(authority, |(host, _)| host).trim_matches(['[', ']']);
+    host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+}
+
+fn describe(args: SandboxArgs) -> CreateSandbox {
+    CreateSandbox {
+        template: args.template,
+        env: Some(args.env.into_iter().collect()),
+        metadata: Some(args.metadata.into_iter().collect()),
+        ttl_s: args.ttl_s,
+    }
+}
+
+/// One that fails does not stop the rest.
+async fn remove(client: &Client, ids: &[String]) -> u8 {
+    let mut status = 0;
+    for id in ids {
+        if let Err(error) = client.delete(id).await {
+            eprintln!("kindling: {error}");
+            status = 1;
+        }
+    }
+    status
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_this_host_counts_as_loopback() {
+        for url in ["http://localhost", "http://127.0.0.1:7070/", "http://[::1]:1"] {
+            assert!(is_loopback(url), "{url}");
+        }
+        for url in ["http://localhost.example", "http://localhost:1@example.com", "http://10.0.0.1"]
+        {
+            assert!(!is_loopback(url), "{url}");
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! Replies as text for a terminal.
+
+use kindling_client::model::{Pool, Sandbox, Status};
+use serde::Serialize;
+
+pub fn either<T: Serialize + ?Sized>(
+    json: bool,
+    value: &T,
+    as_text: impl Fn(&T) -> String,
+) -> serde_json::Result<String> {
+    if json { serde_json::to_string_pretty(value) } else { Ok(as_text(value)) }
+}
+
+pub fn sandboxes(sandboxes: &[Sandbox]) -> String {
+    let rows = sandboxes.iter().map(|sandbox| {
+        let labels = sandbox.metadata.iter().map(|(key, value)| format!("{key}={value}"));
+        [
+            sandbox.id.clone(),
+            format!("{:?}", sandbox.state).to_lowercase(),
+            sandbox.template.clone(),
+            format!("{:.0}", sandbox.created_at),
+            sandbox.expires_at.map_or("-".into(), |time| format!("{time:.0}")),
+            labels.chain(sandbox.failure.clone()).collect::<Vec<_>>().join(", "),
+        ]
+    });
+    table(["ID", "STATE", "TEMPLATE", "CREATED", "EXPIRES", "NOTES"], rows)
+}
+
+pub fn pools(pools: &[Pool]) -> String {
+    let rows = pools.iter().map(|pool| {
+        let [size, ready, berths] =
+            [pool.size, pool.ready, pool.berths_ready].map(|n| n.to_string());
+        [pool.template.clone(), size, ready, berths, pool.error.clone().unwrap_or_default()]
+    });
+    table(["TEMPLATE", "SIZE", "READY", "BERTHS", "ERROR"], rows)
+}
+
+pub fn status(status: &Status) -> String {
+    let Status { vmm, vmm_version, accelerator, capacity, slots, .. } = status;
+    let (used_mib, most_mib) = (capacity.memory_mib, capacity.max_memory_mib);
+    let (count, most, waiting) = (capacity.sandboxes, capacity.max_sandboxes, capacity.waiting);
+    let rows = [
+        ("vmm", format!("{vmm} {vmm_version} on {accelerator}, because {}", status.vmm_reason)),
+        ("cpu", format!("{}, {} shards", status.cpu, status.shards)),
+        ("sandboxes", format!("{count} of {most}, {waiting} waiting")),
+        ("memory", format!("{used_mib} of {most_mib} MiB, by {}", status.memory_backend)),
+        ("store", format!("{} MiB free", capacity.store_free_mib)),
+        ("slots", format!("{} in use, {} free", slots.in_use, slots.free)),
+    ];
+    table(["kindling", &status.version], rows.into_iter().map(|(name, text)| [name.into(), text]))
+}
+
+/// Control characters are shown escaped, so a label cannot forge a row or drive the terminal.
+fn table<const N: usize>(head: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let tame = |cell: String| -> String {
+        let show = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.into() };
+        cell.chars().map(show).collect()
+    };
+    let rows: Vec<_> =
+        [head.map(Into::into)].into_iter().chain(rows.map(|r| r.map(tame))).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
+    let widths: Vec<_> = (0..N - 1).filter_map(width).collect();
+    let line = |row: &[String; N]| {
+        let padded = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  "));
+        (padded.collect::<String>() + &row[N - 1]).trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cell_stays_on_its_line() {
+        let rows = [["one".to_owned(), "a\nb\x1b[2J".to_owned()]];
+        assert_eq!(table(["A", "B"], rows.into_iter()), "A    B\none  a\\nb\\u{1b}[2J");
+    }
+}

@@ -1,0 +1,69 @@
+//! `kindling serve`: wires the daemon together, and takes it apart on a signal.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use anyhow::{Context, Result};
+use kindling_api::{Listeners, Server};
+use kindling_client::model::DEFAULT_TEMPLATE;
+use kindling_runtime::{Runtime, Shards, Workshop};
+use kindling_snapfs::{StateDir, Store};
+
+use crate::args::ServeArgs;
+use crate::signals::Stop;
+use crate::{AGENT, config, key, require_root};
+
+pub async fn run(state: &StateDir, args: ServeArgs) -> Result<()> {
+    let mut config = config::load(&args.host)?;
+    config.listen = args.listen.unwrap_or(config.listen);
+    config.pools.extend(args.pool.map(|size| (DEFAULT_TEMPLATE.into(), size)));
+    config.check()?;
+    require_root("serve")?;
+    // A thread writes the log, and drops lines rather than hold up a shard.
+    let (log, _flush) = tracing_appender::non_blocking::NonBlockingBuilder::default()
+        .buffered_lines_limit(4096)
+        .finish(std::io::stderr());
+    tracing_subscriber::fmt().with_writer(log).with_target(false).init();
+
+    let store = Store::open(state.lock()?)?;
+    let shards = Shards::start(config.shards)?;
+    let listeners = Listeners::bind(&config.listen, &shards).with_context(|| {
+        format!("cannot listen on {} (--listen picks another address)", config.listen)
+    })?;
+    let (url, key) = (local_url(listeners.address()), key::for_daemon(state)?);
+    let mut stop = Stop::listen()?;
+    let workshop = Workshop::open(store, config, AGENT)?;
+    let runtime = match stop.or(Runtime::start(workshop.clone(), &shards)).await {
+        Ok(runtime) => runtime,
+        Err(error) => {
+            workshop.close().await;
+            return Err(error);
+        }
+    };
+
+    let status = runtime.status();
+    let (vmm, version, accelerator) = (status.vmm, status.vmm_version, status.accelerator);
+    tracing::info!("using {vmm} {version} on {accelerator}, because {}", status.vmm_reason);
+    if let Some(warning) = workshop.program().warning() {
+        tracing::warn!("{warning}");
+    }
+    if let Err(error) = std::fs::write(state.url(), &url) {
+        tracing::warn!("local clients will need KINDLING_URL: {error}");
+    }
+    tracing::info!("listening on {}", listeners.address());
+    let server = Server::start(listeners, &shards, runtime.clone(), key);
+    if let Ok(server) = &server {
+        stop.asked().await;
+        tracing::info!("stopping");
+        server.stop(runtime.stop()).await;
+    } else {
+        runtime.stop().await;
+    }
+    server.map(drop).context("cannot start the server")
+}
+
+fn local_url(mut address: SocketAddr) -> String {
+    if address.ip().is_unspecified() {
+        address.set_ip(Ipv4Addr::LOCALHOST.into());
+    }
+    format!("http://{address}")
+}

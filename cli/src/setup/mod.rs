@@ -1,0 +1,100 @@
+//! `kindling setup`. Each step is skipped if its result is there, and lands whole or not at all.
+
+mod apt;
+mod debian;
+mod firecracker;
+mod progress;
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+pub use apt::missing_packages;
+use kindling_client::model::DEFAULT_TEMPLATE;
+use kindling_runtime::Workshop;
+use kindling_runtime::template::{self, Kernel, Recipe};
+use kindling_snapfs::{StateDir, Store, TemplateFile};
+use kindling_vmm::{Choice, Kind, Program};
+
+use self::progress::{Step, step};
+use crate::args::SetupArgs;
+use crate::signals::Stop;
+use crate::{AGENT, config, require_root};
+
+pub async fn run(state: &StateDir, args: SetupArgs) -> Result<()> {
+    let config = config::load(&args.host)?;
+    require_root("setup")?;
+    let choice = Choice::new(config.vmm.kind());
+    eprintln!("Setting up for {}, because {}.", choice.kind.name(), choice.reason);
+    let lock = state.lock()?;
+    apt::install_missing(state, choice.kind, args.no_install)?;
+    let image_bytes = args.store_gib.map(|gib| u64::from(gib) << 30);
+    let store = Store::create(lock, image_bytes, |warning| eprintln!("Warning: {warning}"))?;
+    install_firecracker(&store, choice.kind, &args)?;
+    install_kernel(&store, &args)?;
+
+    let workshop = Workshop::open(store, config, AGENT)?;
+    if let Some(warning) = workshop.program().warning() {
+        eprintln!("Note: {warning}.");
+    }
+    let result = build_base(&workshop, &args).await;
+    workshop.close().await;
+    result.inspect(|()| eprintln!("Ready. Start the daemon with `kindling serve`."))
+}
+
+fn install_firecracker(store: &Store, vmm: Kind, args: &SetupArgs) -> Result<()> {
+    match &args.firecracker {
+        Some(binary) => step("Installing Firecracker", || {
+            firecracker::install_local(store, binary, args.jailer.as_deref())
+        }),
+        None if vmm == Kind::Firecracker && Program::find(vmm, &store.vmm_dir()).is_err() => {
+            step("Fetching Firecracker", || firecracker::fetch(store))
+        }
+        None => Ok(()),
+    }
+}
+
+fn install_kernel(store: &Store, args: &SetupArgs) -> Result<()> {
+    match &args.kernel {
+        Some(image) => step("Installing the guest kernel", || {
+            Kernel::install(store, image, args.modules.as_deref())
+        }),
+        None if args.rebuild || Kernel::of(store).digest().is_err() => {
+            step("Fetching the guest kernel", || {
+                debian::fetch_kernel(store, args.mirror.as_deref())
+            })
+        }
+        None => Ok(()),
+    }
+}
+
+async fn build_base(workshop: &Arc<Workshop>, args: &SetupArgs) -> Result<()> {
+    let (store, existing) = (workshop.store(), workshop.store().template(DEFAULT_TEMPLATE));
+    let old_recipe = existing.as_ref().map(Recipe::of).transpose()?;
+    let mut recipe = old_recipe.clone().unwrap_or_else(debian::recipe);
+    recipe.shape.vcpus = args.vcpus.unwrap_or(recipe.shape.vcpus);
+    recipe.shape.memory_mib = args.memory_mib.unwrap_or(recipe.shape.memory_mib);
+    recipe.warm_up = args.warm_up.clone().unwrap_or(recipe.warm_up);
+
+    let old_root = existing.as_ref().map(|version| version.file(TemplateFile::Root));
+    let old_mib = old_root.as_ref().and_then(|root| Some(root.metadata().ok()?.len() >> 20));
+    let disk_mib = args.disk_mib.map(u64::from).or(old_mib).unwrap_or(debian::DEFAULT_DISK_MIB);
+    let keeps_root = !args.rebuild && old_mib == Some(disk_mib);
+    let scratch = store.scratch("root")?;
+    let root = match old_root.filter(|_| keeps_root) {
+        Some(root) => root,
+        None => step("Building Debian 13", || {
+            debian::build_root(scratch.path(), disk_mib, args.mirror.as_deref())
+        })?,
+    };
+
+    let mut stop = Stop::listen()?;
+    let is_current =
+        existing.is_some_and(|old| template::is_current(workshop, &old).unwrap_or(false));
+    if !(keeps_root && is_current && old_recipe.as_ref() == Some(&recipe)) {
+        let step = Step::begin("Booting it and taking its snapshot");
+        let build = template::build(workshop, DEFAULT_TEMPLATE, &root, recipe);
+        step.end(stop.or(build).await).context("cannot build the template")?;
+    }
+    let step = Step::begin("Restoring a VM and running a command");
+    step.end(stop.or(template::self_test(workshop, DEFAULT_TEMPLATE)).await)
+}
