@@ -25,7 +25,7 @@ use crate::{KERNEL_ARGS, Program, Shape, socket};
 pub const OVERHEAD_MIB: u32 = 384;
 
 /// QEMU opens its files, then enters the jail and gives up root, which the filter must allow.
-const SECCOMP: &str = "on,obsolete=deny,elevateprivileges=children,spawn=deny,resourcecontrol=deny";
+const SECCOMP: &str = "on,obsolete=deny,elevateprivileges=allow,spawn=deny,resourcecontrol=deny";
 
 pub fn command(program: &Program, jail: &Jail, shape: Shape, mode: Mode) -> Command {
     let (Shape { vcpus, memory_mib }, uid, mac) = (shape, jail.uid, guest_mac_text());

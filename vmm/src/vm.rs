@@ -144,7 +144,9 @@ impl Vm {
 
 /// Also returns if `fd` cannot be watched: a VM that nobody watches is as good as lost.
 async fn readable(fd: BorrowedFd<'_>) {
-    // SAFETY: the borrow keeps the descriptor open for as long as it is registered.
+    // One descriptor cannot be registered twice, and a VM may have several watchers.
+    let Ok(fd) = fd.try_clone_to_owned() else { return };
+    // SAFETY: the registration owns the descriptor, which so stays open.
     if let Ok(fd) = unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) } {
         let _ = fd.readable().await;
     }

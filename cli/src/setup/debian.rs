@@ -14,12 +14,14 @@ use super::apt;
 pub const DEFAULT_DISK_MIB: u64 = 4096;
 
 const SUITE: &str = "trixie";
-const PACKAGES: &str =
-    "bash,ca-certificates,curl,git,procps,python3,python3-pip,python3-venv,python-is-python3,sudo";
+const PACKAGES: &str = "bash,ca-certificates,curl,git,passwd,procps,sudo,\
+                        python3,python3-pip,python3-venv,python-is-python3";
 
 /// An apt pattern for the one kernel that the metapackage stands for, without its own depends.
 const KERNEL: &str = "?and(?name(^linux-image-[0-9].*-cloud-amd64$),\
                       ?reverse-depends(?exact-name(linux-image-cloud-amd64)))";
+
+const FETCH_FAILED: &str = "mmdebstrap could not install Debian (--mirror picks another mirror)";
 
 /// Runs inside the new root.
 const CUSTOMIZE: &str = r#"chroot "$1" sh -ec '
@@ -45,7 +47,7 @@ pub fn fetch_kernel(store: &Store, mirror: Option<&str>) -> Result<()> {
     let scratch = store.scratch("debian")?;
     let tree = scratch.path().join("tree");
     let mut command = mmdebstrap("extract", KERNEL, &tree);
-    run_tool(command.args(main_mirror(mirror)))?;
+    run_tool(command.args(main_mirror(mirror))).context(FETCH_FAILED)?;
     let mut images = fs::read_dir(tree.join("boot"))?.flatten();
     let image = images.find(|file| file.file_name().to_string_lossy().starts_with("vmlinuz-"));
     let image = image.context("Debian's kernel package holds no kernel")?.path();
@@ -61,7 +63,7 @@ pub fn build_root(scratch: &Path, disk_mib: u64, mirror: Option<&str>) -> Result
     if let Some(main) = main_mirror(mirror) {
         command.arg(main).args(security.map(|uri| format!("deb {uri} {SUITE}-security main")));
     }
-    run_tool(&mut command)?;
+    run_tool(&mut command).context(FETCH_FAILED)?;
     File::create(&image)?.set_len(disk_mib << 20)?;
     // The file is new, so what these options leave unwritten reads as zeros.
     let sparse = "lazy_itable_init=1,lazy_journal_init=1,nodiscard";
