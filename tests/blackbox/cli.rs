@@ -1,0 +1,67 @@
+//! The command line, against a running daemon.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::harness::{BARE, Daemon, setting};
+
+/// The exit status, stdout and stderr.
+fn outcome(command: &mut Command) -> (i32, Vec<u8>, String) {
+    let output = command.output().unwrap();
+    (output.status.code().unwrap(), output.stdout, String::from_utf8(output.stderr).unwrap())
+}
+
+#[track_caller]
+fn assert_fails(command: &mut Command, status: i32, words: &str) {
+    let (found, _, errors) = outcome(command);
+    assert!(found == status && errors.contains(words), "{found}: {errors}");
+}
+
+#[tokio::test]
+async fn the_commands_do_a_users_work() {
+    let daemon = Daemon::start(BARE).await;
+    let text = |arguments: &[&str]| {
+        let (status, stdout, errors) = outcome(&mut daemon.kindling(arguments));
+        assert_eq!(status, 0, "{errors}");
+        String::from_utf8(stdout).unwrap().trim().to_owned()
+    };
+    let script = r"printf '%s\xff' $WORD; echo oops >&2; exit 5";
+    let mut run = daemon.kindling(&["run", "--env", "WORD=a=b", "--", "bash", "-c", script]);
+    assert_eq!(outcome(&mut run), (5, b"a=b\xff".to_vec(), "oops\n".into()));
+
+    let id = text(&["create", "--metadata", "job=7"]);
+    assert_eq!(text(&["exec", &id, "--user", "user", "--", "id", "-un"]), "user");
+    assert_fails(&mut daemon.kindling(&["exec", &id, "absent"]), 127, "absent");
+    assert!(text(&["ls"]).lines().any(|line| line.starts_with(&id) && line.ends_with("job=7")));
+    let listed: Value = serde_json::from_str(&text(&["ls", "--json"])).unwrap();
+    assert_eq!(listed[0]["id"], id);
+    assert_fails(&mut daemon.kindling(&["rm", "sb-none", &id]), 1, "sb-none");
+    assert_eq!(text(&["ls", "--json"]), "[]");
+
+    text(&["pool", "set", "base", "1"]);
+    assert_eq!(serde_json::from_str::<Value>(&text(&["pool", "--json"])).unwrap()[0]["size"], 1);
+    assert!(text(&["status"]).contains(&setting("KINDLING_TEST_VMM")));
+    assert!(text(&["doctor", "--vmm", &setting("KINDLING_TEST_VMM")]).contains("btrfs"));
+    assert_fails(daemon.kindling(&["ls"]).env("KINDLING_API_KEY", "wrong"), 1, "key is wrong");
+    let key = fs::metadata(daemon.state().join("api-key")).unwrap();
+    assert_eq!(key.permissions().mode() & 0o777, 0o600);
+}
+
+#[tokio::test]
+async fn a_second_daemon_gets_neither_the_state_folder_nor_the_port() {
+    let (daemon, other) = (Daemon::start(BARE).await, Daemon::stopped());
+    let address = daemon.url().replace("http://", "");
+    assert_fails(
+        &mut daemon.kindling(&["serve", "--listen", "127.0.0.1:0"]),
+        1,
+        "another kindling",
+    );
+    assert_fails(&mut daemon.kindling(&["setup"]), 1, "another kindling");
+    assert_fails(&mut other.kindling(&["serve", "--listen", &address]), 1, "already in use");
+    let empty = tempfile::tempdir().unwrap();
+    assert_fails(other.kindling(&["serve", "--state-dir"]).arg(empty.path()), 1, "kindling setup");
+    daemon.health().await.unwrap();
+}

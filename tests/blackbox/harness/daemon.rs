@@ -1,0 +1,141 @@
+//! A daemon of the test's own, on a copy of the state folder.
+
+use std::fs;
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+
+use kindling_client::Client;
+use kindling_client::model::{CreateSandbox, Pool, RunCommand, State};
+use rustix::process::Signal;
+use tempfile::TempDir;
+
+use super::{DEADLINE, eventually, host, setting};
+
+/// Dropping it stops the daemon, and checks that it left nothing on the host.
+pub struct Daemon {
+    running: Option<(Child, Client)>,
+    state: TempDir,
+}
+
+impl Deref for Daemon {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.running.as_ref().expect("the daemon runs").1
+    }
+}
+
+impl Daemon {
+    pub async fn start(settings: &str) -> Self {
+        let mut daemon = Self::stopped();
+        daemon.serve(settings).await;
+        daemon
+    }
+
+    pub fn stopped() -> Self {
+        let original = PathBuf::from(setting("KINDLING_STATE_DIR"));
+        let state = TempDir::with_prefix_in("test-", original.parent().unwrap()).unwrap();
+        let mut copy = Command::new("cp");
+        copy.args(["-a", "--reflink=always"]).arg(original.join("store")).arg(state.path());
+        assert!(copy.status().unwrap().success());
+        Self { running: None, state }
+    }
+
+    pub async fn serve(&mut self, settings: &str) {
+        let (config, url) = (self.state().join("config.toml"), self.state().join("url"));
+        // The tests' guests touch little of their memory, so a small host can hold them all.
+        let roomy =
+            if settings.contains("overcommit") { "" } else { "limits.memory_overcommit = 50" };
+        fs::write(&config, format!("{settings}\n{roomy}")).unwrap();
+        let _ = fs::remove_file(&url);
+        let mut serve = self.kindling(&["serve", "--vmm", &setting("KINDLING_TEST_VMM")]);
+        let mut child =
+            serve.args(["--listen", "127.0.0.1:0", "--config"]).arg(config).spawn().unwrap();
+        eventually(true, async || {
+            assert_eq!(child.try_wait().unwrap(), None, "the daemon ended");
+            url.metadata().is_ok_and(|file| file.len() > 0)
+        })
+        .await;
+        let key = fs::read_to_string(self.state().join("api-key")).unwrap();
+        self.running = Some((child, Client::new(&self.url(), &key).unwrap()));
+        assert_eq!(self.status().await.unwrap().vmm, setting("KINDLING_TEST_VMM"));
+    }
+
+    /// Signals the daemon, and waits for its end.
+    pub fn end(&mut self, signal: Signal) -> bool {
+        let (mut child, _) = self.running.take().expect("the daemon runs");
+        host::signal(child.id(), signal);
+        if !host::ends_within(child.id(), DEADLINE) {
+            child.kill().unwrap();
+        }
+        child.wait().unwrap().success()
+    }
+
+    pub fn kindling(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new("kindling");
+        command.env("KINDLING_STATE_DIR", self.state()).args(arguments);
+        command
+    }
+
+    pub fn state(&self) -> &Path {
+        self.state.path()
+    }
+
+    pub fn url(&self) -> String {
+        fs::read_to_string(self.state().join("url")).unwrap()
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.running.as_ref().expect("the daemon runs").0.id()
+    }
+
+    pub async fn new_sandbox(&self) -> String {
+        self.create(&CreateSandbox::default()).await.unwrap().id
+    }
+
+    /// Runs a script that must succeed, and returns its trimmed output.
+    pub async fn sh(&self, id: &str, script: &str) -> String {
+        let result = self.exec(id, &RunCommand::shell(script)).await.unwrap();
+        assert_eq!(result.exit.exit_code, 0, "{script}: {result:?}");
+        result.stdout.trim().into()
+    }
+
+    pub async fn pool(&self) -> Pool {
+        self.pools().await.unwrap().remove(0)
+    }
+
+    pub async fn await_ready(&self, vms: usize, berths: usize) {
+        let ready = |pool: Pool| (pool.ready, pool.berths_ready);
+        eventually((vms, berths), async || ready(self.pool().await)).await;
+    }
+
+    /// Waits for a sandbox to fail, and returns the reason.
+    pub async fn await_failure(&self, id: &str) -> String {
+        eventually(State::Failed, async || self.sandbox(id).await.unwrap().state).await;
+        self.sandbox(id).await.unwrap().failure.unwrap()
+    }
+
+    /// Waits until the host holds this many VMs, and nothing of any other.
+    pub async fn await_vms(&self, count: usize) {
+        eventually([count; 4], async || {
+            let slots = self.status().await.unwrap().slots.in_use;
+            let state = self.state();
+            [slots, host::vmms(state).len(), host::jails(state).len(), host::cgroups(state)]
+        })
+        .await;
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        let helpers = self.running.as_ref().map(|(child, _)| host::children(child.id()));
+        let stopped = self.running.is_none() || self.end(Signal::TERM);
+        if !std::thread::panicking() {
+            assert!(stopped, "the daemon did not stop cleanly");
+            assert_eq!(host::jails(self.state()), [] as [PathBuf; 0]);
+            assert!(host::cgroup_parents(self.state()).iter().all(|group| !group.exists()));
+            assert!(helpers.into_iter().flatten().all(|pid| !host::is_alive(pid)));
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! What a test's daemon holds on the host, as seen from outside it.
+
+use std::fs::{self, File};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::net::{Shutdown, SocketAddrUnix};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, Signal, pidfd_getfd, pidfd_open};
+
+fn entries(folder: impl AsRef<Path>) -> Vec<PathBuf> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
+}
+
+fn numbers_in(folder: &str) -> Vec<u32> {
+    entries(folder).iter().filter_map(|path| path.file_name()?.to_str()?.parse().ok()).collect()
+}
+
+fn pidfd(pid: u32) -> OwnedFd {
+    pidfd_open(Pid::from_raw(pid as i32).unwrap(), PidfdFlags::empty()).unwrap()
+}
+
+pub fn signal(pid: u32, signal: Signal) {
+    rustix::process::pidfd_send_signal(pidfd(pid), signal).unwrap();
+}
+
+pub fn ends_within(pid: u32, time: Duration) -> bool {
+    let time = time.try_into().unwrap();
+    poll(&mut [PollFd::new(&pidfd(pid), PollFlags::IN)], Some(&time)) == Ok(1)
+}
+
+/// A field of `/proc/PID/status`, or nothing if the process is gone.
+pub fn status(pid: u32, field: &str) -> String {
+    let text = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+    let value = text.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+    value.unwrap_or_default().trim().into()
+}
+
+pub fn is_alive(pid: u32) -> bool {
+    !matches!(status(pid, "State").chars().next(), None | Some('Z'))
+}
+
+pub fn resident_mib(pid: u32) -> u64 {
+    status(pid, "VmRSS").trim_end_matches(" kB").parse::<u64>().unwrap() >> 10
+}
+
+pub fn children(parent: u32) -> Vec<u32> {
+    numbers_in("/proc")
+        .into_iter()
+        .filter(|pid| status(*pid, "PPid") == parent.to_string())
+        .collect()
+}
+
+pub fn page_server(daemon: u32) -> Option<u32> {
+    children(daemon).into_iter().find(|pid| status(*pid, "Name") == "kindling-pages")
+}
+
+pub fn jails(state: &Path) -> Vec<PathBuf> {
+    ["qemu", "firecracker"]
+        .iter()
+        .flat_map(|vmm| entries(state.join("store/jails").join(vmm)))
+        .collect()
+}
+
+/// The processes whose root is one of the state folder's jails.
+pub fn vmms(state: &Path) -> Vec<u32> {
+    let inode = |path: PathBuf| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    let roots: Vec<_> = jails(state).iter().filter_map(|jail| inode(jail.join("root"))).collect();
+    let is_jailed = |pid: &u32| {
+        inode(format!("/proc/{pid}/root").into()).is_some_and(|root| roots.contains(&root))
+    };
+    numbers_in("/proc").into_iter().filter(is_jailed).collect()
+}
+
+/// The parent of the VMs' groups, for the cpu, memory and pids controllers.
+pub fn cgroup_parents(state: &Path) -> Vec<PathBuf> {
+    let link = |name| fs::read_link(state.join(format!("store/jails/cgroup-{name}"))).ok();
+    ["cpu", "memory", "pids"].into_iter().filter_map(link).collect()
+}
+
+pub fn cgroups(state: &Path) -> usize {
+    let groups = |parent| entries(parent).iter().filter(|path| path.is_dir()).count();
+    cgroup_parents(state).into_iter().map(groups).max().unwrap()
+}
+
+/// Open descriptors, other than clients' connections.
+pub fn descriptors(pid: u32) -> usize {
+    let table = fs::read_to_string("/proc/net/tcp").unwrap();
+    let socket = |line: &str| Some(format!("socket:[{}]", line.split_whitespace().nth(9)?).into());
+    let tcp: Vec<PathBuf> = table.lines().filter_map(socket).collect();
+    let targets =
+        entries(format!("/proc/{pid}/fd")).into_iter().filter_map(|fd| fd.read_link().ok());
+    targets.filter(|target| !tcp.contains(target)).count()
+}
+
+pub fn free_mib(path: &Path) -> u64 {
+    rustix::fs::syncfs(File::open(path).unwrap()).unwrap();
+    let stats = rustix::fs::statvfs(path).unwrap();
+    (stats.f_bavail * stats.f_frsize) >> 20
+}
+
+/// Shuts a VMM's connections between the daemon and the agent. Returns whether there were any.
+pub fn cut_channel(vmm: u32) -> bool {
+    let (process, mut cut) = (pidfd(vmm), false);
+    for fd in numbers_in(&format!("/proc/{vmm}/fd")) {
+        if let Ok(socket) = pidfd_getfd(&process, fd as i32, PidfdGetfdFlags::empty())
+            && let Ok(Ok(address)) = rustix::net::getsockname(&socket).map(SocketAddrUnix::try_from)
+            && address.path_bytes() == Some(b"agent.sock")
+            && rustix::net::sockopt::socket_acceptconn(&socket) == Ok(false)
+        {
+            cut |= rustix::net::shutdown(&socket, Shutdown::Both).is_ok();
+        }
+    }
+    cut
+}

@@ -1,0 +1,64 @@
+//! What the tests share.
+
+mod daemon;
+pub mod host;
+
+use std::fmt::Debug;
+use std::time::{Duration, Instant};
+
+pub use daemon::Daemon;
+use kindling_client::model::{Event, Exit};
+use kindling_client::{Error, Events};
+
+pub const DEADLINE: Duration = Duration::from_secs(180);
+
+/// Settings for a daemon whose only VMs are its sandboxes.
+pub const BARE: &str = "berths = 0\npools.base = 0\n";
+
+pub fn setting(name: &str) -> String {
+    std::env::var(name)
+        .unwrap_or_else(|_| panic!("{name} is not set; run these through `make test`"))
+}
+
+/// Waits until `probe` gives `expected`.
+#[track_caller]
+pub fn eventually<T: PartialEq + Debug>(
+    expected: T,
+    mut probe: impl AsyncFnMut() -> T,
+) -> impl Future<Output = ()> {
+    let (began, caller) = (Instant::now(), std::panic::Location::caller());
+    async move {
+        loop {
+            let found = probe().await;
+            if found == expected {
+                return;
+            }
+            assert!(began.elapsed() < DEADLINE, "{caller}: still {found:?}, not {expected:?}");
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+    }
+}
+
+#[track_caller]
+pub fn assert_refused<T>(result: Result<T, Error>, status: u16, words: &str) {
+    match result {
+        Err(Error::Refused { status: found, problem }) => {
+            assert!(found == status && problem.message.contains(words), "{found}: {problem:?}");
+        }
+        Err(error) => panic!("not a refusal: {error:?}"),
+        Ok(_) => panic!("not refused"),
+    }
+}
+
+/// Reads a stream to its end, and returns stdout, stderr and the exit.
+pub async fn drain(events: &mut Events) -> Result<(Vec<u8>, Vec<u8>, Exit), Error> {
+    let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+    loop {
+        match events.next().await?.expect("an exit comes before the end") {
+            Event::Start(_) => {}
+            Event::Stdout(bytes) => stdout.extend(bytes),
+            Event::Stderr(bytes) => stderr.extend(bytes),
+            Event::Exit(exit) => return Ok((stdout, stderr, exit)),
+        }
+    }
+}

@@ -1,0 +1,14 @@
+//! The black-box suite: a real daemon and real microVMs for each test. `make test` runs it once
+//! for each VMM.
+//!
+//! No test asserts a speed. A deadline here only turns a hang into a failure.
+
+mod api;
+mod capacity;
+mod cli;
+mod commands;
+mod failures;
+mod harness;
+mod isolation;
+mod leaks;
+mod output;
