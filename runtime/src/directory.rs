@@ -119,7 +119,7 @@ impl Runtime {
         let Some(instance) = &entry.instance else { return };
         let (id, reason) = (instance.id.clone(), instance.life.ended().await.to_owned());
         entry.ticket.lock().take();
-        if !entry.deleted.is_cancelled() {
+        if !entry.deleted.is_cancelled() && !self.workshop.closing.is_cancelled() {
             tracing::warn!(sandbox = id, "failed: {reason}");
             self.journal.note(Change::Failed { id, reason });
         }

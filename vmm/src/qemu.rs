@@ -5,6 +5,7 @@
 
 use std::fs::File;
 use std::io::{Read, Write};
+use std::os::fd::AsFd;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -70,7 +71,7 @@ pub fn await_ready(mut control: &std::os::unix::net::UnixStream, startup: &Start
     control.write_all(br#"{"execute":"qmp_capabilities"}"#)?;
     let mut said = Vec::new();
     while !String::from_utf8_lossy(&said).contains("\"return\"") {
-        startup.pause()?;
+        startup.pause(control.as_fd())?;
         // This keeps what it read before it would have blocked.
         let _ = control.take(4096).read_to_end(&mut said);
     }

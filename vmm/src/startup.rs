@@ -2,19 +2,31 @@
 
 use std::cell::Cell;
 use std::fs::File;
+use std::io::ErrorKind;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
-use crate::process::{PATIENCE, Process, is_readable};
+use crate::process::{PATIENCE, Process};
 use crate::{Priority, socket};
 
 pub const START_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// How often the VMM is tried. An inotify watch cannot see `listen`, and closing one can take as
-/// long as the VMM takes to start.
-const RETRY: Duration = Duration::from_millis(1);
+/// How often a wait is broken off to ask whether the VMM has become urgent.
+const TICK: Duration = Duration::from_millis(10);
+
+/// How soon a socket is tried again between its `bind` and its `listen`, which no event tells of.
+const RETRY: Duration = Duration::from_micros(500);
+
+thread_local! {
+    /// It is kept, because closing one takes about as long as a VMM takes to start. A thread that
+    /// the kernel's limit leaves without one goes by the tick.
+    static INOTIFY: Option<OwnedFd> = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok();
+}
 
 pub struct Startup<'a> {
     vmm: &'a Process,
@@ -28,22 +40,42 @@ impl<'a> Startup<'a> {
         Self { vmm, is_urgent, since: Instant::now(), promoted: Cell::new(false) }
     }
 
+    /// Connects to a socket in the jail, once the VMM has made it.
     pub fn connect(&self, root: &File, name: &str) -> Result<UnixStream> {
-        loop {
-            match socket::try_connect(root, name) {
-                Ok(stream) => return Ok(stream),
-                Err(_) => self.pause()?,
+        INOTIFY.with(|events| {
+            // The watch ends when the jail is removed.
+            let folder = format!("/proc/self/fd/{}", root.as_raw_fd());
+            let watches =
+                |fd: &&OwnedFd| inotify::add_watch(fd, &folder, WatchFlags::CREATE).is_ok();
+            let events = events.as_ref().filter(watches).map(AsFd::as_fd);
+            loop {
+                while events.is_some_and(|fd| rustix::io::read(fd, &mut [0; 1024]).is_ok()) {}
+                match socket::try_connect(root, name) {
+                    Ok(stream) => return Ok(stream),
+                    Err(error) if error.kind() == ErrorKind::NotFound => self.wait(events, TICK)?,
+                    Err(_) => self.wait(None, RETRY)?,
+                }
             }
-        }
+        })
     }
 
-    /// Gives the VMM a moment, and fails if it has ended or is taking too long.
-    pub fn pause(&self) -> Result<()> {
+    /// Waits a moment for something to read.
+    pub fn pause(&self, fd: BorrowedFd) -> Result<()> {
+        self.wait(Some(fd), TICK)
+    }
+
+    /// Fails if the VMM has ended or is taking too long.
+    fn wait(&self, fd: Option<BorrowedFd>, most: Duration) -> Result<()> {
         let waited = self.since.elapsed();
         if (waited > PATIENCE || (self.is_urgent)()) && !self.promoted.replace(true) {
             self.vmm.set_priority(Priority::Normal);
         }
-        ensure!(!is_readable(self.vmm.pidfd(), RETRY), "the VMM ended");
+        let pidfd = self.vmm.pidfd();
+        let mut fds =
+            [pidfd, fd.unwrap_or(pidfd)].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        let most = most.try_into()?;
+        rustix::io::retry_on_intr(|| poll(&mut fds, Some(&most)))?;
+        ensure!(fds[0].revents().is_empty(), "the VMM ended");
         ensure!(waited < START_TIMEOUT, "the VMM did not start{}", self.vmm.last_words());
         Ok(())
     }

@@ -85,14 +85,16 @@ pub fn cgroups(state: &Path) -> usize {
     cgroup_parents(state).into_iter().map(groups).max().unwrap()
 }
 
-/// Open descriptors, other than clients' connections.
+/// Open descriptors, other than clients' connections and the one that each worker thread keeps.
 pub fn descriptors(pid: u32) -> usize {
     let table = fs::read_to_string("/proc/net/tcp").unwrap();
     let socket = |line: &str| Some(format!("socket:[{}]", line.split_whitespace().nth(9)?).into());
     let tcp: Vec<PathBuf> = table.lines().filter_map(socket).collect();
     let targets =
         entries(format!("/proc/{pid}/fd")).into_iter().filter_map(|fd| fd.read_link().ok());
-    targets.filter(|target| !tcp.contains(target)).count()
+    targets
+        .filter(|target| !tcp.contains(target) && target != Path::new("anon_inode:inotify"))
+        .count()
 }
 
 pub fn free_mib(path: &Path) -> u64 {
