@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use kindling_wire::{Exit, GuestLink, OUTPUT_WINDOW_BYTES, Stream, ToHost, chunk_cost};
 use rustix::io::Errno;
-use rustix::process::WaitStatus;
+use rustix::process::{Pid, Signal, WaitStatus, kill_process_group};
 
 use crate::cgroup::Cgroup;
 use crate::launch::Process;
@@ -79,6 +79,10 @@ impl Command {
     }
 
     pub fn kill(&mut self) {
+        // It may have left its cgroup. It cannot leave its process group, as it leads a session.
+        if let Some(pid) = Pid::from_raw(self.pid as i32).filter(|_| self.is_running()) {
+            let _ = kill_process_group(pid, Signal::KILL);
+        }
         self.cgroup.iter_mut().for_each(Cgroup::kill);
     }
 

@@ -57,6 +57,10 @@ async fn a_command_ends_by_exit_signal_timeout_or_lack_of_memory() {
     assert_eq!(end(timed).await, Exit { timed_out: true, ..KILLED });
     eventually("0".into(), async || daemon.sh(&id, "pgrep -c sleep || true").await).await;
 
+    let runaway = RunCommand::shell("echo $$ > /sys/fs/cgroup/cgroup.procs; sleep 1000");
+    let timed = RunCommand { timeout_ms: Some(2000), ..runaway };
+    assert_eq!(end(timed).await, Exit { timed_out: true, ..KILLED });
+
     let greedy = RunCommand::argv(["dd", "if=/dev/zero", "of=/dev/null", "bs=450M", "count=1"]);
     assert_eq!(end(greedy).await, Exit { out_of_memory: true, ..KILLED });
     assert_eq!(end(RunCommand::shell("exit 1")).await, Exit { exit_code: 1, ..CLEAN });
