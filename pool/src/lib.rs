@@ -178,11 +178,11 @@ impl<T> Pool<T> {
             drop(turn);
             let pause = match refill {
                 Refill::Made(item) => {
-                    let unclaimed = match waiter {
-                        Some(waiter) => waiter.send(item).err(),
-                        None => Some(item),
-                    };
-                    unclaimed.into_iter().for_each(|item| lane.ready.push(item));
+                    match waiter {
+                        // If the waiter has left, the item goes too, as it was made in haste.
+                        Some(waiter) => drop(waiter.send(item)),
+                        None => lane.ready.push(item),
+                    }
                     (*self.error.lock(), back_off) = (None, FIRST_BACK_OFF);
                     continue;
                 }

@@ -95,3 +95,15 @@ async fn failures_back_off_until_a_resize() {
     sleep(SECOND).await;
     assert_eq!((pool.ready(), pool.error()), (1, None));
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_item_made_in_haste_is_never_pooled() {
+    let pool = start(1, 1, |_, hurry| async move {
+        sleep(SECOND).await;
+        Refill::Made(hurry.is_wanted().into())
+    });
+    sleep(SECOND / 10).await;
+    assert!(timeout(SECOND / 10, pool.intercept(0)).await.is_err());
+    sleep(SECOND * 5).await;
+    assert_eq!(pool.take(0), Some(0));
+}

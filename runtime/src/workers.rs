@@ -1,4 +1,5 @@
-//! Threads for work that blocks: one crew for what a request waits on, and one that yields to it.
+//! Threads for work that blocks. One crew does what a request waits on, and two yield to it:
+//! one builds ahead of demand, and one tears down, so that neither queues behind the other.
 
 use std::ops::{Deref, DerefMut};
 
@@ -11,6 +12,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 pub struct Workers {
     urgent: Crew,
     background: Crew,
+    disposal: Crew,
     unfinished: TaskTracker,
 }
 
@@ -23,6 +25,7 @@ impl Workers {
             urgent: Crew::new("urgent", 1024, 0)?,
             // These jobs mostly wait for a VMM, so there are more of them than cores.
             background: Crew::new("background", 2 * cores + 2, 19)?,
+            disposal: Crew::new("disposal", 2 * cores, 19)?,
             unfinished: TaskTracker::new(),
         })
     }
@@ -34,7 +37,7 @@ impl Workers {
         job: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<Deferred<T>> {
         let crew = if priority == Priority::Normal { &self.urgent } else { &self.background };
-        let (token, disposal) = (self.unfinished.token(), self.background.handle.clone());
+        let (token, disposal) = (self.unfinished.token(), self.disposal.handle.clone());
         let job = move || Ok(Deferred { held: Some((job()?, token)), disposal });
         crew.handle.spawn_blocking(job).await.context("a worker failed")?
     }

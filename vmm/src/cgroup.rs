@@ -1,7 +1,7 @@
 //! A cgroup for each VM, under one parent for each state folder, on cgroup v2 or v1.
 
-use std::fs;
-use std::io::ErrorKind;
+use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
@@ -38,6 +38,14 @@ pub fn cgroup_version() -> Result<u8> {
 pub struct Cgroup {
     folders: [PathBuf; 3],
     unified: bool,
+    /// Kept open, since opening it can wait for a lock that a slow worker holds.
+    priority: Option<PriorityFile>,
+}
+
+struct PriorityFile {
+    file: File,
+    background: &'static str,
+    normal: &'static str,
 }
 
 impl Cgroup {
@@ -47,13 +55,15 @@ impl Cgroup {
         let unified = cgroup_version()? == 2;
         // On v2 a group with processes can have no children with limits, which rules out our own.
         let base = |controller| if unified { MOUNT.into() } else { own_v1_group(controller) };
-        let parent = Self { folders: CONTROLLERS.map(|c| base(c).join(name)), unified };
+        let parent =
+            Self { folders: CONTROLLERS.map(|c| base(c).join(name)), unified, priority: None };
         for (folder, controller) in parent.folders.iter().zip(CONTROLLERS) {
             symlink(folder, record(records, controller))?;
         }
         parent.make_folders()?;
         if unified {
-            delegate(Path::new(MOUNT))?;
+            delegate(Path::new(MOUNT))
+                .context("in a container, its root cgroup must hold no process")?;
             delegate(&parent.folders[0])?;
         }
         Ok(parent)
@@ -71,7 +81,7 @@ impl Cgroup {
 
     pub fn child(&self, name: &str, vcpus: u8, memory_mib: u32) -> Result<Self> {
         let folders = self.folders.each_ref().map(|folder| folder.join(name));
-        let child = Self { folders, unified: self.unified };
+        let mut child = Self { folders, unified: self.unified, priority: None };
         child.make_folders()?;
         let [cpu, memory, pids] = &child.folders;
         // Half a processor more than the guest has, for the VMM's own threads.
@@ -86,6 +96,13 @@ impl Cgroup {
             set(memory, "memory.limit_in_bytes", bytes)?;
         }
         set(pids, "pids.max", MAX_THREADS)?;
+        // Linux has `cpu.idle` from 5.15. Before that the least weight is the nearest thing.
+        let knobs =
+            [("cpu.idle", "1", "0"), ("cpu.weight", "1", "100"), ("cpu.shares", "2", "1024")];
+        child.priority = knobs.into_iter().find_map(|(name, background, normal)| {
+            let file = File::options().write(true).open(cpu.join(name)).ok()?;
+            Some(PriorityFile { file, background, normal })
+        });
         Ok(child)
     }
 
@@ -94,12 +111,9 @@ impl Cgroup {
     }
 
     pub fn set_priority(&self, priority: Priority) -> Result<()> {
-        let (cpu, low) = (&self.folders[0], priority == Priority::Background);
-        // Linux has `cpu.idle` from 5.15. Before that the least weight is the nearest thing.
-        set(cpu, "cpu.idle", u8::from(low)).or_else(|_| match self.unified {
-            true => set(cpu, "cpu.weight", if low { 1 } else { 100 }),
-            false => set(cpu, "cpu.shares", if low { 2 } else { 1024 }),
-        })
+        let knob = self.priority.as_ref().context("the cgroup has no weight")?;
+        let value = if priority == Priority::Normal { knob.normal } else { knob.background };
+        (&knob.file).write_all(value.as_bytes()).context("cannot set a cgroup's weight")
     }
 
     pub fn ran_out_of_memory(&self) -> bool {

@@ -86,6 +86,10 @@ impl Process {
     pub fn last_words(&self) -> String {
         let mut bytes = vec![0; CONSOLE_BYTES as usize];
         let _ = self.console.read_at(&mut bytes, 0);
+        // What did not fit was lost, so the end of a full console is old news.
+        if bytes.last() != Some(&0) {
+            return "; its console is full".into();
+        }
         match summarize(&String::from_utf8_lossy(&bytes)) {
             summary if summary.is_empty() => summary,
             summary => format!("; its console says: {summary}"),
