@@ -63,7 +63,7 @@ impl Buffer {
         let kept = &bytes[..bytes.len().min(room)];
         self.truncated |= kept.len() < bytes.len();
         if self.bytes.len() + kept.len() > SMALL_BYTES {
-            match (budget.clone().try_acquire_many_owned(kept.len() as u32), &mut self.share) {
+            match (budget.clone().try_acquire_many_owned(encoded_len(kept)), &mut self.share) {
                 (Ok(more), Some(share)) => share.merge(more),
                 (Ok(first), share) => *share = Some(first),
                 (Err(_), _) => return self.truncated = true,
@@ -84,6 +84,21 @@ impl Buffer {
             }
         }
     }
+}
+
+/// About what `bytes` take in a reply, where a control character is six bytes, and a byte that is
+/// not UTF-8 is three and its share of base64.
+fn encoded_len(bytes: &[u8]) -> u32 {
+    let cost = |byte: &u8| {
+        if byte.is_ascii_control() {
+            6
+        } else if byte.is_ascii() {
+            1
+        } else {
+            4
+        }
+    };
+    bytes.iter().map(cost).sum()
 }
 
 /// A reply keeps its share of the budget until the client has taken it.

@@ -24,6 +24,9 @@ const BACKLOG: i32 = 4096;
 /// How long a connection may be idle, or take over a request's head.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
 
+/// How long a client may read nothing while a reply waits for it.
+const STALL_TIMEOUT: Duration = Duration::from_secs(15 * 60);
+
 /// The most that hyper buffers for a connection, in each direction.
 const BUFFER_BYTES: usize = 64 * 1024;
 
@@ -47,6 +50,7 @@ impl Listeners {
             socket.bind(&address.into())?;
             socket.set_reuse_port(true)?;
             socket.set_tcp_nodelay(true)?;
+            socket.set_tcp_user_timeout(Some(STALL_TIMEOUT))?;
             socket.set_nonblocking(true)?;
             socket.listen(BACKLOG)?;
             address = socket.local_addr()?.as_socket().unwrap_or(address);
