@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::Result;
+use kindling_client::model::DEFAULT_TEMPLATE;
 use kindling_runtime::{Config, MemoryBackend};
 use kindling_snapfs::StateDir;
 use kindling_vmm::{Choice, Kind, Program, cgroup_version};
@@ -63,6 +64,9 @@ fn kvm(kind: Kind) -> Finding {
 }
 
 fn vmm(state: &StateDir, choice: &Choice) -> Finding {
+    if choice.kind == Kind::Firecracker && state.is_unmounted() {
+        return Doubtful("it is in the store, which is not mounted".into());
+    }
     match Program::find(choice.kind, &state.vmm_dir()) {
         Err(error) => Bad(format!("{error:#}")),
         Ok(program) => {
@@ -95,8 +99,13 @@ fn network() -> Finding {
 
 fn store(state: &StateDir, config: &Config) -> Finding {
     let shown = state.path().display();
-    if !state.has_store() {
-        return Bad(format!("{shown} holds no store; run `kindling setup`"));
+    if state.is_unmounted() {
+        return Doubtful(format!(
+            "the image in {shown} is not mounted; `kindling serve` mounts it"
+        ));
+    }
+    if !state.has_template(DEFAULT_TEMPLATE) {
+        return Bad(format!("{shown} holds no template; run `kindling setup`"));
     }
     match state.free_bytes().map(|bytes| bytes >> 20) {
         Err(error) => Bad(format!("{error:#}")),

@@ -5,18 +5,25 @@ use std::io;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 /// Once this exists the signals no longer end the process, so it has time to clear its VMs away.
-pub struct Stop([Signal; 2]);
+pub struct Stop([Signal; 3]);
 
 impl Stop {
     pub fn listen() -> io::Result<Self> {
-        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
+        // Under `nohup` a hang-up stays ignored.
+        let last = if ignores_hangup() { SignalKind::terminate() } else { SignalKind::hangup() };
+        Ok(Self([
+            signal(SignalKind::interrupt())?,
+            signal(SignalKind::terminate())?,
+            signal(last)?,
+        ]))
     }
 
     pub async fn asked(&mut self) {
-        let [interrupt, terminate] = &mut self.0;
+        let [interrupt, terminate, hangup] = &mut self.0;
         tokio::select! {
             _ = interrupt.recv() => {}
             _ = terminate.recv() => {}
+            _ = hangup.recv() => {}
         }
     }
 
@@ -30,4 +37,11 @@ impl Stop {
             () = self.asked() => anyhow::bail!("interrupted"),
         }
     }
+}
+
+fn ignores_hangup() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok())
+        .is_some_and(|mask| mask & 1 == 1)
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
-use crate::volume;
+use crate::{template, volume};
 
 #[derive(Clone, Debug)]
 pub struct StateDir(PathBuf);
@@ -52,8 +52,17 @@ impl StateDir {
         self.0.join("store.img")
     }
 
-    pub fn has_store(&self) -> bool {
-        self.store_image().exists() || self.store().join("format").exists()
+    /// Whether the store is an image that has not been mounted since the host started.
+    pub fn is_unmounted(&self) -> bool {
+        self.store_image().exists() && !volume::is_mounted(self)
+    }
+
+    pub fn has_template(&self, name: &str) -> bool {
+        template::newest(&self.templates_dir().join(name)).is_some()
+    }
+
+    pub(crate) fn templates_dir(&self) -> PathBuf {
+        self.store().join("templates")
     }
 
     pub fn has_reflinks(&self) -> bool {

@@ -88,7 +88,7 @@ impl Store {
     }
 
     pub(crate) fn templates_dir(&self) -> PathBuf {
-        self.root.join("templates")
+        self.state().templates_dir()
     }
 
     pub(crate) fn shared_dir(&self) -> PathBuf {
@@ -98,7 +98,7 @@ impl Store {
 
 /// A reboot unmounts the image.
 fn remount(state: &StateDir) -> Result<()> {
-    if state.store_image().exists() && !volume::is_mounted(state) {
+    if state.is_unmounted() {
         volume::mount_image(state)?;
     }
     Ok(())

@@ -156,9 +156,12 @@ impl Store {
     }
 
     fn newest(&self, name: &str) -> Option<u64> {
-        let versions = names_in(&self.templates_dir().join(name)).ok()?;
-        versions.iter().filter_map(|version| version.parse().ok()).max()
+        newest(&self.templates_dir().join(name))
     }
+}
+
+pub fn newest(template: &Path) -> Option<u64> {
+    names_in(template).ok()?.iter().filter_map(|version| version.parse().ok()).max()
 }
 
 fn names_in(folder: &Path) -> Result<Vec<String>> {

@@ -37,8 +37,8 @@ async fn a_pool_is_resized_and_keeps_its_size() {
         daemon.await_ready(size, 0).await;
         daemon.await_vms(size).await;
     }
-    for (settings, size) in [("", 1), ("pools.base = 0", 0)] {
-        assert!(daemon.end(Signal::TERM));
+    for (signal, settings, size) in [(Signal::TERM, "", 1), (Signal::INT, "pools.base = 0", 0)] {
+        assert!(daemon.end(signal));
         daemon.serve(settings).await;
         assert_eq!(daemon.pool().await.size, size);
     }

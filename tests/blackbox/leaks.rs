@@ -33,6 +33,18 @@ async fn usage(daemon: &Daemon) -> Usage {
     }
 }
 
+/// Space that earlier tests freed may still be coming back, and would hide a leak.
+async fn settled_free_mib(daemon: &Daemon) -> u64 {
+    let mut last = 0;
+    eventually(true, async || {
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        let now = host::free_mib(daemon.state());
+        std::mem::replace(&mut last, now) == now
+    })
+    .await;
+    last
+}
+
 /// The file system's own bookkeeping moves by a few MiB. Each leaked disk would add far more.
 async fn await_free_space(daemon: &Daemon, mib: u64) {
     eventually(true, async || host::free_mib(daemon.state()) + 16 > mib).await;
@@ -41,7 +53,7 @@ async fn await_free_space(daemon: &Daemon, mib: u64) {
 #[tokio::test]
 async fn a_hundred_cycles_with_cancelled_creates_leave_nothing() {
     let daemon = Daemon::start(SETTINGS).await;
-    let (before, free_mib) = (usage(&daemon).await, host::free_mib(daemon.state()));
+    let (before, free_mib) = (usage(&daemon).await, settled_free_mib(&daemon).await);
     let (mut random, mut cancelled) = (fastrand::Rng::with_seed(1), 0);
     for cycle in 0..100 {
         let patience = match cycle % 2 {
@@ -72,16 +84,19 @@ async fn a_hundred_cycles_with_cancelled_creates_leave_nothing() {
 #[tokio::test]
 async fn a_restart_after_a_crash_clears_the_old_vms_away() {
     let mut daemon = Daemon::start(SETTINGS).await;
-    let (before, free_mib) = (usage(&daemon).await, host::free_mib(daemon.state()));
+    let (before, free_mib) = (usage(&daemon).await, settled_free_mib(&daemon).await);
     let (kept, deleted) = (daemon.new_sandbox().await, daemon.new_sandbox().await);
     daemon.sh(&kept, "head -c 24M /dev/zero > /data && sync").await;
     daemon.delete(&deleted).await.unwrap();
     let latest = daemon.new_sandbox().await;
     let orphans = host::children(daemon.pid());
+    let old_groups = host::cgroup_parents(daemon.state());
     daemon.end(Signal::KILL);
 
     daemon.serve(SETTINGS).await;
     eventually(false, async || orphans.iter().any(|pid| host::is_alive(*pid))).await;
+    let new_groups = host::cgroup_parents(daemon.state());
+    assert!(old_groups.iter().all(|group| !group.exists() || new_groups.contains(group)));
     let listed = daemon.sandboxes(&[]).await.unwrap();
     assert_eq!(listed.iter().map(|sandbox| &sandbox.id).collect::<Vec<_>>(), [&kept, &latest]);
     assert_eq!(daemon.await_failure(&kept).await, "the daemon stopped");

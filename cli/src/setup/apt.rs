@@ -59,7 +59,10 @@ fn install_qemu() -> Result<()> {
         return install(&[QEMU_PACKAGE]);
     }
     if !indexes().iter().any(|[_, _, suite]| suite == BACKPORTS) {
-        let mirror = mirror("Debian").context("apt's sources name no Debian mirror")?;
+        let debian = indexes().into_iter().find(|[label, _, _]| label == "Debian");
+        let [_, uri, _] = debian.context("apt's sources name no Debian mirror")?;
+        // Cloud images name a file that lists mirrors, and apt shows it with a slash added.
+        let mirror = uri.trim_end_matches('/');
         let source = format!(
             "Types: deb\nURIs: {mirror}\nSuites: {BACKPORTS}\nComponents: main\n\
              Signed-By: {DEBIAN_KEYRING}\n"

@@ -83,6 +83,7 @@ fn mmdebstrap(variant: &str, include: &str, tree: &Path) -> Command {
     let mut command = Command::new("unshare");
     command.args(["--mount", "--", "sh", "-c", r#"umask 022 && exec "$0" "$@""#, "mmdebstrap"]);
     command.args(["--mode=root", "--format=directory", "--architectures=amd64"]);
+    command.args(["--keyring", apt::DEBIAN_KEYRING]);
     command.args(["--variant", variant, "--include", include, SUITE]).arg(tree);
     command
 }
