@@ -45,6 +45,9 @@ async fn twenty_sandboxes_share_nothing_and_know_the_time() {
     let old = aging.create(&Default::default()).await.unwrap();
     assert_eq!(old.source, Source::Pool);
     assert_right_time(&aging, &old.id).await;
+    // The kernel has not taken the template's age for a hang.
+    let complaints = "dmesg | grep -E 'detected stall|kthread starved|soft lockup' || true";
+    assert_eq!(aging.sh(&aging.new_sandbox().await, complaints).await, "");
 }
 
 /// The guest's slot has no uplink, so these packets cannot leave it.

@@ -44,7 +44,7 @@ pub fn command(program: &Program, jails: &Path, jail: &Jail) -> Command {
     command.env_clear().current_dir(jail.root());
     command.args(["--id", &jail.id, "--uid", &uid, "--gid", &uid, "--cgroup-version", "1"]);
     command.arg("--exec-file").arg(&program.path).arg("--chroot-base-dir").arg(jails);
-    command.args(["--", "--api-sock", names::CONTROL, "--level", "Warn"]);
+    command.args(["--", "--api-sock", names::CONTROL, "--level", "Error"]);
     command
 }
 

@@ -56,8 +56,15 @@ pub enum Memory {
     Userfaultfd(Paging),
 }
 
+/// Raise it with any change to a guest's devices or kernel arguments, and snapshots are made anew.
+pub const MACHINE_VERSION: u32 = 1;
+
 /// What both VMMs put on the kernel's command line. A panic ends the VM, so the host sees it.
-const KERNEL_ARGS: &str = "console=ttyS0 quiet panic=-1 noautogroup cryptomgr.notests";
+///
+/// Firecracker 1.12 moves kvm-clock on by a snapshot's age. So time is kept by the TSC, which
+/// resumes where it was, and the watchdogs, which would take the gap for a hang, are off.
+const KERNEL_ARGS: &str = "console=ttyS0 quiet panic=-1 noautogroup cryptomgr.notests \
+    clocksource=tsc tsc=reliable nowatchdog rcupdate.rcu_cpu_stall_suppress=1";
 
 /// The names in a jail. A snapshot records some, so they are the same in every jail, for good.
 mod names {

@@ -57,7 +57,7 @@ pub fn command(program: &Program, jail: &Jail, shape: Shape, mode: Mode) -> Comm
     command.current_dir(jail.root()).args(options.split_whitespace());
     if mode == Mode::Boot {
         // With no legacy timer the kernel has nothing to measure the TSC against.
-        let clock = format!("tsc_early_khz={} tsc=reliable no_timer_check", tsc_khz());
+        let clock = format!("tsc_early_khz={} no_timer_check", tsc_khz());
         let args = format!("{KERNEL_ARGS} {clock} reboot=t KINDLING_CHANNEL=serial");
         command.args(["-kernel", KERNEL, "-initrd", INITRAMFS, "-append", &args]);
     } else {

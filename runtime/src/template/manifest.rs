@@ -33,6 +33,7 @@ impl Recipe {
 pub struct Platform {
     vmm: Kind,
     vmm_version: String,
+    machine_version: u32,
     cpu: String,
     /// An emulated guest does not depend on it.
     host_kernel: Option<String>,
@@ -48,6 +49,7 @@ impl Platform {
         Ok(Self {
             vmm: program.kind,
             vmm_version: program.version.clone(),
+            machine_version: kindling_vmm::MACHINE_VERSION,
             cpu: kindling_vmm::cpu_model(),
             host_kernel: (program.kind == Kind::Firecracker).then_some(host_kernel),
             guest_kernel_sha256: Kernel::of(&workshop.store).digest()?,
