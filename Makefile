@@ -8,7 +8,9 @@ export PATH := $(PATH):/usr/sbin:/sbin
 demo: build
 	scripts/demo
 
-test: lint test-unit test-qemu test-firecracker test-install
+# The rig takes longest and uses one core, so the other suites run beside it.
+test: lint test-unit build
+	scripts/beside 'scripts/blackbox firecracker' 'scripts/blackbox qemu && scripts/check-install'
 
 packages:
 	scripts/install-packages
