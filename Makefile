@@ -3,6 +3,7 @@
 export PATH := $(PATH):/usr/sbin:/sbin
 
 .PHONY: demo test build packages lint test-unit test-qemu test-firecracker test-install
+.PHONY: test-bench bench bench-parts
 .NOTPARALLEL:
 
 demo: build
@@ -11,13 +12,13 @@ demo: build
 # The rig takes longest and uses one core, so the other suites run beside it.
 test: lint test-unit build
 	scripts/beside 'scripts/blackbox firecracker' 'scripts/blackbox qemu && scripts/check-install'
+	$(MAKE) test-bench
 
 packages:
 	scripts/install-packages
 
 build: packages
 	cargo build --locked --release
-	cargo build --locked --release --workspace --example demo
 
 lint: packages
 	cargo fmt --check
@@ -33,3 +34,16 @@ test-qemu test-firecracker: test-%: build
 
 test-install: packages
 	scripts/check-install
+
+# Errors fail this, and times never do.
+test-bench: build
+	scripts/bench qemu --quick
+	scripts/bench-parts --test
+
+# Measures both VMMs, and replaces results/.
+bench: build
+	scripts/bench qemu
+	scripts/bench firecracker
+
+bench-parts: build
+	scripts/bench-parts --bench

@@ -26,6 +26,12 @@ enter_private_root() {
     exit
 }
 
+# Builds one test or benchmark with `cargo ARGUMENTS...`, and prints the path of its program.
+built_by() {
+    cargo "$@" --no-run --message-format json-render-diagnostics |
+        sed -n 's|.*"executable":"\([^"]*/deps/[^"]*\)".*|\1|p'
+}
+
 has_kvm() {
     [[ -e /dev/kvm ]] && grep -qwE 'vmx|svm' /proc/cpuinfo
 }

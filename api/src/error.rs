@@ -36,20 +36,20 @@ impl ApiError {
 
 impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
-        let (status, code) = match &error {
-            Error::Invalid(_) => (StatusCode::BAD_REQUEST, "invalid_request"),
-            Error::NotFound(_) => (StatusCode::NOT_FOUND, "not_found"),
-            Error::SandboxLost(_) => (StatusCode::CONFLICT, "sandbox_lost"),
-            Error::NotStarted(_) => (StatusCode::UNPROCESSABLE_ENTITY, "not_started"),
-            Error::Limit(_) => (StatusCode::TOO_MANY_REQUESTS, "limit_reached"),
-            Error::Busy(_) => (StatusCode::SERVICE_UNAVAILABLE, "busy"),
-            Error::StoreFull(_) => (StatusCode::INSUFFICIENT_STORAGE, "store_full"),
+        let status = match &error {
+            Error::Invalid(_) => StatusCode::BAD_REQUEST,
+            Error::NotFound(_) => StatusCode::NOT_FOUND,
+            Error::SandboxLost(_) => StatusCode::CONFLICT,
+            Error::NotStarted(_) => StatusCode::UNPROCESSABLE_ENTITY,
+            Error::Limit(_) => StatusCode::TOO_MANY_REQUESTS,
+            Error::Busy(_) => StatusCode::SERVICE_UNAVAILABLE,
+            Error::StoreFull(_) => StatusCode::INSUFFICIENT_STORAGE,
             Error::Host(message) => {
                 tracing::error!("{message}");
-                (StatusCode::INTERNAL_SERVER_ERROR, "host_error")
+                StatusCode::INTERNAL_SERVER_ERROR
             }
         };
-        Self::new(status, code, error.to_string())
+        Self::new(status, error.code(), error.to_string())
     }
 }
 

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use kindling_snapfs::pages::PageServer;
 
+use crate::bench_args::BenchArgs;
+
 /// A microVM for each AI-agent task
 #[derive(Parser)]
 #[command(version, after_help = "Clients also read KINDLING_URL and KINDLING_API_KEY.")]
@@ -27,6 +29,8 @@ pub enum Command {
     Serve(ServeArgs),
     #[command(flatten)]
     Remote(Remote),
+    /// Measure this host's latency, on private daemons, beside a baseline and the floors
+    Bench(Box<BenchArgs>),
     #[command(name = PageServer::SUBCOMMAND, hide = true)]
     PageServer,
 }

@@ -3,9 +3,12 @@
 #![forbid(unsafe_code)]
 
 mod args;
+mod bench;
+mod bench_args;
 mod config;
 mod doctor;
 mod key;
+mod progress;
 mod remote;
 mod serve;
 mod setup;
@@ -46,12 +49,13 @@ fn run(cli: Cli) -> Result<u8> {
         Command::Setup(args) => runtime.block_on(setup::run(&state, *args)).map(|()| 0),
         Command::Doctor(args) => doctor::run(&state, &config::load(&args)?),
         Command::Serve(args) => runtime.block_on(serve::run(&state, args)).map(|()| 0),
+        Command::Bench(args) => runtime.block_on(bench::run(&state, *args)),
         Command::Remote(command) => runtime.block_on(remote::run(&state, command)),
         Command::PageServer => {
             // A worker at low priority may have started it, and guests wait on it.
             let _ = rustix::process::setpriority_process(None, 0);
             let _ = rustix::thread::set_name(c"kindling-pages");
-            kindling_snapfs::pages::serve(io::stdin().as_fd()).map(|()| 0)
+            kindling_snapfs::pages::serve(io::stdin().as_fd(), io::stdout().as_fd()).map(|()| 0)
         }
     }
 }

@@ -5,8 +5,10 @@ use std::net::{Ipv4Addr, SocketAddr};
 use anyhow::{Context, Result};
 use kindling_api::{Listeners, Server};
 use kindling_client::model::DEFAULT_TEMPLATE;
-use kindling_runtime::{Runtime, Shards, Workshop};
+use kindling_runtime::{Config, LogFormat, LogLevel, Runtime, Shards, Workshop};
 use kindling_snapfs::{StateDir, Store};
+use tracing::Level;
+use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 
 use crate::args::ServeArgs;
 use crate::signals::Stop;
@@ -18,11 +20,7 @@ pub async fn run(state: &StateDir, args: ServeArgs) -> Result<()> {
     config.pools.extend(args.pool.map(|size| (DEFAULT_TEMPLATE.into(), size)));
     config.check()?;
     require_root("serve")?;
-    // A thread writes the log, and drops lines rather than hold up a shard.
-    let (log, _flush) = tracing_appender::non_blocking::NonBlockingBuilder::default()
-        .buffered_lines_limit(4096)
-        .finish(std::io::stderr());
-    tracing_subscriber::fmt().with_writer(log).with_target(false).init();
+    let _log = start_log(&config);
 
     let store = Store::open(state.lock()?)?;
     let shards = Shards::start(config.shards)?;
@@ -59,6 +57,24 @@ pub async fn run(state: &StateDir, args: ServeArgs) -> Result<()> {
         runtime.stop().await;
     }
     server.map(drop).context("cannot start the server")
+}
+
+/// A thread writes the log, and lines are dropped rather than hold up a shard. Dropping the guard
+/// writes what is left.
+fn start_log(config: &Config) -> WorkerGuard {
+    let (writer, guard) =
+        NonBlockingBuilder::default().buffered_lines_limit(4096).finish(std::io::stderr());
+    let log = tracing_subscriber::fmt().with_writer(writer).with_target(false);
+    let log = log.with_max_level(match config.log_level {
+        LogLevel::Debug => Level::DEBUG,
+        LogLevel::Info => Level::INFO,
+        LogLevel::Warn => Level::WARN,
+    });
+    match config.log_format {
+        LogFormat::Text => log.init(),
+        LogFormat::Json => log.json().flatten_event(true).init(),
+    }
+    guard
 }
 
 fn local_url(mut address: SocketAddr) -> String {

@@ -45,6 +45,21 @@ impl Client {
         self.submit("POST", "/v1/sandboxes", &[], request).await?.json().await
     }
 
+    /// Also returns each phase of the create that the server timed, in milliseconds.
+    pub async fn create_timed(
+        &self,
+        request: &CreateSandbox,
+    ) -> Result<(Sandbox, Vec<(String, f64)>)> {
+        let reply = self.submit("POST", "/v1/sandboxes", &[], request).await?;
+        let phases =
+            reply.header("server-timing").unwrap_or_default().split(',').filter_map(|phase| {
+                let (name, ms) = phase.trim().split_once(";dur=")?;
+                Some((name.into(), ms.parse().ok()?))
+            });
+        let phases = phases.collect();
+        Ok((reply.json().await?, phases))
+    }
+
     pub async fn sandbox(&self, id: &str) -> Result<Sandbox> {
         self.get(&sandbox_path(id)).await
     }

@@ -24,6 +24,18 @@ impl Latencies {
         self.0.len()
     }
 
+    /// The range that holds the true percentile with about 95% confidence. It goes by ranks, and
+    /// so assumes nothing about the distribution.
+    pub fn confidence_ms(&self, percentile: f64) -> (f64, f64) {
+        let margin = 1.96 * (percentile * (100.0 - percentile) / self.count() as f64).sqrt();
+        let at = |percentile: f64| self.percentile_ms(percentile.clamp(0.0, 100.0));
+        (at(percentile - margin), at(percentile + margin))
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.0.add(&other.0).expect("all have the same bounds");
+    }
+
     pub fn percentile_ms(&self, percentile: f64) -> f64 {
         self.0.value_at_percentile(percentile) as f64 / 1e6
     }
@@ -39,5 +51,7 @@ mod tests {
         (1..=100).for_each(|ms| latencies.record(Duration::from_millis(ms)));
         assert!((latencies.percentile_ms(50.0) - 50.0).abs() < 0.05);
         assert!((latencies.percentile_ms(90.0) - 90.0).abs() < 0.09);
+        let (low, high) = latencies.confidence_ms(50.0);
+        assert_eq!((low.round(), high.round()), (41.0, 60.0));
     }
 }

@@ -1,12 +1,18 @@
 //! Measures a Kindling server from outside, over HTTP alone.
 //!
-//! *Create* runs from sending the create request to its reply. *First output* runs on until the
-//! client has read a random token that `/bin/echo` printed in the new sandbox.
+//! *Create* runs from the moment a create request is due until its reply. *First output* runs on
+//! until the client has read a random token that a command printed in the new sandbox.
 
 #![forbid(unsafe_code)]
 
+mod arrivals;
 mod latencies;
-mod probe;
+mod load;
+mod tally;
+mod workload;
 
+pub use arrivals::Arrivals;
 pub use latencies::Latencies;
-pub use probe::{Created, create, echo, health};
+pub use load::{Load, Pattern, Ramp, Span};
+pub use tally::{Sample, Tally, Times};
+pub use workload::{Probe, Token, Workload};

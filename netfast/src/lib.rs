@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 use rustix::thread::UnshareFlags;
 
 use crate::netlink::Conntrack;
+pub use crate::rules::rules_json;
 
 /// The TAP's name in every slot.
 pub const TAP_NAME: &str = "tap0";
@@ -49,6 +50,15 @@ impl Slots {
         let wiring = free.map_or_else(|| self.wire(), Ok)?;
         self.0.lock().in_use += 1;
         Ok(Slot { wiring: Some(wiring), slots: self.clone() })
+    }
+
+    /// A slot for one use, in the namespace that `wire` makes for the given user id. The lab's
+    /// baseline wires its own.
+    pub fn take_wired_by(&self, wire: impl FnOnce(u32) -> Result<File>) -> Result<Slot> {
+        let uid = self.0.lock().unused_uids.pop_first().context("every network slot is in use")?;
+        let namespace = wire(uid).inspect_err(|_| self.0.lock().unused_uids.extend([uid]))?;
+        self.0.lock().in_use += 1;
+        Ok(Slot { wiring: Some(Wiring { uid, namespace, conntrack: None }), slots: self.clone() })
     }
 
     /// Wires or removes slots until `spare` are free.
@@ -90,7 +100,8 @@ impl Slots {
 struct Wiring {
     uid: u32,
     namespace: File,
-    conntrack: Conntrack,
+    /// A slot without it is not used again.
+    conntrack: Option<Conntrack>,
 }
 
 impl Wiring {
@@ -105,7 +116,7 @@ impl Wiring {
         tap::create(TAP_NAME, uid).context("cannot make a TAP")?;
         netlink::configure_gateway(TAP_NAME).context("cannot configure the TAP")?;
         rules::install()?;
-        let conntrack = Conntrack::open().context("cannot reach conntrack")?;
+        let conntrack = Some(Conntrack::open().context("cannot reach conntrack")?);
         Ok(Self { uid, namespace: File::open("/proc/thread-self/ns/net")?, conntrack })
     }
 }
@@ -134,9 +145,9 @@ impl Drop for Slot {
     fn drop(&mut self) {
         let Some(wiring) = self.wiring.take() else { return };
         // A slot that may remember its last guest's connections is not used again.
-        match wiring.conntrack.flush() {
-            Ok(()) => self.slots.0.lock().free.push(wiring),
-            Err(_) => self.slots.remove(wiring),
+        match wiring.conntrack.as_ref().map(Conntrack::flush) {
+            Some(Ok(())) => self.slots.0.lock().free.push(wiring),
+            _ => self.slots.remove(wiring),
         }
         self.slots.0.lock().in_use -= 1;
     }

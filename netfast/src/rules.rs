@@ -8,7 +8,7 @@ use kindling_wire::net::GUEST_ADDRESS;
 use nftables::batch::Batch;
 use nftables::expr::{Expression, Meta, MetaKey, NamedExpression, Payload, PayloadField};
 use nftables::helper::{NftablesError, apply_ruleset};
-use nftables::schema::{Chain, NfListObject, Rule, Table};
+use nftables::schema::{Chain, NfListObject, Nftables, Rule, Table};
 use nftables::stmt::{Match, NAT, Operator, Statement};
 use nftables::types::{NfChainPolicy, NfChainType, NfFamily, NfHook};
 
@@ -20,6 +20,18 @@ type Statements = Vec<Statement<'static>>;
 
 /// Installs the rules in this thread's namespace, by running `nft`.
 pub fn install() -> Result<()> {
+    apply_ruleset(&ruleset()).map_err(|error| match error {
+        NftablesError::NftFailed { stderr, .. } => anyhow!("nft failed: {}", stderr.trim()),
+        error => anyhow!("{error}; is nftables installed?"),
+    })
+}
+
+/// The rules, as `nft --json --file` reads them.
+pub fn rules_json() -> String {
+    serde_json::to_string(&ruleset()).expect("rules are plain data")
+}
+
+fn ruleset() -> Nftables<'static> {
     let mut batch = Batch::new();
     let family = NfFamily::INet;
     batch.add(NfListObject::Table(Table { family, name: TABLE.into(), handle: None }));
@@ -43,10 +55,7 @@ pub fn install() -> Result<()> {
     chain("validate", NfChainType::Filter, NfHook::Prerouting, -300, validate());
     chain("divert", NfChainType::NAT, NfHook::Prerouting, -100, divert());
     chain("admit", NfChainType::Filter, NfHook::Input, 0, admit());
-    apply_ruleset(&batch.to_nftables()).map_err(|error| match error {
-        NftablesError::NftFailed { stderr, .. } => anyhow!("nft failed: {}", stderr.trim()),
-        error => anyhow!("{error}; is nftables installed?"),
-    })
+    batch.to_nftables()
 }
 
 fn validate() -> Vec<Statements> {

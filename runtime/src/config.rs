@@ -23,6 +23,8 @@ pub struct Config {
     pub spare_slots: usize,
     pub first_uid: NonZeroU32,
     pub agent_timeout_s: NonZeroU32,
+    pub log_level: LogLevel,
+    pub log_format: LogFormat,
     pub limits: Limits,
 }
 
@@ -38,6 +40,8 @@ impl Default for Config {
             spare_slots: 4,
             first_uid: const { NonZeroU32::new(1_900_000_000).unwrap() },
             agent_timeout_s: const { NonZeroU32::new(60).unwrap() },
+            log_level: LogLevel::Info,
+            log_format: LogFormat::Text,
             limits: Limits::default(),
         }
     }
@@ -102,6 +106,21 @@ impl VmmSetting {
 pub enum MemoryBackend {
     Uffd,
     File,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogLevel {
+    Debug,
+    Info,
+    Warn,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    Text,
+    Json,
 }
 
 impl Config {

@@ -24,6 +24,15 @@ const EVICTION_GAP: Duration = Duration::from_millis(100);
 impl Runtime {
     /// Cancelling it at any point leaves nothing behind.
     pub async fn create(self: &Arc<Self>, request: CreateSandbox) -> Result<(Sandbox, Phases)> {
+        let created = self.try_create(request).await;
+        let (this, outcome) = (self.clone(), created.as_ref().map_err(Error::code));
+        let outcome = outcome.map(|(new, phases)| (new.id.clone(), new.source, phases.clone()));
+        // A task runs after this one has written its reply.
+        tokio::spawn(async move { this.workshop.metrics.note_create(outcome) });
+        created
+    }
+
+    async fn try_create(self: &Arc<Self>, request: CreateSandbox) -> Result<(Sandbox, Phases)> {
         let mut phases = Phases::new();
         let mut order = request::order(request, &self.config().limits)?;
         let supply = self.supply(&order.template)?;

@@ -80,6 +80,7 @@ impl Runtime {
             instance.stop("it was deleted");
         }
         entry.ticket.lock().take();
+        tracing::debug!(sandbox = id, "deleted");
         let recorded = self.journal.record(Change::Deleted { id });
         // A delete must work on a full disk. The journal logs its own failures.
         Ok(async { drop(recorded.await) })
@@ -120,6 +121,7 @@ impl Runtime {
         let (id, reason) = (instance.id.clone(), instance.life.ended().await.to_owned());
         entry.ticket.lock().take();
         if !entry.deleted.is_cancelled() && !self.workshop.closing.is_cancelled() {
+            self.workshop.metrics.note_failure("sandbox");
             tracing::warn!(sandbox = id, "failed: {reason}");
             self.journal.note(Change::Failed { id, reason });
         }

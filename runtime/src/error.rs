@@ -25,6 +25,22 @@ pub enum Error {
     Host(String),
 }
 
+impl Error {
+    /// Its name in the API and in metrics.
+    pub fn code(&self) -> &'static str {
+        match self {
+            Self::Invalid(_) => "invalid_request",
+            Self::NotFound(_) => "not_found",
+            Self::SandboxLost(_) => "sandbox_lost",
+            Self::NotStarted(_) => "not_started",
+            Self::Limit(_) => "limit_reached",
+            Self::Busy(_) => "busy",
+            Self::StoreFull(_) => "store_full",
+            Self::Host(_) => "host_error",
+        }
+    }
+}
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl From<anyhow::Error> for Error {

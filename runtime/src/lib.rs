@@ -11,6 +11,9 @@ mod create;
 mod directory;
 mod error;
 mod journal;
+#[doc(hidden)]
+pub mod lab;
+mod metrics;
 mod request;
 mod runtime;
 mod shard;
@@ -20,7 +23,7 @@ mod vm;
 mod workers;
 mod workshop;
 
-pub use config::{Config, Limits, MemoryBackend, VmmSetting};
+pub use config::{Config, Limits, LogFormat, LogLevel, MemoryBackend, VmmSetting};
 pub use create::Phases;
 pub use directory::Filter;
 pub use error::{Error, Result};

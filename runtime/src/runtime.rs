@@ -162,6 +162,12 @@ impl Runtime {
         }
     }
 
+    /// In the OpenMetrics text format, which Prometheus reads.
+    pub fn metrics(&self) -> String {
+        let pages = self.workshop.hypervisor.page_counts();
+        self.workshop.metrics.encode(&self.status(), &self.pools(), pages)
+    }
+
     pub(crate) fn supply(&self, template: &str) -> Result<&Supply> {
         self.supplies.get(template).ok_or_else(|| {
             let known = self.supplies.keys().map(String::as_str).collect::<Vec<_>>().join(", ");

@@ -1,7 +1,7 @@
 //! A template's supply of VMs: its warm pool, its berths, and how both are refilled.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use kindling_client::model;
 use kindling_pool::{Hurry, Pool, Refill};
@@ -76,7 +76,12 @@ impl Supply {
         let lane = shard::current();
         let vms = self.vms.fill(lane, vm_turns, async |hurry| {
             match admission.spare_memory(self.recipe.shape.memory_mib) {
-                Some(memory) => self.outcome("pool", self.warm_vm(memory, hurry).await),
+                Some(memory) => {
+                    let began = Instant::now();
+                    let warmed = self.warm_vm(memory, hurry).await;
+                    let note = |_: &_| self.workshop.metrics.note_refill(began.elapsed());
+                    self.outcome("pool", warmed.inspect(note))
+                }
                 None => Refill::NoRoom,
             }
         });
@@ -118,6 +123,7 @@ impl Supply {
             Err(Error::StoreFull(_)) => Refill::NoRoom,
             Err(_) if self.workshop.closing.is_cancelled() => Refill::NoRoom,
             Err(error) => {
+                self.workshop.metrics.note_failure("refill");
                 tracing::warn!(template = self.name, "cannot refill the {what}: {error}");
                 Refill::Failed(error.to_string())
             }

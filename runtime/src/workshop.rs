@@ -15,6 +15,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::sync::CancellationToken;
 
 use crate::config::MAX_VMS;
+use crate::metrics::Metrics;
 use crate::workers::{Deferred, Workers};
 use crate::{Config, Error, MemoryBackend};
 
@@ -43,6 +44,7 @@ pub struct Workshop {
     pub(crate) closing: CancellationToken,
     /// Set when a VM fails, so that housekeeping looks for dead ones in the pools.
     pub(crate) casualty: AtomicBool,
+    pub(crate) metrics: Metrics,
     store_free_mib: AtomicU64,
 }
 
@@ -64,6 +66,7 @@ impl Workshop {
             slots: Slots::new(config.first_uid.get()..config.first_uid.get() + UIDS),
             workers: Workers::new()?,
             closing: CancellationToken::new(),
+            metrics: Metrics::default(),
             casualty: AtomicBool::new(false),
             store_free_mib: AtomicU64::new(store.state().free_bytes()? >> 20),
             config,

@@ -143,11 +143,19 @@ impl Store {
 
     /// Removes all but the newest version of each template.
     pub fn collect(&self) -> Result<()> {
+        self.remove_versions(|name| self.newest(name))
+    }
+
+    pub fn remove_templates(&self) -> Result<()> {
+        self.remove_versions(|_| None)
+    }
+
+    fn remove_versions(&self, kept: impl Fn(&str) -> Option<u64>) -> Result<()> {
         for name in names_in(&self.templates_dir())? {
-            let newest = self.newest(&name).map(|number| number.to_string());
+            let kept = kept(&name).map(|number| number.to_string());
             let folder = self.templates_dir().join(name);
             for version in names_in(&folder)? {
-                if Some(&version) != newest.as_ref() {
+                if Some(&version) != kept.as_ref() {
                     remove_version(&folder.join(version))?;
                 }
             }

@@ -10,5 +10,6 @@ mod commands;
 mod failures;
 mod harness;
 mod isolation;
+mod lab;
 mod leaks;
 mod output;

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result};
 use kindling_netfast::Slot;
-use kindling_snapfs::pages::PageServer;
+use kindling_snapfs::pages::{PageCounts, PageServer};
 
 use crate::cgroup::Cgroup;
 use crate::jail::Jail;
@@ -31,17 +31,15 @@ impl Hypervisor {
         let folder = jails.metadata()?;
         let name = format!("kindling-{:x}-{:x}", folder.dev(), folder.ino());
         let cgroup = Cgroup::parent(&name, &jails).context("cannot set up cgroups")?;
-        Ok(Self {
-            program,
-            jails,
-            cgroup,
-            page_server: PageServer::default(),
-            jails_made: 0.into(),
-        })
+        Ok(Self { program, jails, cgroup, page_server: PageServer::new()?, jails_made: 0.into() })
     }
 
     pub fn program(&self) -> &Program {
         &self.program
+    }
+
+    pub fn page_counts(&self) -> PageCounts {
+        self.page_server.counts()
     }
 
     /// Blocks until a VMM is jailed on `slot`, with a disk of its own, and ready for [`Vm::start`].

@@ -27,6 +27,7 @@ use serde::{Deserialize, Serialize};
 pub use cgroup::{Priority, cgroup_version};
 pub use hypervisor::Hypervisor;
 pub use program::{Choice, Kind, Program, cpu_model, install_firecracker};
+pub use sweep::sweep;
 pub use vm::{Dialer, Vm};
 
 /// A guest's processors and memory.

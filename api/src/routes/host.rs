@@ -1,6 +1,8 @@
 //! The operator's routes: health, status and pools.
 
 use axum::Json;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
 use kindling_client::model::{ErrorBody, List, Pool, ResizePool, Status};
 
 use crate::State;
@@ -22,6 +24,16 @@ pub async fn health() -> Json<serde_json::Value> {
 ))]
 pub async fn status(app: State) -> Json<Status> {
     Json(app.runtime.status())
+}
+
+/// Get metrics for Prometheus
+#[utoipa::path(get, path = "/metrics", responses(
+    (status = 200, description = "The metrics", content_type = "application/openmetrics-text"),
+    (status = "default", description = "An error", body = ErrorBody),
+))]
+pub async fn metrics(app: State) -> impl IntoResponse {
+    let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    ([(CONTENT_TYPE, kind)], app.runtime.metrics())
 }
 
 /// List the warm pools

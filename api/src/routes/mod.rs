@@ -38,6 +38,7 @@ pub fn router(app: App) -> Router {
         .routes(routes!(host::pools))
         .routes(routes!(host::resize_pool))
         .routes(routes!(host::status))
+        .routes(routes!(host::metrics))
         .route_layer(middleware::from_fn_with_state(app.clone(), auth::require_key))
         .routes(routes!(host::health))
         .split_for_parts();

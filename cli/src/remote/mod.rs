@@ -17,7 +17,7 @@ use crate::key;
 
 /// Returns the exit status.
 pub async fn run(state: &StateDir, remote: Remote) -> Result<u8> {
-    let client = connect(state)?;
+    let client = connect(state, None)?;
     let text = match remote {
         Remote::Run { sandbox, command } => {
             let request = RunOnce::join(describe(sandbox), command::describe(command, Vec::new())?);
@@ -53,10 +53,10 @@ pub async fn run(state: &StateDir, remote: Remote) -> Result<u8> {
     Ok(0)
 }
 
-fn connect(state: &StateDir) -> Result<Client> {
+pub fn connect(state: &StateDir, url: Option<String>) -> Result<Client> {
     let local = std::fs::read_to_string(state.url());
     let local = local.unwrap_or_else(|_| format!("http://{}", Config::default().listen));
-    let url = std::env::var("KINDLING_URL").ok().filter(|url| !url.is_empty());
+    let url = url.or(std::env::var("KINDLING_URL").ok()).filter(|url| !url.is_empty());
     let url = url.unwrap_or_else(|| local.clone());
     let key = match key::from_env()? {
         Some(key) => key,

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use kindling_snapfs::{StateDir, run_tool};
 use kindling_vmm::{Kind, Program};
 
-use super::progress::step;
+use crate::progress::step;
 
 pub const DEBIAN_KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 const QEMU_PACKAGE: &str = "qemu-system-x86";
@@ -16,11 +16,12 @@ const BACKPORTS: &str = "bookworm-backports";
 const BACKPORTS_SOURCE: &str = "/etc/apt/sources.list.d/kindling-backports.sources";
 
 /// Each package, with a program or a file that shows it to be installed.
-const PACKAGES: [(&str, &str); 9] = [
+const PACKAGES: [(&str, &str); 10] = [
     ("btrfs-progs", "mkfs.btrfs"),
     ("curl", "curl"),
     ("debian-archive-keyring", DEBIAN_KEYRING),
     ("e2fsprogs", "mkfs.ext4"),
+    ("iproute2", "ip"),
     ("mmdebstrap", "mmdebstrap"),
     ("mount", "mount"),
     ("nftables", "nft"),

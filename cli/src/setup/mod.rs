@@ -3,7 +3,6 @@
 mod apt;
 mod debian;
 mod firecracker;
-mod progress;
 
 use std::sync::Arc;
 
@@ -15,8 +14,8 @@ use kindling_runtime::template::{self, Kernel, Recipe};
 use kindling_snapfs::{StateDir, Store, TemplateFile};
 use kindling_vmm::{Choice, Kind, Program};
 
-use self::progress::{Step, step};
 use crate::args::SetupArgs;
+use crate::progress::{Step, step};
 use crate::signals::Stop;
 use crate::{AGENT, config, require_root};
 

@@ -40,7 +40,7 @@ pub async fn build(
 
 /// Whether a template's snapshot can be restored on this host, with this VMM and agent.
 pub fn is_current(workshop: &Workshop, version: &TemplateVersion) -> Result<bool> {
-    Ok(Manifest::read(version)?.platform == Platform::of(workshop)?)
+    Ok(Manifest::read(version)?.platform.suits(&Platform::of(workshop)?))
 }
 
 /// Readies a template for restores, first making its snapshot again if that is out of date.

@@ -57,6 +57,11 @@ impl Platform {
             has_working_set: workshop.is_paged(),
         })
     }
+
+    /// A working set that is not needed does no harm.
+    pub fn suits(self, host: &Self) -> bool {
+        Self { has_working_set: self.has_working_set && host.has_working_set, ..self } == *host
+    }
 }
 
 #[derive(Serialize, Deserialize)]

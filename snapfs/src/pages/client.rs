@@ -17,7 +17,7 @@ use rustix::net::{
     AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
 
-use super::{PREFETCH, RECORD, REQUEST_FDS};
+use super::{PREFETCH, PageCounts, RECORD, REQUEST_FDS, counters};
 use crate::Snapshot;
 
 const SEND_TIMEOUT: Duration = Duration::from_secs(10);
@@ -31,8 +31,10 @@ pub enum Paging {
 }
 
 /// Starts the page server when it is first needed, and again if it has died.
-#[derive(Default)]
-pub struct PageServer(Mutex<Option<Running>>);
+pub struct PageServer {
+    running: Mutex<Option<Running>>,
+    counters: File,
+}
 
 struct Running {
     control: OwnedFd,
@@ -40,8 +42,18 @@ struct Running {
 }
 
 impl PageServer {
-    /// The argument with which this program must call [`super::serve`] on its standard input.
+    /// The argument with which this program must call [`super::serve`] on its standard input
+    /// and output.
     pub const SUBCOMMAND: &str = "page-server";
+
+    pub fn new() -> Result<Self> {
+        Ok(Self { running: Mutex::new(None), counters: counters::create()? })
+    }
+
+    /// Totals over every page server that this has started. It does not block.
+    pub fn counts(&self) -> PageCounts {
+        counters::read(&self.counters)
+    }
 
     /// Has the VMM that connects to `listener` served. The socket that is returned becomes
     /// readable when serving stops, and gives the reason if there is one.
@@ -61,7 +73,7 @@ impl PageServer {
         let (ours, theirs) = UnixStream::pair()?;
         let fds = [theirs.as_fd(), listener.as_fd(), memory.as_fd(), pages.as_fd(), vmm_pidfd];
 
-        let mut running = self.0.lock();
+        let mut running = self.running.lock();
         if let Some(server) = running.as_mut() {
             if server.child.try_wait()?.is_none() {
                 server.send(mode, &fds)?;
@@ -70,14 +82,14 @@ impl PageServer {
             *running = None;
         }
         running
-            .insert(Running::start().context("cannot start the page server")?)
+            .insert(Running::start(&self.counters).context("cannot start the page server")?)
             .send(mode, &fds)?;
         Ok(ours)
     }
 
     /// Ends the page server. No VM may be left.
     pub fn stop(&self) {
-        if let Some(mut server) = self.0.lock().take() {
+        if let Some(mut server) = self.running.lock().take() {
             let _ = server.child.kill();
             let _ = server.child.wait();
         }
@@ -85,7 +97,7 @@ impl PageServer {
 }
 
 impl Running {
-    fn start() -> Result<Self> {
+    fn start(counters: &File) -> Result<Self> {
         let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
         let (control, theirs) = rustix::net::socketpair(family, kind, SocketFlags::CLOEXEC, None)?;
         set_socket_timeout(&control, Timeout::Send, Some(SEND_TIMEOUT))?;
@@ -96,7 +108,7 @@ impl Running {
             .current_dir("/")
             .process_group(0)
             .stdin(theirs)
-            .stdout(Stdio::null())
+            .stdout(counters.try_clone()?)
             .stderr(Stdio::null())
             .spawn()?;
         Ok(Self { control, child })

@@ -5,12 +5,14 @@
 //! session's socket closes, and the daemon fails the VM, which would otherwise hang on a fault.
 
 mod client;
+mod counters;
 mod image;
 mod server;
 mod session;
 mod working_set;
 
 pub use client::{PageServer, Paging};
+pub use counters::PageCounts;
 pub use server::serve;
 pub use working_set::WorkingSet;
 

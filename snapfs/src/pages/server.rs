@@ -13,11 +13,13 @@ use anyhow::Result;
 use parking_lot::Mutex;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 
+use super::counters::Counters;
 use super::image::Image;
 use super::{RECORD, REQUEST_FDS, session};
 
 /// Serves the requests on `control`. Returns once the daemon and the last VM are gone.
-pub fn serve(control: BorrowedFd) -> Result<()> {
+pub fn serve(control: BorrowedFd, counters: BorrowedFd) -> Result<()> {
+    let counters = &Counters::map(counters)?;
     let images = &Images::default();
     std::thread::scope(|scope| {
         loop {
@@ -27,14 +29,14 @@ pub fn serve(control: BorrowedFd) -> Result<()> {
             }
             // A request that cannot be served is dropped, which its sender sees as a closed socket.
             if let Ok(fds) = fds.try_into() {
-                let serve = move || serve_one(images, mode == [RECORD], fds);
+                let serve = move || serve_one(images, counters, mode == [RECORD], fds);
                 let _ = std::thread::Builder::new().spawn_scoped(scope, serve);
             }
         }
     })
 }
 
-fn serve_one(images: &Images, record: bool, fds: [OwnedFd; REQUEST_FDS]) {
+fn serve_one(images: &Images, counters: &Counters, record: bool, fds: [OwnedFd; REQUEST_FDS]) {
     let [socket, listener, memory, pages, vmm] = fds;
     let (memory, pages) = (File::from(memory), File::from(pages));
     let (image, log) = if record {
@@ -42,7 +44,9 @@ fn serve_one(images: &Images, record: bool, fds: [OwnedFd; REQUEST_FDS]) {
     } else {
         (images.get(memory, pages), None)
     };
-    if let Err(error) = image.and_then(|image| session::run(&image, listener.into(), vmm, log)) {
+    if let Err(error) =
+        image.and_then(|image| session::run(&image, counters, listener.into(), vmm, log))
+    {
         let _ = UnixStream::from(socket).write_all(format!("{error:#}").as_bytes());
     }
 }

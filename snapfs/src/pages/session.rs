@@ -13,6 +13,7 @@ use serde::Deserialize;
 use userfaultfd::{Error, Event, Uffd};
 
 use super::PAGE_BYTES;
+use super::counters::Counters;
 use super::image::Image;
 use super::server::receive;
 
@@ -37,7 +38,13 @@ struct Session<'a> {
 }
 
 /// With a `log`, each page is served alone and noted there.
-pub fn run(image: &Image, listener: UnixListener, vmm: OwnedFd, log: Option<File>) -> Result<()> {
+pub fn run(
+    image: &Image,
+    counters: &Counters,
+    listener: UnixListener,
+    vmm: OwnedFd,
+    log: Option<File>,
+) -> Result<()> {
     if !wait_for(listener.as_fd(), &vmm)? {
         return Ok(());
     }
@@ -53,9 +60,13 @@ pub fn run(image: &Image, listener: UnixListener, vmm: OwnedFd, log: Option<File
     let uffd = unsafe { Uffd::from_raw_fd(uffd.into_raw_fd()) };
     let mut session = Session { image, uffd, regions, log };
     session.prefetch()?;
+    counters.prefetched(image.working_set().map(|(_, bytes)| bytes.len() as u64).sum());
     while wait_for(session.uffd.as_fd(), &vmm)? {
         match session.uffd.read_event()? {
-            Some(Event::Pagefault { addr, .. }) => session.serve_fault(addr as u64)?,
+            Some(Event::Pagefault { addr, .. }) => {
+                session.serve_fault(addr as u64)?;
+                counters.faulted();
+            }
             // Only a balloon removes pages, and guests have none.
             Some(event) => bail!("unexpected event {event:?}"),
             None => {}

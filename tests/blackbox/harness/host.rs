@@ -117,3 +117,10 @@ pub fn cut_channel(vmm: u32) -> bool {
     }
     cut
 }
+
+/// Whether every thread of a process has a tracer.
+pub fn is_traced(pid: u32) -> bool {
+    numbers_in(&format!("/proc/{pid}/task"))
+        .into_iter()
+        .all(|task| status(task, "TracerPid") != "0")
+}

@@ -1,0 +1,86 @@
+//! The baseline: the same VMM, template and agent, with every step taken on demand.
+//!
+//! It is written to be fast. It never sleeps, batches its `ip` commands, and pays for no HTTP and
+//! no journal.
+
+use std::fs::File;
+use std::io::Write;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use kindling_client::model::{DEFAULT_TEMPLATE, Source};
+use kindling_loadgen::{Sample, Token};
+use kindling_netfast::{Slots, TAP_NAME, rules_json};
+use kindling_runtime::lab::{self, Instance};
+use kindling_runtime::{MemoryBackend, Output, Workshop};
+use kindling_snapfs::{Snapshot, Store, run_tool};
+use kindling_vmm::Shape;
+use kindling_wire::net::{GATEWAY_ADDRESS, GATEWAY_MAC, PREFIX_LEN};
+use kindling_wire::{Program, Spawn};
+
+use super::Lab;
+
+pub struct Baseline {
+    workshop: Arc<Workshop>,
+    template: (Shape, Arc<Snapshot>),
+}
+
+impl Baseline {
+    pub async fn new(lab: &Lab<'_>) -> Result<Self> {
+        let ((state, uid_offset), mut config) = (lab.workspace.copy()?, lab.plan.config.clone());
+        config.first_uid = config.first_uid.saturating_add(uid_offset);
+        // If the snapshot is rebuilt here, the daemons that copy it will want its working set.
+        config.memory = MemoryBackend::Uffd;
+        let workshop = Workshop::open(Store::open(state.lock()?)?, config, lab.plan.agent)?;
+        lab.workshop.replace(Some(workshop.clone()));
+        Ok(Self { template: lab::load(&workshop, DEFAULT_TEMPLATE).await?, workshop })
+    }
+
+    /// Starts a VM and has it print a token. The VM ends when it is dropped.
+    pub async fn hold(&self, due: Instant) -> Result<(Instance, Sample)> {
+        let wire = |slots: &Slots| slots.take_wired_by(wire);
+        let instance = lab::restore_on_demand(&self.workshop, self.template.clone(), wire).await?;
+        let (create, mut token, mut first_output) = (due.elapsed(), Token::default(), None);
+        let echo = Program::Argv(vec!["/bin/echo".into(), token.text.clone()]);
+        let mut command = instance.spawn(Spawn::new(echo)).await?;
+        while let Output::Bytes(_, bytes) = command.next().await? {
+            first_output = first_output.or_else(|| token.is_in(&bytes).then(|| due.elapsed()));
+        }
+        let first_output = first_output.context("the command did not print its token")?;
+        Ok((instance, Sample { source: Source::Restore, create, first_output, phases: Vec::new() }))
+    }
+}
+
+fn wire(uid: u32) -> Result<File> {
+    let name = format!("kindling-bench-{}-{uid}", std::process::id());
+    run_tool(Command::new("ip").args(["netns", "add", &name]))?;
+    let mac = GATEWAY_MAC.map(|byte| format!("{byte:02x}")).join(":");
+    let links = format!(
+        "tuntap add dev {TAP_NAME} mode tap user {uid} vnet_hdr\n\
+         address add {GATEWAY_ADDRESS}/{PREFIX_LEN} dev {TAP_NAME}\n\
+         link set {TAP_NAME} address {mac} up\n"
+    );
+    let namespace = feed(&["-netns", &name, "-batch", "-"], &links)
+        .and_then(|()| {
+            feed(&["netns", "exec", &name, "nft", "--json", "--file", "-"], &rules_json())
+        })
+        .and_then(|()| Ok(File::open(format!("/run/netns/{name}"))?));
+    // The descriptor keeps the namespace. Removing its name is teardown, and so is not waited for.
+    std::thread::spawn(move || run_tool(Command::new("ip").args(["netns", "delete", &name])));
+    namespace
+}
+
+fn feed(arguments: &[&str], input: &str) -> Result<()> {
+    let mut ip =
+        Command::new("ip").args(arguments).stdin(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+    let _ = ip.stdin.take().context("it has a pipe")?.write_all(input.as_bytes());
+    let output = ip.wait_with_output()?;
+    ensure!(
+        output.status.success(),
+        "ip failed: {}",
+        String::from_utf8_lossy(&output.stderr).trim()
+    );
+    Ok(())
+}

@@ -1,0 +1,148 @@
+//! A private daemon: the real program, on a copy of the state folder.
+
+use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use kindling_client::Client;
+use kindling_client::model::DEFAULT_TEMPLATE;
+use kindling_loadgen::{Token, Workload};
+use kindling_runtime::Config;
+use kindling_snapfs::pages::WorkingSet;
+use kindling_snapfs::{StateDir, Store, TemplateFile};
+use kindling_vmm::Choice;
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::Workspace;
+
+pub const POLL: Duration = Duration::from_millis(25);
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// How a daemon differs from the configured one.
+#[derive(Default)]
+pub struct Setup {
+    pub pool: usize,
+    pub maps_file: bool,
+    pub skips_prefetch: bool,
+    pub warm_up: Option<&'static str>,
+}
+
+pub struct Daemon {
+    pub client: Client,
+    pub workload: Workload,
+    berths: usize,
+    child: Stopper,
+}
+
+/// Stops the process cleanly, and waits for that.
+struct Stopper(Child);
+
+impl Drop for Stopper {
+    fn drop(&mut self) {
+        if let Ok(None) = self.0.try_wait() {
+            let _ = kill_process(Pid::from_child(&self.0), Signal::TERM);
+            let _ = self.0.wait();
+        }
+    }
+}
+
+impl Daemon {
+    pub async fn start(
+        workspace: &Workspace,
+        program: &Path,
+        base: &Config,
+        setup: Setup,
+    ) -> Result<Self> {
+        let (state, uid_offset) = workspace.copy()?;
+        alter_template(&state, &setup)?;
+        let (config, log) = (state.path().join("config.toml"), state.path().join("log"));
+        fs::write(&config, settings(base, &setup, uid_offset))?;
+        let key = Token::default().text + &Token::default().text;
+        // It ends with the lab even if the lab is killed, and Ctrl-C reaches only the lab.
+        let mut command = Command::new("setpriv");
+        command.args(["--pdeathsig", "TERM"]).arg(program).process_group(0);
+        command.args(["serve", "--state-dir"]).arg(state.path()).arg("--config").arg(config);
+        command.env("KINDLING_API_KEY", &key).stderr(File::create(&log)?);
+        let mut child = Stopper(command.spawn().context("cannot run setpriv")?);
+        let url = loop {
+            if let Some(url) = fs::read_to_string(state.url()).ok().filter(|url| !url.is_empty()) {
+                break url;
+            }
+            let said = || fs::read_to_string(&log).unwrap_or_default();
+            ensure!(child.0.try_wait()?.is_none(), "a daemon did not start: {}", said().trim());
+            tokio::time::sleep(POLL).await;
+        };
+        let client = Client::new(&url, &key)?;
+        let (workload, berths) = (Workload::new(client.clone()), base.berths);
+        Ok(Self { client, workload, berths, child })
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.0.id()
+    }
+
+    pub async fn resize(&self, size: usize) -> Result<()> {
+        self.client.resize_pool(DEFAULT_TEMPLATE, size).await?;
+        self.settle().await
+    }
+
+    pub async fn ready(&self) -> Result<usize> {
+        Ok(self.pool().await?.ready)
+    }
+
+    /// Waits until the pools are full and every deleted VM is gone.
+    pub async fn settle(&self) -> Result<()> {
+        let began = Instant::now();
+        loop {
+            let (pool, status) = (self.pool().await?, self.client.status().await?);
+            let vms = pool.size + self.berths + status.capacity.sandboxes;
+            if (pool.ready, pool.berths_ready, status.slots.in_use) == (pool.size, self.berths, vms)
+            {
+                return Ok(());
+            }
+            ensure!(pool.error.is_none(), "a refill failed: {}", pool.error.unwrap_or_default());
+            ensure!(began.elapsed() < SETTLE_TIMEOUT, "the pool does not fill; is the store full?");
+            tokio::time::sleep(POLL + began.elapsed() / 10).await;
+        }
+    }
+
+    async fn pool(&self) -> Result<kindling_client::model::Pool> {
+        let pools = self.client.pools().await?;
+        pools.into_iter().find(|pool| pool.template == DEFAULT_TEMPLATE).context("no base pool")
+    }
+}
+
+fn settings(config: &Config, setup: &Setup, uid_offset: u32) -> String {
+    let optional = [("shards", config.shards), ("limits.restores", config.limits.restores)];
+    let optional = optional.iter().filter_map(|(name, n)| Some(format!("{name} = {}\n", (*n)?)));
+    // The lab's guests touch little of their memory, and it checks that the host has room.
+    format!(
+        "listen = '127.0.0.1:0'\nvmm = '{}'\nmemory = '{}'\nberths = {}\nspare_slots = {}\n\
+         first_uid = {}\npools.{DEFAULT_TEMPLATE} = {}\nlimits.memory_overcommit = 100\n{}",
+        Choice::new(config.vmm.kind()).kind.name(),
+        if setup.maps_file { "file" } else { "uffd" },
+        config.berths,
+        config.spare_slots,
+        config.first_uid.get() + uid_offset,
+        setup.pool,
+        optional.collect::<String>(),
+    )
+}
+
+fn alter_template(state: &StateDir, setup: &Setup) -> Result<()> {
+    let store = Store::open(state.lock()?)?;
+    let template = store.template(DEFAULT_TEMPLATE).context("the copy has no template")?;
+    if setup.skips_prefetch {
+        WorkingSet::from_log(&[]).save(&template.file(TemplateFile::WorkingSet))?;
+    }
+    if let Some(command) = setup.warm_up {
+        let path = template.file(TemplateFile::Manifest);
+        let mut manifest: serde_json::Value = serde_json::from_slice(&fs::read(&path)?)?;
+        manifest["recipe"]["warm_up"] = serde_json::json!([command]);
+        fs::write(path, manifest.to_string())?;
+    }
+    Ok(())
+}

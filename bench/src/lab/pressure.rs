@@ -1,0 +1,104 @@
+//! Many requests: the rate that refill sustains, an open loop at half of it, and bursts.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use futures_util::future::join_all;
+use kindling_loadgen::{Latencies, Load, Pattern, Span, Tally};
+
+use super::baseline::Baseline;
+use super::daemon::Daemon;
+use super::{Lab, POOL};
+use crate::report::Report;
+
+const BURST: usize = 4 * POOL;
+
+pub async fn run(
+    lab: &Lab<'_>,
+    pooled: &Daemon,
+    baseline: &Baseline,
+    report: &mut Report,
+) -> Result<()> {
+    (lab.plan.progress)("The sustainable rate".into());
+    lab.rest().await?;
+    let sustainable =
+        sustainable_rate(pooled, Duration::from_secs(lab.scale(15, 4) as u64)).await?;
+    report.add_value("sustainable_per_s", &[sustainable]);
+
+    let (rate, count) = (sustainable / 2.0, lab.scale(80, 12) as u64);
+    (lab.plan.progress)(format!("An open loop at {rate:.1} a second"));
+    lab.rest().await?;
+    let mut tally = Tally::default();
+    let load = Load { unit: async |due| pooled.workload.once(due).await, progress: &|_| {} };
+    load.run(Pattern::Open { rate, poisson: true }, Span::Count(count), &mut tally).await;
+    report.add_tally("loaded", &tally);
+    report.method.push(format!(
+        "Loaded: {count} Poisson arrivals at {rate:.2} a second, half the sustainable rate."
+    ));
+    bursts(lab, pooled, baseline, report).await
+}
+
+/// Takes each VM the moment that it is ready, and so keeps the pool empty.
+async fn sustainable_rate(pooled: &Daemon, span: Duration) -> Result<f64> {
+    let take_one = async || -> Result<()> {
+        while pooled.ready().await? == 0 {
+            tokio::time::sleep(Duration::from_millis(4)).await;
+        }
+        let sandbox = pooled.client.create(&pooled.workload.request()).await?;
+        Ok(pooled.client.delete(&sandbox.id).await?)
+    };
+    for _ in 0..=POOL {
+        take_one().await?;
+    }
+    let (began, mut refills) = (Instant::now(), 0.0);
+    while began.elapsed() < span {
+        take_one().await?;
+        refills += 1.0;
+    }
+    Ok(refills / began.elapsed().as_secs_f64())
+}
+
+/// Neither side deletes a VM until all have answered.
+async fn bursts(
+    lab: &Lab<'_>,
+    pooled: &Daemon,
+    baseline: &Baseline,
+    report: &mut Report,
+) -> Result<()> {
+    let (mut ours, mut theirs) = (Latencies::default(), Latencies::default());
+    let repeats = lab.scale(5, 1);
+    for repeat in 1..=repeats {
+        (lab.plan.progress)(format!("Bursts of {BURST}, {repeat} of {repeats}"));
+        lab.rest().await?;
+        let (ids, tally) = burst(async |due| pooled.workload.hold(due).await).await;
+        for id in ids {
+            pooled.client.delete(&id).await?;
+        }
+        ours.record(tally.slowest);
+        report.add_errors("burst", &tally);
+
+        lab.rest().await?;
+        let (_, tally) = burst(async |due| baseline.hold(due).await).await;
+        theirs.record(tally.slowest);
+        report.add_errors("baseline_burst", &tally);
+    }
+    report.add_series("burst", &ours);
+    report.add_series("baseline_burst", &theirs);
+    report.method.push(format!(
+        "Burst: the time until {BURST} sandboxes, asked for at once, have all answered."
+    ));
+    Ok(())
+}
+
+async fn burst<T>(
+    hold: impl AsyncFn(Instant) -> Result<(T, kindling_loadgen::Sample)>,
+) -> (Vec<T>, Tally) {
+    let (due, mut held, mut tally) = (Instant::now(), Vec::new(), Tally::default());
+    for outcome in join_all((0..BURST).map(|_| hold(due))).await {
+        tally.record(outcome.map(|(vm, sample)| {
+            held.push(vm);
+            sample
+        }));
+    }
+    (held, tally)
+}

@@ -1,0 +1,177 @@
+//! Single requests, one at a time. Each round takes one sample of every scenario and yardstick.
+
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use kindling_client::Client;
+use kindling_client::model::{RunCommand, Source};
+use kindling_loadgen::{Latencies, Probe, Sample, Tally, Workload};
+use kindling_vmm::Kind;
+use tokio::time::sleep;
+
+use super::baseline::Baseline;
+use super::daemon::{Daemon, Setup};
+use super::{Lab, PAUSE, POOL, bare};
+use crate::report::Report;
+
+/// The cheap yardsticks are sampled this often in a round.
+const REPEATS: usize = 2;
+
+/// Python's scenarios are slow, and have no target, so they join only every so many rounds.
+const PYTHON_EVERY: usize = 3;
+
+/// Times the floor's own spawn from inside the guest. The first is not counted.
+const TIME_A_SPAWN: &str = "import os, sys, time
+for _ in range(3):
+    time.sleep(float(sys.argv[1]))
+    began = time.perf_counter()
+    out, into = os.pipe()
+    pid = os.posix_spawn('/bin/echo', ['echo', 'token'], {'LANG': 'C.UTF-8'},
+                         file_actions=[(os.POSIX_SPAWN_DUP2, into, 1)])
+    os.read(out, 99)
+    took = time.perf_counter() - began
+    os.waitpid(pid, 0)
+    print(took)";
+
+struct Scenario {
+    name: &'static str,
+    /// The baseline has none.
+    workload: Option<Workload>,
+    source: Source,
+    every: usize,
+    tally: Tally,
+}
+
+#[derive(Default)]
+struct Yardsticks {
+    healthz: Latencies,
+    bare_http: Latencies,
+    floor: Latencies,
+    guest_spawn: Latencies,
+}
+
+pub async fn run(
+    lab: &Lab<'_>,
+    pooled: &Daemon,
+    baseline: &Baseline,
+    report: &mut Report,
+) -> Result<()> {
+    let (mut scenarios, daemons) = scenarios(lab, pooled).await?;
+    let ((bare, _thread), mut yardsticks) = (bare::start()?, Yardsticks::default());
+    let (running, _) = pooled.workload.hold(Instant::now()).await?;
+    let rounds = if lab.is_slow { lab.scale(9, 2) } else { lab.scale(36, 9) };
+    for round in 0..rounds {
+        (lab.plan.progress)(format!("Single requests, round {} of {rounds}", round + 1));
+        lab.rest().await?;
+        yardsticks.sample(pooled, &bare, &running).await?;
+        if round % PYTHON_EVERY == 0 {
+            time_spawns(pooled, &running, &mut yardsticks.guest_spawn).await?;
+        }
+        for scenario in scenarios.iter_mut().filter(|scenario| round % scenario.every == 0) {
+            for _ in 0..if scenario.name == "hit" { REPEATS } else { 1 } {
+                lab.rest().await?;
+                let outcome = scenario.sample(baseline).await;
+                scenario.tally.record(outcome);
+            }
+        }
+    }
+    pooled.client.delete(&running).await?;
+    daemons.into_iter().for_each(|daemon| lab.stop(daemon));
+
+    report.method.push(format!(
+        "Single requests: {rounds} rounds, a pool of {POOL}, each request after {} ms of quiet.",
+        PAUSE.as_millis()
+    ));
+    let Yardsticks { healthz, bare_http, floor, guest_spawn } = &yardsticks;
+    for (name, times) in [
+        ("healthz", healthz),
+        ("bare_http", bare_http),
+        ("floor", floor),
+        ("guest_spawn", guest_spawn),
+    ] {
+        report.add_series(name, times);
+    }
+    for Scenario { name, source, tally, .. } in &scenarios {
+        report.add_times(name, if *source == Source::Pool { &tally.hits } else { &tally.misses });
+        report.add_errors(name, tally);
+    }
+    Ok(())
+}
+
+async fn scenarios(lab: &Lab<'_>, pooled: &Daemon) -> Result<(Vec<Scenario>, Vec<Rc<Daemon>>)> {
+    let new = |name, workload, source, every| Scenario {
+        name,
+        workload,
+        source,
+        every,
+        tally: Tally::default(),
+    };
+    let mut all = vec![new("hit", Some(pooled.workload.clone()), Source::Pool, 1)];
+    let mut misses = vec![("miss", Setup::default())];
+    if lab.vmm == Kind::Firecracker {
+        misses.push(("miss_file", Setup { maps_file: true, ..Setup::default() }));
+        misses.push(("miss_no_prefetch", Setup { skips_prefetch: true, ..Setup::default() }));
+    }
+    let mut daemons = Vec::new();
+    for (name, setup) in misses {
+        let daemon = lab.start(setup).await?;
+        all.push(new(name, Some(daemon.workload.clone()), Source::Restore, 1));
+        daemons.push(daemon);
+    }
+    all.push(new("baseline", None, Source::Restore, 1));
+
+    let warmed = Setup { pool: 1, warm_up: Some("python3 -c pass"), ..Setup::default() };
+    let warmed = lab.start(warmed).await?;
+    for (name, daemon) in [("python", pooled), ("python_warmed", &warmed)] {
+        let mut workload = daemon.workload.clone();
+        let argv = ["python3", "-c", "import sys; print(sys.argv[1], flush=True)"];
+        workload.probe = Probe::Argv(argv.map(Into::into).into());
+        all.push(new(name, Some(workload), Source::Pool, PYTHON_EVERY));
+    }
+    daemons.push(warmed);
+    Ok((all, daemons))
+}
+
+impl Scenario {
+    async fn sample(&self, baseline: &Baseline) -> Result<Sample> {
+        let sample = match &self.workload {
+            Some(workload) => workload.once(Instant::now()).await?,
+            None => baseline.hold(Instant::now()).await?.1,
+        };
+        ensure!(sample.source == self.source, "the sandbox came from {:?}", sample.source);
+        Ok(sample)
+    }
+}
+
+impl Yardsticks {
+    async fn sample(&mut self, pooled: &Daemon, bare: &Client, running: &str) -> Result<()> {
+        for _ in 0..REPEATS {
+            self.floor.record(pooled.workload.run_probe(running, Instant::now()).await?);
+            for (client, times) in
+                [(&pooled.client, &mut self.healthz), (bare, &mut self.bare_http)]
+            {
+                // As for a hit, the request before the pause leaves a connection open.
+                client.health().await?;
+                sleep(PAUSE).await;
+                let sent = Instant::now();
+                client.health().await?;
+                times.record(sent.elapsed());
+            }
+            sleep(PAUSE).await;
+        }
+        Ok(())
+    }
+}
+
+async fn time_spawns(pooled: &Daemon, running: &str, times: &mut Latencies) -> Result<()> {
+    let command =
+        RunCommand::argv(["python3", "-c", TIME_A_SPAWN, &PAUSE.as_secs_f64().to_string()]);
+    let result = pooled.client.exec(running, &command).await?;
+    ensure!(result.exit.exit_code == 0, "cannot time a spawn in the guest: {:?}", result.stderr);
+    for line in result.stdout.lines().skip(1) {
+        let seconds = line.parse().context("the guest's time is no number")?;
+        times.record(Duration::try_from_secs_f64(seconds)?);
+    }
+    Ok(())
+}

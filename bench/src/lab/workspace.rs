@@ -1,0 +1,76 @@
+//! Private copies of a state folder, which may be in use meanwhile.
+
+use std::cell::Cell;
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use kindling_client::model::DEFAULT_TEMPLATE;
+use kindling_snapfs::{StateDir, StateLock, Store, remove_tree, run_tool};
+
+/// Each copy's daemon gets a range of user ids this long, after the configured one.
+const UIDS: u32 = 1 << 16;
+
+/// Dropping it removes the copies.
+pub struct Workspace {
+    /// A copy's journal lies where a real one does, and its store within the real store.
+    states: PathBuf,
+    stores: PathBuf,
+    source: PathBuf,
+    made: Cell<u32>,
+    _lock: StateLock,
+}
+
+impl Workspace {
+    pub fn new(state: &StateDir) -> Result<Self> {
+        if state.is_unmounted() {
+            Store::open(state.lock()?)?;
+        }
+        let shown = state.path().display();
+        ensure!(
+            state.has_template(DEFAULT_TEMPLATE),
+            "{shown} holds no template; run `kindling setup`"
+        );
+        let lock = StateDir::new(&state.path().join("bench"))?.lock();
+        let lock = lock.context("another benchmark is running")?;
+        let (states, stores) = (lock.dir().path().join("copies"), state.store().join("bench"));
+        let this = Self { states, stores, source: state.store(), made: Cell::new(0), _lock: lock };
+        this.clear().context("cannot clear away an earlier benchmark")?;
+        Ok(this)
+    }
+
+    /// Returns a new copy, and how far its user ids lie from the configured ones. The first is
+    /// copied from the real store and the rest from the first, so a snapshot is rebuilt only once.
+    pub fn copy(&self) -> Result<(StateDir, u32)> {
+        let number = self.made.replace(self.made.get() + 1);
+        let source = if number == 0 { self.source.clone() } else { self.stores.join("0") };
+        let [state, store] = [&self.states, &self.stores].map(|all| all.join(number.to_string()));
+        [&state, &store].into_iter().try_for_each(fs::create_dir_all)?;
+        let parts = ["format", "kernel", "templates", "vmm"].map(|name| source.join(name));
+        run_tool(Command::new("cp").args(["-a", "--reflink=auto"]).args(parts).arg(&store))?;
+        symlink(store, state.join("store"))?;
+        Ok((StateDir::new(&state)?, (number + 1) * UIDS))
+    }
+
+    fn clear(&self) -> Result<()> {
+        for store in fs::read_dir(&self.stores).into_iter().flatten().flatten() {
+            kindling_vmm::sweep(&store.path().join("jails"))?;
+        }
+        // A template that was rebuilt is a read-only subvolume, which only the store can remove.
+        for state in fs::read_dir(&self.states).into_iter().flatten().flatten() {
+            if let Ok(store) = Store::open(StateDir::new(&state.path())?.lock()?) {
+                store.remove_templates()?;
+            }
+        }
+        remove_tree(&self.stores).and_then(|()| remove_tree(&self.states))
+    }
+}
+
+impl Drop for Workspace {
+    fn drop(&mut self) {
+        // The next benchmark tries again, and reports a failure.
+        let _ = self.clear();
+    }
+}

@@ -1,0 +1,117 @@
+//! A report as tables, which the terminal and the HTML page both show.
+
+use std::fmt;
+
+use super::{Host, Outcome, Report};
+
+pub struct Table {
+    pub title: &'static str,
+    /// The first is the head.
+    pub rows: Vec<Vec<String>>,
+}
+
+impl Table {
+    pub fn new<const N: usize>(
+        title: &'static str,
+        head: [&str; N],
+        rows: impl Iterator<Item = [String; N]>,
+    ) -> Self {
+        Self {
+            title,
+            rows: [head.map(Into::into)].into_iter().chain(rows).map(Into::into).collect(),
+        }
+    }
+}
+
+impl fmt::Display for Table {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        writeln!(out, "\n{}", self.title)?;
+        let width = |column: usize| self.rows.iter().map(|row| row[column].chars().count()).max();
+        for row in &self.rows {
+            for (column, cell) in row.iter().enumerate() {
+                let (cell, width) = (tame(cell), width(column).unwrap_or(0));
+                match column {
+                    0 => write!(out, "  {cell:width$}")?,
+                    _ => write!(out, "  {cell:>width$}")?,
+                }
+            }
+            writeln!(out)?;
+        }
+        Ok(())
+    }
+}
+
+/// A remote server's words may hold anything.
+fn tame(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
+/// To three significant digits.
+pub fn number(value: f64) -> String {
+    let decimals = [100.0, 10.0, 1.0].iter().filter(|bound| value.abs() < **bound).count();
+    format!("{value:.decimals$}")
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let Self { vmm, vmm_version, accelerator, cpu, shards, .. } = self;
+        let text = format!("{vmm} {vmm_version} on {accelerator}; {cpu}; shards: {shards}");
+        out.write_str(&tame(&text))
+    }
+}
+
+impl Report {
+    pub(super) fn preamble(&self) -> Vec<String> {
+        let caveat = "The guests are emulated: these are not the times of KVM on real hardware.";
+        let caveat = (self.host.accelerator != "kvm").then(|| caveat.into());
+        [self.host.to_string()].into_iter().chain(caveat).chain(self.method.clone()).collect()
+    }
+
+    pub(super) fn tables(&self) -> Vec<Table> {
+        let series = self.series.iter().map(|series| {
+            let [p50, p90, p99, max] = [50, 90, 99, 100].map(|at| number(series.at(at)));
+            [series.name.clone(), p50, p90, p99, max, series.count.to_string()]
+        });
+        let phases = self.phases.iter();
+        let phases = phases.map(|p| [format!("{}: {}", p.scenario, p.name), number(p.p50_ms)]);
+        let values = self.figures.iter().filter(|(name, _)| !name.contains('.'));
+        let values = values.map(|(name, figure)| [name.clone(), number(figure.value)]);
+        let errors = self.errors.iter().map(|(error, count)| [error.clone(), count.to_string()]);
+        let verdicts = self.verdicts.iter().map(|verdict| {
+            let outcome = match verdict.outcome {
+                Outcome::Met => "met",
+                Outcome::Missed => "MISSED",
+                Outcome::NotMeasured => "not measured",
+            };
+            let value = verdict.value.map_or("-".into(), number);
+            [verdict.name.clone(), value, verdict.bound.clone(), outcome.into()]
+        });
+        let mut tables = vec![
+            Table::new("Latency, in ms", ["", "p50", "p90", "p99", "max", "samples"], series),
+            Table::new("The daemon's own time in a create, in ms", ["", "p50"], phases),
+            Table::new("Other figures", ["", "value"], values),
+            Table::new("Errors", ["", "count"], errors),
+            Table::new("Targets", ["", "measured", "target", "verdict"], verdicts),
+        ];
+        tables.retain(|table| table.rows.len() > 1);
+        tables
+    }
+
+    pub(super) fn summary(&self) -> String {
+        let count = |outcome| self.verdicts.iter().filter(|v| v.outcome == outcome).count();
+        let [met, missed, left] = [Outcome::Met, Outcome::Missed, Outcome::NotMeasured].map(count);
+        let errors = format!("Errors: {}.", self.errors.values().sum::<u64>());
+        match self.verdicts.len() {
+            0 => errors,
+            _ => format!("Targets: {met} met, {missed} missed, {left} not measured. {errors}"),
+        }
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        writeln!(out, "{}", self.preamble().join("\n"))?;
+        self.tables().iter().try_for_each(|table| table.fmt(out))?;
+        write!(out, "\n{}", self.summary())
+    }
+}

@@ -1,0 +1,174 @@
+//! `kindling bench`: the lab, a load on any server, and a comparison of two reports.
+
+use std::io::{self, Write};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use kindling_bench::Targets;
+use kindling_bench::lab::{Lab, Plan};
+use kindling_bench::report::{Outcome, Report, compare};
+use kindling_loadgen::{Load, Pattern, Probe, Ramp, Span, Tally, Workload};
+use kindling_snapfs::StateDir;
+
+use crate::bench_args::{BenchAction, BenchArgs, LabArgs, LoadArgs};
+use crate::progress::Meter;
+use crate::signals::Stop;
+use crate::{AGENT, config, remote, require_root};
+
+const INTERRUPTED: u8 = 130;
+
+/// The server gets this long to refill between two steps of a ramp.
+const RAMP_REST: Duration = Duration::from_secs(5);
+
+/// Returns the exit status.
+pub async fn run(state: &StateDir, args: BenchArgs) -> Result<u8> {
+    match args.action {
+        None => lab(state, args.lab).await,
+        Some(BenchAction::Load(args)) => load(state, args).await,
+        Some(BenchAction::Compare { a, b }) => {
+            writeln!(io::stdout(), "{}", compare(&Report::load(&a)?, &Report::load(&b)?))?;
+            Ok(0)
+        }
+    }
+}
+
+async fn lab(state: &StateDir, args: LabArgs) -> Result<u8> {
+    let targets = args.targets.as_deref().map(read_targets).transpose()?.unwrap_or_default();
+    let config = config::load(&args.host)?;
+    require_root("bench")?;
+    make_folder(&args.out)?;
+    let (meter, mut stop, quick) = (Meter::new(), Stop::listen()?, args.quick);
+    let progress = &|text| meter.show(text);
+    let (program, command) = (&std::env::current_exe()?, command_line());
+    let lab = Lab::new(Plan { state, config, quick, program, agent: AGENT, command, progress })?;
+    let result = stop.or(lab.run()).await;
+    meter.show("Cleaning up".into());
+    lab.close().await;
+    drop(meter);
+
+    let mut report = result?;
+    report.verdicts = targets.judge(&report);
+    publish(&report, Some(&args.out))?;
+    // A target of the user's own that names no figure is a mistake, and must not pass.
+    let must_measure = args.targets.is_some() && !quick;
+    let fails =
+        |outcome| outcome == Outcome::Missed || (must_measure && outcome == Outcome::NotMeasured);
+    let missed = report.verdicts.iter().any(|verdict| fails(verdict.outcome));
+    Ok((!report.errors.is_empty() || (args.check && missed)).into())
+}
+
+fn read_targets(path: &Path) -> Result<Targets> {
+    let targets = std::fs::read(path).map_err(Into::into).and_then(|bytes| Targets::parse(&bytes));
+    targets.with_context(|| format!("cannot use the targets {}", path.display()))
+}
+
+async fn load(state: &StateDir, args: LoadArgs) -> Result<u8> {
+    let mut workload = Workload::new(remote::connect(state, args.url.clone())?);
+    workload.probe = args.command.clone().map_or(Probe::Echo, Probe::Shell);
+    if !args.template.is_empty() {
+        workload.templates = args.template.clone();
+    }
+    let pools = workload.client.pools().await?;
+    let mut report = Report::new(workload.client.status().await?, command_line());
+    for (name, weight) in &workload.templates {
+        let pool = pools.iter().find(|pool| pool.template == *name);
+        let size = pool.with_context(|| format!("the server has no template {name:?}"))?.size;
+        report.method.push(format!("Template {name:?}: weight {weight}, a pool of {size}."));
+    }
+    args.out.as_deref().map(make_folder).transpose()?;
+
+    let (meter, mut stop, mut tally) = (Meter::new(), Stop::listen()?, Tally::default());
+    let finished = stop.or(drive(&workload, &args, &meter, &mut tally, &mut report)).await.is_ok();
+    meter.show("Deleting what is left".into());
+    if let Err(error) = stop.or(workload.clean_up()).await {
+        tally.record(Err(error.context("cannot clean up")));
+    }
+    drop(meter);
+    if !finished {
+        report.method.push("Interrupted: requests that were under way are left out.".into());
+    }
+    report.add_tally("load", &tally);
+    publish(&report, args.out.as_deref())?;
+    // A ramp is meant to go too far, so only finding no rate at all fails it.
+    let found_a_rate = report.figures.contains_key("highest_rate_per_s");
+    let failed = if args.ramp_p90_ms.is_some() { !found_a_rate } else { !report.errors.is_empty() };
+    Ok(if finished { failed.into() } else { INTERRUPTED })
+}
+
+/// A ramp adds each of its steps to `report`. Any other load leaves its outcomes in `tally`.
+async fn drive(
+    workload: &Workload,
+    args: &LoadArgs,
+    meter: &Meter,
+    tally: &mut Tally,
+    report: &mut Report,
+) -> Result<()> {
+    let progress = &|tally: &Tally| {
+        meter.tick(|| format!("{} done, {} errors", tally.count(), tally.error_count()))
+    };
+    let load = Load { unit: async |due| workload.once(due).await, progress };
+    let (pause, poisson) = (Duration::from_millis(args.pause_ms.into()), args.poisson);
+    let time = |seconds: u32| Span::Time(Duration::from_secs(seconds.into()));
+    let span = args.count.map(Span::Count).or(args.duration_s.map(time));
+    let Some(p90_ms) = args.ramp_p90_ms else {
+        let (pattern, method) = match (args.rate, args.burst) {
+            (Some(rate), _) => {
+                let kind = if poisson { "Poisson" } else { "even" };
+                (
+                    Pattern::Open { rate, poisson },
+                    format!("An open loop: {kind} arrivals at {rate} a second."),
+                )
+            }
+            (_, Some(size)) => (
+                Pattern::Burst { size: size.into(), pause },
+                format!("Bursts of {size}, {pause:?} apart."),
+            ),
+            _ => (Pattern::Sequential { pause }, format!("One at a time, {pause:?} apart.")),
+        };
+        report.method.push(method);
+        load.run(pattern, span.unwrap_or(Span::Count(args.burst.map_or(100, Into::into))), tally)
+            .await;
+        return Ok(());
+    };
+    let mut ramp = Ramp::new(args.rate.unwrap_or(1.0));
+    while let Some(rate) = ramp.next_rate() {
+        meter.show(format!("Trying {rate:.2} a second"));
+        load.run(Pattern::Open { rate, poisson }, span.unwrap_or(time(20)), tally).await;
+        let verdict = if ramp.judge(rate, tally, p90_ms) { "holds" } else { "does not hold" };
+        let p90 = tally.first_output().percentile_ms(90.0);
+        report
+            .method
+            .push(format!("{rate:.2} a second {verdict} {p90_ms} ms: its p90 is {p90:.1}."));
+        report.add_tally(&format!("at_{rate:.2}"), &std::mem::take(tally));
+        report.add_value("highest_rate_per_s", ramp.best.as_slice());
+        tokio::time::sleep(RAMP_REST).await;
+    }
+    Ok(())
+}
+
+/// Done first, so that a long run is not lost for want of a folder.
+fn make_folder(folder: &Path) -> Result<()> {
+    let made = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
+    ensure!(made.is_ok(), "cannot write to {}: {}", folder.display(), made.unwrap_err());
+    Ok(())
+}
+
+fn publish(report: &Report, folder: Option<&Path>) -> Result<()> {
+    let saved = folder.map(|folder| report.save(folder).map(|()| folder)).transpose();
+    writeln!(io::stdout(), "{report}")?;
+    if let Some(folder) = saved? {
+        eprintln!("The report is {}.", folder.join("report.html").display());
+    }
+    Ok(())
+}
+
+/// Without `--out`, which says nothing about the run.
+fn command_line() -> String {
+    let mut words: Vec<_> =
+        std::env::args_os().skip(1).map(|word| word.display().to_string()).collect();
+    if let Some(at) = words.iter().position(|word| word == "--out") {
+        words.drain(at..at + 2);
+    }
+    format!("kindling {}", words.join(" "))
+}

@@ -1,0 +1,96 @@
+//! The command line of `kindling bench`. The comments here are its help.
+
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand, value_parser};
+
+use crate::args::HostArgs;
+
+#[derive(Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub struct BenchArgs {
+    #[command(subcommand)]
+    pub action: Option<BenchAction>,
+    #[command(flatten)]
+    pub lab: LabArgs,
+}
+
+#[derive(Subcommand)]
+pub enum BenchAction {
+    /// Put load on a running server, local or remote
+    Load(LoadArgs),
+    /// Say what moved between two reports by more than their noise
+    Compare {
+        #[arg(value_name = "A.json")]
+        a: PathBuf,
+        #[arg(value_name = "B.json")]
+        b: PathBuf,
+    },
+}
+
+#[derive(Args)]
+pub struct LabArgs {
+    #[command(flatten)]
+    pub host: HostArgs,
+    /// Take few samples, in under two minutes
+    #[arg(long)]
+    pub quick: bool,
+    /// Exit with 1 if a target is missed; an error does so in any case
+    #[arg(long)]
+    pub check: bool,
+    /// Your own targets, in TOML
+    #[arg(long, value_name = "FILE")]
+    pub targets: Option<PathBuf>,
+    /// The folder for the JSON, the HTML page and the plots
+    #[arg(long, value_name = "DIR", default_value = "kindling-bench")]
+    pub out: PathBuf,
+}
+
+#[derive(Args)]
+#[command(after_help = "With none of --burst, --rate and --ramp-p90-ms, it sends one at a time.")]
+pub struct LoadArgs {
+    /// The server [default: KINDLING_URL, or the local daemon]
+    #[arg(long)]
+    pub url: Option<String>,
+    /// Send this many at once
+    #[arg(long, value_name = "N", conflicts_with = "open", value_parser = value_parser!(u16).range(1..=2048))]
+    pub burst: Option<u16>,
+    /// Send this many each second, whatever the server does; with a ramp, the first rate to try
+    #[arg(long, value_name = "PER_S", group = "open", value_parser = positive)]
+    pub rate: Option<f64>,
+    /// Find the highest rate at which first output's p90 stays within this
+    #[arg(long, value_name = "MS", conflicts_with = "burst", value_parser = positive)]
+    pub ramp_p90_ms: Option<f64>,
+    /// Space an open loop's requests at random, as independent clients do
+    #[arg(long, conflicts_with = "burst")]
+    pub poisson: bool,
+    /// The pause after each request or burst
+    #[arg(long, value_name = "MS", default_value_t = 0, conflicts_with_all = ["rate", "ramp_p90_ms"])]
+    pub pause_ms: u32,
+    /// Stop after this many [default: 100, or one burst]
+    #[arg(long, value_name = "N", conflicts_with = "duration_s", value_parser = value_parser!(u64).range(1..))]
+    pub count: Option<u64>,
+    /// Stop after this long, as for a soak; with a ramp, each step's length [default there: 20]
+    #[arg(long, value_name = "SECONDS", value_parser = value_parser!(u32).range(1..))]
+    pub duration_s: Option<u32>,
+    /// A shell command to time to its end, in place of `/bin/echo`; it must succeed
+    #[arg(long, value_name = "SCRIPT")]
+    pub command: Option<String>,
+    /// A template, and its share of the mix; may be repeated [default: base]
+    #[arg(long, value_name = "NAME[=WEIGHT]", value_parser = weighted)]
+    pub template: Vec<(String, u32)>,
+    /// A folder for the JSON, the HTML page and the plots
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+}
+
+fn positive(text: &str) -> Result<f64, &'static str> {
+    let number = text.parse().ok().filter(|number| (0.001..=1e6).contains(number));
+    number.ok_or("it must be a number from 0.001 to 1000000")
+}
+
+fn weighted(text: &str) -> Result<(String, u32), &'static str> {
+    let (name, weight) = text.split_once('=').unwrap_or((text, "1"));
+    let weight = weight.parse().ok().filter(|weight| *weight > 0);
+    Ok((name.into(), weight.ok_or("a weight is a whole number above 0")?))
+}

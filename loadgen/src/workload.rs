@@ -1,0 +1,176 @@
+//! One unit of load: create a sandbox, have it print a token, check that, and delete it.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use kindling_client::model::{CreateSandbox, DEFAULT_TEMPLATE, Event, RunCommand};
+use kindling_client::{Client, Error};
+
+use crate::Sample;
+
+/// The longest that a create or a command may take before it counts as an error.
+const TIMEOUT: Duration = Duration::from_secs(300);
+
+/// So that even a generator that is killed leaves nothing for long.
+const TTL_S: u64 = 3600;
+
+/// The metadata key that marks a workload's sandboxes.
+const MARK: &str = "loadgen";
+
+/// What runs in each sandbox. It must print its token, and exit with 0.
+#[derive(Clone)]
+pub enum Probe {
+    Echo,
+    /// A program, to which the token is the last argument.
+    Argv(Vec<String>),
+    /// A script, after which the token is printed if it succeeds.
+    Shell(String),
+}
+
+/// A random word to be found in output that comes in pieces.
+pub struct Token {
+    pub text: String,
+    tail: Vec<u8>,
+}
+
+impl Default for Token {
+    fn default() -> Self {
+        Self { text: format!("{:016x}", fastrand::u64(..)), tail: Vec::new() }
+    }
+}
+
+impl Token {
+    pub fn is_in(&mut self, piece: &[u8]) -> bool {
+        self.tail.drain(..self.tail.len().saturating_sub(self.text.len() - 1));
+        self.tail.extend(piece);
+        self.tail.windows(self.text.len()).any(|window| window == self.text.as_bytes())
+    }
+}
+
+#[derive(Clone)]
+pub struct Workload {
+    pub client: Client,
+    /// Each with its weight in the mix.
+    pub templates: Vec<(String, u32)>,
+    pub probe: Probe,
+    mark: String,
+}
+
+impl Workload {
+    pub fn new(client: Client) -> Self {
+        let (templates, mark) = (vec![(DEFAULT_TEMPLATE.into(), 1)], Token::default().text);
+        Self { client, templates, probe: Probe::Echo, mark }
+    }
+
+    /// Runs one unit. Its times count from `due`, however late it was sent.
+    pub async fn once(&self, due: Instant) -> Result<Sample> {
+        let (id, sample) = self.hold(due).await?;
+        self.client.delete(&id).await.context("a delete failed")?;
+        Ok(sample)
+    }
+
+    /// Like [`Self::once`], but a sandbox that has answered is kept, and its id returned.
+    pub async fn hold(&self, due: Instant) -> Result<(String, Sample)> {
+        let request = self.request();
+        let created = tokio::time::timeout(TIMEOUT, self.client.create_timed(&request)).await;
+        let (sandbox, phases) = created.context("a create got no reply")??;
+        let (source, create) = (sandbox.source, due.elapsed());
+        match self.run_probe(&sandbox.id, due).await {
+            Ok(first_output) => Ok((sandbox.id, Sample { source, create, first_output, phases })),
+            Err(error) => {
+                // If this fails too, `clean_up` tries again.
+                let _ = self.client.delete(&sandbox.id).await;
+                Err(error)
+            }
+        }
+    }
+
+    /// A create that [`Self::clean_up`] will find.
+    pub fn request(&self) -> CreateSandbox {
+        let total: u64 = self.templates.iter().map(|(_, weight)| u64::from(*weight)).sum();
+        let mut draw = fastrand::u64(..total.max(1)) as i64;
+        let chosen = self.templates.iter().find(|(_, weight)| {
+            draw -= i64::from(*weight);
+            draw < 0
+        });
+        CreateSandbox {
+            template: chosen.map(|(name, _)| name.clone()),
+            metadata: Some([(MARK.into(), self.mark.clone())].into()),
+            ttl_s: Some(TTL_S),
+            env: None,
+        }
+    }
+
+    /// Runs the probe to its end, and returns the time from `since` until its token was read.
+    pub async fn run_probe(&self, id: &str, since: Instant) -> Result<Duration> {
+        let mut token = Token::default();
+        let command = match &self.probe {
+            Probe::Echo => RunCommand::argv(["/bin/echo", &token.text]),
+            Probe::Argv(argv) => RunCommand::argv(argv.iter().chain([&token.text])),
+            Probe::Shell(script) => {
+                RunCommand::shell(format!("(\n{script}\n) && echo {}", token.text))
+            }
+        };
+        let read = async {
+            let (mut events, mut time) = (self.client.stream(id, &command).await?, None);
+            while let Some(event) = events.next().await? {
+                match event {
+                    Event::Stdout(bytes) if time.is_none() && token.is_in(&bytes) => {
+                        time = Some(since.elapsed());
+                    }
+                    Event::Exit(exit) => {
+                        ensure!(exit.exit_code == 0, "the command exited with {}", exit.exit_code);
+                    }
+                    _ => {}
+                }
+            }
+            time.context("the command did not print its token")
+        };
+        tokio::time::timeout(TIMEOUT, read).await.context("a command did not end")?
+    }
+
+    /// Deletes every sandbox of this workload's that is left, and no other.
+    pub async fn clean_up(&self) -> Result<()> {
+        let filter = [(format!("metadata.{MARK}"), self.mark.clone())];
+        // A create that was under way when its request was dropped may land a little later.
+        for _ in 0..10 {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            let left = self.client.sandboxes(&filter).await?;
+            if left.is_empty() {
+                return Ok(());
+            }
+            for sandbox in left {
+                match self.client.delete(&sandbox.id).await {
+                    Err(Error::Refused { status: 404, .. }) => {}
+                    result => result?,
+                }
+            }
+        }
+        bail!("sandboxes with the metadata {MARK}={} are left", self.mark)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_token_is_found_across_any_split() {
+        for step in 1..40 {
+            let mut token = Token::default();
+            let output = format!("noise before {} and after", token.text);
+            let found = output.as_bytes().chunks(step).filter(|piece| token.is_in(piece)).count();
+            assert_eq!(found, 1);
+        }
+    }
+
+    #[test]
+    fn templates_are_drawn_by_weight() {
+        fastrand::seed(1);
+        let mut workload = Workload::new(Client::new("http://localhost", "key").unwrap());
+        workload.templates = vec![("a".into(), 3), ("never".into(), 0), ("b".into(), 1)];
+        let drawn: Vec<_> = (0..4000).filter_map(|_| workload.request().template).collect();
+        let count = |name: &str| drawn.iter().filter(|drawn| *drawn == name).count();
+        assert!((2900..3100).contains(&count("a")) && count("a") + count("b") == 4000);
+    }
+}

@@ -1,0 +1,39 @@
+//! The parts that the benchmark lab drives directly. They are not a stable interface.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use kindling_netfast::{Slot, Slots};
+use kindling_snapfs::Snapshot;
+use kindling_vmm::{Memory, Origin, Priority, Shape};
+
+use crate::Workshop;
+pub use crate::journal::{Change, Journal};
+pub use crate::vm::Instance;
+use crate::workshop::Machine;
+
+/// Readies a template for restores.
+pub async fn load(workshop: &Arc<Workshop>, name: &str) -> Result<(Shape, Arc<Snapshot>)> {
+    let (recipe, snapshot) = crate::template::load(workshop, name).await?;
+    Ok((recipe.shape, snapshot.into()))
+}
+
+/// Restores a file-mapped VM with nothing made beforehand, on the slot that `wire` makes.
+pub async fn restore_on_demand(
+    workshop: &Arc<Workshop>,
+    (shape, snapshot): (Shape, Arc<Snapshot>),
+    wire: impl FnOnce(&Slots) -> Result<Slot> + Send + 'static,
+) -> Result<Instance> {
+    let (this, origin) = (workshop.clone(), Origin::Restore(snapshot, Memory::File));
+    let prepare = move || {
+        let vm = this.hypervisor.prepare(wire(&this.slots)?, shape, &origin, &|| true)?;
+        Ok(Machine { vm, memory: None })
+    };
+    let berth = workshop.workers.run(Priority::Normal, prepare).await?;
+    Ok(Instance::start(workshop, berth.into(), workshop.agent_timeout()).await?)
+}
+
+/// How many VMs exist, counting those that are being torn down.
+pub fn vms(workshop: &Workshop) -> usize {
+    workshop.slots.counts().in_use
+}

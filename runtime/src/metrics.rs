@@ -1,0 +1,117 @@
+//! What `/metrics` shows. Events are counted as they happen, and levels are read when asked for.
+
+use std::time::Duration;
+
+use kindling_client::model::{Pool, Source, Status};
+use kindling_snapfs::pages::PageCounts;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::metrics::info::Info;
+use prometheus_client::registry::Registry;
+
+use crate::Phases;
+
+type Labels<const N: usize> = [(&'static str, &'static str); N];
+
+pub struct Metrics {
+    creates: Family<Labels<1>, Histogram>,
+    phases: Family<Labels<2>, Histogram>,
+    refills: Histogram,
+    refusals: Family<Labels<1>, Counter>,
+    failures: Family<Labels<1>, Counter>,
+}
+
+/// From 25 µs, a phase of a hit, to 52 s, a miss in a long queue.
+fn seconds() -> Histogram {
+    Histogram::new(exponential_buckets(25e-6, 2.0, 22))
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        let failures = Family::<Labels<1>, Counter>::default();
+        // An alert on a rate needs to have seen the zero.
+        for kind in ["sandbox", "refill"] {
+            failures.get_or_create(&[("kind", kind)]).inc_by(0);
+        }
+        Self {
+            creates: Family::new_with_constructor(seconds),
+            phases: Family::new_with_constructor(seconds),
+            refills: seconds(),
+            refusals: Family::default(),
+            failures,
+        }
+    }
+}
+
+impl Metrics {
+    /// Takes the sandbox's id, source and phases, or the code of the error.
+    pub fn note_create(&self, outcome: Result<(String, Source, Phases), &'static str>) {
+        let (sandbox, source, phases) = match outcome {
+            Ok(created) => created,
+            Err(code) => {
+                self.refusals.get_or_create(&[("code", code)]).inc();
+                return;
+            }
+        };
+        let source = ("source", if source == Source::Pool { "pool" } else { "restore" });
+        let total: Duration = phases.iter().map(|(_, time)| time).sum();
+        self.creates.get_or_create(&[source]).observe(total.as_secs_f64());
+        for (phase, time) in phases.iter() {
+            self.phases.get_or_create(&[source, ("phase", phase)]).observe(time.as_secs_f64());
+        }
+        tracing::debug!(sandbox, source = source.1, took_us = total.as_micros() as u64, "created");
+    }
+
+    pub fn note_refill(&self, time: Duration) {
+        self.refills.observe(time.as_secs_f64());
+    }
+
+    pub fn note_failure(&self, kind: &'static str) {
+        self.failures.get_or_create(&[("kind", kind)]).inc();
+    }
+
+    pub fn encode(&self, status: &Status, pools: &[Pool], pages: PageCounts) -> String {
+        let mut all = Registry::with_prefix("kindling");
+        all.register("create_seconds", "The daemon's time for a create", self.creates.clone());
+        all.register("create_phase_seconds", "Its time for each phase", self.phases.clone());
+        all.register("refill_seconds", "The time to warm one VM", self.refills.clone());
+        all.register("create_errors", "Creates that were refused", self.refusals.clone());
+        all.register("failures", "Sandboxes and refills that failed", self.failures.clone());
+        all.register("page_faults", "Faults served on demand", ConstCounter::new(pages.faults));
+        let prefetched = ConstCounter::new(pages.prefetched_bytes);
+        all.register("prefetched_bytes", "Memory copied ahead of faults", prefetched);
+
+        let by_template = |level: fn(&Pool) -> usize| {
+            let family = Family::<[(&str, String); 1], Gauge>::default();
+            for pool in pools {
+                family
+                    .get_or_create(&[("template", pool.template.clone())])
+                    .set(level(pool) as i64);
+            }
+            family
+        };
+        all.register("pool_size", "Warm VMs wanted", by_template(|pool| pool.size));
+        all.register("pool_ready", "Warm VMs ready", by_template(|pool| pool.ready));
+        all.register("berths_ready", "Berths ready", by_template(|pool| pool.berths_ready));
+        let Status { capacity, slots, .. } = status;
+        for (name, help, level) in [
+            ("sandboxes", "Running sandboxes", capacity.sandboxes as u64),
+            ("creates_waiting", "Misses that have no VM yet", capacity.waiting as u64),
+            ("guest_memory_bytes", "The memory of all guests", capacity.memory_mib << 20),
+            ("guest_memory_limit_bytes", "Its limit", capacity.max_memory_mib << 20),
+            ("store_free_bytes", "Room in the store", capacity.store_free_mib << 20),
+            ("slots_in_use", "Network slots in use", slots.in_use as u64),
+        ] {
+            all.register(name, help, ConstGauge::new(level as i64));
+        }
+        let host = [("vmm", status.vmm.clone()), ("accelerator", status.accelerator.clone())];
+        all.register("host", "What runs the guests", Info::new(host));
+
+        let mut text = String::new();
+        prometheus_client::encoding::text::encode(&mut text, &all)
+            .expect("a string takes any text");
+        text
+    }
+}

@@ -1,0 +1,100 @@
+//! What operators measure with, and the one check on speed that needs no clock.
+
+use std::fs;
+use std::process::{Command, Stdio};
+
+use kindling_client::model::{CreateSandbox, Source};
+use rustix::process::Signal;
+use serde_json::Value;
+
+use crate::harness::{BARE, Daemon, eventually, host, setting};
+
+const PROCESS: &[&str] = &["execve(", "fork(", "CLONE_VFORK", "SIGCHLD"];
+const COPY: &[&str] = &["FICLONE", "copy_file_range(", "sendfile(", "O_CREAT"];
+const SYNC: &[&str] = &["fsync(", "fdatasync(", "syncfs(", "sync_file_range(", "msync("];
+
+/// Every system call of the daemon's, on any thread, from a create's request to its reply.
+async fn calls_of_a_create(daemon: &Daemon, source: Source) -> String {
+    let (log, pid) = (daemon.state().join("calls"), daemon.pid());
+    let mut strace = Command::new("strace");
+    strace.args(["-f", "-qq", "--detach-on=execve", "-p", &pid.to_string(), "-o"]).arg(&log);
+    let mut strace = strace.spawn().expect("strace is not installed");
+    eventually(true, async || host::is_traced(pid)).await;
+    let sandbox = daemon.create(&CreateSandbox::default()).await.unwrap();
+    assert_eq!(sandbox.source, source);
+    daemon.health().await.unwrap();
+    host::signal(strace.id(), Signal::INT);
+    strace.wait().unwrap();
+    daemon.delete(&sandbox.id).await.unwrap();
+    let calls = fs::read_to_string(log).unwrap();
+    let (_, calls) = calls.split_once("POST /v1/sandboxes").expect("no request was traced");
+    calls.split_once("HTTP/1.1 201").expect("no reply was traced").0.into()
+}
+
+#[tokio::test]
+async fn a_hit_makes_no_process_copy_or_fsync_before_its_reply() {
+    // With memory for just one VM no refill begins, so all that is traced is the create's.
+    let one_vm = "limits.memory_mib = 512\nlimits.memory_overcommit = 1.0";
+    let daemon = Daemon::start(&format!("{BARE}{one_vm}")).await;
+    let has = |calls: &str, signs: &[&str]| signs.iter().any(|sign| calls.contains(sign));
+    let miss = calls_of_a_create(&daemon, Source::Restore).await;
+    assert!(has(&miss, PROCESS) && has(&miss, COPY), "the trace is blind: {miss}");
+
+    daemon.resize_pool("base", 1).await.unwrap();
+    daemon.await_ready(1, 0).await;
+    eventually(4, async || daemon.status().await.unwrap().slots.free).await;
+    let hit = calls_of_a_create(&daemon, Source::Pool).await;
+    assert!(hit.contains("pwrite64("), "the journal was not written: {hit}");
+    assert!(!has(&hit, &[PROCESS, COPY, SYNC].concat()), "{hit}");
+}
+
+#[tokio::test]
+async fn a_load_is_counted_in_its_report_and_in_the_metrics() {
+    let daemon = Daemon::start("pools.base = 1\nberths = 0").await;
+    daemon.await_ready(1, 0).await;
+    let load = |arguments: &[&str]| {
+        let mut command = daemon.kindling(&["bench", "load", "--url", &daemon.url(), "--out"]);
+        let status =
+            command.arg(daemon.state().join("out")).args(arguments).output().unwrap().status;
+        let report = fs::read(daemon.state().join("out/report.json")).unwrap();
+        (status.code().unwrap(), serde_json::from_slice::<Value>(&report).unwrap())
+    };
+    let (status, report) = load(&["--burst", "2", "--command", "echo \"it's\" # a comment"]);
+    let series = report["series"].as_array().unwrap();
+    let counts: Vec<_> =
+        series.iter().map(|series| format!("{} {}", series["name"], series["count"])).collect();
+    assert_eq!(
+        (status, &*counts[1], &*counts[3]),
+        (0, "\"load.hit.first_output\" 1", "\"load.miss.first_output\" 1")
+    );
+    let (status, report) = load(&["--rate", "50", "--count", "2", "--command", "exit 3"]);
+    assert_eq!((status, &report["errors"]["load: the command exited with 3"]), (1, &2.into()));
+    assert_eq!(daemon.sandboxes(&[]).await.unwrap(), []);
+
+    daemon.create(&CreateSandbox { ttl_s: Some(0), ..Default::default() }).await.unwrap_err();
+    daemon.await_ready(1, 0).await;
+    let metrics = daemon.send("GET", "/metrics", &[], "").await.unwrap().bytes().await.unwrap();
+    let metrics = String::from_utf8(metrics).unwrap();
+    let total = |start: &str| -> f64 {
+        let lines = metrics.lines().filter(|line| line.starts_with(&format!("kindling_{start}")));
+        lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+    };
+    assert_eq!(total("create_seconds_count"), 4.0, "{metrics}");
+    assert!(total("create_phase_seconds_count{source=\"pool\",phase=\"journal\"}") >= 1.0);
+    assert_eq!(total("create_errors_total{code=\"invalid_request\"}"), 1.0);
+    assert_eq!(total("pool_ready{template=\"base\"}"), 1.0);
+    assert_eq!(total("page_faults_total") > 0.0, setting("KINDLING_TEST_VMM") == "firecracker");
+}
+
+#[tokio::test]
+async fn an_interrupted_load_deletes_its_own_sandboxes_and_no_others() {
+    let daemon = Daemon::start(BARE).await;
+    let bystander = daemon.new_sandbox().await;
+    let mut load = daemon.kindling(&["bench", "load", "--burst", "2", "--command", "sleep 1000"]);
+    let mut load = load.stdout(Stdio::null()).spawn().unwrap();
+    eventually(3, async || daemon.sandboxes(&[]).await.unwrap().len()).await;
+    host::signal(load.id(), Signal::INT);
+    assert_eq!(load.wait().unwrap().code(), Some(130));
+    let left = daemon.sandboxes(&[]).await.unwrap();
+    assert_eq!(left.into_iter().map(|sandbox| sandbox.id).collect::<Vec<_>>(), [bystander]);
+}
