@@ -11,11 +11,16 @@ use std::time::Duration;
 use crossbeam_queue::SegQueue;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore, oneshot};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
 const FIRST_BACK_OFF: Duration = Duration::from_millis(250);
 const MAX_BACK_OFF: Duration = Duration::from_secs(30);
+
+/// The start of a refill slows the first use of the item that was just taken. So a lane that was
+/// full holds off, unless the pool is empty, for an eighth of the time that its last refill took.
+const HOLD_OFF_DIVISOR: u32 = 8;
+const MAX_HOLD_OFF: Duration = Duration::from_millis(250);
 
 /// How an attempt to make an item ended.
 pub enum Refill<T> {
@@ -161,19 +166,24 @@ impl<T> Pool<T> {
         F: Future<Output = Refill<T>>,
     {
         let lane = &self.lanes[index];
-        let mut back_off = FIRST_BACK_OFF;
+        let (mut back_off, mut hold_off) = (FIRST_BACK_OFF, Duration::ZERO);
         loop {
             while lane.ready.len() > self.share(index) {
                 lane.ready.pop();
             }
             if lane.ready.len() >= self.share(index) {
                 lane.taken.notified().await;
+                if lane.ready.len() < self.share(index) && self.ready() > 0 {
+                    let _ = timeout(hold_off, lane.taken.notified()).await;
+                }
                 continue;
             }
             let turn = turns.acquire().await;
             let hurry = Hurry::default();
             *lane.making.lock() = Some(Order { hurry: hurry.clone(), waiter: None });
+            let began = Instant::now();
             let refill = make(hurry).await;
+            hold_off = MAX_HOLD_OFF.min(began.elapsed() / HOLD_OFF_DIVISOR);
             let waiter = lane.making.lock().take().and_then(|order| order.waiter);
             drop(turn);
             let pause = match refill {

@@ -107,3 +107,23 @@ async fn an_item_made_in_haste_is_never_pooled() {
     sleep(SECOND * 5).await;
     assert_eq!(pool.take(0), Some(0));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_refill_holds_off_only_while_the_pool_can_spare_the_time() {
+    for (size, takes, wanted) in [(4, 1, SECOND / 8), (4, 2, SECOND / 100), (1, 1, Duration::ZERO)]
+    {
+        let (began, mut starts) = tokio::sync::mpsc::unbounded_channel();
+        let pool = start(size, 2, move |lane, hurry| {
+            began.send(Instant::now()).unwrap();
+            in_a_second(lane, hurry)
+        });
+        sleep(SECOND * 5).await;
+        while starts.try_recv().is_ok() {}
+        let first_taken = Instant::now();
+        for _ in 0..takes {
+            pool.take(0).unwrap();
+            sleep(SECOND / 100).await;
+        }
+        assert_eq!(starts.recv().await.unwrap() - first_taken, wanted, "{takes} of {size}");
+    }
+}

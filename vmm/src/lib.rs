@@ -58,14 +58,16 @@ pub enum Memory {
 }
 
 /// Raise it with any change to a guest's devices or kernel arguments, and snapshots are made anew.
-pub const MACHINE_VERSION: u32 = 1;
+pub const MACHINE_VERSION: u32 = 2;
 
 /// What both VMMs put on the kernel's command line. A panic ends the VM, so the host sees it.
 ///
 /// Firecracker 1.12 moves kvm-clock on by a snapshot's age. So time is kept by the TSC, which
 /// resumes where it was, and the watchdogs, which would take the gap for a hang, are off.
+/// Proactive compaction would wake an idle guest twice a second.
 const KERNEL_ARGS: &str = "console=ttyS0 quiet panic=-1 noautogroup cryptomgr.notests \
-    clocksource=tsc tsc=reliable nowatchdog rcupdate.rcu_cpu_stall_suppress=1";
+    clocksource=tsc tsc=reliable nowatchdog rcupdate.rcu_cpu_stall_suppress=1 \
+    sysctl.vm.compaction_proactiveness=0";
 
 /// The names in a jail. A snapshot records some, so they are the same in every jail, for good.
 mod names {

@@ -15,6 +15,9 @@ const IDLE_POOL: usize = 16;
 const FEW: usize = 10;
 const MANY: usize = 100;
 
+/// A new guest is not idle yet: five seconds after its claim, it commits its disk's journal.
+const COMES_TO_REST: Duration = Duration::from_secs(7);
+
 pub async fn run(lab: &Lab<'_>, pooled: &Daemon, report: &mut Report) -> Result<()> {
     (lab.plan.progress)("Memory".into());
     lab.rest().await?;
@@ -55,7 +58,7 @@ fn private_mib(daemon: &Daemon) -> Vec<f64> {
 async fn idle_pool(lab: &Lab<'_>, pooled: &Daemon, report: &mut Report) -> Result<()> {
     (lab.plan.progress)(format!("An idle pool of {IDLE_POOL}"));
     pooled.resize(IDLE_POOL).await?;
-    tokio::time::sleep(Duration::from_secs(lab.scale(5, 2) as u64)).await;
+    tokio::time::sleep(COMES_TO_REST).await;
     let pids = [process::children(pooled.pid()), vec![pooled.pid()]].concat();
     let busy = || pids.iter().copied().map(process::processor_time).sum::<Duration>();
     // A full run spans one round of the pings that check on silent guests.
