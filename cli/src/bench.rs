@@ -50,10 +50,8 @@ async fn lab(state: &StateDir, args: LabArgs) -> Result<u8> {
     let mut report = result?;
     report.verdicts = targets.judge(&report);
     publish(&report, Some(&args.out))?;
-    // A target of the user's own that names no figure is a mistake, and must not pass.
-    let must_measure = args.targets.is_some() && !quick;
-    let fails =
-        |outcome| outcome == Outcome::Missed || (must_measure && outcome == Outcome::NotMeasured);
+    // Only a quick run may leave a target unmeasured.
+    let fails = |outcome| outcome == Outcome::Missed || (!quick && outcome == Outcome::NotMeasured);
     let missed = report.verdicts.iter().any(|verdict| fails(verdict.outcome));
     Ok((!report.errors.is_empty() || (args.check && missed)).into())
 }
@@ -90,9 +88,9 @@ async fn load(state: &StateDir, args: LoadArgs) -> Result<u8> {
     }
     report.add_tally("load", &tally);
     publish(&report, args.out.as_deref())?;
-    // A ramp is meant to go too far, so only finding no rate at all fails it.
+    // A ramp is meant to go too far, so its steps' errors do not fail it.
     let found_a_rate = report.figures.contains_key("highest_rate_per_s");
-    let failed = if args.ramp_p90_ms.is_some() { !found_a_rate } else { !report.errors.is_empty() };
+    let failed = !tally.errors.is_empty() || (args.ramp_p90_ms.is_some() && !found_a_rate);
     Ok(if finished { failed.into() } else { INTERRUPTED })
 }
 

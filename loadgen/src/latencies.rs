@@ -27,9 +27,18 @@ impl Latencies {
     /// The range that holds the true percentile with about 95% confidence. It goes by ranks, and
     /// so assumes nothing about the distribution.
     pub fn confidence_ms(&self, percentile: f64) -> (f64, f64) {
-        let margin = 1.96 * (percentile * (100.0 - percentile) / self.count() as f64).sqrt();
+        let margin = self.margin(percentile);
         let at = |percentile: f64| self.percentile_ms(percentile.clamp(0.0, 100.0));
         (at(percentile - margin), at(percentile + margin))
+    }
+
+    /// Whether there are enough samples for both ends of that range to lie among them.
+    pub fn can_bound(&self, percentile: f64) -> bool {
+        self.margin(percentile) <= percentile.min(100.0 - percentile)
+    }
+
+    fn margin(&self, percentile: f64) -> f64 {
+        1.96 * (percentile * (100.0 - percentile) / self.count() as f64).sqrt()
     }
 
     pub fn add(&mut self, other: &Self) {
@@ -53,5 +62,6 @@ mod tests {
         assert!((latencies.percentile_ms(90.0) - 90.0).abs() < 0.09);
         let (low, high) = latencies.confidence_ms(50.0);
         assert_eq!((low.round(), high.round()), (41.0, 60.0));
+        assert!(latencies.can_bound(90.0) && !latencies.can_bound(99.0));
     }
 }

@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use kindling_client::model::{CreateSandbox, DEFAULT_TEMPLATE, Event, RunCommand};
 use kindling_client::{Client, Error};
+use tokio::time::timeout;
 
 use crate::Sample;
 
-/// The longest that a create or a command may take before it counts as an error.
+/// The longest that a request may take before it counts as an error.
 const TIMEOUT: Duration = Duration::from_secs(300);
 
 /// So that even a generator that is killed leaves nothing for long.
@@ -65,21 +66,25 @@ impl Workload {
     /// Runs one unit. Its times count from `due`, however late it was sent.
     pub async fn once(&self, due: Instant) -> Result<Sample> {
         let (id, sample) = self.hold(due).await?;
-        self.client.delete(&id).await.context("a delete failed")?;
-        Ok(sample)
+        self.delete(&id).await.map(|()| sample)
+    }
+
+    pub async fn delete(&self, id: &str) -> Result<()> {
+        let deleted = timeout(TIMEOUT, self.client.delete(id)).await;
+        deleted.context("a delete got no reply")?.context("a delete failed")
     }
 
     /// Like [`Self::once`], but a sandbox that has answered is kept, and its id returned.
     pub async fn hold(&self, due: Instant) -> Result<(String, Sample)> {
         let request = self.request();
-        let created = tokio::time::timeout(TIMEOUT, self.client.create_timed(&request)).await;
+        let created = timeout(TIMEOUT, self.client.create_timed(&request)).await;
         let (sandbox, phases) = created.context("a create got no reply")??;
         let (source, create) = (sandbox.source, due.elapsed());
         match self.run_probe(&sandbox.id, due).await {
             Ok(first_output) => Ok((sandbox.id, Sample { source, create, first_output, phases })),
             Err(error) => {
                 // If this fails too, `clean_up` tries again.
-                let _ = self.client.delete(&sandbox.id).await;
+                let _ = self.delete(&sandbox.id).await;
                 Err(error)
             }
         }
@@ -126,11 +131,15 @@ impl Workload {
             }
             time.context("the command did not print its token")
         };
-        tokio::time::timeout(TIMEOUT, read).await.context("a command did not end")?
+        timeout(TIMEOUT, read).await.context("a command did not end")?
     }
 
     /// Deletes every sandbox of this workload's that is left, and no other.
     pub async fn clean_up(&self) -> Result<()> {
+        timeout(TIMEOUT, self.delete_marked()).await.context("the server does not answer")?
+    }
+
+    async fn delete_marked(&self) -> Result<()> {
         let filter = [(format!("metadata.{MARK}"), self.mark.clone())];
         // A create that was under way when its request was dropped may land a little later.
         for _ in 0..10 {

@@ -18,7 +18,7 @@ const FIRST_BACK_OFF: Duration = Duration::from_millis(250);
 const MAX_BACK_OFF: Duration = Duration::from_secs(30);
 
 /// The start of a refill slows the first use of the item that was just taken. So a lane that was
-/// full holds off, unless the pool is empty, for an eighth of the time that its last refill took.
+/// full holds off for an eighth of its last refill's time, unless that was the pool's last item.
 const HOLD_OFF_DIVISOR: u32 = 8;
 const MAX_HOLD_OFF: Duration = Duration::from_millis(250);
 

@@ -44,7 +44,7 @@ impl Runtime {
             Some(instance) => (instance, Source::Pool),
             None => (self.miss(supply, &mut phases).await?, Source::Restore),
         };
-        phases.end(if source == Source::Pool { "take" } else { "restore" });
+        phases.end(if source == Source::Pool { "take" } else { "agent" });
 
         let env = std::mem::take(&mut order.env);
         let sandbox = describe(&instance, source, order)?;
@@ -71,7 +71,9 @@ impl Runtime {
         let memory = timeout(MAX_WAIT, memory).await.map_err(late)?;
         let berth = supply.berth(&Hurry::now()).await?;
         phases.end("berth");
-        supply.restore(berth, memory).await
+        let instance = supply.restore(berth, memory).await?;
+        phases.end("restore");
+        instance.await_agent().await.map(|()| instance)
     }
 
     /// Pools give way: pooled VMs are evicted until the memory is there.
@@ -126,7 +128,7 @@ pub struct Phases {
 
 impl Phases {
     fn new() -> Self {
-        Self { last: Instant::now(), ended: Vec::with_capacity(6) }
+        Self { last: Instant::now(), ended: Vec::with_capacity(7) }
     }
 
     fn end(&mut self, name: &'static str) {

@@ -18,7 +18,8 @@ pub async fn load(workshop: &Arc<Workshop>, name: &str) -> Result<(Shape, Arc<Sn
     Ok((recipe.shape, snapshot.into()))
 }
 
-/// Restores a file-mapped VM with nothing made beforehand, on the slot that `wire` makes.
+/// Restores a file-mapped VM with nothing made beforehand, on the slot that `wire` makes. It
+/// returns before the agent has answered.
 pub async fn restore_on_demand(
     workshop: &Arc<Workshop>,
     (shape, snapshot): (Shape, Arc<Snapshot>),
@@ -30,7 +31,7 @@ pub async fn restore_on_demand(
         Ok(Machine { vm, memory: None })
     };
     let berth = workshop.workers.run(Priority::Normal, prepare).await?;
-    Ok(Instance::start(workshop, berth.into(), workshop.agent_timeout()).await?)
+    Ok(Instance::launch(workshop, berth.into(), workshop.agent_timeout()).await?)
 }
 
 /// How many VMs exist, counting those that are being torn down.

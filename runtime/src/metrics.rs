@@ -74,7 +74,7 @@ impl Metrics {
 
     pub fn encode(&self, status: &Status, pools: &[Pool], pages: PageCounts) -> String {
         let mut all = Registry::with_prefix("kindling");
-        all.register("create_seconds", "The daemon's time for a create", self.creates.clone());
+        all.register("create_seconds", "The time to serve a create", self.creates.clone());
         all.register("create_phase_seconds", "Its time for each phase", self.phases.clone());
         all.register("refill_seconds", "The time to warm one VM", self.refills.clone());
         all.register("create_errors", "Creates that were refused", self.refusals.clone());

@@ -61,6 +61,7 @@ impl Supply {
         self.workshop.berth(self.recipe.shape, &self.snapshot, hurry.clone()).await
     }
 
+    /// Returns before the agent has answered.
     pub async fn restore(
         &self,
         mut berth: Berth,
@@ -68,7 +69,7 @@ impl Supply {
     ) -> Result<Instance> {
         berth.memory = Some(memory);
         berth.vm.set_priority(Priority::Normal);
-        Instance::start(&self.workshop, berth.into(), self.workshop.agent_timeout()).await
+        Instance::launch(&self.workshop, berth.into(), self.workshop.agent_timeout()).await
     }
 
     /// Keeps this shard's lane of both pools full, until they close.

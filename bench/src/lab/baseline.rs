@@ -13,8 +13,7 @@ use anyhow::{Context, Result, ensure};
 use kindling_client::model::{DEFAULT_TEMPLATE, Source};
 use kindling_loadgen::{Sample, Token};
 use kindling_netfast::{Slots, TAP_NAME, rules_json};
-use kindling_runtime::lab::{self, Instance};
-use kindling_runtime::{MemoryBackend, Output, Workshop};
+use kindling_runtime::{MemoryBackend, Output, Workshop, lab};
 use kindling_snapfs::{Snapshot, Store, run_tool};
 use kindling_vmm::Shape;
 use kindling_wire::net::{GATEWAY_ADDRESS, GATEWAY_MAC, PREFIX_LEN};
@@ -39,37 +38,45 @@ impl Baseline {
     }
 
     /// Starts a VM and has it print a token. The VM ends when it is dropped.
-    pub async fn hold(&self, due: Instant) -> Result<(Instance, Sample)> {
-        let wire = |slots: &Slots| slots.take_wired_by(wire);
+    pub async fn hold(&self, due: Instant) -> Result<(impl Sized + use<>, Sample)> {
+        let name = Arc::new(NamespaceName(format!("kindling-bench-{}", Token::default().text)));
+        let shared = name.clone();
+        let wire = move |slots: &Slots| slots.take_wired_by(|uid| wire(&shared.0, uid));
         let instance = lab::restore_on_demand(&self.workshop, self.template.clone(), wire).await?;
-        let (create, mut token, mut first_output) = (due.elapsed(), Token::default(), None);
+        let (mut token, mut first_output) = (Token::default(), None);
         let echo = Program::Argv(vec!["/bin/echo".into(), token.text.clone()]);
-        let mut command = instance.spawn(Spawn::new(echo)).await?;
+        // The command follows the claim at once.
+        let answered = async { instance.await_agent().await.map(|()| due.elapsed()) };
+        let (create, mut command) = tokio::try_join!(answered, instance.spawn(Spawn::new(echo)))?;
         while let Output::Bytes(_, bytes) = command.next().await? {
             first_output = first_output.or_else(|| token.is_in(&bytes).then(|| due.elapsed()));
         }
         let first_output = first_output.context("the command did not print its token")?;
-        Ok((instance, Sample { source: Source::Restore, create, first_output, phases: Vec::new() }))
+        let sample = Sample { source: Source::Restore, create, first_output, phases: Vec::new() };
+        Ok(((instance, name), sample))
     }
 }
 
-fn wire(uid: u32) -> Result<File> {
-    let name = format!("kindling-bench-{}-{uid}", std::process::id());
-    run_tool(Command::new("ip").args(["netns", "add", &name]))?;
+/// Removing it is teardown, so it is kept for as long as its VM.
+struct NamespaceName(String);
+
+impl Drop for NamespaceName {
+    fn drop(&mut self) {
+        let _ = run_tool(Command::new("ip").args(["netns", "delete", &self.0]));
+    }
+}
+
+fn wire(name: &str, uid: u32) -> Result<File> {
+    run_tool(Command::new("ip").args(["netns", "add", name]))?;
     let mac = GATEWAY_MAC.map(|byte| format!("{byte:02x}")).join(":");
     let links = format!(
         "tuntap add dev {TAP_NAME} mode tap user {uid} vnet_hdr\n\
          address add {GATEWAY_ADDRESS}/{PREFIX_LEN} dev {TAP_NAME}\n\
          link set {TAP_NAME} address {mac} up\n"
     );
-    let namespace = feed(&["-netns", &name, "-batch", "-"], &links)
-        .and_then(|()| {
-            feed(&["netns", "exec", &name, "nft", "--json", "--file", "-"], &rules_json())
-        })
-        .and_then(|()| Ok(File::open(format!("/run/netns/{name}"))?));
-    // The descriptor keeps the namespace. Removing its name is teardown, and so is not waited for.
-    std::thread::spawn(move || run_tool(Command::new("ip").args(["netns", "delete", &name])));
-    namespace
+    feed(&["-netns", name, "-batch", "-"], &links)?;
+    feed(&["netns", "exec", name, "nft", "--json", "--file", "-"], &rules_json())?;
+    Ok(File::open(format!("/run/netns/{name}"))?)
 }
 
 fn feed(arguments: &[&str], input: &str) -> Result<()> {

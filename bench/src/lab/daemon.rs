@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use kindling_client::Client;
-use kindling_client::model::DEFAULT_TEMPLATE;
+use kindling_client::model::{DEFAULT_TEMPLATE, Pool};
 use kindling_loadgen::{Token, Workload};
 use kindling_runtime::Config;
 use kindling_snapfs::pages::WorkingSet;
@@ -89,8 +89,24 @@ impl Daemon {
         self.settle().await
     }
 
-    pub async fn ready(&self) -> Result<usize> {
-        Ok(self.pool().await?.ready)
+    /// Waits until the pool holds a VM.
+    pub async fn await_ready(&self) -> Result<()> {
+        let began = Instant::now();
+        loop {
+            let pool = self.pool().await?;
+            if pool.ready > 0 {
+                return Ok(());
+            }
+            check_refill(pool, began)?;
+            tokio::time::sleep(POLL / 2).await;
+        }
+    }
+
+    pub async fn delete_all(&self, ids: Vec<String>) -> Result<()> {
+        for id in ids {
+            self.workload.delete(&id).await?;
+        }
+        Ok(())
     }
 
     /// Waits until the pools are full and every deleted VM is gone.
@@ -103,16 +119,21 @@ impl Daemon {
             {
                 return Ok(());
             }
-            ensure!(pool.error.is_none(), "a refill failed: {}", pool.error.unwrap_or_default());
-            ensure!(began.elapsed() < SETTLE_TIMEOUT, "the pool does not fill; is the store full?");
+            check_refill(pool, began)?;
             tokio::time::sleep(POLL + began.elapsed() / 10).await;
         }
     }
 
-    async fn pool(&self) -> Result<kindling_client::model::Pool> {
+    async fn pool(&self) -> Result<Pool> {
         let pools = self.client.pools().await?;
         pools.into_iter().find(|pool| pool.template == DEFAULT_TEMPLATE).context("no base pool")
     }
+}
+
+fn check_refill(pool: Pool, since: Instant) -> Result<()> {
+    ensure!(pool.error.is_none(), "a refill failed: {}", pool.error.unwrap_or_default());
+    ensure!(since.elapsed() < SETTLE_TIMEOUT, "the pool does not fill; is the store full?");
+    Ok(())
 }
 
 fn settings(config: &Config, setup: &Setup, uid_offset: u32) -> String {

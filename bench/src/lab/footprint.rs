@@ -34,13 +34,16 @@ pub async fn run(lab: &Lab<'_>, pooled: &Daemon, report: &mut Report) -> Result<
         return Ok(());
     }
     idle_pool(lab, pooled, report).await?;
-    let needed_mib = 1.5 * private.iter().fold(0.0, |a, b| b.max(a)) * (MANY + FEW) as f64;
+    let needed_mib = 1.5 * private.iter().fold(0.0, |a, b| b.max(a)) * MANY as f64;
     if needed_mib > process::available_mib() {
         report
             .method
             .push(format!("No room for {MANY} sandboxes, which need {needed_mib:.0} MiB."));
     } else if !lab.plan.quick {
-        crowds(lab, pooled, report).await?;
+        // The other daemon has held many VMs, and would use that memory again.
+        pooled.resize(0).await?;
+        let fresh = lab.start(Setup { pool: POOL, ..Setup::default() }).await?;
+        crowds(lab, &fresh, report).await?;
     }
     Ok(())
 }
@@ -69,37 +72,42 @@ async fn idle_pool(lab: &Lab<'_>, pooled: &Daemon, report: &mut Report) -> Resul
     pooled.resize(POOL).await
 }
 
-/// One daemon holds few sandboxes and another many, and they take turns. So this shows what the
-/// count costs a daemon, on a host that carries both.
-async fn crowds(lab: &Lab<'_>, few: &Daemon, report: &mut Report) -> Result<()> {
-    (lab.plan.progress)(format!("Creating {MANY} sandboxes"));
-    let many = lab.start(Setup { pool: POOL, ..Setup::default() }).await?;
-    populate(few, FEW).await?;
-    populate(&many, FEW).await?;
-    let before = process::resident_mib(many.pid());
-    populate(&many, MANY - FEW).await?;
-    let grown_kib = (process::resident_mib(many.pid()) - before) * 1024.0;
-    report.add_value("daemon_kib_per_sandbox", &[grown_kib / (MANY - FEW) as f64]);
-
-    (lab.plan.progress)(format!("Hits among {FEW} and among {MANY} sandboxes"));
-    let mut sides = [(FEW, few, Tally::default()), (MANY, &*many, Tally::default())];
-    for _ in 0..24 {
-        for (_, daemon, tally) in &mut sides {
+/// The few are measured before and after the many, so that a drift in the host's speed evens out.
+async fn crowds(lab: &Lab<'_>, pooled: &Daemon, report: &mut Report) -> Result<()> {
+    let (mut few, mut many) = (Tally::default(), Tally::default());
+    let sample = async |live: usize, count: usize, tally: &mut Tally| -> Result<()> {
+        (lab.plan.progress)(format!("Hits among {live} sandboxes"));
+        tokio::time::sleep(COMES_TO_REST).await;
+        for _ in 0..count {
             lab.rest().await?;
-            tally.record(daemon.workload.once(Instant::now()).await);
+            tally.record(pooled.workload.once(Instant::now()).await);
         }
-    }
-    for (count, _, tally) in sides {
-        report.add_series(&format!("among_{count}.create"), &tally.hits.create);
-        report.add_errors(&format!("among_{count}"), &tally);
+        Ok(())
+    };
+    populate(pooled, FEW).await?;
+    sample(FEW, 20, &mut few).await?;
+
+    (lab.plan.progress)(format!("Creating {MANY} sandboxes"));
+    let before = process::resident_mib(pooled.pid());
+    let crowd = populate(pooled, MANY - FEW).await?;
+    let grown_kib = (process::resident_mib(pooled.pid()) - before) * 1024.0;
+    report.add_value("daemon_kib_per_sandbox", &[grown_kib / crowd.len() as f64]);
+    sample(MANY, 40, &mut many).await?;
+
+    pooled.delete_all(crowd).await?;
+    sample(FEW, 20, &mut few).await?;
+    for (live, tally) in [(FEW, few), (MANY, many)] {
+        report.add_series(&format!("among_{live}.create"), &tally.hits.create);
+        report.add_errors(&format!("among_{live}"), &tally);
     }
     Ok(())
 }
 
-async fn populate(daemon: &Daemon, count: usize) -> Result<()> {
-    let request = daemon.workload.request();
+async fn populate(daemon: &Daemon, count: usize) -> Result<Vec<String>> {
+    let (request, mut ids) = (daemon.workload.request(), Vec::new());
     for _ in 0..count / 5 {
-        try_join_all((0..5).map(|_| daemon.client.create(&request))).await?;
+        let made = try_join_all((0..5).map(|_| daemon.client.create(&request))).await?;
+        ids.extend(made.into_iter().map(|sandbox| sandbox.id));
     }
-    daemon.settle().await
+    daemon.settle().await.map(|()| ids)
 }

@@ -75,12 +75,17 @@ impl<'a> Lab<'a> {
         let baseline = Baseline::new(self).await?;
         let pooled = self.start(Setup { pool: POOL, ..Setup::default() }).await?;
         let mut report = Report::new(pooled.client.status().await?, self.plan.command.clone());
-        rounds::run(self, &pooled, &baseline, &mut report).await?;
-        // With one emulated processor under everything, load measures only that processor.
-        if !self.is_slow {
-            pressure::run(self, &pooled, &baseline, &mut report).await?;
+        let stages = async {
+            rounds::run(self, &pooled, &baseline, &mut report).await?;
+            // With one emulated processor under everything, load measures only that processor.
+            if !self.is_slow {
+                pressure::run(self, &pooled, &baseline, &mut report).await?;
+            }
+            footprint::run(self, &pooled, &mut report).await
+        };
+        if let Err(error) = stages.await {
+            report.errors.insert(format!("the lab stopped early: {error:#}"), 1);
         }
-        footprint::run(self, &pooled, &mut report).await?;
         Ok(report)
     }
 

@@ -12,6 +12,7 @@ use super::{Lab, POOL};
 use crate::report::Report;
 
 const BURST: usize = 4 * POOL;
+const MAX_REFILLS: usize = 32;
 
 pub async fn run(
     lab: &Lab<'_>,
@@ -38,24 +39,23 @@ pub async fn run(
     bursts(lab, pooled, baseline, report).await
 }
 
-/// Takes each VM the moment that it is ready, and so keeps the pool empty.
+/// Takes each VM when it is ready, and so keeps the pool empty. None is deleted until the end, as
+/// teardown would slow the refills.
 async fn sustainable_rate(pooled: &Daemon, span: Duration) -> Result<f64> {
-    let take_one = async || -> Result<()> {
-        while pooled.ready().await? == 0 {
-            tokio::time::sleep(Duration::from_millis(4)).await;
-        }
-        let sandbox = pooled.client.create(&pooled.workload.request()).await?;
-        Ok(pooled.client.delete(&sandbox.id).await?)
+    let take_one = async || -> Result<String> {
+        pooled.await_ready().await?;
+        Ok(pooled.client.create(&pooled.workload.request()).await?.id)
     };
+    let (mut drained, mut refilled) = (Vec::new(), Vec::new());
     for _ in 0..=POOL {
-        take_one().await?;
+        drained.push(take_one().await?);
     }
-    let (began, mut refills) = (Instant::now(), 0.0);
-    while began.elapsed() < span {
-        take_one().await?;
-        refills += 1.0;
+    let began = Instant::now();
+    while began.elapsed() < span && refilled.len() < MAX_REFILLS {
+        refilled.push(take_one().await?);
     }
-    Ok(refills / began.elapsed().as_secs_f64())
+    let rate = refilled.len() as f64 / began.elapsed().as_secs_f64();
+    pooled.delete_all([drained, refilled].concat()).await.map(|()| rate)
 }
 
 /// Neither side deletes a VM until all have answered.
@@ -71,15 +71,13 @@ async fn bursts(
         (lab.plan.progress)(format!("Bursts of {BURST}, {repeat} of {repeats}"));
         lab.rest().await?;
         let (ids, tally) = burst(async |due| pooled.workload.hold(due).await).await;
-        for id in ids {
-            pooled.client.delete(&id).await?;
-        }
-        ours.record(tally.slowest);
+        pooled.delete_all(ids).await?;
+        record_if_whole(&mut ours, &tally);
         report.add_errors("burst", &tally);
 
         lab.rest().await?;
         let (_, tally) = burst(async |due| baseline.hold(due).await).await;
-        theirs.record(tally.slowest);
+        record_if_whole(&mut theirs, &tally);
         report.add_errors("baseline_burst", &tally);
     }
     report.add_series("burst", &ours);
@@ -88,6 +86,13 @@ async fn bursts(
         "Burst: the time until {BURST} sandboxes, asked for at once, have all answered."
     ));
     Ok(())
+}
+
+/// A burst in which some never answered has no time.
+fn record_if_whole(times: &mut Latencies, tally: &Tally) {
+    if tally.errors.is_empty() {
+        times.record(tally.slowest);
+    }
 }
 
 async fn burst<T>(

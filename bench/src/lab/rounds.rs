@@ -61,7 +61,7 @@ pub async fn run(
     let ((bare, _thread), mut yardsticks) = (bare::start()?, Yardsticks::default());
     let (running, _) = pooled.workload.hold(Instant::now()).await?;
     let rounds = if lab.is_slow { lab.scale(9, 2) } else { lab.scale(36, 9) };
-    for round in 0..rounds {
+    let mut take_round = async |round: usize| -> Result<()> {
         (lab.plan.progress)(format!("Single requests, round {} of {rounds}", round + 1));
         lab.rest().await?;
         yardsticks.sample(pooled, &bare, &running).await?;
@@ -75,8 +75,16 @@ pub async fn run(
                 scenario.tally.record(outcome);
             }
         }
+        Ok(())
+    };
+    // What was measured before an error is still reported.
+    let mut outcome = Ok(());
+    for round in 0..rounds {
+        outcome = take_round(round).await;
+        if outcome.is_err() {
+            break;
+        }
     }
-    pooled.client.delete(&running).await?;
     daemons.into_iter().for_each(|daemon| lab.stop(daemon));
 
     report.method.push(format!(
@@ -96,7 +104,8 @@ pub async fn run(
         report.add_times(name, if *source == Source::Pool { &tally.hits } else { &tally.misses });
         report.add_errors(name, tally);
     }
-    Ok(())
+    outcome?;
+    pooled.workload.delete(&running).await
 }
 
 async fn scenarios(lab: &Lab<'_>, pooled: &Daemon) -> Result<(Vec<Scenario>, Vec<Rc<Daemon>>)> {
@@ -108,15 +117,17 @@ async fn scenarios(lab: &Lab<'_>, pooled: &Daemon) -> Result<(Vec<Scenario>, Vec
         tally: Tally::default(),
     };
     let mut all = vec![new("hit", Some(pooled.workload.clone()), Source::Pool, 1)];
-    let mut misses = vec![("miss", Setup::default())];
+    let mut others = vec![("miss", Setup::default())];
     if lab.vmm == Kind::Firecracker {
-        misses.push(("miss_file", Setup { maps_file: true, ..Setup::default() }));
-        misses.push(("miss_no_prefetch", Setup { skips_prefetch: true, ..Setup::default() }));
+        others.push(("miss_file", Setup { maps_file: true, ..Setup::default() }));
+        others.push(("miss_no_prefetch", Setup { skips_prefetch: true, ..Setup::default() }));
+        others.push(("hit_file", Setup { pool: 2, maps_file: true, ..Setup::default() }));
     }
     let mut daemons = Vec::new();
-    for (name, setup) in misses {
+    for (name, setup) in others {
+        let source = if setup.pool > 0 { Source::Pool } else { Source::Restore };
         let daemon = lab.start(setup).await?;
-        all.push(new(name, Some(daemon.workload.clone()), Source::Restore, 1));
+        all.push(new(name, Some(daemon.workload.clone()), source, 1));
         daemons.push(daemon);
     }
     all.push(new("baseline", None, Source::Restore, 1));

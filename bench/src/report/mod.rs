@@ -20,8 +20,8 @@ const FORMAT: u32 = 1;
 /// The least noise that is assumed, as a fraction. Two runs differ by more than their samples do.
 const LEAST_NOISE: f64 = 0.05;
 
-/// The noise of a figure that was read only once.
-const SINGLE_NOISE: f64 = 0.15;
+/// The noise of a figure that has too few samples to show its own.
+const UNKNOWN_NOISE: f64 = 0.15;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Report {
@@ -125,8 +125,8 @@ impl Report {
         }
         for percentile in [50.0, 90.0] {
             let (value, range) = (times.percentile_ms(percentile), times.confidence_ms(percentile));
-            self.figures
-                .insert(format!("{name}.p{percentile}"), Figure::new(value, range, LEAST_NOISE));
+            let noise = if times.can_bound(percentile) { LEAST_NOISE } else { UNKNOWN_NOISE };
+            self.figures.insert(format!("{name}.p{percentile}"), Figure::new(value, range, noise));
         }
         let points = (0..=100).step_by(5).chain([99]);
         let curve_ms = points.map(|at| round(times.percentile_ms(at.into()))).collect();
@@ -160,7 +160,7 @@ impl Report {
         let mut sorted = readings.to_vec();
         sorted.sort_by(f64::total_cmp);
         if let (Some(low), Some(high)) = (sorted.first(), sorted.last()) {
-            let noise = if sorted.len() == 1 { SINGLE_NOISE } else { LEAST_NOISE };
+            let noise = if sorted.len() == 1 { UNKNOWN_NOISE } else { LEAST_NOISE };
             self.figures
                 .insert(name.into(), Figure::new(sorted[sorted.len() / 2], (*low, *high), noise));
         }

@@ -30,7 +30,7 @@ pub fn all(report: &Report) -> Result<Vec<(&'static str, String)>> {
         ("create.svg", "Create", ".create", "healthz"),
     ] {
         let wanted = |series: &&Series| series.name.ends_with(suffix) || series.name == floor;
-        let series: Vec<_> = report.series.iter().filter(wanted).take(COLOURS.len()).collect();
+        let series: Vec<_> = report.series.iter().filter(wanted).collect();
         if !series.is_empty() {
             plots.push((file, curves(&caption(title, report), &series, suffix)?));
         }
@@ -63,11 +63,12 @@ fn curves(caption: &str, all: &[&Series], suffix: &str) -> Result<String> {
         let mut mesh = chart.configure_mesh();
         mesh.max_light_lines(0).label_style(FONT).y_label_formatter(&|ms| number(*ms));
         mesh.x_desc("percentile").y_desc("ms").draw()?;
-        for (index, (series, colour)) in all.iter().zip(COLOURS).enumerate() {
+        for (index, (series, colour)) in all.iter().zip(COLOURS.iter().cycle()).enumerate() {
+            let stroke = colour.stroke_width(if index < COLOURS.len() { 3 } else { 1 });
             let points = (0..=100).step_by(5).map(|at| (at, series.at(at as usize).max(least)));
-            chart.draw_series(LineSeries::new(points, colour.stroke_width(2)))?;
-            let y = 60 + 24 * index as i32;
-            legend.draw(&PathElement::new([(0, y + 6), (20, y + 6)], colour.stroke_width(3)))?;
+            chart.draw_series(LineSeries::new(points, stroke))?;
+            let y = 40 + (380 / all.len()).min(24) as i32 * index as i32;
+            legend.draw(&PathElement::new([(0, y + 6), (20, y + 6)], stroke))?;
             legend.draw(&Text::new(series.name.trim_end_matches(suffix), (26, y), FONT))?;
         }
         area.present()?;

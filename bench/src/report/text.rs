@@ -88,7 +88,7 @@ impl Report {
         });
         let mut tables = vec![
             Table::new("Latency, in ms", ["", "p50", "p90", "p99", "max", "samples"], series),
-            Table::new("The daemon's own time in a create, in ms", ["", "p50"], phases),
+            Table::new("Phases of a create, in ms; `agent` is the guest's", ["", "p50"], phases),
             Table::new("Other figures", ["", "value"], values),
             Table::new("Errors", ["", "count"], errors),
             Table::new("Targets", ["", "measured", "target", "verdict"], verdicts),

@@ -66,6 +66,16 @@ impl Instance {
         berth: Arc<Berth>,
         patience: Duration,
     ) -> Result<Self> {
+        let instance = Self::launch(workshop, berth, patience).await?;
+        instance.await_agent().await.map(|()| instance)
+    }
+
+    /// The first half of a start: the guest runs, and its claim is queued.
+    pub async fn launch(
+        workshop: &Arc<Workshop>,
+        berth: Arc<Berth>,
+        patience: Duration,
+    ) -> Result<Self> {
         let stream = berth.vm.start().await?;
         let (requests, queue) = mpsc::unbounded_channel();
         let instance = Self {
@@ -79,12 +89,15 @@ impl Instance {
         let (workshop, life) = (workshop.clone(), instance.life.clone());
         tokio::spawn(Owner { workshop, berth, life, requests, patience }.run(stream, queue));
         instance.claim(Vec::new());
-        match instance.ping().await {
-            Err(Error::SandboxLost(why)) => {
-                Err(Error::Host(format!("the VM did not start: {why}")))
-            }
-            result => result.map(|()| instance),
-        }
+        Ok(instance)
+    }
+
+    /// The second half.
+    pub async fn await_agent(&self) -> Result<()> {
+        self.ping().await.map_err(|error| match error {
+            Error::SandboxLost(why) => Error::Host(format!("the VM did not start: {why}")),
+            error => error,
+        })
     }
 
     /// Queues a claim. The agent applies it before any later message, so nobody need wait.
