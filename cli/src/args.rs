@@ -33,6 +33,8 @@ pub enum Command {
     Bench(Box<BenchArgs>),
     #[command(name = PageServer::SUBCOMMAND, hide = true)]
     PageServer,
+    #[command(name = kindling_bench::lab::bare::SUBCOMMAND, hide = true)]
+    BareServer,
 }
 
 #[derive(Subcommand)]

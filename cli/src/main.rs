@@ -51,6 +51,10 @@ fn run(cli: Cli) -> Result<u8> {
         Command::Serve(args) => runtime.block_on(serve::run(&state, args)).map(|()| 0),
         Command::Bench(args) => runtime.block_on(bench::run(&state, *args)),
         Command::Remote(command) => runtime.block_on(remote::run(&state, command)),
+        Command::BareServer => {
+            let listener = io::stdin().as_fd().try_clone_to_owned()?;
+            runtime.block_on(kindling_bench::lab::bare::serve(listener)).map(|()| 0)
+        }
         Command::PageServer => {
             // A worker at low priority may have started it, and guests wait on it.
             let _ = rustix::process::setpriority_process(None, 0);

@@ -2,6 +2,8 @@
 
 use std::convert::Infallible;
 use std::num::NonZeroUsize;
+use std::os::fd::OwnedFd;
+use std::path::Path;
 
 use anyhow::Result;
 use bytes::Bytes;
@@ -14,17 +16,29 @@ use kindling_client::Client;
 use kindling_runtime::Shards;
 use tokio::net::TcpListener;
 
-/// The server runs until the shards are dropped.
-pub fn start() -> Result<(Client, Shards)> {
-    let shards = Shards::start(Some(NonZeroUsize::MIN))?;
+use super::process::Helper;
+
+/// The argument with which the program must call [`serve`] on its standard input.
+pub const SUBCOMMAND: &str = "bare-server";
+
+/// It is a process of its own, as the daemon is. In the client's, it would find its code cached.
+pub(super) fn start(program: &Path) -> Result<(Client, Helper)> {
     let listener = std::net::TcpListener::bind("127.0.0.1:0")?;
-    listener.set_nonblocking(true)?;
     let client = Client::new(&format!("http://{}", listener.local_addr()?), "none")?;
-    shards.handles()[0].spawn(serve(listener));
-    Ok((client, shards))
+    let server = Helper::spawn(program, |command| {
+        command.arg(SUBCOMMAND).stdin(OwnedFd::from(listener));
+    })?;
+    Ok((client, server))
 }
 
-async fn serve(listener: std::net::TcpListener) -> std::io::Result<()> {
+pub async fn serve(listener: OwnedFd) -> Result<()> {
+    let (shards, listener) =
+        (Shards::start(Some(NonZeroUsize::MIN))?, std::net::TcpListener::from(listener));
+    listener.set_nonblocking(true)?;
+    Ok(shards.handles()[0].spawn(accept(listener)).await??)
+}
+
+async fn accept(listener: std::net::TcpListener) -> std::io::Result<()> {
     let listener = TcpListener::from_std(listener)?;
     let reply = async |_| Ok::<_, Infallible>(Response::new(Full::new(Bytes::from_static(b"{}"))));
     loop {

@@ -1,9 +1,7 @@
 //! A private daemon: the real program, on a copy of the state folder.
 
 use std::fs::{self, File};
-use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -14,9 +12,9 @@ use kindling_runtime::Config;
 use kindling_snapfs::pages::WorkingSet;
 use kindling_snapfs::{StateDir, Store, TemplateFile};
 use kindling_vmm::Choice;
-use rustix::process::{Pid, Signal, kill_process};
 
 use super::Workspace;
+use super::process::Helper;
 
 pub const POLL: Duration = Duration::from_millis(25);
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(600);
@@ -34,19 +32,7 @@ pub struct Daemon {
     pub client: Client,
     pub workload: Workload,
     berths: usize,
-    child: Stopper,
-}
-
-/// Stops the process cleanly, and waits for that.
-struct Stopper(Child);
-
-impl Drop for Stopper {
-    fn drop(&mut self) {
-        if let Ok(None) = self.0.try_wait() {
-            let _ = kill_process(Pid::from_child(&self.0), Signal::TERM);
-            let _ = self.0.wait();
-        }
-    }
+    child: Helper,
 }
 
 impl Daemon {
@@ -61,12 +47,11 @@ impl Daemon {
         let (config, log) = (state.path().join("config.toml"), state.path().join("log"));
         fs::write(&config, settings(base, &setup, uid_offset))?;
         let key = Token::default().text + &Token::default().text;
-        // It ends with the lab even if the lab is killed, and Ctrl-C reaches only the lab.
-        let mut command = Command::new("setpriv");
-        command.args(["--pdeathsig", "TERM"]).arg(program).process_group(0);
-        command.args(["serve", "--state-dir"]).arg(state.path()).arg("--config").arg(config);
-        command.env("KINDLING_API_KEY", &key).stderr(File::create(&log)?);
-        let mut child = Stopper(command.spawn().context("cannot run setpriv")?);
+        let log_file = File::create(&log)?;
+        let mut child = Helper::spawn(program, |command| {
+            command.args(["serve", "--state-dir"]).arg(state.path()).arg("--config").arg(config);
+            command.env("KINDLING_API_KEY", &key).stderr(log_file);
+        })?;
         let url = loop {
             if let Some(url) = fs::read_to_string(state.url()).ok().filter(|url| !url.is_empty()) {
                 break url;

@@ -15,8 +15,14 @@ const IDLE_POOL: usize = 16;
 const FEW: usize = 10;
 const MANY: usize = 100;
 
-/// A new guest is not idle yet: five seconds after its claim, it commits its disk's journal.
-const COMES_TO_REST: Duration = Duration::from_secs(7);
+/// A new guest is not idle yet. By these times it has committed the files of its claim to its
+/// disk's journal, and has written them back.
+const COMMITTED: Duration = Duration::from_secs(7);
+const WRITTEN: Duration = Duration::from_secs(37);
+
+/// Each silent guest is pinged once in this time.
+const PING_ROUND: Duration = Duration::from_secs(20);
+const GLANCE: Duration = Duration::from_secs(4);
 
 pub async fn run(lab: &Lab<'_>, pooled: &Daemon, report: &mut Report) -> Result<()> {
     (lab.plan.progress)("Memory".into());
@@ -61,14 +67,17 @@ fn private_mib(daemon: &Daemon) -> Vec<f64> {
 async fn idle_pool(lab: &Lab<'_>, pooled: &Daemon, report: &mut Report) -> Result<()> {
     (lab.plan.progress)(format!("An idle pool of {IDLE_POOL}"));
     pooled.resize(IDLE_POOL).await?;
-    tokio::time::sleep(COMES_TO_REST).await;
     let pids = [process::children(pooled.pid()), vec![pooled.pid()]].concat();
     let busy = || pids.iter().copied().map(process::processor_time).sum::<Duration>();
-    // A full run spans one round of the pings that check on silent guests.
-    let (began, before) = (Instant::now(), busy());
-    tokio::time::sleep(Duration::from_secs(lab.scale(20, 4) as u64)).await;
-    let share = busy().saturating_sub(before).div_duration_f64(began.elapsed());
-    report.add_value("idle_pool_cpu_percent", &[share * 100.0]);
+    let percent_over = async |span| {
+        let (began, before) = (Instant::now(), busy());
+        tokio::time::sleep(span).await;
+        100.0 * busy().saturating_sub(before).div_duration_f64(began.elapsed())
+    };
+    // A quick run looks between a new guest's two chores.
+    let (chores, idle) = if lab.plan.quick { (COMMITTED, GLANCE) } else { (WRITTEN, PING_ROUND) };
+    report.add_value("new_pool_cpu_percent", &[percent_over(chores).await]);
+    report.add_value("idle_pool_cpu_percent", &[percent_over(idle).await]);
     pooled.resize(POOL).await
 }
 
@@ -77,7 +86,7 @@ async fn crowds(lab: &Lab<'_>, pooled: &Daemon, report: &mut Report) -> Result<(
     let (mut few, mut many) = (Tally::default(), Tally::default());
     let sample = async |live: usize, count: usize, tally: &mut Tally| -> Result<()> {
         (lab.plan.progress)(format!("Hits among {live} sandboxes"));
-        tokio::time::sleep(COMES_TO_REST).await;
+        tokio::time::sleep(COMMITTED).await;
         for _ in 0..count {
             lab.rest().await?;
             tally.record(pooled.workload.once(Instant::now()).await);

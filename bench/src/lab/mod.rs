@@ -3,7 +3,7 @@
 //! Each configuration gets a daemon of its own, so that they can take turns within one run, and a
 //! change in the host's speed falls on all of them alike.
 
-mod bare;
+pub mod bare;
 mod baseline;
 mod daemon;
 mod footprint;

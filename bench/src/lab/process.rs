@@ -1,7 +1,34 @@
-//! Readings from `/proc`. A process that is gone reads as zero.
+//! The lab's processes, and readings of them from `/proc`. One that is gone reads as zero.
 
 use std::fs;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command};
 use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rustix::process::{Pid, Signal, kill_process};
+
+/// Dropping it stops the process cleanly, and waits for that.
+pub struct Helper(pub Child);
+
+impl Helper {
+    /// It ends with the lab even if the lab is killed, and Ctrl-C reaches only the lab.
+    pub fn spawn(program: &Path, prepare: impl FnOnce(&mut Command)) -> Result<Self> {
+        let mut command = Command::new("setpriv");
+        prepare(command.args(["--pdeathsig", "TERM"]).arg(program).process_group(0));
+        Ok(Self(command.spawn().context("cannot run setpriv")?))
+    }
+}
+
+impl Drop for Helper {
+    fn drop(&mut self) {
+        if let Ok(None) = self.0.try_wait() {
+            let _ = kill_process(Pid::from_child(&self.0), Signal::TERM);
+            let _ = self.0.wait();
+        }
+    }
+}
 
 fn read(pid: u32, file: &str) -> String {
     fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default()

@@ -58,7 +58,7 @@ pub async fn run(
     report: &mut Report,
 ) -> Result<()> {
     let (mut scenarios, daemons) = scenarios(lab, pooled).await?;
-    let ((bare, _thread), mut yardsticks) = (bare::start()?, Yardsticks::default());
+    let ((bare, _server), mut yardsticks) = (bare::start(lab.plan.program)?, Yardsticks::default());
     let (running, _) = pooled.workload.hold(Instant::now()).await?;
     let rounds = if lab.is_slow { lab.scale(9, 2) } else { lab.scale(36, 9) };
     let mut take_round = async |round: usize| -> Result<()> {
