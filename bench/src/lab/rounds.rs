@@ -60,15 +60,16 @@ pub async fn run(
     let (mut scenarios, daemons) = scenarios(lab, pooled).await?;
     let ((bare, _server), mut yardsticks) = (bare::start(lab.plan.program)?, Yardsticks::default());
     let (running, _) = pooled.workload.hold(Instant::now()).await?;
-    let rounds = if lab.is_slow { lab.scale(9, 2) } else { lab.scale(36, 9) };
+    let rounds = if lab.is_slow { lab.scale(21, 2) } else { lab.scale(36, 9) };
     let mut take_round = async |round: usize| -> Result<()> {
         (lab.plan.progress)(format!("Single requests, round {} of {rounds}", round + 1));
         lab.rest().await?;
         yardsticks.sample(pooled, &bare, &running).await?;
-        if round % PYTHON_EVERY == 0 {
+        if round.is_multiple_of(PYTHON_EVERY) {
             time_spawns(pooled, &running, &mut yardsticks.guest_spawn).await?;
         }
-        for scenario in scenarios.iter_mut().filter(|scenario| round % scenario.every == 0) {
+        for scenario in scenarios.iter_mut().filter(|scenario| round.is_multiple_of(scenario.every))
+        {
             for _ in 0..if scenario.name == "hit" { REPEATS } else { 1 } {
                 lab.rest().await?;
                 let outcome = scenario.sample(baseline).await;
