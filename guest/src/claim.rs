@@ -1,7 +1,9 @@
 //! Gives a clone its own time, randomness and names.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Metadata};
+use std::io::Write;
 use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result};
 use kindling_wire::Claim;
@@ -66,8 +68,37 @@ impl Identity {
     }
 }
 
-/// Writes a plain file, also where the image has a symbolic link.
+/// Writes a plain file, also where the image has a link.
 pub fn replace_file(path: &str, text: &str) -> Result<()> {
-    let _ = fs::remove_file(path);
-    fs::write(path, text).with_context(|| format!("cannot write {path}"))
+    // The snapshot has names of the same length. Writing over them spares a restored guest the
+    // file system's allocators, whose code and data it has yet to touch.
+    let fits = |old: Metadata| old.is_file() && old.nlink() == 1 && old.len() == text.len() as u64;
+    if !fs::symlink_metadata(path).is_ok_and(fits) {
+        let _ = fs::remove_file(path);
+    }
+    let file = File::options().write(true).create(true).truncate(false).open(path);
+    file.and_then(|mut file| file.write_all(text.as_bytes()))
+        .with_context(|| format!("cannot write {path}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_is_replaced_whole_and_never_through_a_link() {
+        let folder = tempfile::tempdir().unwrap();
+        let [plain, soft, hard] = ["plain", "soft", "hard"].map(|name| folder.path().join(name));
+        for text in ["a long one", "short", "other"] {
+            replace_file(plain.to_str().unwrap(), text).unwrap();
+            assert_eq!(fs::read_to_string(&plain).unwrap(), text);
+        }
+        std::os::unix::fs::symlink("plain", &soft).unwrap();
+        fs::hard_link(&plain, &hard).unwrap();
+        for link in [soft, hard] {
+            replace_file(link.to_str().unwrap(), "fresh").unwrap();
+            assert_eq!(fs::read_to_string(link).unwrap(), "fresh");
+            assert_eq!(fs::read_to_string(&plain).unwrap(), "other");
+        }
+    }
 }
