@@ -16,6 +16,7 @@ use crate::admission::Admission;
 use crate::directory::Entry;
 use crate::journal::{Change, Journal};
 use crate::supply::Supply;
+use crate::vm::Instance;
 use crate::{Config, Error, Result, Shards, Workshop, template};
 
 /// For `base`, if nothing sets it. Other templates have no pool unless asked.
@@ -93,7 +94,7 @@ impl Runtime {
             for supply in self.supplies.values() {
                 supply.berths.retain(|berth| !berth.vm.is_lost());
                 if casualty {
-                    supply.vms.retain(|instance| instance.life.reason().is_none());
+                    supply.vms.retain(Instance::is_alive);
                 }
             }
             self.forget_failures(self.config().limits.sandboxes);

@@ -43,7 +43,7 @@ impl Supply {
 
     /// A warm VM from this shard, or from another. One that has died is passed over.
     pub fn take(&self) -> Option<Instance> {
-        std::iter::from_fn(|| self.vms.take(shard::current())).find(|vm| vm.life.reason().is_none())
+        std::iter::from_fn(|| self.vms.take(shard::current())).find(Instance::is_alive)
     }
 
     /// A berth that is ready, one that is being built, or else a new one.

@@ -100,6 +100,11 @@ impl Instance {
         })
     }
 
+    /// It asks the kernel too, as the VM's task may not have run since the VM died.
+    pub fn is_alive(&self) -> bool {
+        self.life.reason().is_none() && self.berth.upgrade().is_some_and(|it| !it.vm.is_lost())
+    }
+
     /// Queues a claim. The agent applies it before any later message, so nobody need wait.
     pub fn claim(&self, env: Vec<(String, String)>) {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();

@@ -6,9 +6,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{Shutdown, SocketAddrUnix};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, Signal, pidfd_getfd, pidfd_open};
+
+const NOW: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 
 fn entries(folder: impl AsRef<Path>) -> Vec<PathBuf> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
@@ -38,8 +40,11 @@ pub fn status(pid: u32, field: &str) -> String {
     value.unwrap_or_default().trim().into()
 }
 
+/// The first thread can be a zombie well before the others have ended.
 pub fn is_alive(pid: u32) -> bool {
-    !matches!(status(pid, "State").chars().next(), None | Some('Z'))
+    let has_ended = |process| poll(&mut [PollFd::new(process, PollFlags::IN)], Some(&NOW)) == Ok(1);
+    let process = pidfd_open(Pid::from_raw(pid as i32).unwrap(), PidfdFlags::empty());
+    process.as_ref().is_ok_and(|process| !has_ended(process))
 }
 
 pub fn resident_mib(pid: u32) -> u64 {
