@@ -101,7 +101,7 @@ mod tests {
         (report.host.vmm, report.host.accelerator) = ("qemu".into(), accelerator.into());
         report.add_value("healthz.p50", &[0.2]);
         report.add_value("hit.create.p50", &[0.5]);
-        report.add_value("baseline.create.p50", &[90.0]);
+        report.add_value("baseline_alone.create.p50", &[90.0]);
         let verdicts = Targets::default().judge(&report);
         verdicts.into_iter().find(|verdict| verdict.name == name).map(|verdict| verdict.outcome)
     }

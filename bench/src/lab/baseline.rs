@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io::Write;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use kindling_client::model::{DEFAULT_TEMPLATE, Source};
@@ -39,10 +39,7 @@ impl Baseline {
 
     /// Starts a VM and has it print a token. The VM ends when it is dropped.
     pub async fn hold(&self, due: Instant) -> Result<(impl Sized + use<>, Sample)> {
-        let name = Arc::new(NamespaceName(format!("kindling-bench-{}", Token::default().text)));
-        let shared = name.clone();
-        let wire = move |slots: &Slots| slots.take_wired_by(|uid| wire(&shared.0, uid));
-        let instance = lab::restore_on_demand(&self.workshop, self.template.clone(), wire).await?;
+        let (instance, name) = self.launch().await?;
         let (mut token, mut first_output) = (Token::default(), None);
         let echo = Program::Argv(vec!["/bin/echo".into(), token.text.clone()]);
         // The command follows the claim at once.
@@ -54,6 +51,22 @@ impl Baseline {
         let first_output = first_output.context("the command did not print its token")?;
         let sample = Sample { source: Source::Restore, create, first_output, phases: Vec::new() };
         Ok(((instance, name), sample))
+    }
+
+    /// Times a create with no command behind it, which would hold up the agent's answer.
+    pub async fn create_alone(&self) -> Result<Duration> {
+        let began = Instant::now();
+        let (instance, _name) = self.launch().await?;
+        instance.await_agent().await?;
+        Ok(began.elapsed())
+    }
+
+    async fn launch(&self) -> Result<(lab::Instance, Arc<NamespaceName>)> {
+        let name = Arc::new(NamespaceName(format!("kindling-bench-{}", Token::default().text)));
+        let shared = name.clone();
+        let wire = move |slots: &Slots| slots.take_wired_by(|uid| wire(&shared.0, uid));
+        let instance = lab::restore_on_demand(&self.workshop, self.template.clone(), wire).await?;
+        Ok((instance, name))
     }
 }
 

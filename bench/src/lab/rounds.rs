@@ -49,6 +49,7 @@ struct Yardsticks {
     bare_http: Latencies,
     floor: Latencies,
     guest_spawn: Latencies,
+    baseline_alone: Latencies,
 }
 
 pub async fn run(
@@ -67,6 +68,10 @@ pub async fn run(
         yardsticks.sample(pooled, &bare, &running).await?;
         if round.is_multiple_of(PYTHON_EVERY) {
             time_spawns(pooled, &running, &mut yardsticks.guest_spawn).await?;
+        }
+        if !lab.is_slow {
+            lab.rest().await?;
+            yardsticks.baseline_alone.record(baseline.create_alone().await?);
         }
         for scenario in scenarios.iter_mut().filter(|scenario| round.is_multiple_of(scenario.every))
         {
@@ -92,12 +97,13 @@ pub async fn run(
         "Single requests: {rounds} rounds, a pool of {POOL}, each request after {} ms of quiet.",
         PAUSE.as_millis()
     ));
-    let Yardsticks { healthz, bare_http, floor, guest_spawn } = &yardsticks;
+    let Yardsticks { healthz, bare_http, floor, guest_spawn, baseline_alone } = &yardsticks;
     for (name, times) in [
         ("healthz", healthz),
         ("bare_http", bare_http),
         ("floor", floor),
         ("guest_spawn", guest_spawn),
+        ("baseline_alone.create", baseline_alone),
     ] {
         report.add_series(name, times);
     }
