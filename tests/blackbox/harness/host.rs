@@ -6,11 +6,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{Shutdown, SocketAddrUnix};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, Signal, pidfd_getfd, pidfd_open};
-
-const NOW: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 
 fn entries(folder: impl AsRef<Path>) -> Vec<PathBuf> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
@@ -29,8 +27,12 @@ pub fn signal(pid: u32, signal: Signal) {
 }
 
 pub fn ends_within(pid: u32, time: Duration) -> bool {
-    let time = time.try_into().unwrap();
-    poll(&mut [PollFd::new(&pidfd(pid), PollFlags::IN)], Some(&time)) == Ok(1)
+    has_ended(&pidfd(pid), time)
+}
+
+fn has_ended(process: &OwnedFd, within: Duration) -> bool {
+    let time = within.try_into().unwrap();
+    poll(&mut [PollFd::new(process, PollFlags::IN)], Some(&time)) == Ok(1)
 }
 
 /// A field of `/proc/PID/status`, or nothing if the process is gone.
@@ -42,9 +44,8 @@ pub fn status(pid: u32, field: &str) -> String {
 
 /// The first thread can be a zombie well before the others have ended.
 pub fn is_alive(pid: u32) -> bool {
-    let has_ended = |process| poll(&mut [PollFd::new(process, PollFlags::IN)], Some(&NOW)) == Ok(1);
     let process = pidfd_open(Pid::from_raw(pid as i32).unwrap(), PidfdFlags::empty());
-    process.as_ref().is_ok_and(|process| !has_ended(process))
+    process.is_ok_and(|process| !has_ended(&process, Duration::ZERO))
 }
 
 pub fn resident_mib(pid: u32) -> u64 {
