@@ -1,26 +1,52 @@
-//! The bearer key.
+//! The bearer key, and who holds it.
 
-use axum::extract::Request;
+use axum::extract::{FromRequestParts, Request};
 use axum::http::StatusCode;
 use axum::http::header::AUTHORIZATION;
+use axum::http::request::Parts;
 use axum::middleware::Next;
 use axum::response::Response;
+use kindling_runtime::{Caller, Error};
 use subtle::ConstantTimeEq;
 
 use crate::State;
 use crate::error::{ApiError, Result};
 
-pub async fn require_key(app: State, request: Request, next: Next) -> Result<Response> {
+/// The holder of the request's key.
+pub struct Who(pub Caller);
+
+impl<S: Send + Sync> FromRequestParts<S> for Who {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        let unguarded = || Error::Host("the route checks no key".into());
+        Ok(Self(parts.extensions.get().cloned().ok_or_else(unguarded)?))
+    }
+}
+
+pub async fn require_key(app: State, mut request: Request, next: Next) -> Result<Response> {
+    let refuse = |message| ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", message);
     let header = request.headers().get(AUTHORIZATION).map(|value| value.as_bytes());
-    let key = header
+    let (_, key) = header
         .and_then(|header| header.split_at_checked("Bearer ".len()))
-        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"Bearer "));
-    let message = match key {
-        Some((_, key)) if key.trim_ascii().ct_eq(app.key.as_bytes()).into() => {
-            return Ok(next.run(request).await);
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"Bearer "))
+        .ok_or_else(|| {
+            refuse("the request has no API key; send the header `Authorization: Bearer KEY`")
+        })?;
+    let (key, tenants) = (key.trim_ascii(), &app.runtime.tenants);
+    let caller = match key.ct_eq(app.admin_key.as_bytes()).into() {
+        true => tenants.admin(),
+        false => {
+            tenants.holder_of(key).ok_or_else(|| refuse("the API key is wrong, or revoked"))?
         }
-        Some(_) => "the API key is wrong",
-        None => "the request has no API key; send the header `Authorization: Bearer KEY`",
     };
-    Err(ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", message))
+    request.extensions_mut().insert(caller);
+    Ok(next.run(request).await)
+}
+
+pub async fn require_admin(Who(caller): Who, request: Request, next: Next) -> Result<Response> {
+    match caller.is_admin() {
+        true => Ok(next.run(request).await),
+        false => Err(Error::admin_only("pools, keys, quotas and metrics").into()),
+    }
 }

@@ -1,13 +1,14 @@
 //! Remembers creates by their `Idempotency-Key`, so that a retry gets the first result.
 //!
-//! The oldest keys are forgotten when the memory for them is used up. Failures are not kept.
+//! Each tenant's keys are its own. The oldest are forgotten when the memory for them is used up.
+//! Failures are not kept.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use axum::http::StatusCode;
 use kindling_client::model::{CreateSandbox, Sandbox};
-use kindling_runtime::{Error, Phases};
+use kindling_runtime::{Caller, Error, Phases};
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 use tokio::sync::OnceCell;
@@ -40,13 +41,15 @@ struct Entry {
 
 pub async fn create(
     app: Arc<App>,
+    caller: Caller,
     key: &[u8],
     request: CreateSandbox,
 ) -> Result<(Sandbox, Phases)> {
-    let entry = app.replies.entry(key, &request)?;
+    let entry = app.replies.entry(&[caller.tenant().as_bytes(), key].join(&0), &request)?;
     // It goes on if the client leaves, since the client will be back for the result.
-    let create =
-        async move { entry.reply.get_or_try_init(|| app.runtime.create(request)).await.cloned() };
+    let create = async move {
+        entry.reply.get_or_try_init(|| app.runtime.create(&caller, request)).await.cloned()
+    };
     Ok(tokio::spawn(create).await.map_err(|error| Error::Host(error.to_string()))??)
 }
 

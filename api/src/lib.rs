@@ -9,21 +9,24 @@ mod buffered;
 mod error;
 mod extract;
 mod idempotency;
+mod query;
 mod routes;
 mod server;
 mod sse;
+mod tls;
 mod utf8;
 
 use std::sync::Arc;
 
 use kindling_runtime::Runtime;
 pub use server::{Listeners, Server};
+pub use tls::Tls;
 use tokio::sync::Semaphore;
 
 /// What every route can reach.
 struct App {
     runtime: Arc<Runtime>,
-    key: String,
+    admin_key: String,
     replies: idempotency::Replies,
     /// Bytes of output that all buffered replies together may hold.
     output_budget: Arc<Semaphore>,

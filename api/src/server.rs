@@ -11,13 +11,15 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use kindling_runtime::{Error, Runtime, Shards};
 use socket2::{Domain, Socket, Type};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
+use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::error::ApiError;
-use crate::{App, routes};
+use crate::{App, Tls, routes};
 
 const BACKLOG: i32 = 4096;
 
@@ -30,6 +32,7 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 /// The most that hyper buffers for a connection, in each direction.
 const BUFFER_BYTES: usize = 64 * 1024;
 
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Listeners {
@@ -67,6 +70,7 @@ impl Listeners {
 #[derive(Clone)]
 pub struct Server {
     router: Router,
+    tls: Option<TlsAcceptor>,
     max_connections: usize,
     connections: TaskTracker,
     stopping: CancellationToken,
@@ -77,17 +81,19 @@ impl Server {
         listeners: Listeners,
         shards: &Shards,
         runtime: Arc<Runtime>,
-        key: String,
+        admin_key: String,
+        tls: Option<Tls>,
     ) -> io::Result<Self> {
         let limits = runtime.config().limits.clone();
         let output_budget = Arc::new(Semaphore::new((limits.buffered_output_mib as usize) << 20));
         let server = Self {
             router: routes::router(App {
                 runtime,
-                key,
+                admin_key,
                 replies: Default::default(),
                 output_budget,
             }),
+            tls: tls.map(|tls| tls.acceptor),
             max_connections: limits.connections,
             connections: TaskTracker::new(),
             stopping: CancellationToken::new(),
@@ -124,6 +130,22 @@ impl Server {
     }
 
     async fn serve(self, stream: TcpStream) {
+        let Some(tls) = &self.tls else { return self.serve_http(stream).await };
+        let handshake = async {
+            let mut first = [0];
+            stream.peek(&mut first).await?;
+            if first[0].is_ascii_uppercase() {
+                let error = Error::Invalid("this port serves TLS; use https".into());
+                return refuse_plain(stream, error).await.map(|()| None);
+            }
+            tls.accept(stream).await.map(Some)
+        };
+        if let Ok(Ok(Some(stream))) = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await {
+            self.serve_http(stream).await;
+        }
+    }
+
+    async fn serve_http(self, stream: impl AsyncRead + AsyncWrite + Unpin) {
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(IDLE_TIMEOUT)
@@ -136,17 +158,31 @@ impl Server {
         }
     }
 
-    /// Answers without reading, so that a refused connection costs nothing.
+    /// Answers without reading, so that a refused connection costs nothing. With TLS that leaves
+    /// only closing it.
     fn turn_away(&self, stream: TcpStream) -> io::Result<()> {
+        if self.tls.is_some() {
+            return Ok(());
+        }
         let most = self.max_connections;
         let error =
             Error::Busy(format!("{most} connections are open, which is limits.connections"));
-        let body = serde_json::to_string(&ApiError::from(error).body())?;
-        let reply = format!(
-            "HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json\r\n\
-             retry-after: 1\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}",
-            body.len()
-        );
+        let reply = last_reply("503 Service Unavailable\r\nretry-after: 1", error)?;
         stream.into_std()?.write_all(reply.as_bytes())
     }
+}
+
+/// Reads to the end, since closing on an unread request would reset the reply away.
+async fn refuse_plain(mut stream: TcpStream, error: Error) -> io::Result<()> {
+    stream.write_all(last_reply("400 Bad Request", error)?.as_bytes()).await?;
+    tokio::io::copy(&mut stream, &mut tokio::io::sink()).await.map(drop)
+}
+
+fn last_reply(start: &str, error: Error) -> io::Result<String> {
+    let body = serde_json::to_string(&ApiError::from(error).body())?;
+    Ok(format!(
+        "HTTP/1.1 {start}\r\ncontent-type: application/json\r\nconnection: close\r\n\
+         content-length: {}\r\n\r\n{body}",
+        body.len()
+    ))
 }

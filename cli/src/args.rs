@@ -6,6 +6,9 @@ use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use kindling_snapfs::pages::PageServer;
 
 use crate::bench_args::BenchArgs;
+use crate::egress_args::{
+    AuditArgs, KeyAction, NetworkAction, PolicyArgs, SecretAction, TenantAction,
+};
 
 /// A microVM for each AI-agent task
 #[derive(Parser)]
@@ -28,7 +31,7 @@ pub enum Command {
     /// Run the daemon
     Serve(ServeArgs),
     #[command(flatten)]
-    Remote(Remote),
+    Remote(Box<Remote>),
     /// Measure this host's latency, on private daemons, beside a baseline and the floors
     Bench(Box<BenchArgs>),
     #[command(name = PageServer::SUBCOMMAND, hide = true)]
@@ -81,6 +84,48 @@ pub enum Remote {
         #[arg(required = true)]
         ids: Vec<String>,
     },
+    /// Show or replace what a sandbox may reach
+    Network {
+        #[command(subcommand)]
+        action: NetworkAction,
+        /// Print JSON
+        #[arg(long, global = true)]
+        json: bool,
+    },
+    /// Store, list and revoke the credentials that the gateway adds to requests
+    Secret {
+        #[command(subcommand)]
+        action: Option<SecretAction>,
+        /// Print JSON
+        #[arg(long, global = true)]
+        json: bool,
+    },
+    /// List the gateway's decisions, newest first
+    Audit(AuditArgs),
+    /// Issue, list and revoke tenants' API keys
+    Key {
+        #[command(subcommand)]
+        action: Option<KeyAction>,
+        /// Print JSON
+        #[arg(long, global = true)]
+        json: bool,
+    },
+    /// List tenants, or set the quota of one
+    Tenant {
+        #[command(subcommand)]
+        action: Option<TenantAction>,
+        /// Print JSON
+        #[arg(long, global = true)]
+        json: bool,
+    },
+    /// List the templates
+    Template {
+        #[command(subcommand)]
+        action: Option<TemplateAction>,
+        /// Print JSON
+        #[arg(long, global = true)]
+        json: bool,
+    },
     /// List the warm pools, or set the size of one
     Pool {
         #[command(subcommand)]
@@ -95,6 +140,12 @@ pub enum Remote {
         #[arg(long)]
         json: bool,
     },
+}
+
+#[derive(Subcommand)]
+pub enum TemplateAction {
+    /// List the templates
+    Ls,
 }
 
 #[derive(Subcommand)]
@@ -133,6 +184,12 @@ pub struct ServeArgs {
     /// The size of the `base` template's pool [default: the last one set, or 4]
     #[arg(long, value_name = "N")]
     pub pool: Option<usize>,
+    /// Serve HTTPS with this certificate, and its chain after it, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    pub tls_certificate: Option<PathBuf>,
+    /// Its private key, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_certificate")]
+    pub tls_key: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -192,6 +249,11 @@ pub struct SandboxArgs {
     /// Delete the sandbox after this long
     #[arg(long, value_name = "SECONDS")]
     pub ttl_s: Option<u64>,
+    #[command(flatten)]
+    pub policy: PolicyArgs,
+    /// Have the gateway add this secret to requests for its hosts, which must be allowed too
+    #[arg(long = "secret", value_name = "NAME", value_delimiter = ',')]
+    pub secrets: Vec<String>,
 }
 
 #[derive(Args)]

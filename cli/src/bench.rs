@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use kindling_bench::Targets;
 use kindling_bench::lab::{Lab, Plan};
 use kindling_bench::report::{Outcome, Report, compare};
+use kindling_client::model::Template;
 use kindling_loadgen::{Load, Pattern, Probe, Ramp, Span, Tally, Workload};
 use kindling_snapfs::StateDir;
 
@@ -67,12 +68,16 @@ async fn load(state: &StateDir, args: LoadArgs) -> Result<u8> {
     if !args.template.is_empty() {
         workload.templates = args.template.clone();
     }
-    let pools = workload.client.pools().await?;
+    let templates = workload.client.templates().await;
+    // Only the admin key may see them.
+    let pools = workload.client.pools().await.unwrap_or_default();
     let mut report = Report::new(workload.client.status().await?, command_line());
     for (name, weight) in &workload.templates {
+        let is_absent = |all: &Vec<Template>| all.iter().all(|template| template.name != *name);
+        ensure!(!templates.as_ref().is_ok_and(is_absent), "the server has no template {name:?}");
         let pool = pools.iter().find(|pool| pool.template == *name);
-        let size = pool.with_context(|| format!("the server has no template {name:?}"))?.size;
-        report.method.push(format!("Template {name:?}: weight {weight}, a pool of {size}."));
+        let pool = pool.map(|pool| format!(", a pool of {}", pool.size)).unwrap_or_default();
+        report.method.push(format!("Template {name:?}: weight {weight}{pool}."));
     }
     args.out.as_deref().map(make_folder).transpose()?;
 

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use kindling_client::model::DEFAULT_TEMPLATE;
+use kindling_client::tls::Trust;
 use kindling_runtime::{Config, MemoryBackend};
 use kindling_snapfs::StateDir;
 use kindling_vmm::{Choice, Kind, Program, cgroup_version};
@@ -30,6 +31,7 @@ pub fn run(state: &StateDir, config: &Config) -> Result<u8> {
         ("packages", packages()),
         ("cgroups", cgroups()),
         ("network", network()),
+        ("trust", trust()),
         ("store", store(state, config)),
     ];
     if choice.kind == Kind::Firecracker {
@@ -94,6 +96,13 @@ fn network() -> Finding {
     match Path::new("/dev/net/tun").exists() {
         true => Good("TAP devices can be made".into()),
         false => Bad("there is no /dev/net/tun; run `modprobe tun`".into()),
+    }
+}
+
+fn trust() -> Finding {
+    match Trust::of_host() {
+        Ok(_) => Good("the gateway can verify servers".into()),
+        Err(error) => Doubtful(format!("guests will reach no HTTPS site, as {error}")),
     }
 }
 

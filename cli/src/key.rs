@@ -1,11 +1,9 @@
 //! The admin key: from the environment, or from a file that only root can read.
 
 use std::fs;
-use std::io::Write;
 
 use anyhow::{Context, Result, ensure};
-use kindling_snapfs::StateDir;
-use tempfile::NamedTempFile;
+use kindling_snapfs::{StateDir, write_private};
 
 const VARIABLE: &str = "KINDLING_API_KEY";
 
@@ -26,13 +24,7 @@ pub fn for_daemon(state: &StateDir) -> Result<String> {
         return Ok(key);
     }
     if !state.api_key().exists() {
-        let mut secret = [0; 24];
-        getrandom::fill(&mut secret)?;
-        // A temporary file is private to its owner from the start.
-        let mut file = NamedTempFile::new_in(state.path())?;
-        writeln!(file, "kl-{}", hex::encode(secret))?;
-        file.as_file().sync_all()?;
-        file.persist(state.api_key()).context("cannot save the API key")?;
+        write_private(&state.api_key(), &format!("{}\n", kindling_runtime::new_key()))?;
     }
     from_file(state)
 }

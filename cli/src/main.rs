@@ -7,6 +7,7 @@ mod bench;
 mod bench_args;
 mod config;
 mod doctor;
+mod egress_args;
 mod key;
 mod progress;
 mod remote;
@@ -30,8 +31,7 @@ const AGENT: &[u8] = include_bytes!(env!("KINDLING_AGENT"));
 fn main() -> ExitCode {
     let cli = Cli::parse();
     // These exit with their command's status, so their own failure takes one that few commands use.
-    let runs_a_command =
-        matches!(cli.command, Command::Remote(Remote::Run { .. } | Remote::Exec { .. }));
+    let runs_a_command = matches!(&cli.command, Command::Remote(it) if matches!(**it, Remote::Run { .. } | Remote::Exec { .. }));
     match run(cli) {
         Ok(status) => ExitCode::from(status),
         Err(error) if is_broken_pipe(&error) => ExitCode::from(128 + 13),
@@ -50,7 +50,7 @@ fn run(cli: Cli) -> Result<u8> {
         Command::Doctor(args) => doctor::run(&state, &config::load(&args)?),
         Command::Serve(args) => runtime.block_on(serve::run(&state, args)).map(|()| 0),
         Command::Bench(args) => runtime.block_on(bench::run(&state, *args)),
-        Command::Remote(command) => runtime.block_on(remote::run(&state, command)),
+        Command::Remote(command) => runtime.block_on(remote::run(&state, *command)),
         Command::BareServer => {
             let listener = io::stdin().as_fd().try_clone_to_owned()?;
             runtime.block_on(kindling_bench::lab::bare::serve(listener)).map(|()| 0)

@@ -3,9 +3,9 @@
 use std::net::{Ipv4Addr, SocketAddr};
 
 use anyhow::{Context, Result};
-use kindling_api::{Listeners, Server};
+use kindling_api::{Listeners, Server, Tls};
 use kindling_client::model::DEFAULT_TEMPLATE;
-use kindling_runtime::{Config, LogFormat, LogLevel, Runtime, Shards, Workshop};
+use kindling_runtime::{Config, LogFormat, LogLevel, Runtime, Shards, TlsFiles, Workshop};
 use kindling_snapfs::{StateDir, Store};
 use tracing::Level;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
@@ -18,8 +18,11 @@ pub async fn run(state: &StateDir, args: ServeArgs) -> Result<()> {
     let mut config = config::load(&args.host)?;
     config.listen = args.listen.unwrap_or(config.listen);
     config.pools.extend(args.pool.map(|size| (DEFAULT_TEMPLATE.into(), size)));
+    let files = args.tls_certificate.zip(args.tls_key);
+    config.tls = files.map(|(certificate, key)| TlsFiles { certificate, key }).or(config.tls);
     config.check()?;
     require_root("serve")?;
+    let tls = config.tls.as_ref().map(Tls::load).transpose()?;
     let _log = start_log(&config);
 
     let store = Store::open(state.lock()?)?;
@@ -27,7 +30,7 @@ pub async fn run(state: &StateDir, args: ServeArgs) -> Result<()> {
     let listeners = Listeners::bind(&config.listen, &shards).with_context(|| {
         format!("cannot listen on {} (--listen picks another address)", config.listen)
     })?;
-    let (url, key) = (local_url(listeners.address()), key::for_daemon(state)?);
+    let key = key::for_daemon(state)?;
     let mut stop = Stop::listen()?;
     let workshop = Workshop::open(store, config, AGENT)?;
     let runtime = match stop.or(Runtime::start(workshop.clone(), &shards)).await {
@@ -44,11 +47,16 @@ pub async fn run(state: &StateDir, args: ServeArgs) -> Result<()> {
     if let Some(warning) = workshop.program().warning() {
         tracing::warn!("{warning}");
     }
-    if let Err(error) = std::fs::write(state.url(), &url) {
+    if let Err(error) = announce(state, listeners.address(), tls.as_ref()) {
         tracing::warn!("local clients will need KINDLING_URL: {error}");
     }
     tracing::info!("listening on {}", listeners.address());
-    let server = Server::start(listeners, &shards, runtime.clone(), key);
+    if tls.is_none() && !listeners.address().ip().is_loopback() {
+        tracing::warn!(
+            "keys and secrets will cross the network unencrypted; see --tls-certificate"
+        );
+    }
+    let server = Server::start(listeners, &shards, runtime.clone(), key, tls);
     if let Ok(server) = &server {
         stop.asked().await;
         tracing::info!("stopping");
@@ -77,9 +85,14 @@ fn start_log(config: &Config) -> WorkerGuard {
     guard
 }
 
-fn local_url(mut address: SocketAddr) -> String {
+/// Tells the local command line where the daemon is, and how to know it.
+fn announce(state: &StateDir, mut address: SocketAddr, tls: Option<&Tls>) -> std::io::Result<()> {
     if address.ip().is_unspecified() {
         address.set_ip(Ipv4Addr::LOCALHOST.into());
     }
-    format!("http://{address}")
+    if let Some(tls) = tls {
+        std::fs::write(state.listener_certificate(), &tls.certificate)?;
+    }
+    let scheme = if tls.is_some() { "https" } else { "http" };
+    std::fs::write(state.url(), format!("{scheme}://{address}"))
 }

@@ -7,8 +7,10 @@ use serde::de::DeserializeOwned;
 
 use crate::http::Server;
 use crate::model::{
-    CommandResult, CreateSandbox, List, Pool, ResizePool, RunCommand, RunOnce, Sandbox, Status,
+    AuditRecord, CommandResult, CreateSandbox, IssueKey, Key, List, Network, Pool, PutSecret,
+    Quota, ResizePool, RunCommand, RunOnce, Sandbox, Secret, Status, Template, Tenant,
 };
+use crate::tls::Trust;
 use crate::{Events, Reply, Result};
 
 const STREAM: &[(&str, &str)] = &[("accept", "text/event-stream")];
@@ -19,7 +21,12 @@ pub struct Client(Arc<Server>);
 
 impl Client {
     pub fn new(url: &str, key: &str) -> Result<Self> {
-        Ok(Self(Arc::new(Server::new(url, key)?)))
+        Self::trusting(url, key, Trust::of_host)
+    }
+
+    /// `trust` is called if the URL is `https`.
+    pub fn trusting(url: &str, key: &str, trust: impl FnOnce() -> Result<Trust>) -> Result<Self> {
+        Ok(Self(Arc::new(Server::new(url, key, trust)?)))
     }
 
     /// Sends any request, and returns the reply whatever its status.
@@ -66,24 +73,11 @@ impl Client {
 
     /// Every sandbox that passes the filters, such as `("state", "running")`, oldest first.
     pub async fn sandboxes(&self, filters: &[(String, String)]) -> Result<Vec<Sandbox>> {
-        let (mut all, mut cursor) = (Vec::new(), None);
-        loop {
-            let query = form_urlencoded::Serializer::new(String::new())
-                .extend_pairs(filters)
-                .extend_pairs(cursor.map(|cursor| ("cursor", cursor)))
-                .finish();
-            let page: List<Sandbox> = self.get(&format!("/v1/sandboxes?{query}")).await?;
-            all.extend(page.data);
-            cursor = page.next_cursor;
-            if cursor.is_none() {
-                return Ok(all);
-            }
-        }
+        self.list("/v1/sandboxes", filters, usize::MAX).await
     }
 
     pub async fn delete(&self, id: &str) -> Result<()> {
-        let reply = self.send("DELETE", &sandbox_path(id), &[], "").await?;
-        reply.success().await?.bytes().await.map(drop)
+        self.remove(&sandbox_path(id)).await
     }
 
     /// Runs a command to its end.
@@ -103,12 +97,96 @@ impl Client {
     }
 
     pub async fn pools(&self) -> Result<Vec<Pool>> {
-        Ok(self.get::<List<Pool>>("/v1/pools").await?.data)
+        self.all("/v1/pools").await
     }
 
     pub async fn resize_pool(&self, template: &str, size: usize) -> Result<Pool> {
         let path = format!("/v1/pools/{}", segment(template));
         self.submit("PUT", &path, &[], &ResizePool { size }).await?.json().await
+    }
+
+    pub async fn templates(&self) -> Result<Vec<Template>> {
+        self.all("/v1/templates").await
+    }
+
+    pub async fn set_network(&self, id: &str, network: &Network) -> Result<Network> {
+        let path = format!("{}/network", sandbox_path(id));
+        self.submit("PUT", &path, &[], network).await?.json().await
+    }
+
+    pub async fn put_secret(&self, name: &str, secret: &PutSecret) -> Result<()> {
+        let path = format!("/v1/secrets/{}", segment(name));
+        self.submit("PUT", &path, &[], secret).await?.bytes().await.map(drop)
+    }
+
+    pub async fn secrets(&self) -> Result<Vec<Secret>> {
+        self.all("/v1/secrets").await
+    }
+
+    pub async fn delete_secret(&self, name: &str, scope: Option<&str>) -> Result<()> {
+        let query = scope.map(|scope| format!("?scope={}", segment(scope))).unwrap_or_default();
+        self.remove(&format!("/v1/secrets/{}{query}", segment(name))).await
+    }
+
+    /// At most `most` records that pass the filters, such as `("sandbox", id)`, newest first.
+    pub async fn audit(
+        &self,
+        filters: &[(String, String)],
+        most: usize,
+    ) -> Result<Vec<AuditRecord>> {
+        self.list("/v1/audit", filters, most).await
+    }
+
+    pub async fn issue_key(&self, request: &IssueKey) -> Result<Key> {
+        self.submit("POST", "/v1/keys", &[], request).await?.json().await
+    }
+
+    pub async fn keys(&self) -> Result<Vec<Key>> {
+        self.all("/v1/keys").await
+    }
+
+    pub async fn revoke_key(&self, id: &str) -> Result<()> {
+        self.remove(&format!("/v1/keys/{}", segment(id))).await
+    }
+
+    pub async fn tenants(&self) -> Result<Vec<Tenant>> {
+        self.all("/v1/tenants").await
+    }
+
+    pub async fn set_quota(&self, tenant: &str, quota: &Quota) -> Result<Tenant> {
+        let path = format!("/v1/tenants/{}/quota", segment(tenant));
+        self.submit("PUT", &path, &[], quota).await?.json().await
+    }
+
+    async fn all<T: DeserializeOwned>(&self, path: &str) -> Result<Vec<T>> {
+        self.list(path, &[], usize::MAX).await
+    }
+
+    /// Reads page after page.
+    async fn list<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        filters: &[(String, String)],
+        most: usize,
+    ) -> Result<Vec<T>> {
+        let (mut all, mut cursor) = (Vec::new(), None);
+        loop {
+            let query = form_urlencoded::Serializer::new(String::new())
+                .extend_pairs(filters)
+                .extend_pairs(cursor.map(|cursor| ("cursor", cursor)))
+                .finish();
+            let page: List<T> = self.get(format!("{path}?{query}").trim_end_matches('?')).await?;
+            all.extend(page.data);
+            cursor = page.next_cursor;
+            if cursor.is_none() || all.len() >= most {
+                all.truncate(most);
+                return Ok(all);
+            }
+        }
+    }
+
+    async fn remove(&self, path: &str) -> Result<()> {
+        self.send("DELETE", path, &[], "").await?.success().await?.bytes().await.map(drop)
     }
 
     async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {

@@ -10,10 +10,14 @@ use hyper::client::conn::http1::{self, SendRequest};
 use hyper::header::{AUTHORIZATION, HOST, HeaderValue};
 use hyper::{HeaderMap, Request, Uri};
 use hyper_util::rt::TokioIo;
+use rustls::pki_types::ServerName;
 use serde::de::DeserializeOwned;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
 
 use crate::model::ErrorBody;
+use crate::tls::Trust;
 use crate::{Error, Result};
 
 /// Shorter than the server waits, so a request never meets a connection as it is being closed.
@@ -23,21 +27,32 @@ type Connection = SendRequest<Full<Bytes>>;
 
 pub struct Server {
     address: String,
+    tls: Option<(TlsConnector, ServerName<'static>)>,
     prefix: String,
     authorization: HeaderValue,
     idle: Mutex<Vec<(Connection, Instant)>>,
 }
 
 impl Server {
-    pub fn new(url: &str, key: &str) -> Result<Self> {
+    pub fn new(url: &str, key: &str, trust: impl FnOnce() -> Result<Trust>) -> Result<Self> {
         let bad_url =
             || Error::Settings(format!("{url:?} is not a URL like http://127.0.0.1:7070"));
         let uri: Uri = url.trim().parse().map_err(|_| bad_url())?;
-        let host = uri.host().filter(|_| uri.scheme_str() == Some("http")).ok_or_else(bad_url)?;
+        let host = uri.host().ok_or_else(bad_url)?;
+        let (port, tls) = match uri.scheme_str() {
+            Some("http") => (80, None),
+            Some("https") => {
+                let name = host.trim_matches(['[', ']']).to_owned().try_into();
+                let name = name.map_err(|_| bad_url())?;
+                (443, Some((Arc::new(trust()?.into_config()).into(), name)))
+            }
+            _ => return Err(bad_url()),
+        };
         let authorization = HeaderValue::try_from(format!("Bearer {}", key.trim()))
             .map_err(|_| Error::Settings("the API key has a control character".into()))?;
         Ok(Self {
-            address: format!("{host}:{}", uri.port_u16().unwrap_or(80)),
+            address: format!("{host}:{}", uri.port_u16().unwrap_or(port)),
+            tls,
             prefix: uri.path().trim_end_matches('/').into(),
             authorization,
             idle: Mutex::default(),
@@ -78,14 +93,23 @@ impl Server {
             .await
             .and_then(|stream| stream.set_nodelay(true).map(|()| stream))
             .map_err(|cause| Error::Connect { address: self.address.clone(), cause })?;
-        let (connection, driver) = http1::handshake(TokioIo::new(stream)).await?;
-        tokio::spawn(driver);
-        Ok(connection)
+        let Some((tls, name)) = &self.tls else { return handshake(stream).await };
+        let stream = tls.connect(name.clone(), stream).await;
+        handshake(stream.map_err(|cause| Error::Tls { address: self.address.clone(), cause })?)
+            .await
     }
 
     fn idle(&self) -> MutexGuard<'_, Vec<(Connection, Instant)>> {
         self.idle.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
     }
+}
+
+async fn handshake(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+) -> Result<Connection> {
+    let (connection, driver) = http1::handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(driver);
+    Ok(connection)
 }
 
 /// A reply whose body is yet to be read. Dropping it before the end closes the connection.

@@ -6,6 +6,7 @@ mod client;
 mod http;
 pub mod model;
 mod sse;
+pub mod tls;
 
 pub use client::Client;
 pub use http::Reply;
@@ -23,6 +24,8 @@ pub enum Error {
     Settings(String),
     #[error("cannot reach {address}: {cause}; is `kindling serve` running there?")]
     Connect { address: String, cause: std::io::Error },
+    #[error("no TLS connection to {address}: {cause}; SSL_CERT_FILE can name the CA to trust")]
+    Tls { address: String, cause: std::io::Error },
     #[error("the connection to the server broke")]
     Http(#[from] hyper::Error),
     #[error("the server's reply is not understood: {0}")]

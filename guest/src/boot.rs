@@ -10,14 +10,16 @@ use kindling_wire::net::GATEWAY_ADDRESS;
 use rustix::mount::{MountFlags, mount, mount_move};
 use rustix::process::{Resource, Rlimit, chdir, chroot, setrlimit};
 
-use crate::{claim, network};
+use crate::{claim, network, trust};
 
 const SPECIAL: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
 
 pub fn prepare() -> Result<()> {
     mount_at("/dev", "devtmpfs", MountFlags::NOSUID, c"mode=755")?;
     load_modules()?;
+    let authority = fs::read_to_string("/authority.pem")?;
     switch_root()?;
+    trust::install(&authority)?;
     mount_at("/proc", "proc", SPECIAL, c"")?;
     mount_at("/sys", "sysfs", SPECIAL, c"")?;
     mount_at("/sys/fs/cgroup", "cgroup2", SPECIAL, c"")?;

@@ -15,7 +15,7 @@ use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
 use crate::account::Account;
-use crate::sys;
+use crate::{sys, trust};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const SHELLS: [&str; 4] = ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh"];
@@ -95,6 +95,7 @@ impl Plan {
             ("PATH", DEFAULT_PATH),
             ("USER", &account.name),
         ]);
+        env.extend(trust::VARIABLES);
         env.extend(sandbox_env.iter().chain(&spawn.env).map(|(name, value)| (&**name, &**value)));
         let argv = match &spawn.program {
             Program::Argv(argv) => argv.iter().map(String::as_str).collect(),

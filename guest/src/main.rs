@@ -12,6 +12,7 @@ mod command;
 mod launch;
 mod network;
 mod sys;
+mod trust;
 
 fn main() -> anyhow::Result<()> {
     anyhow::ensure!(std::process::id() == 1, "the agent runs only as PID 1 of a Kindling guest");

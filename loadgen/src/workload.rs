@@ -54,13 +54,15 @@ pub struct Workload {
     /// Each with its weight in the mix.
     pub templates: Vec<(String, u32)>,
     pub probe: Probe,
+    /// The fields that each create has besides.
+    pub base: CreateSandbox,
     mark: String,
 }
 
 impl Workload {
     pub fn new(client: Client) -> Self {
         let (templates, mark) = (vec![(DEFAULT_TEMPLATE.into(), 1)], Token::default().text);
-        Self { client, templates, probe: Probe::Echo, mark }
+        Self { client, templates, probe: Probe::Echo, base: CreateSandbox::default(), mark }
     }
 
     /// Runs one unit. Its times count from `due`, however late it was sent.
@@ -102,7 +104,7 @@ impl Workload {
             template: chosen.map(|(name, _)| name.clone()),
             metadata: Some([(MARK.into(), self.mark.clone())].into()),
             ttl_s: Some(TTL_S),
-            env: None,
+            ..self.base.clone()
         }
     }
 

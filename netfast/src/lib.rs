@@ -3,7 +3,9 @@
 //! A slot is wired once and then serves one VM after another. Its namespace has no name and lives
 //! only through descriptors, so a crash leaves nothing behind. Every call may block.
 
+mod namespace;
 mod netlink;
+mod ports;
 mod rules;
 mod tap;
 
@@ -12,15 +14,37 @@ use std::fs::{self, File};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use parking_lot::Mutex;
-use rustix::thread::UnshareFlags;
 
+pub use crate::namespace::{in_namespace, new_namespace};
 use crate::netlink::Conntrack;
+pub use crate::netlink::is_own_address;
+use crate::ports::Census;
+pub use crate::ports::{DNS_PORT, Ports};
 pub use crate::rules::rules_json;
 
 /// The TAP's name in every slot.
 pub const TAP_NAME: &str = "tap0";
+
+/// Settings under `/proc/sys/net` that a slot depends on.
+const SETTINGS: [(&str, &str); 2] = [
+    // A refusal that is rate-limited away would leave the guest to time out.
+    ("ipv4/icmp_ratemask", "0"),
+    // A connection that lingered would meet the next guest, which has the same address.
+    ("ipv4/tcp_max_tw_buckets", "0"),
+];
+
+/// Conntrack forgets these states after 10 s, not minutes. With the rules' limit on new flows, that
+/// bounds the kernel memory that a guest can fill.
+const BRIEF_STATES: [&str; 6] = [
+    "tcp_timeout_syn_sent",
+    "tcp_timeout_syn_recv",
+    "tcp_timeout_last_ack",
+    "tcp_timeout_time_wait",
+    "udp_timeout",
+    "udp_timeout_stream",
+];
 
 /// The host's slots. Each has a user id of its own, which owns its TAP and runs its VMM.
 #[derive(Clone)]
@@ -49,7 +73,10 @@ impl Slots {
         let free = self.0.lock().free.pop();
         let wiring = free.map_or_else(|| self.wire(), Ok)?;
         self.0.lock().in_use += 1;
-        Ok(Slot { wiring: Some(wiring), slots: self.clone() })
+        let mut slot = Slot { wiring: Some(wiring), ports: Mutex::default(), slots: self.clone() };
+        let ports = in_namespace(slot.namespace(), || Ok(Ports::open()?));
+        *slot.ports.get_mut() = Some(ports.context("cannot open the gateway's sockets")?);
+        Ok(slot)
     }
 
     /// A slot for one use, in the namespace that `wire` makes for the given user id. The lab's
@@ -58,7 +85,8 @@ impl Slots {
         let uid = self.0.lock().unused_uids.pop_first().context("every network slot is in use")?;
         let namespace = wire(uid).inspect_err(|_| self.0.lock().unused_uids.extend([uid]))?;
         self.0.lock().in_use += 1;
-        Ok(Slot { wiring: Some(Wiring { uid, namespace, conntrack: None }), slots: self.clone() })
+        let wiring = Some(Wiring { uid, namespace, recycling: None });
+        Ok(Slot { wiring, ports: Mutex::default(), slots: self.clone() })
     }
 
     /// Wires or removes slots until `spare` are free.
@@ -67,10 +95,10 @@ impl Slots {
             let wiring = self.wire()?;
             self.0.lock().free.push(wiring);
         }
-        let surplus = {
+        let surplus: Vec<_> = {
             let mut shelf = self.0.lock();
-            let keep = spare.min(shelf.free.len());
-            shelf.free.split_off(keep)
+            let count = shelf.free.len().saturating_sub(spare);
+            shelf.free.drain(..count).collect()
         };
         surplus.into_iter().for_each(|wiring| self.remove(wiring));
         Ok(())
@@ -83,11 +111,7 @@ impl Slots {
 
     fn wire(&self) -> Result<Wiring> {
         let uid = self.0.lock().unused_uids.pop_first().context("every network slot is in use")?;
-        // The thread that enters the namespace ends there, so no other work can run in it.
-        std::thread::Builder::new()
-            .spawn(move || Wiring::in_new_namespace(uid))
-            .context("cannot start a thread")
-            .and_then(|thread| thread.join().map_err(|_| anyhow!("the thread panicked"))?)
+        Wiring::new(uid)
             .context("cannot make a network slot")
             .inspect_err(|_| self.0.lock().unused_uids.extend([uid]))
     }
@@ -101,29 +125,45 @@ struct Wiring {
     uid: u32,
     namespace: File,
     /// A slot without it is not used again.
-    conntrack: Option<Conntrack>,
+    recycling: Option<(Conntrack, Census)>,
 }
 
 impl Wiring {
-    fn in_new_namespace(uid: u32) -> Result<Self> {
-        // SAFETY: only unsharing the descriptor table can invalidate what other threads hold.
-        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }
-            .context("cannot make a namespace")?;
-        // Absent on a kernel without IPv6, and the rules drop it anyway.
-        let _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
-        // A refusal that is rate-limited away would leave the guest to time out.
-        fs::write("/proc/sys/net/ipv4/icmp_ratemask", "0").context("cannot set icmp_ratemask")?;
-        tap::create(TAP_NAME, uid).context("cannot make a TAP")?;
-        netlink::configure_gateway(TAP_NAME).context("cannot configure the TAP")?;
-        rules::install()?;
-        let conntrack = Some(Conntrack::open().context("cannot reach conntrack")?);
-        Ok(Self { uid, namespace: File::open("/proc/thread-self/ns/net")?, conntrack })
+    fn new(uid: u32) -> Result<Self> {
+        let namespace = new_namespace()?;
+        let recycling = in_namespace(namespace.as_fd(), || {
+            // Absent on a kernel without IPv6, and the rules drop it anyway.
+            let _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
+            SETTINGS.into_iter().try_for_each(|(name, value)| set(name, value))?;
+            tap::create(TAP_NAME, uid).context("cannot make a TAP")?;
+            netlink::configure_gateway(TAP_NAME).context("cannot configure the TAP")?;
+            rules::install()?;
+            for state in BRIEF_STATES {
+                set(&format!("netfilter/nf_conntrack_{state}"), "10")?;
+            }
+            Ok(Some((Conntrack::open().context("cannot reach conntrack")?, Census::open()?)))
+        })?;
+        Ok(Self { uid, namespace, recycling })
     }
+
+    /// Returns whether nothing is left of the last guest. A socket of its time would serve the
+    /// next guest under the old policy, or send it the old one's data.
+    fn scrub(&self) -> bool {
+        let scrub = |(conntrack, census): &(Conntrack, Census)| {
+            census.finds_none() && conntrack.flush().is_ok()
+        };
+        self.recycling.as_ref().is_some_and(scrub)
+    }
+}
+
+fn set(name: &str, value: &str) -> Result<()> {
+    fs::write(format!("/proc/sys/net/{name}"), value).with_context(|| format!("cannot set {name}"))
 }
 
 /// One slot. Drop it only after its VMM has ended: that gives it back for the next one.
 pub struct Slot {
     wiring: Option<Wiring>,
+    ports: Mutex<Option<Ports>>,
     slots: Slots,
 }
 
@@ -136,6 +176,11 @@ impl Slot {
         self.wiring().namespace.as_fd()
     }
 
+    /// Hands over the gateway's sockets, once. This does not block.
+    pub fn take_ports(&self) -> Option<Ports> {
+        self.ports.lock().take()
+    }
+
     fn wiring(&self) -> &Wiring {
         self.wiring.as_ref().expect("only drop takes the wiring")
     }
@@ -144,10 +189,10 @@ impl Slot {
 impl Drop for Slot {
     fn drop(&mut self) {
         let Some(wiring) = self.wiring.take() else { return };
-        // A slot that may remember its last guest's connections is not used again.
-        match wiring.conntrack.as_ref().map(Conntrack::flush) {
-            Some(Ok(())) => self.slots.0.lock().free.push(wiring),
-            _ => self.slots.remove(wiring),
+        self.take_ports();
+        match wiring.scrub() {
+            true => self.slots.0.lock().free.push(wiring),
+            false => self.slots.remove(wiring),
         }
         self.slots.0.lock().in_use -= 1;
     }

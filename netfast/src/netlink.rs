@@ -1,12 +1,17 @@
 //! The few netlink requests that a slot needs. A socket acts on the namespace it was opened in.
 
 use std::io;
+use std::net::IpAddr;
 
 use anyhow::Result;
-use kindling_wire::net::{GATEWAY_ADDRESS, GATEWAY_MAC, PREFIX_LEN};
-use netlink_packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_REQUEST, NetlinkMessage};
+use kindling_wire::net::{GATEWAY_ADDRESS, GATEWAY_MAC, GUEST_ADDRESS, GUEST_MAC, PREFIX_LEN};
+use netlink_packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
 use netlink_packet_route::address::{AddressAttribute, AddressMessage};
 use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
+use netlink_packet_route::neighbour::{
+    NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState,
+};
+use netlink_packet_route::route::{RouteAttribute, RouteMessage, RouteType};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 use netlink_sys::Socket;
 use netlink_sys::protocols::{NETLINK_NETFILTER, NETLINK_ROUTE};
@@ -29,16 +34,53 @@ pub fn configure_gateway(name: &str) -> Result<()> {
     (address.header.index, address.header.prefix_len) = (index, PREFIX_LEN);
     address.attributes.push(AddressAttribute::Local(GATEWAY_ADDRESS.into()));
     address.attributes.push(AddressAttribute::Address(GATEWAY_ADDRESS.into()));
-    Ok(route_request(&socket, RouteNetlinkMessage::NewAddress(address), NLM_F_CREATE)?)
+    route_request(&socket, RouteNetlinkMessage::NewAddress(address), NLM_F_CREATE)?;
+
+    // With a fixed neighbour, no packet waits for an ARP reply, which the next guest could give.
+    let mut guest = NeighbourMessage::default();
+    guest.header.family = AddressFamily::Inet;
+    (guest.header.ifindex, guest.header.state) = (index, NeighbourState::Permanent);
+    guest.attributes.push(NeighbourAttribute::Destination(NeighbourAddress::Inet(GUEST_ADDRESS)));
+    guest.attributes.push(NeighbourAttribute::LinkLayerAddress(GUEST_MAC.to_vec()));
+    Ok(route_request(&socket, RouteNetlinkMessage::NewNeighbour(guest), NLM_F_CREATE)?)
+}
+
+/// Whether this thread's namespace would deliver to itself what is sent to `address`. It asks the
+/// routing table, so it sends no packet and does not block.
+pub fn is_own_address(address: IpAddr) -> io::Result<bool> {
+    let mut route = RouteMessage::default();
+    (route.header.address_family, route.header.destination_prefix_length) = match address {
+        IpAddr::V4(_) => (AddressFamily::Inet, 32),
+        IpAddr::V6(_) => (AddressFamily::Inet6, 128),
+    };
+    route.attributes.push(RouteAttribute::Destination(address.into()));
+    let (socket, mut reply) = (Socket::new(NETLINK_ROUTE)?, Vec::with_capacity(1024));
+    socket.send(&encode(RouteNetlinkMessage::GetRoute(route), 0), 0)?;
+    socket.recv(&mut reply, 0)?;
+    match NetlinkMessage::deserialize(&reply).map_err(io::Error::other)?.payload {
+        NetlinkPayload::InnerMessage(RouteNetlinkMessage::NewRoute(route)) => {
+            Ok(matches!(route.header.kind, RouteType::Local | RouteType::Anycast))
+        }
+        NetlinkPayload::Error(error) => match -error.raw_code() {
+            // There is no route at all, as a connection will find too.
+            libc::ENETUNREACH | libc::EHOSTUNREACH | libc::EOPNOTSUPP => Ok(false),
+            _ => Err(error.to_io()),
+        },
+        _ => Err(io::ErrorKind::InvalidData.into()),
+    }
 }
 
 fn route_request(socket: &Socket, body: RouteNetlinkMessage, flags: u16) -> io::Result<()> {
+    request(socket, &encode(body, NLM_F_ACK | flags))
+}
+
+fn encode(body: RouteNetlinkMessage, flags: u16) -> Vec<u8> {
     let mut message = NetlinkMessage::from(body);
-    message.header.flags = NLM_F_REQUEST | NLM_F_ACK | flags;
+    message.header.flags = NLM_F_REQUEST | flags;
     message.finalize();
     let mut bytes = vec![0; message.buffer_len()];
     message.serialize(&mut bytes);
-    request(socket, &bytes)
+    bytes
 }
 
 /// Sends a request whose only reply is an acknowledgement: a header, then zero or minus errno.
@@ -69,5 +111,17 @@ impl Conntrack {
         bytes[4..6].copy_from_slice(&DELETE.to_ne_bytes());
         bytes[6..8].copy_from_slice(&(NLM_F_REQUEST | NLM_F_ACK).to_ne_bytes());
         request(&self.0, &bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_routing_table_tells_own_addresses_from_others() {
+        assert!(is_own_address([127, 0, 0, 9].into()).unwrap());
+        assert!(!is_own_address([203, 0, 113, 254].into()).unwrap());
+        assert!(!is_own_address("2001:db8::fe".parse().unwrap()).unwrap());
     }
 }

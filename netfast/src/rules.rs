@@ -1,7 +1,7 @@
 //! A slot's nftables rules. They are the same for every guest, so a claim changes none.
 //!
 //! All that a guest sends is turned to the slot's own address. TCP goes to one port and DNS to
-//! another; where nothing listens the kernel refuses at once. The rest is rejected.
+//! another, where the gateway listens. The rest is rejected.
 
 use anyhow::{Result, anyhow};
 use kindling_wire::net::GUEST_ADDRESS;
@@ -9,12 +9,15 @@ use nftables::batch::Batch;
 use nftables::expr::{Expression, Meta, MetaKey, NamedExpression, Payload, PayloadField};
 use nftables::helper::{NftablesError, apply_ruleset};
 use nftables::schema::{Chain, NfListObject, Nftables, Rule, Table};
-use nftables::stmt::{Match, NAT, Operator, Statement};
+use nftables::stmt::{Limit, Match, NAT, Operator, Statement};
 use nftables::types::{NfChainPolicy, NfChainType, NfFamily, NfHook};
 
+use crate::ports::{DNS_PORT, TCP_PORT};
+
 const TABLE: &str = "kindling";
-const TCP_PORT: u32 = 15001;
-const DNS_PORT: u32 = 53;
+
+/// Each takes an entry in conntrack, whose table all the host shares.
+const NEW_FLOWS_PER_S: u32 = 4000;
 
 type Statements = Vec<Statement<'static>>;
 
@@ -66,19 +69,32 @@ fn validate() -> Vec<Statements> {
     ]
 }
 
+/// Only the first packet of a flow passes through here.
 fn divert() -> Vec<Statements> {
     let protocol = Expression::Named(NamedExpression::Meta(Meta { key: MetaKey::L4proto }));
-    let port = Some(Expression::Number(TCP_PORT));
+    let port = Some(Expression::Number(TCP_PORT.into()));
     let to_port = Statement::Redirect(Some(NAT { addr: None, family: None, port, flags: None }));
+    let too_many = Statement::Limit(Limit {
+        rate: NEW_FLOWS_PER_S,
+        rate_unit: None,
+        per: Some("second".into()),
+        burst: Some(NEW_FLOWS_PER_S),
+        burst_unit: None,
+        inv: Some(true),
+    });
     vec![
+        vec![too_many, Statement::Drop(None)],
         vec![equals(protocol, Expression::String("tcp".into())), to_port],
         vec![Statement::Redirect(None)],
     ]
 }
 
 fn admit() -> Vec<Statements> {
-    let accept = |protocol, port| {
-        vec![equals(field(protocol, "dport"), Expression::Number(port)), Statement::Accept(None)]
+    let accept = |protocol, port: u16| {
+        vec![
+            equals(field(protocol, "dport"), Expression::Number(port.into())),
+            Statement::Accept(None),
+        ]
     };
     vec![accept("tcp", TCP_PORT), accept("udp", DNS_PORT), vec![Statement::Reject(None)]]
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 
+use crate::tenants::Share;
 use crate::{Error, Limits, Result};
 
 pub struct Admission {
@@ -25,6 +26,7 @@ pub struct Admission {
 /// A sandbox's share of the limits. Dropping it gives that back.
 pub struct Ticket {
     _permits: [OwnedSemaphorePermit; 2],
+    _share: Share,
 }
 
 /// The right to restore a VM now.
@@ -50,7 +52,7 @@ impl Admission {
         }
     }
 
-    pub fn admit(&self, memory_mib: u32) -> Result<Ticket> {
+    pub fn admit(&self, _share: Share, memory_mib: u32) -> Result<Ticket> {
         let count = self.sandboxes.clone().try_acquire_owned().map_err(|_| {
             let most = self.limits.sandboxes;
             Error::Limit(format!("the host has {most} sandboxes, which is limits.sandboxes"))
@@ -63,7 +65,7 @@ impl Admission {
                 self.memory_mib
             ))
         })?;
-        Ok(Ticket { _permits: [count, memory] })
+        Ok(Ticket { _permits: [count, memory], _share })
     }
 
     pub async fn turn(&self) -> Result<Turn<'_>> {

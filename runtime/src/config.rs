@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::num::{NonZeroU32, NonZeroUsize};
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use kindling_client::model::Quota;
 use kindling_vmm::Kind;
 use serde::Deserialize;
 
@@ -26,6 +28,19 @@ pub struct Config {
     pub log_level: LogLevel,
     pub log_format: LogFormat,
     pub limits: Limits,
+    /// For each tenant that has none of its own.
+    pub quota: Quota,
+    pub gateway: kindling_gateway::Settings,
+    pub tls: Option<TlsFiles>,
+}
+
+/// Both are in PEM.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TlsFiles {
+    /// With its chain after it.
+    pub certificate: PathBuf,
+    pub key: PathBuf,
 }
 
 impl Default for Config {
@@ -43,6 +58,9 @@ impl Default for Config {
             log_level: LogLevel::Info,
             log_format: LogFormat::Text,
             limits: Limits::default(),
+            quota: Quota::default(),
+            gateway: Default::default(),
+            tls: None,
         }
     }
 }
@@ -61,6 +79,7 @@ pub struct Limits {
     pub connections: usize,
     pub body_bytes: usize,
     pub entries: usize,
+    pub secrets: usize,
     pub output_bytes: usize,
     pub buffered_output_mib: u32,
 }
@@ -77,6 +96,7 @@ impl Default for Limits {
             connections: 4096,
             body_bytes: 1 << 20,
             entries: 256,
+            secrets: 2048,
             output_bytes: 4 << 20,
             buffered_output_mib: 256,
         }
@@ -150,6 +170,6 @@ impl Config {
             factor > 0.0 && factor <= 100.0,
             "limits.memory_overcommit is {factor}, and must be above 0 and at most 100"
         );
-        Ok(())
+        self.gateway.check()
     }
 }

@@ -3,17 +3,18 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use jiff::Timestamp;
 use kindling_client::model::{CreateSandbox, Sandbox, Source, State};
+use kindling_gateway::Owner;
 use kindling_pool::Hurry;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 
+use crate::directory::Live;
 use crate::journal::{Change, Journal};
 use crate::request::{self, Order};
 use crate::supply::Supply;
 use crate::vm::Instance;
-use crate::{Error, Result, Runtime, shard};
+use crate::{Caller, Error, Result, Runtime, shard};
 
 /// The longest that a create waits in the queue, and then for memory.
 const MAX_WAIT: Duration = Duration::from_secs(120);
@@ -23,8 +24,12 @@ const EVICTION_GAP: Duration = Duration::from_millis(100);
 
 impl Runtime {
     /// Cancelling it at any point leaves nothing behind.
-    pub async fn create(self: &Arc<Self>, request: CreateSandbox) -> Result<(Sandbox, Phases)> {
-        let created = self.try_create(request).await;
+    pub async fn create(
+        self: &Arc<Self>,
+        caller: &Caller,
+        request: CreateSandbox,
+    ) -> Result<(Sandbox, Phases)> {
+        let created = self.try_create(caller, request).await;
         let (this, outcome) = (self.clone(), created.as_ref().map_err(Error::code));
         let outcome = outcome.map(|(new, phases)| (new.id.clone(), new.source, phases.clone()));
         // A task runs after this one has written its reply.
@@ -32,12 +37,19 @@ impl Runtime {
         created
     }
 
-    async fn try_create(self: &Arc<Self>, request: CreateSandbox) -> Result<(Sandbox, Phases)> {
+    async fn try_create(
+        self: &Arc<Self>,
+        caller: &Caller,
+        request: CreateSandbox,
+    ) -> Result<(Sandbox, Phases)> {
         let mut phases = Phases::new();
         let mut order = request::order(request, &self.config().limits)?;
         let supply = self.supply(&order.template)?;
         self.workshop.check_store()?;
-        let ticket = self.admission.admit(supply.recipe.shape.memory_mib)?;
+        self.check_secrets(caller, &order.secrets)?;
+        let memory_mib = supply.recipe.shape.memory_mib;
+        let ticket =
+            self.admission.admit(caller.admit(memory_mib, supply.disk_mib)?, memory_mib)?;
         phases.end("admit");
 
         let (instance, source) = match supply.take() {
@@ -46,13 +58,20 @@ impl Runtime {
         };
         phases.end(if source == Source::Pool { "take" } else { "agent" });
 
-        let env = std::mem::take(&mut order.env);
-        let sandbox = describe(&instance, source, order)?;
+        let (env, policy) = (std::mem::take(&mut order.env), std::mem::take(&mut order.policy));
+        let sandbox = describe(&instance, source, caller, order);
         write_down(&self.journal, &sandbox).await?;
         phases.end("journal");
 
+        if let Some(egress) = &instance.egress {
+            egress.claim(owner(&sandbox), policy);
+        }
+        let variables = env.iter().map(|(name, _)| name.clone()).collect();
         instance.claim(env);
-        self.enter(sandbox.clone(), Some((instance, ticket)));
+        self.enter(
+            sandbox.clone(),
+            Some(Live { instance, ticket: Some(ticket).into(), variables }),
+        );
         phases.end("claim");
         Ok((sandbox, phases))
     }
@@ -88,11 +107,9 @@ impl Runtime {
     }
 }
 
-fn describe(instance: &Instance, source: Source, order: Order) -> Result<Sandbox> {
-    // The journal keeps microseconds.
-    let created_at = Timestamp::from_microsecond(Timestamp::now().as_microsecond());
-    let created_at = created_at.map_err(anyhow::Error::from)?;
-    Ok(Sandbox {
+fn describe(instance: &Instance, source: Source, caller: &Caller, order: Order) -> Sandbox {
+    let created_at = crate::now();
+    Sandbox {
         id: instance.id.clone(),
         state: State::Running,
         template: order.template,
@@ -102,7 +119,14 @@ fn describe(instance: &Instance, source: Source, order: Order) -> Result<Sandbox
         expires_at: order.ttl.and_then(|ttl| created_at.checked_add(ttl).ok()),
         parent_id: None,
         failure: None,
-    })
+        tenant: caller.tenant().into(),
+        network: order.network,
+        secrets: order.secrets,
+    }
+}
+
+fn owner(Sandbox { id, tenant, secrets, .. }: &Sandbox) -> Owner {
+    Owner { tenant: tenant.clone(), sandbox: id.clone(), secrets: secrets.clone() }
 }
 
 /// Records the sandbox, and takes that back if the caller stops waiting.
@@ -114,7 +138,7 @@ async fn write_down(journal: &Journal, sandbox: &Sandbox) -> Result<()> {
         }
     }
     let undo = Undo(journal, &sandbox.id);
-    journal.record(Change::Created(sandbox.clone())).await?;
+    journal.record(Change::Created(sandbox.clone().into())).await?;
     std::mem::forget(undo);
     Ok(())
 }

@@ -1,12 +1,14 @@
 //! The sandboxes that exist, from their create until their delete.
 //!
-//! Any shard can look one up here. A task beside each notes its failure and enforces its expiry.
+//! Any shard can look one up here, for a caller who sees its tenant. A task beside each notes
+//! its failure and enforces its expiry.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use kindling_client::model::{List, RunCommand, Sandbox, State};
+use kindling_client::model::{List, Network, RunCommand, Sandbox, State};
+use kindling_gateway::Scope;
 use parking_lot::Mutex;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -14,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use crate::admission::Ticket;
 use crate::journal::Change;
 use crate::vm::{Command, Instance};
-use crate::{Error, Result, Runtime, request};
+use crate::{Caller, Error, Result, Runtime, request};
 
 /// Which sandboxes to list.
 pub struct Filter {
@@ -25,17 +27,31 @@ pub struct Filter {
 }
 
 pub struct Entry {
-    /// As it was entered. A later failure is the instance's to tell.
+    /// As it was entered, less its policy. A later failure is the instance's to tell.
     record: Sandbox,
+    network: Mutex<Network>,
     /// A sandbox from before a restart has none.
-    instance: Option<Instance>,
-    ticket: Mutex<Option<Ticket>>,
+    live: Option<Live>,
     deleted: CancellationToken,
+}
+
+pub struct Live {
+    pub instance: Instance,
+    pub ticket: Mutex<Option<Ticket>>,
+    /// The names in the create's `env`, which no placeholder may hide.
+    pub variables: Vec<String>,
 }
 
 impl Entry {
     fn failure(&self) -> Option<&str> {
-        self.record.failure.as_deref().or_else(|| self.instance.as_ref()?.life.reason())
+        self.record.failure.as_deref().or_else(|| self.live.as_ref()?.instance.life.reason())
+    }
+
+    fn running(&self) -> Result<&Live> {
+        match (&self.live, self.failure()) {
+            (Some(live), None) => Ok(live),
+            (_, failure) => Err(Error::SandboxLost(failure.unwrap_or_default().into())),
+        }
     }
 
     fn state(&self) -> State {
@@ -43,8 +59,8 @@ impl Entry {
     }
 
     fn describe(&self) -> Sandbox {
-        let failure = self.failure().map(Into::into);
-        Sandbox { state: self.state(), failure, ..self.record.clone() }
+        let (failure, network) = (self.failure().map(Into::into), self.network.lock().clone());
+        Sandbox { state: self.state(), failure, network, ..self.record.clone() }
     }
 
     /// Sorts by age.
@@ -54,15 +70,16 @@ impl Entry {
 }
 
 impl Runtime {
-    pub fn sandbox(&self, id: &str) -> Result<Sandbox> {
-        Ok(self.entry(id)?.describe())
+    pub fn sandbox(&self, caller: &Caller, id: &str) -> Result<Sandbox> {
+        Ok(self.entry(caller, id)?.describe())
     }
 
     /// Oldest first.
-    pub fn sandboxes(&self, filter: &Filter) -> List<Sandbox> {
+    pub fn sandboxes(&self, caller: &Caller, filter: &Filter) -> List<Sandbox> {
         let mut found = self.entries(|entry| {
             let has = |(key, value): &(_, _)| entry.record.metadata.get(key) == Some(value);
-            filter.state.is_none_or(|state| state == entry.state())
+            caller.sees(&entry.record.tenant)
+                && filter.state.is_none_or(|state| state == entry.state())
                 && filter.metadata.iter().all(has)
                 && filter.cursor.as_ref().is_none_or(|cursor| entry.cursor() > *cursor)
         });
@@ -73,17 +90,55 @@ impl Runtime {
     }
 
     /// The sandbox is gone when this returns, and out of the journal when the future ends.
-    pub fn delete(&self, id: &str) -> Result<impl Future<Output = ()> + use<>> {
+    pub fn delete(
+        self: &Arc<Self>,
+        caller: &Caller,
+        id: &str,
+    ) -> Result<impl Future<Output = ()> + use<>> {
+        self.entry(caller, id)?;
+        self.remove(id)
+    }
+
+    fn remove(self: &Arc<Self>, id: &str) -> Result<impl Future<Output = ()> + use<>> {
         let (id, entry) = self.directory.remove(id).ok_or_else(|| not_found(id))?;
         entry.deleted.cancel();
-        if let Some(instance) = &entry.instance {
-            instance.stop("it was deleted");
+        if let Some(live) = &entry.live {
+            live.instance.stop("it was deleted");
+            live.ticket.lock().take();
         }
-        entry.ticket.lock().take();
         tracing::debug!(sandbox = id, "deleted");
+        let scope = Scope::Sandbox(id.clone());
+        let forgotten = self
+            .vault()
+            .has(&scope, None)
+            .then(|| self.clone())
+            .map(|this| tokio::spawn(async move { this.drop_if_orphaned(scope).await }));
         let recorded = self.journal.record(Change::Deleted { id });
-        // A delete must work on a full disk. The journal logs its own failures.
-        Ok(async { drop(recorded.await) })
+        // A delete must work on a full disk. The journal logs its own failures, and the next start
+        // drops any secrets that are left.
+        Ok(async {
+            drop(recorded.await);
+            if let Some(forgotten) = forgotten {
+                drop(forgotten.await);
+            }
+        })
+    }
+
+    /// The policy is in force before it is in the journal, so that a full disk cannot keep a
+    /// sandbox from being cut off.
+    pub async fn set_network(&self, caller: &Caller, id: &str, network: Network) -> Result<()> {
+        let entry = self.entry(caller, id)?;
+        let policy = request::policy(&network, &self.config().limits)?;
+        let recorded = {
+            // Racing requests take effect, and reach the journal, in one order.
+            let mut current = entry.network.lock();
+            if let Some(egress) = &entry.running()?.instance.egress {
+                egress.set_policy(policy);
+            }
+            *current = network.clone();
+            self.journal.record(Change::Network { id: id.into(), network })
+        };
+        recorded.await
     }
 
     /// Refuses a command that no sandbox could run.
@@ -91,19 +146,19 @@ impl Runtime {
         request::spawn(request.clone(), &self.config().limits).map(drop)
     }
 
-    pub async fn spawn(&self, id: &str, request: RunCommand) -> Result<Command> {
-        let entry = self.entry(id)?;
-        let spawn = request::spawn(request, &self.config().limits)?;
-        match (&entry.instance, entry.failure()) {
-            (Some(instance), None) => instance.spawn(spawn).await,
-            (_, failure) => Err(Error::SandboxLost(failure.unwrap_or_default().into())),
-        }
+    pub async fn spawn(&self, caller: &Caller, id: &str, request: RunCommand) -> Result<Command> {
+        let entry = self.entry(caller, id)?;
+        let mut spawn = request::spawn(request, &self.config().limits)?;
+        let Live { instance, variables, .. } = entry.running()?;
+        let placeholders = instance.egress.iter().flat_map(|egress| egress.placeholders());
+        spawn.env.splice(..0, placeholders.filter(|(name, _)| !variables.contains(name)));
+        instance.spawn(spawn).await
     }
 
-    pub(crate) fn enter(self: &Arc<Self>, record: Sandbox, live: Option<(Instance, Ticket)>) {
-        let (instance, ticket) = live.unzip();
-        let deleted = CancellationToken::new();
-        let entry = Arc::new(Entry { record, instance, ticket: Mutex::new(ticket), deleted });
+    pub(crate) fn enter(self: &Arc<Self>, mut record: Sandbox, live: Option<Live>) {
+        let (network, deleted) =
+            (std::mem::take(&mut record.network).into(), CancellationToken::new());
+        let entry = Arc::new(Entry { record, network, live, deleted });
         self.directory.insert(entry.record.id.clone(), entry.clone());
         let this = self.clone();
         tokio::spawn(async move {
@@ -117,9 +172,9 @@ impl Runtime {
     }
 
     async fn note_failure(&self, entry: &Entry) {
-        let Some(instance) = &entry.instance else { return };
+        let Some(Live { instance, ticket, .. }) = &entry.live else { return };
         let (id, reason) = (instance.id.clone(), instance.life.ended().await.to_owned());
-        entry.ticket.lock().take();
+        ticket.lock().take();
         if !entry.deleted.is_cancelled() && !self.workshop.closing.is_cancelled() {
             self.workshop.metrics.note_failure("sandbox");
             tracing::warn!(sandbox = id, "failed: {reason}");
@@ -127,21 +182,21 @@ impl Runtime {
         }
     }
 
-    async fn expire(&self, entry: &Entry) {
+    async fn expire(self: &Arc<Self>, entry: &Entry) {
         let Some(expires_at) = entry.record.expires_at else { return };
         // The wall clock decides, and it may be set meanwhile, so it is read at least each minute.
         while let Ok(left) = Duration::try_from(expires_at.duration_since(Timestamp::now())) {
             let _ = timeout(left.min(Duration::from_secs(60)), std::future::pending::<()>()).await;
         }
-        let _ = self.delete(&entry.record.id);
+        let _ = self.remove(&entry.record.id);
     }
 
     /// Failed sandboxes hold nothing but their record. Only the newest `keep` stay.
-    pub(crate) fn forget_failures(&self, keep: usize) {
+    pub(crate) fn forget_failures(self: &Arc<Self>, keep: usize) {
         if self.directory.len() > keep {
             let failed = self.entries(|entry| entry.failure().is_some());
             for entry in failed.iter().rev().skip(keep) {
-                let _ = self.delete(&entry.record.id);
+                let _ = self.remove(&entry.record.id);
             }
         }
     }
@@ -153,8 +208,10 @@ impl Runtime {
         found
     }
 
-    fn entry(&self, id: &str) -> Result<Arc<Entry>> {
-        self.directory.get(id).map(|entry| entry.clone()).ok_or_else(|| not_found(id))
+    /// Another tenant's sandbox is one that does not exist.
+    fn entry(&self, caller: &Caller, id: &str) -> Result<Arc<Entry>> {
+        let entry = self.directory.get(id).filter(|entry| caller.sees(&entry.record.tenant));
+        entry.map(|entry| entry.clone()).ok_or_else(|| not_found(id))
     }
 }
 

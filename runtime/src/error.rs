@@ -7,6 +7,8 @@ pub enum Error {
     #[error("{0}")]
     Invalid(String),
     #[error("{0}")]
+    Forbidden(String),
+    #[error("{0}")]
     NotFound(String),
     #[error("the sandbox is gone: {0}")]
     SandboxLost(String),
@@ -26,10 +28,15 @@ pub enum Error {
 }
 
 impl Error {
+    pub fn admin_only(what: &str) -> Self {
+        Self::Forbidden(format!("{what} are for the admin key only"))
+    }
+
     /// Its name in the API and in metrics.
     pub fn code(&self) -> &'static str {
         match self {
             Self::Invalid(_) => "invalid_request",
+            Self::Forbidden(_) => "forbidden",
             Self::NotFound(_) => "not_found",
             Self::SandboxLost(_) => "sandbox_lost",
             Self::NotStarted(_) => "not_started",

@@ -6,16 +6,16 @@
 use std::path::Path;
 use std::sync::mpsc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use jiff::Timestamp;
-use kindling_client::model::{Sandbox, Source, State};
+use kindling_client::model::{Network, Sandbox, Source, State};
+use kindling_snapfs::open_database;
 use rusqlite::{Connection, Row, params};
 use tokio::sync::oneshot;
 
 use crate::Error;
 
-/// Kept in SQLite's `user_version`.
-const VERSION: u32 = 1;
+const MIGRATIONS: [&str; 2] = [SCHEMA, TENANTS];
 
 const SCHEMA: &str = "
     CREATE TABLE sandboxes (
@@ -27,7 +27,12 @@ const SCHEMA: &str = "
         expires_at_us INTEGER,
         failure TEXT
     ) STRICT, WITHOUT ROWID;
-    CREATE TABLE pools (template TEXT PRIMARY KEY, size INTEGER NOT NULL) STRICT, WITHOUT ROWID;";
+    CREATE TABLE pools (template TEXT PRIMARY KEY, size INTEGER NOT NULL) STRICT, WITHOUT ROWID";
+
+const TENANTS: &str = "
+    ALTER TABLE sandboxes ADD tenant TEXT NOT NULL DEFAULT 'admin';
+    ALTER TABLE sandboxes ADD network_json TEXT NOT NULL DEFAULT '{}';
+    ALTER TABLE sandboxes ADD secrets_json TEXT NOT NULL DEFAULT '[]'";
 
 const COMMITS_PER_CHECKPOINT: u32 = 1000;
 
@@ -36,7 +41,8 @@ const COMMITS_PER_CHECKPOINT: u32 = 1000;
 const MAX_LOG_PAGES: i64 = 16_384;
 
 pub enum Change {
-    Created(Sandbox),
+    Created(Box<Sandbox>),
+    Network { id: String, network: Network },
     Failed { id: String, reason: String },
     Deleted { id: String },
     Resized { template: String, size: usize },
@@ -58,11 +64,10 @@ impl Journal {
     pub fn open(path: &Path) -> Result<(Self, Contents)> {
         let open = || -> Result<_> {
             let db = connect(path)?;
-            migrate(&db)?;
             Ok((read(&db)?, db, connect(path)?))
         };
         let (contents, db, checkpointer) =
-            open().with_context(|| format!("cannot open the journal {}", path.display()))?;
+            open().with_context(|| format!("cannot use the journal {}", path.display()))?;
         let (changes, queue) = mpsc::channel();
         let (due, requests) = mpsc::sync_channel(1);
         let named = |name: &str| std::thread::Builder::new().name(name.into());
@@ -86,19 +91,9 @@ impl Journal {
 }
 
 fn connect(path: &Path) -> Result<Connection> {
-    let db = Connection::open(path)?;
-    db.execute_batch(
-        "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 0;",
-    )?;
+    let db = open_database(path, &MIGRATIONS)?;
+    db.execute_batch("PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 0")?;
     Ok(db)
-}
-
-fn migrate(db: &Connection) -> Result<()> {
-    match db.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0))? {
-        0 => Ok(db.execute_batch(&format!("BEGIN; {SCHEMA} PRAGMA user_version = 1; COMMIT;"))?),
-        VERSION => Ok(()),
-        version => bail!("it has format {version}, and needs a newer kindling"),
-    }
 }
 
 fn read(db: &Connection) -> Result<Contents> {
@@ -124,6 +119,9 @@ fn sandbox(row: &Row) -> Result<Sandbox> {
         expires_at: expires_at.map(Timestamp::from_microsecond).transpose()?,
         parent_id: None,
         failure,
+        tenant: row.get("tenant")?,
+        network: serde_json::from_str(&row.get::<_, String>("network_json")?)?,
+        secrets: serde_json::from_str(&row.get::<_, String>("secrets_json")?)?,
     })
 }
 
@@ -165,7 +163,7 @@ fn apply(db: &Connection, change: &Change) -> rusqlite::Result<()> {
         |sql, values: &[&dyn rusqlite::ToSql]| db.prepare_cached(sql)?.execute(values).map(drop);
     match change {
         Change::Created(sandbox) => run(
-            "INSERT INTO sandboxes VALUES (?, ?, ?, ?, ?, ?, NULL)",
+            "INSERT INTO sandboxes VALUES (?, ?, ?, ?, ?, ?, NULL, ?, ?, ?)",
             params![
                 sandbox.id,
                 sandbox.template,
@@ -173,7 +171,14 @@ fn apply(db: &Connection, change: &Change) -> rusqlite::Result<()> {
                 serde_json::json!(sandbox.metadata).to_string(),
                 sandbox.created_at.as_microsecond(),
                 sandbox.expires_at.map(Timestamp::as_microsecond),
+                sandbox.tenant,
+                serde_json::json!(sandbox.network).to_string(),
+                serde_json::json!(sandbox.secrets).to_string(),
             ],
+        ),
+        Change::Network { id, network } => run(
+            "UPDATE sandboxes SET network_json = ? WHERE id = ?",
+            params![serde_json::json!(network).to_string(), id],
         ),
         Change::Failed { id, reason } => {
             run("UPDATE sandboxes SET failure = ? WHERE id = ?", params![reason, id])
@@ -209,6 +214,9 @@ mod tests {
             expires_at: Timestamp::from_second(1_800_000_000).ok(),
             parent_id: None,
             failure: None,
+            tenant: "acme".into(),
+            network: Network { allow: vec!["a.test".into()], ..Network::default() },
+            secrets: vec!["token".into()],
         }
     }
 
@@ -217,13 +225,37 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("journal.db");
         let (journal, _) = Journal::open(&path).unwrap();
-        ["a", "b", "c"].into_iter().for_each(|id| journal.note(Change::Created(example(id))));
+        ["a", "b", "c"]
+            .into_iter()
+            .for_each(|id| journal.note(Change::Created(example(id).into())));
         journal.note(Change::Failed { id: "b".into(), reason: "why".into() });
+        journal.note(Change::Network { id: "b".into(), network: Network::default() });
         journal.note(Change::Deleted { id: "c".into() });
         journal.record(Change::Resized { template: "base".into(), size: 7 }).await.unwrap();
 
         let failed = Sandbox { state: State::Failed, failure: Some("why".into()), ..example("b") };
+        let failed = Sandbox { network: Network::default(), ..failed };
         let (sandboxes, pools) = (vec![example("a"), failed], vec![("base".into(), 7)]);
+        assert_eq!(Journal::open(&path).unwrap().1, Contents { sandboxes, pools });
+    }
+
+    #[test]
+    fn a_journal_of_format_1_opens_whole() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("journal.db");
+        let rows = r#"
+            INSERT INTO sandboxes VALUES ('a', 'base', 1, '{"k": "v"}', 1700000000000001, NULL, NULL);
+            INSERT INTO pools VALUES ('base', 7)"#;
+        open_database(&path, &MIGRATIONS[..1]).unwrap().execute_batch(rows).unwrap();
+        let sandbox = Sandbox {
+            metadata: [("k".into(), "v".into())].into(),
+            expires_at: None,
+            tenant: crate::tenants::ADMIN.into(),
+            network: Network::default(),
+            secrets: Vec::new(),
+            ..example("a")
+        };
+        let (sandboxes, pools) = (vec![sandbox], vec![("base".into(), 7)]);
         assert_eq!(Journal::open(&path).unwrap().1, Contents { sandboxes, pools });
     }
 
@@ -231,7 +263,10 @@ mod tests {
     fn a_newer_journal_is_refused() {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("journal.db");
-        connect(&path).unwrap().pragma_update(None, "user_version", VERSION + 1).unwrap();
+        connect(&path)
+            .unwrap()
+            .pragma_update(None, "user_version", MIGRATIONS.len() as u32 + 1)
+            .unwrap();
         let error = Journal::open(&path).err().unwrap();
         assert!(format!("{error:#}").contains("needs a newer kindling"));
     }

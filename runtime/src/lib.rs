@@ -9,6 +9,7 @@ mod admission;
 mod config;
 mod create;
 mod directory;
+mod egress;
 mod error;
 mod journal;
 #[doc(hidden)]
@@ -19,22 +20,24 @@ mod runtime;
 mod shard;
 mod supply;
 pub mod template;
+mod tenants;
 mod vm;
 mod workers;
 mod workshop;
 
-pub use config::{Config, Limits, LogFormat, LogLevel, MemoryBackend, VmmSetting};
+pub use config::{Config, Limits, LogFormat, LogLevel, MemoryBackend, TlsFiles, VmmSetting};
 pub use create::Phases;
 pub use directory::Filter;
 pub use error::{Error, Result};
+pub use kindling_gateway::AuditFilter;
 pub use runtime::Runtime;
 pub use shard::Shards;
+pub use tenants::{Caller, Tenants, new_key};
 pub use vm::{Command, Output};
 pub use workshop::Workshop;
 
-/// Bytes from the kernel's generator.
-fn random<const N: usize>() -> [u8; N] {
-    let mut bytes = [0; N];
-    getrandom::fill(&mut bytes).expect("getrandom cannot fail on a booted Linux");
-    bytes
+/// To the microsecond, which is what the databases keep.
+fn now() -> jiff::Timestamp {
+    let now = jiff::Timestamp::now();
+    now.round(jiff::Unit::Microsecond).unwrap_or(now)
 }

@@ -72,7 +72,13 @@ impl Metrics {
         self.failures.get_or_create(&[("kind", kind)]).inc();
     }
 
-    pub fn encode(&self, status: &Status, pools: &[Pool], pages: PageCounts) -> String {
+    pub fn encode(
+        &self,
+        status: &Status,
+        pools: &[Pool],
+        pages: PageCounts,
+        (allowed, denied): (u64, u64),
+    ) -> String {
         let mut all = Registry::with_prefix("kindling");
         all.register("create_seconds", "The time to serve a create", self.creates.clone());
         all.register("create_phase_seconds", "Its time for each phase", self.phases.clone());
@@ -82,6 +88,11 @@ impl Metrics {
         all.register("page_faults", "Faults served on demand", ConstCounter::new(pages.faults));
         let prefetched = ConstCounter::new(pages.prefetched_bytes);
         all.register("prefetched_bytes", "Memory copied ahead of faults", prefetched);
+        let decisions = Family::<Labels<1>, Counter>::default();
+        for (decision, count) in [("allowed", allowed), ("denied", denied)] {
+            decisions.get_or_create(&[("decision", decision)]).inc_by(count);
+        }
+        all.register("gateway_decisions", "What the audit log was given", decisions);
 
         let by_template = |level: fn(&Pool) -> usize| {
             let family = Family::<[(&str, String); 1], Gauge>::default();

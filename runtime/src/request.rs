@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use kindling_client::model::{CreateSandbox, DEFAULT_TEMPLATE, Pairs, RunCommand};
+use kindling_client::model::{CreateSandbox, DEFAULT_TEMPLATE, Network, Pairs, RunCommand};
+use kindling_gateway::Policy;
 use kindling_wire::{Program, Spawn};
 
 use crate::{Error, Limits, Result};
@@ -18,18 +19,37 @@ pub struct Order {
     pub env: Vec<(String, String)>,
     pub metadata: Pairs,
     pub ttl: Option<Duration>,
+    pub policy: Policy,
+    pub network: Network,
+    pub secrets: Vec<String>,
 }
 
 pub fn order(request: CreateSandbox, limits: &Limits) -> Result<Order> {
     require(request.ttl_s.is_none_or(|ttl| (1..=MAX_TTL_S).contains(&ttl)), || {
         format!("ttl_s must be 1 to {MAX_TTL_S}; leave it out for no expiry")
     })?;
+    let (network, mut secrets) =
+        (request.network.unwrap_or_default(), request.secrets.unwrap_or_default());
+    count("secrets", secrets.len(), limits)?;
+    secrets.sort();
+    secrets.dedup();
     Ok(Order {
         template: request.template.unwrap_or_else(|| DEFAULT_TEMPLATE.into()),
         env: variables(request.env, limits)?,
         metadata: entries("metadata", request.metadata, limits)?,
         ttl: request.ttl_s.map(Duration::from_secs),
+        policy: policy(&network, limits)?,
+        network,
+        secrets,
     })
+}
+
+pub fn policy(network: &Network, limits: &Limits) -> Result<Policy> {
+    let Network { allow, deny, passthrough } = network;
+    for (field, rules) in [("allow", allow), ("deny", deny), ("passthrough", passthrough)] {
+        count(field, rules.len(), limits)?;
+    }
+    Policy::parse(network).map_err(Error::Invalid)
 }
 
 pub fn spawn(request: RunCommand, limits: &Limits) -> Result<Spawn> {
@@ -62,11 +82,13 @@ fn variables(env: Option<Pairs>, limits: &Limits) -> Result<Vec<(String, String)
 }
 
 fn entries(field: &str, pairs: Option<Pairs>, limits: &Limits) -> Result<Pairs> {
-    let (pairs, most) = (pairs.unwrap_or_default(), limits.entries);
-    require(pairs.len() <= most, || {
-        format!("{field} has {} entries, and limits.entries allows {most}", pairs.len())
-    })?;
-    Ok(pairs)
+    let pairs = pairs.unwrap_or_default();
+    count(field, pairs.len(), limits).map(|()| pairs)
+}
+
+fn count(field: &str, len: usize, limits: &Limits) -> Result<()> {
+    let most = limits.entries;
+    require(len <= most, || format!("{field} has {len} entries, and limits.entries allows {most}"))
 }
 
 fn c_string(field: &str, text: &str) -> Result<()> {
@@ -76,6 +98,6 @@ fn c_string(field: &str, text: &str) -> Result<()> {
     })
 }
 
-fn require(holds: bool, message: impl FnOnce() -> String) -> Result<()> {
+pub fn require(holds: bool, message: impl FnOnce() -> String) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::Invalid(message())) }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use dashmap::DashMap;
-use kindling_client::model::{Capacity, DEFAULT_TEMPLATE, Pool, Slots, Status};
+use kindling_client::model::{Capacity, DEFAULT_TEMPLATE, Pool, Slots, Status, Template, Tenant};
 use kindling_vmm::Priority;
 use tokio::sync::Semaphore;
 use tokio::time::MissedTickBehavior;
@@ -17,7 +17,7 @@ use crate::directory::Entry;
 use crate::journal::{Change, Journal};
 use crate::supply::Supply;
 use crate::vm::Instance;
-use crate::{Config, Error, Result, Shards, Workshop, template};
+use crate::{Caller, Config, Error, Result, Shards, Tenants, Workshop, template};
 
 /// For `base`, if nothing sets it. Other templates have no pool unless asked.
 const DEFAULT_POOL_SIZE: usize = 4;
@@ -25,6 +25,7 @@ const DEFAULT_POOL_SIZE: usize = 4;
 const HOUSEKEEPING: Duration = Duration::from_secs(1);
 
 pub struct Runtime {
+    pub tenants: Tenants,
     pub(crate) workshop: Arc<Workshop>,
     pub(crate) admission: Admission,
     pub(crate) journal: Journal,
@@ -52,9 +53,10 @@ impl Runtime {
             let loaded = template::load(&workshop, &name).await;
             let loaded = loaded.with_context(|| format!("cannot load the template {name}"))?;
             let size = sizes.get(&name).copied().unwrap_or(0);
-            supplies.insert(name.clone(), Supply::new(&workshop, name, loaded, count, size));
+            supplies.insert(name.clone(), Supply::new(&workshop, name, loaded, count, size)?);
         }
         let runtime = Arc::new(Self {
+            tenants: Tenants::open(&workshop.store.state().tenants(), config.quota)?,
             admission: Admission::new(&config.limits, count),
             directory: DashMap::new(),
             shards: count,
@@ -63,12 +65,16 @@ impl Runtime {
             journal,
             supplies,
         });
-        let _on_a_shard = shards.handles()[0].enter();
+        let on_a_shard = shards.handles()[0].enter();
         for mut sandbox in contents.sandboxes {
             sandbox.failure.get_or_insert_with(|| "the daemon stopped".into());
             runtime.enter(sandbox, None);
         }
         tokio::spawn(runtime.clone().keep_house());
+        drop(on_a_shard);
+        for scope in runtime.vault().scopes() {
+            runtime.drop_if_orphaned(scope).await?;
+        }
         runtime.start_refills(shards);
         Ok(runtime)
     }
@@ -125,6 +131,10 @@ impl Runtime {
         &self.workshop.config
     }
 
+    pub fn templates(&self) -> Vec<Template> {
+        self.supplies.values().map(Supply::template).collect()
+    }
+
     pub fn pools(&self) -> Vec<Pool> {
         self.supplies.values().map(Supply::describe).collect()
     }
@@ -163,10 +173,37 @@ impl Runtime {
         }
     }
 
+    /// A tenant learns nothing of what the others use.
+    pub fn status_for(&self, caller: &Caller) -> Status {
+        let host = self.status();
+        if caller.is_admin() {
+            return host;
+        }
+        let Tenant { quota, usage, .. } = caller.describe();
+        let capacity = Capacity {
+            sandboxes: usage.sandboxes as usize,
+            max_sandboxes: quota
+                .sandboxes
+                .map_or(host.capacity.max_sandboxes, |most| most as usize),
+            memory_mib: usage.memory_mib,
+            max_memory_mib: quota.memory_mib.map_or(host.capacity.max_memory_mib, u64::from),
+            store_free_mib: quota.disk_mib.map_or(host.capacity.store_free_mib, |most| {
+                u64::from(most).saturating_sub(usage.disk_mib)
+            }),
+            waiting: 0,
+        };
+        Status { slots: Slots { in_use: capacity.sandboxes, free: 0 }, capacity, ..host }
+    }
+
     /// In the OpenMetrics text format, which Prometheus reads.
     pub fn metrics(&self) -> String {
         let pages = self.workshop.hypervisor.page_counts();
-        self.workshop.metrics.encode(&self.status(), &self.pools(), pages)
+        self.workshop.metrics.encode(
+            &self.status(),
+            &self.pools(),
+            pages,
+            self.workshop.gateway.audit().counts(),
+        )
     }
 
     pub(crate) fn supply(&self, template: &str) -> Result<&Supply> {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use kindling_client::model;
 use kindling_pool::{Hurry, Pool, Refill};
 use kindling_snapfs::Snapshot;
-use kindling_vmm::Priority;
+use kindling_vmm::{Priority, Shape};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
@@ -23,6 +23,7 @@ const MAX_BACKGROUND: Duration = Duration::from_secs(3);
 pub struct Supply {
     pub name: String,
     pub recipe: Recipe,
+    pub disk_mib: u32,
     pub vms: Pool<Instance>,
     pub berths: Pool<Berth>,
     snapshot: Arc<Snapshot>,
@@ -36,9 +37,11 @@ impl Supply {
         (recipe, snapshot): (Recipe, Snapshot),
         shards: usize,
         size: usize,
-    ) -> Self {
+    ) -> anyhow::Result<Self> {
+        let disk_mib = (snapshot.disk.metadata()?.len() >> 20).try_into()?;
         let (vms, berths) = (Pool::new(shards, size), Pool::new(shards, workshop.config.berths));
-        Self { name, recipe, vms, berths, snapshot: snapshot.into(), workshop: workshop.clone() }
+        let (snapshot, workshop) = (snapshot.into(), workshop.clone());
+        Ok(Self { name, recipe, disk_mib, vms, berths, snapshot, workshop })
     }
 
     /// A warm VM from this shard, or from another. One that has died is passed over.
@@ -129,6 +132,11 @@ impl Supply {
                 Refill::Failed(error.to_string())
             }
         }
+    }
+
+    pub fn template(&self) -> model::Template {
+        let Shape { vcpus, memory_mib } = self.recipe.shape;
+        model::Template { name: self.name.clone(), vcpus, memory_mib, disk_mib: self.disk_mib }
     }
 
     pub fn describe(&self) -> model::Pool {

@@ -1,10 +1,11 @@
-//! All that it takes to make a VM on this host: the store, the slots, the VMM and the workers.
+//! All that it takes to make a VM on this host: the store, the slots, the gateway and the VMM.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use kindling_gateway::Gateway;
 use kindling_netfast::Slots;
 use kindling_pool::Hurry;
 use kindling_snapfs::pages::Paging;
@@ -38,6 +39,7 @@ pub struct Workshop {
     pub(crate) choice: Choice,
     pub(crate) hypervisor: Hypervisor,
     pub(crate) slots: Slots,
+    pub(crate) gateway: Gateway,
     pub(crate) workers: Workers,
     pub(crate) store: Store,
     /// Ends every VM.
@@ -64,6 +66,7 @@ impl Workshop {
         store.collect()?;
         Ok(Arc::new(Self {
             slots: Slots::new(config.first_uid.get()..config.first_uid.get() + UIDS),
+            gateway: Gateway::start(store.state(), &config.gateway)?,
             workers: Workers::new()?,
             closing: CancellationToken::new(),
             metrics: Metrics::default(),
@@ -89,6 +92,7 @@ impl Workshop {
     pub async fn close(&self) {
         self.closing.cancel();
         self.workers.finish().await;
+        self.gateway.audit().flush().await;
         self.hypervisor.close();
     }
 

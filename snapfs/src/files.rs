@@ -1,7 +1,7 @@
 //! Small jobs on files that the rest of the store is built from.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Seek};
+use std::io::{self, Read, Seek, Write};
 use std::ops::Range;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
@@ -10,6 +10,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use rustix::fs::SeekFrom;
 use rustix::io::Errno;
+use tempfile::NamedTempFile;
 
 /// Makes `to` a private copy of `from`: a reflink where there are any, and sparse otherwise.
 pub fn clone_file(from: &Path, to: &Path) -> Result<File> {
@@ -53,6 +54,20 @@ pub(crate) fn data_extents(file: &File) -> io::Result<Vec<Range<u64>>> {
         end = rustix::fs::seek(file, SeekFrom::Hole(start))?;
         extents.push(start..end);
     }
+}
+
+/// Saves a file that only its owner can read. After a crash it is there whole, or not at all.
+pub fn write_private(path: &Path, text: &str) -> Result<()> {
+    let write = || -> io::Result<()> {
+        let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
+        // A temporary file is private from the start.
+        let mut file = NamedTempFile::new_in(folder)?;
+        file.write_all(text.as_bytes())?;
+        file.as_file().sync_all()?;
+        file.persist(path)?;
+        File::open(folder)?.sync_all()
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
 }
 
 /// Removes a folder and all in it. One that is not there counts as removed.

@@ -2,6 +2,7 @@
 //!
 //! Every call may block.
 
+mod database;
 mod files;
 pub mod pages;
 mod state;
@@ -9,7 +10,8 @@ mod store;
 mod template;
 mod volume;
 
-pub use files::{clone_file, remove_tree, run_tool};
+pub use database::{Database, open_database};
+pub use files::{clone_file, remove_tree, run_tool, write_private};
 pub use state::{StateDir, StateLock};
 pub use store::Store;
 pub use template::{Snapshot, Stage, TemplateFile, TemplateVersion};

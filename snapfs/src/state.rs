@@ -35,6 +35,32 @@ impl StateDir {
         self.0.join("url")
     }
 
+    /// The certificate that it served there, if any.
+    pub fn listener_certificate(&self) -> PathBuf {
+        self.0.join("listener.der")
+    }
+
+    pub fn tenants(&self) -> PathBuf {
+        self.0.join("tenants.db")
+    }
+
+    pub fn secrets(&self) -> PathBuf {
+        self.0.join("secrets.db")
+    }
+
+    pub fn secrets_key(&self) -> PathBuf {
+        self.0.join("secrets.key")
+    }
+
+    pub fn audit(&self) -> PathBuf {
+        self.0.join("audit.db")
+    }
+
+    /// It lies in the store, beside the snapshots that trust it.
+    pub fn authority(&self) -> PathBuf {
+        self.store().join("authority.json")
+    }
+
     pub fn vmm_dir(&self) -> PathBuf {
         self.store().join("vmm")
     }

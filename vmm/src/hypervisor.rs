@@ -90,7 +90,7 @@ impl Hypervisor {
                 Kind::Qemu => qemu::await_ready(&control, &startup),
             })
             .map_err(|error| process.explain(error))?;
-        Ok(Vm { kind, shape, mode, process, paging, root: root.into(), jail, _slot: slot })
+        Ok(Vm { kind, shape, mode, process, paging, root: root.into(), jail, slot })
     }
 
     /// Ends the page server and removes the parent cgroup. No VM may be left.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use kindling_netfast::Slot;
+use kindling_netfast::{Ports, Slot};
 use kindling_snapfs::{TemplateFile, TemplateVersion, clone_file};
 use rustix::net::RecvFlags;
 use rustix::process::Signal;
@@ -41,7 +41,7 @@ pub struct Vm {
     pub(crate) paging: Option<std::os::unix::net::UnixStream>,
     pub(crate) root: Arc<File>,
     pub(crate) jail: Jail,
-    pub(crate) _slot: Slot,
+    pub(crate) slot: Slot,
 }
 
 impl Vm {
@@ -78,6 +78,11 @@ impl Vm {
             clone_file(&self.jail.root().join(name), &template.file(file))?;
         }
         Ok(())
+    }
+
+    /// The sockets at which the guest's traffic arrives. They are handed over once.
+    pub fn take_ports(&self) -> Option<Ports> {
+        self.slot.take_ports()
     }
 
     pub fn dialer(&self) -> Dialer {

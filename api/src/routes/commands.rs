@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use axum::response::{IntoResponse, Response};
 use kindling_client::model::{CommandResult, ErrorBody, Exit, RunCommand, RunOnce};
-use kindling_runtime::{Command, Runtime};
+use kindling_runtime::{Caller, Command, Runtime};
 
 use super::sandboxes::server_timing;
+use crate::auth::Who;
 use crate::error::Result;
 use crate::extract::{Body, Name, WantsEvents};
 use crate::{App, State, buffered, sse};
@@ -20,12 +21,13 @@ pub struct Job {
 /// A sandbox that is deleted when this is dropped, as it is when its client leaves.
 struct Disposable {
     runtime: Arc<Runtime>,
+    caller: Caller,
     id: String,
 }
 
 impl Drop for Disposable {
     fn drop(&mut self) {
-        let _ = self.runtime.delete(&self.id);
+        let _ = self.runtime.delete(&self.caller, &self.id);
     }
 }
 
@@ -42,11 +44,12 @@ impl Drop for Disposable {
 ))]
 pub async fn exec(
     app: State,
+    Who(caller): Who,
     Name(id): Name,
     wants: WantsEvents,
     Body(request): Body<RunCommand>,
 ) -> Result<Response> {
-    let command = app.runtime.spawn(&id, request).await?;
+    let command = app.runtime.spawn(&caller, &id, request).await?;
     reply(&app, wants, Job { command, _sandbox: None }).await
 }
 
@@ -58,12 +61,17 @@ pub async fn exec(
         content((CommandResult = "application/json"), (String = "text/event-stream"))),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
-pub async fn run(app: State, wants: WantsEvents, Body(request): Body<RunOnce>) -> Result<Response> {
+pub async fn run(
+    app: State,
+    Who(caller): Who,
+    wants: WantsEvents,
+    Body(request): Body<RunOnce>,
+) -> Result<Response> {
     let (create, command) = request.split();
     app.runtime.check_command(&command)?;
-    let (sandbox, phases) = app.runtime.create(create).await?;
-    let sandbox = Disposable { runtime: app.runtime.clone(), id: sandbox.id };
-    let command = app.runtime.spawn(&sandbox.id, command).await?;
+    let (sandbox, phases) = app.runtime.create(&caller, create).await?;
+    let sandbox = Disposable { runtime: app.runtime.clone(), caller, id: sandbox.id };
+    let command = app.runtime.spawn(&sandbox.caller, &sandbox.id, command).await?;
     let reply = reply(&app, wants, Job { command, _sandbox: Some(sandbox) }).await?;
     Ok((server_timing(&phases), reply).into_response())
 }

@@ -1,11 +1,12 @@
-//! The operator's routes: health, status and pools.
+//! The host: its health, status, templates and pools.
 
 use axum::Json;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
-use kindling_client::model::{ErrorBody, List, Pool, ResizePool, Status};
+use kindling_client::model::{ErrorBody, List, Pool, ResizePool, Status, Template};
 
 use crate::State;
+use crate::auth::Who;
 use crate::error::Result;
 use crate::extract::{Body, Name};
 
@@ -22,8 +23,8 @@ pub async fn health() -> Json<serde_json::Value> {
     (status = 200, description = "The status", body = Status),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
-pub async fn status(app: State) -> Json<Status> {
-    Json(app.runtime.status())
+pub async fn status(app: State, Who(caller): Who) -> Json<Status> {
+    Json(app.runtime.status_for(&caller))
 }
 
 /// Get metrics for Prometheus
@@ -36,13 +37,22 @@ pub async fn metrics(app: State) -> impl IntoResponse {
     ([(CONTENT_TYPE, kind)], app.runtime.metrics())
 }
 
+/// List the templates, which all tenants share
+#[utoipa::path(get, path = "/v1/templates", responses(
+    (status = 200, description = "The templates", body = List<Template>),
+    (status = "default", description = "An error", body = ErrorBody),
+))]
+pub async fn templates(app: State) -> Json<List<Template>> {
+    Json(app.runtime.templates().into())
+}
+
 /// List the warm pools
 #[utoipa::path(get, path = "/v1/pools", responses(
     (status = 200, description = "A pool for each template", body = List<Pool>),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
 pub async fn pools(app: State) -> Json<List<Pool>> {
-    Json(List { data: app.runtime.pools(), next_cursor: None })
+    Json(app.runtime.pools().into())
 }
 
 /// Set a pool's size

@@ -1,8 +1,10 @@
 //! The routes, and the OpenAPI document that is made from them.
 
 pub mod commands;
+mod egress;
 mod host;
 mod sandboxes;
+mod tenants;
 
 use std::sync::Arc;
 
@@ -11,7 +13,7 @@ use axum::http::{Method, StatusCode, Uri};
 use axum::routing::get;
 use axum::{Router, middleware};
 use bytes::Bytes;
-use kindling_client::model::{Chunk, Exit, Start};
+use kindling_client::model::{Chunk, Decision, Exit, Start};
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa_axum::router::OpenApiRouter;
@@ -23,7 +25,7 @@ use crate::{App, auth};
 #[derive(OpenApi)]
 #[openapi(
     info(title = "Kindling", description = "A microVM for each AI-agent task"),
-    components(schemas(Start, Chunk, Exit)),
+    components(schemas(Start, Chunk, Exit, Decision)),
     security(("key" = []))
 )]
 struct Document;
@@ -31,14 +33,25 @@ struct Document;
 pub fn router(app: App) -> Router {
     let app = Arc::new(app);
     let (router, mut document) = OpenApiRouter::with_openapi(Document::openapi())
+        .routes(routes!(host::pools))
+        .routes(routes!(host::resize_pool))
+        .routes(routes!(host::metrics))
+        .routes(routes!(tenants::issue_key, tenants::keys))
+        .routes(routes!(tenants::revoke_key))
+        .routes(routes!(tenants::set_quota))
+        // A layer guards the routes above it.
+        .route_layer(middleware::from_fn(auth::require_admin))
         .routes(routes!(sandboxes::create, sandboxes::list))
         .routes(routes!(sandboxes::get, sandboxes::delete))
         .routes(routes!(commands::exec))
         .routes(routes!(commands::run))
-        .routes(routes!(host::pools))
-        .routes(routes!(host::resize_pool))
+        .routes(routes!(egress::set_network))
+        .routes(routes!(egress::put_secret, egress::delete_secret))
+        .routes(routes!(egress::secrets))
+        .routes(routes!(egress::audit))
+        .routes(routes!(tenants::tenants))
+        .routes(routes!(host::templates))
         .routes(routes!(host::status))
-        .routes(routes!(host::metrics))
         .route_layer(middleware::from_fn_with_state(app.clone(), auth::require_key))
         .routes(routes!(host::health))
         .split_for_parts();

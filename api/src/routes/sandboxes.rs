@@ -6,15 +6,12 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::response::IntoResponse;
 use kindling_client::model::{self, CreateSandbox, ErrorBody, List, Sandbox};
 use kindling_runtime::{Filter, Phases};
-use serde::Deserialize;
-use serde::de::value::{self, StrDeserializer};
 
-use crate::error::{ApiError, Result};
+use crate::auth::Who;
+use crate::error::Result;
 use crate::extract::{Body, Name};
+use crate::query::{self, DEFAULT_PAGE};
 use crate::{State, idempotency};
-
-const DEFAULT_PAGE: usize = 100;
-const MAX_PAGE: usize = 1000;
 
 /// Create a sandbox
 #[utoipa::path(post, path = "/v1/sandboxes", operation_id = "create_sandbox",
@@ -26,12 +23,13 @@ const MAX_PAGE: usize = 1000;
 ))]
 pub async fn create(
     app: State,
+    Who(caller): Who,
     headers: HeaderMap,
     Body(request): Body<CreateSandbox>,
 ) -> Result<impl IntoResponse> {
     let (sandbox, phases) = match headers.get("idempotency-key").filter(|key| !key.is_empty()) {
-        Some(key) => idempotency::create(app.0, key.as_bytes(), request).await?,
-        None => app.runtime.create(request).await?,
+        Some(key) => idempotency::create(app.0, caller, key.as_bytes(), request).await?,
+        None => app.runtime.create(&caller, request).await?,
     };
     Ok((StatusCode::CREATED, server_timing(&phases), Json(sandbox)))
 }
@@ -55,30 +53,27 @@ pub fn server_timing(phases: &Phases) -> [(&'static str, String); 1] {
     (status = 200, description = "One page", body = List<Sandbox>),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
-pub async fn list(app: State, RawQuery(query): RawQuery) -> Result<Json<List<Sandbox>>> {
-    Ok(Json(app.runtime.sandboxes(&filter(&query.unwrap_or_default())?)))
+pub async fn list(
+    app: State,
+    Who(caller): Who,
+    RawQuery(query): RawQuery,
+) -> Result<Json<List<Sandbox>>> {
+    Ok(Json(app.runtime.sandboxes(&caller, &filter(query)?)))
 }
 
-fn filter(query: &str) -> Result<Filter> {
+fn filter(query: Option<String>) -> Result<Filter> {
     let mut filter =
         Filter { state: None, metadata: Vec::new(), cursor: None, limit: DEFAULT_PAGE };
-    for (name, text) in form_urlencoded::parse(query.as_bytes()) {
-        let invalid = |why: String| ApiError::invalid(format!("the parameter {name:?}: {why}"));
-        match (&*name, name.strip_prefix("metadata.")) {
-            (_, Some(key)) => filter.metadata.push((key.into(), text.into())),
-            ("cursor", _) => filter.cursor = Some(text.into()),
-            ("state", _) => {
-                let state = model::State::deserialize(StrDeserializer::<value::Error>::new(&text));
-                filter.state = Some(state.map_err(|error| invalid(error.to_string()))?);
-            }
-            ("limit", _) => {
-                let limit = text.parse().ok().filter(|limit| (1..=MAX_PAGE).contains(limit));
-                filter.limit =
-                    limit.ok_or_else(|| invalid(format!("it must be 1 to {MAX_PAGE}")))?;
-            }
-            _ => return Err(invalid("expected state, metadata.KEY, limit or cursor".into())),
+    query::read(query, |name, text| {
+        match (name, name.strip_prefix("metadata.")) {
+            (_, Some(key)) => filter.metadata.push((key.into(), text)),
+            ("cursor", _) => filter.cursor = Some(text),
+            ("state", _) => filter.state = Some(query::parse(&text)?),
+            ("limit", _) => filter.limit = query::page_size(&text)?,
+            _ => return Err("expected state, metadata.KEY, limit or cursor".into()),
         }
-    }
+        Ok(())
+    })?;
     Ok(filter)
 }
 
@@ -88,8 +83,8 @@ fn filter(query: &str) -> Result<Filter> {
     (status = 200, description = "The sandbox", body = Sandbox),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
-pub async fn get(app: State, Name(id): Name) -> Result<Json<Sandbox>> {
-    Ok(Json(app.runtime.sandbox(&id)?))
+pub async fn get(app: State, Who(caller): Who, Name(id): Name) -> Result<Json<Sandbox>> {
+    Ok(Json(app.runtime.sandbox(&caller, &id)?))
 }
 
 /// Delete a sandbox, with its processes and files
@@ -98,8 +93,8 @@ pub async fn get(app: State, Name(id): Name) -> Result<Json<Sandbox>> {
     (status = 204, description = "It is gone"),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
-pub async fn delete(app: State, Name(id): Name) -> Result<StatusCode> {
-    app.runtime.delete(&id)?.await;
+pub async fn delete(app: State, Who(caller): Who, Name(id): Name) -> Result<StatusCode> {
+    app.runtime.delete(&caller, &id)?.await;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -118,7 +113,7 @@ mod tests {
             let query = form_urlencoded::Serializer::new(String::new())
                 .append_pair(&format!("metadata.{key}"), &text)
                 .finish();
-            prop_assert_eq!(filter(&query).unwrap().metadata, [(key, text)]);
+            prop_assert_eq!(filter(Some(query)).unwrap().metadata, [(key, text)]);
         }
     }
 }

@@ -82,10 +82,13 @@ fn journal(criterion: &mut Criterion, runtime: &Runtime, store: &Store) {
         expires_at: None,
         parent_id: None,
         failure: None,
+        tenant: "admin".into(),
+        network: Default::default(),
+        secrets: Vec::new(),
     };
     let append = || {
         let began = Instant::now();
-        runtime.block_on(journal.record(Change::Created(sandbox.clone()))).unwrap();
+        runtime.block_on(journal.record(Change::Created(sandbox.clone().into()))).unwrap();
         let took = began.elapsed();
         runtime.block_on(journal.record(Change::Deleted { id: sandbox.id.clone() })).unwrap();
         took

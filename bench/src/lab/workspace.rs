@@ -49,7 +49,14 @@ impl Workspace {
         let [state, store] = [&self.states, &self.stores].map(|all| all.join(number.to_string()));
         [&state, &store].into_iter().try_for_each(fs::create_dir_all)?;
         let parts = ["format", "kernel", "templates", "vmm"].map(|name| source.join(name));
-        run_tool(Command::new("cp").args(["-a", "--reflink=auto"]).args(parts).arg(&store))?;
+        let authority = Some(source.join("authority.json")).filter(|file| file.exists());
+        run_tool(
+            Command::new("cp")
+                .args(["-a", "--reflink=auto"])
+                .args(parts)
+                .args(authority)
+                .arg(&store),
+        )?;
         symlink(store, state.join("store"))?;
         Ok((StateDir::new(&state)?, (number + 1) * UIDS))
     }

@@ -1,14 +1,17 @@
 //! The commands that talk to a daemon.
 
 mod command;
+mod egress;
 mod show;
+mod tenants;
 
 use std::io::{self, Write};
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
 use kindling_client::Client;
-use kindling_client::model::{CreateSandbox, RunOnce};
+use kindling_client::model::{CreateSandbox, Network, RunOnce};
+use kindling_client::tls::Trust;
 use kindling_runtime::Config;
 use kindling_snapfs::StateDir;
 
@@ -38,6 +41,14 @@ pub async fn run(state: &StateDir, remote: Remote) -> Result<u8> {
                 labels.chain(state.map(|state| ("state".into(), state))).collect();
             show::either(json, &client.sandboxes(&filters).await?[..], show::sandboxes)?
         }
+        Remote::Network { action, json } => egress::network(&client, action, json).await?,
+        Remote::Secret { action, json } => egress::secret(&client, action, json).await?,
+        Remote::Audit(args) => egress::audit(&client, args).await?,
+        Remote::Key { action, json } => tenants::key(&client, action, json).await?,
+        Remote::Tenant { action, json } => tenants::tenant(&client, action, json).await?,
+        Remote::Template { json, .. } => {
+            show::either(json, &client.templates().await?[..], show::templates)?
+        }
         Remote::Pool { action, json } => {
             let pools = match action {
                 Some(PoolAction::Set { template, size }) => {
@@ -49,7 +60,9 @@ pub async fn run(state: &StateDir, remote: Remote) -> Result<u8> {
         }
         Remote::Status { json } => show::either(json, &client.status().await?, show::status)?,
     };
-    writeln!(io::stdout(), "{text}")?;
+    if !text.is_empty() {
+        writeln!(io::stdout(), "{text}")?;
+    }
     Ok(0)
 }
 
@@ -58,22 +71,28 @@ pub fn connect(state: &StateDir, url: Option<String>) -> Result<Client> {
     let local = local.unwrap_or_else(|_| format!("http://{}", Config::default().listen));
     let url = url.or(std::env::var("KINDLING_URL").ok()).filter(|url| !url.is_empty());
     let url = url.unwrap_or_else(|| local.clone());
+    let is_own = url.trim_end_matches('/') == local;
     let key = match key::from_env()? {
         Some(key) => key,
         None => {
             // This host's key is not for other hosts to see.
-            let is_local = url.trim_end_matches('/') == local || is_loopback(&url);
-            ensure!(is_local, "set KINDLING_API_KEY to the key of {url}");
+            ensure!(is_own || is_loopback(&url), "set KINDLING_API_KEY to the key of {url}");
             key::from_file(state).context(
                 "there is no API key; start `kindling serve`, use sudo, or set KINDLING_API_KEY",
             )?
         }
     };
-    Ok(Client::new(&url, &key)?)
+    // The daemon's certificate is for its public name, and not for the address used here.
+    let trust = || match std::fs::read(state.listener_certificate()) {
+        Ok(certificate) if is_own => Trust::in_one_server(certificate.into()),
+        _ => Trust::of_host(),
+    };
+    Ok(Client::trusting(&url, &key, trust)?)
 }
 
 fn is_loopback(url: &str) -> bool {
-    let authority = url.trim_start_matches("http://").split('/').next().unwrap_or_default();
+    let authority =
+        url.split_once("://").map_or(url, |(_, rest)| rest).split('/').next().unwrap_or_default();
     let port = authority.rsplit_once(':').filter(|(_, port)| port.parse::<u16>().is_ok());
     let host = port.map_or(authority, |(host, _)| host).trim_matches(['[', ']']);
     host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
@@ -85,6 +104,8 @@ fn describe(args: SandboxArgs) -> CreateSandbox {
         env: Some(args.env.into_iter().collect()),
         metadata: Some(args.metadata.into_iter().collect()),
         ttl_s: args.ttl_s,
+        network: Some(args.policy.into()).filter(|network| *network != Network::default()),
+        secrets: Some(args.secrets).filter(|secrets| !secrets.is_empty()),
     }
 }
 
@@ -106,7 +127,7 @@ mod tests {
 
     #[test]
     fn only_this_host_counts_as_loopback() {
-        for url in ["http://localhost", "http://127.0.0.1:7070/", "http://[::1]:1"] {
+        for url in ["http://localhost", "http://127.0.0.1:7070/", "https://[::1]:1"] {
             assert!(is_loopback(url), "{url}");
         }
         for url in ["http://localhost.example", "http://localhost:1@example.com", "http://10.0.0.1"]

@@ -1,6 +1,6 @@
 //! Replies as text for a terminal.
 
-use kindling_client::model::{Pool, Sandbox, Status};
+use kindling_client::model::{Pool, Sandbox, Status, Template};
 use serde::Serialize;
 
 pub fn either<T: Serialize + ?Sized>(
@@ -17,13 +17,14 @@ pub fn sandboxes(sandboxes: &[Sandbox]) -> String {
         [
             sandbox.id.clone(),
             format!("{:?}", sandbox.state).to_lowercase(),
+            sandbox.tenant.clone(),
             sandbox.template.clone(),
             format!("{:.0}", sandbox.created_at),
             sandbox.expires_at.map_or("-".into(), |time| format!("{time:.0}")),
             labels.chain(sandbox.failure.clone()).collect::<Vec<_>>().join(", "),
         ]
     });
-    table(["ID", "STATE", "TEMPLATE", "CREATED", "EXPIRES", "NOTES"], rows)
+    table(["ID", "STATE", "TENANT", "TEMPLATE", "CREATED", "EXPIRES", "NOTES"], rows)
 }
 
 pub fn pools(pools: &[Pool]) -> String {
@@ -33,6 +34,13 @@ pub fn pools(pools: &[Pool]) -> String {
         [pool.template.clone(), size, ready, berths, pool.error.clone().unwrap_or_default()]
     });
     table(["TEMPLATE", "SIZE", "READY", "BERTHS", "ERROR"], rows)
+}
+
+pub fn templates(templates: &[Template]) -> String {
+    let rows = templates.iter().map(|Template { name, vcpus, memory_mib, disk_mib }| {
+        [name.clone(), vcpus.to_string(), memory_mib.to_string(), disk_mib.to_string()]
+    });
+    table(["NAME", "VCPUS", "MEMORY_MIB", "DISK_MIB"], rows)
 }
 
 pub fn status(status: &Status) -> String {
@@ -51,7 +59,7 @@ pub fn status(status: &Status) -> String {
 }
 
 /// Control characters are shown escaped, so a label cannot forge a row or drive the terminal.
-fn table<const N: usize>(head: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+pub fn table<const N: usize>(head: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     let tame = |cell: String| -> String {
         let show = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.into() };
         cell.chars().map(show).collect()

@@ -49,7 +49,9 @@ pub async fn load(workshop: &Arc<Workshop>, name: &str) -> Result<(Recipe, Snaps
     let version = newest()?;
     let recipe = Recipe::of(&version)?;
     if !is_current(workshop, &version)? {
-        tracing::info!("the snapshot of {name} is for another VMM, host or agent; rebuilding it");
+        tracing::info!(
+            "the snapshot of {name} is for another VMM, host, agent or CA; rebuilding it"
+        );
         build(workshop, name, &version.file(TemplateFile::Root), recipe.clone()).await?;
     }
     Ok((recipe, workshop.store.share(&newest()?)?))
@@ -77,7 +79,12 @@ async fn take_snapshot(
         initramfs: scratch.join("initramfs"),
         disk: draft.file(TemplateFile::Root),
     };
-    initramfs::write(&files.initramfs, workshop.agent, &kernel.modules()?)?;
+    initramfs::write(
+        &files.initramfs,
+        workshop.agent,
+        workshop.gateway.certificate(),
+        &kernel.modules()?,
+    )?;
     let berth = Arc::new(workshop.prepare(recipe.shape, Origin::Boot(files), Hurry::now()).await?);
     let instance = Instance::start(workshop, berth.clone(), BOOT_TIMEOUT).await?;
     rehearse(&instance, &recipe.preload, &Hurry::default()).await?;

@@ -39,6 +39,8 @@ pub struct Platform {
     host_kernel: Option<String>,
     guest_kernel_sha256: String,
     agent_sha256: String,
+    #[serde(default)]
+    authority_sha256: String,
     has_working_set: bool,
 }
 
@@ -54,6 +56,7 @@ impl Platform {
             host_kernel: (program.kind == Kind::Firecracker).then_some(host_kernel),
             guest_kernel_sha256: Kernel::of(&workshop.store).digest()?,
             agent_sha256: hex::encode(Sha256::digest(workshop.agent)),
+            authority_sha256: hex::encode(Sha256::digest(workshop.gateway.certificate())),
             has_working_set: workshop.is_paged(),
         })
     }

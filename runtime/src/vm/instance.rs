@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, SystemTime};
 
+use kindling_gateway::{Egress, random};
 use kindling_wire::{Claim, MAX_COMMANDS, Spawn, ToGuest};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
@@ -14,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 use super::session::{Request, Session};
 use super::{Command, connection};
 use crate::workshop::Berth;
-use crate::{Error, Result, Workshop, random};
+use crate::{Error, Result, Workshop};
 
 /// A silent agent is pinged this many times before it is given up.
 const PINGS: u32 = 6;
@@ -51,6 +52,8 @@ pub struct Instance {
     /// The id of the sandbox that this VM will be, and its hostname.
     pub id: String,
     pub life: Arc<Life>,
+    /// A VM on a slot of the lab's own making has none.
+    pub egress: Option<Egress>,
     machine_id: String,
     /// The task holds the VM, so that a failed sandbox keeps nothing.
     berth: Weak<Berth>,
@@ -82,12 +85,15 @@ impl Instance {
             id: format!("sb-{}", hex::encode(random::<8>())),
             machine_id: hex::encode(random::<16>()),
             life: Arc::default(),
+            egress: berth.vm.take_ports().map(|ports| workshop.gateway.attach(ports)),
             berth: Arc::downgrade(&berth),
             commands: Arc::new(Semaphore::new(MAX_COMMANDS)),
             requests: requests.clone(),
         };
         let (workshop, life) = (workshop.clone(), instance.life.clone());
-        tokio::spawn(Owner { workshop, berth, life, requests, patience }.run(stream, queue));
+        let owner =
+            Owner { workshop, berth, life, egress: instance.egress.clone(), requests, patience };
+        tokio::spawn(owner.run(stream, queue));
         instance.claim(Vec::new());
         Ok(instance)
     }
@@ -139,6 +145,7 @@ impl Instance {
     /// The guest runs no more once this returns. It is torn down in the background.
     pub fn stop(&self, reason: &str) {
         self.life.end(reason);
+        self.egress.iter().for_each(Egress::close);
         if let Some(berth) = self.berth.upgrade() {
             berth.vm.freeze();
         }
@@ -155,6 +162,7 @@ struct Owner {
     workshop: Arc<Workshop>,
     berth: Arc<Berth>,
     life: Arc<Life>,
+    egress: Option<Egress>,
     requests: UnboundedSender<Request>,
     patience: Duration,
 }
@@ -179,6 +187,7 @@ impl Owner {
             self.workshop.casualty.store(true, Relaxed);
         }
         self.life.end("the daemon stopped");
+        self.egress.iter().for_each(Egress::close);
         vm.freeze();
     }
 

@@ -5,12 +5,13 @@
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use kindling_gateway::random;
 use kindling_wire::{HostLink, OUTPUT_WINDOW_BYTES, Spawn, ToGuest, ToHost, chunk_cost};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 
 use super::Output;
-use crate::{Error, Result, random};
+use crate::{Error, Result};
 
 const MAX_REASON_LEN: usize = 1024;
 

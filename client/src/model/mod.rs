@@ -1,11 +1,17 @@
 //! What travels in requests and replies. The comments here are the API's reference.
 
+mod egress;
+mod tenants;
+
 use std::collections::BTreeMap;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
+
+pub use self::egress::*;
+pub use self::tenants::*;
 
 pub type Pairs = BTreeMap<String, String>;
 
@@ -25,6 +31,12 @@ pub struct CreateSandbox {
     pub metadata: Option<Pairs>,
     /// Delete the sandbox after this many seconds. Without it, it lives until it is deleted.
     pub ttl_s: Option<u64>,
+    /// Without it, nothing gets out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub network: Option<Network>,
+    /// The names of the secrets that the gateway may add to its requests.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secrets: Option<Vec<String>>,
 }
 
 /// Give either `argv` or `shell`.
@@ -69,6 +81,10 @@ pub struct RunOnce {
     #[schema(value_type = Option<BTreeMap<String, String>>)]
     pub metadata: Option<Pairs>,
     pub ttl_s: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub network: Option<Network>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secrets: Option<Vec<String>>,
     pub argv: Option<Vec<String>>,
     pub shell: Option<String>,
     pub cwd: Option<String>,
@@ -79,17 +95,42 @@ pub struct RunOnce {
 
 impl RunOnce {
     pub fn join(create: CreateSandbox, command: RunCommand) -> Self {
-        let CreateSandbox { template, env, metadata, ttl_s } = create;
+        let CreateSandbox { template, env, metadata, ttl_s, network, secrets } = create;
         let RunCommand { argv, shell, cwd, env: own, user, stdin, timeout_ms } = command;
         let env = Some(env.into_iter().chain(own).flatten().collect());
-        Self { template, env, metadata, ttl_s, argv, shell, cwd, user, stdin, timeout_ms }
+        Self {
+            template,
+            env,
+            metadata,
+            ttl_s,
+            network,
+            secrets,
+            argv,
+            shell,
+            cwd,
+            user,
+            stdin,
+            timeout_ms,
+        }
     }
 
     pub fn split(self) -> (CreateSandbox, RunCommand) {
-        let Self { template, env, metadata, ttl_s, argv, shell, cwd, user, stdin, timeout_ms } =
-            self;
+        let Self {
+            template,
+            env,
+            metadata,
+            ttl_s,
+            network,
+            secrets,
+            argv,
+            shell,
+            cwd,
+            user,
+            stdin,
+            timeout_ms,
+        } = self;
         let command = RunCommand { argv, shell, cwd, env: None, user, stdin, timeout_ms };
-        (CreateSandbox { template, env, metadata, ttl_s }, command)
+        (CreateSandbox { template, env, metadata, ttl_s, network, secrets }, command)
     }
 }
 
@@ -109,6 +150,13 @@ pub struct Sandbox {
     pub parent_id: Option<String>,
     /// Why the sandbox failed.
     pub failure: Option<String>,
+    #[serde(default)]
+    pub tenant: String,
+    #[serde(default)]
+    pub network: Network,
+    /// The secrets that its create named.
+    #[serde(default)]
+    pub secrets: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -133,6 +181,12 @@ pub struct List<T> {
     pub data: Vec<T>,
     /// Pass it as `cursor` for the next page.
     pub next_cursor: Option<String>,
+}
+
+impl<T> From<Vec<T>> for List<T> {
+    fn from(data: Vec<T>) -> Self {
+        Self { data, next_cursor: None }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -198,6 +252,15 @@ pub struct CommandResult {
     pub truncated: bool,
 }
 
+/// What each sandbox made from it gets, and what that takes of a quota.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Template {
+    pub name: String,
+    pub vcpus: u8,
+    pub memory_mib: u32,
+    pub disk_mib: u32,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Pool {
     pub template: String,
@@ -229,6 +292,7 @@ pub struct Status {
     pub memory_backend: String,
     pub cpu: String,
     pub shards: usize,
+    /// For a tenant's key, this and `slots` count only that tenant's share.
     pub capacity: Capacity,
     pub slots: Slots,
 }

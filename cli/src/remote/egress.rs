@@ -1,0 +1,135 @@
+//! `network`, `secret` and `audit`. Each returns what to print.
+
+use std::fs::File;
+use std::io::{self, BufRead, IsTerminal, Read};
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use kindling_client::Client;
+use kindling_client::model::{AuditRecord, Network, PutSecret, Secret, SecretValue};
+use rustix::termios::{self, LocalModes, OptionalActions};
+
+use super::show::{either, table};
+use crate::egress_args::{AuditArgs, NetworkAction, SecretAction, SecretArgs};
+
+/// Well over what the server takes, which then names its own limit.
+const MAX_READ_BYTES: u64 = 64 * 1024;
+
+pub async fn network(client: &Client, action: NetworkAction, json: bool) -> Result<String> {
+    let network = match action {
+        NetworkAction::Show { id } => client.sandbox(&id).await?.network,
+        NetworkAction::Set { id, policy } => client.set_network(&id, &policy.into()).await?,
+    };
+    Ok(either(json, &network, show_network)?)
+}
+
+pub async fn secret(client: &Client, action: Option<SecretAction>, json: bool) -> Result<String> {
+    match action.unwrap_or(SecretAction::Ls) {
+        SecretAction::Ls => return Ok(either(json, &client.secrets().await?[..], show_secrets)?),
+        SecretAction::Rm { name, scope } => client.delete_secret(&name, scope.as_deref()).await?,
+        SecretAction::Set(args) => client.put_secret(&args.name.clone(), &describe(*args)?).await?,
+    }
+    Ok(String::new())
+}
+
+pub async fn audit(client: &Client, args: AuditArgs) -> Result<String> {
+    let filters = [
+        ("sandbox", args.sandbox),
+        ("tenant", args.tenant),
+        ("host", args.host),
+        ("decision", args.decision),
+        ("secret", args.secret),
+        ("since", args.since),
+    ];
+    let filters = filters.into_iter().filter_map(|(name, text)| Some((name.into(), text?)));
+    let records = client.audit(&filters.collect::<Vec<_>>(), args.limit).await?;
+    Ok(either(args.json, &records[..], show_audit)?)
+}
+
+fn describe(args: SecretArgs) -> Result<PutSecret> {
+    Ok(PutSecret {
+        value: read_value(args.from_file.as_deref())?,
+        hosts: args.hosts,
+        header: args.header,
+        format: args.format,
+        basic_user: args.basic_user,
+        placeholder_env: args.placeholder_env,
+        methods: args.methods,
+        path_prefix: args.path_prefix,
+        rate_per_min: args.rate_per_min,
+        scope: args.scope,
+    })
+}
+
+/// It is never an argument, which other users and the shell's history would see.
+fn read_value(file: Option<&Path>) -> Result<SecretValue> {
+    let mut bytes = Vec::new();
+    match file {
+        Some(path) => File::open(path)
+            .and_then(|file| file.take(MAX_READ_BYTES).read_to_end(&mut bytes))
+            .with_context(|| format!("cannot read {}", path.display()))?,
+        None if io::stdin().is_terminal() => ask(&mut bytes)?,
+        None => io::stdin().take(MAX_READ_BYTES).read_to_end(&mut bytes)?,
+    };
+    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+    let text = text.ok_or_else(|| anyhow!("the value is not UTF-8; save it as that"))?;
+    let value = text.trim_start_matches('\u{feff}').trim();
+    ensure!(!value.contains(['\r', '\n']), "the value has several lines, and a header has one");
+    Ok(SecretValue(value.into()))
+}
+
+fn ask(line: &mut Vec<u8>) -> io::Result<usize> {
+    let usual = termios::tcgetattr(io::stdin())?;
+    let mut hidden = usual.clone();
+    hidden.local_modes = hidden.local_modes.difference(LocalModes::ECHO) | LocalModes::ECHONL;
+    termios::tcsetattr(io::stdin(), OptionalActions::Now, &hidden)?;
+    eprint!("Value: ");
+    let read = io::stdin().lock().read_until(b'\n', line);
+    termios::tcsetattr(io::stdin(), OptionalActions::Now, &usual)?;
+    read
+}
+
+fn show_network(Network { allow, deny, passthrough }: &Network) -> String {
+    let lists = [("allow", allow), ("passthrough", passthrough), ("deny", deny)].into_iter();
+    let rows =
+        lists.flat_map(|(list, rules)| rules.iter().map(move |rule| [list.into(), rule.clone()]));
+    table(["LIST", "RULE"], rows)
+}
+
+fn show_secrets(secrets: &[Secret]) -> String {
+    let rows = secrets.iter().map(|secret| {
+        let bounds = [
+            secret.methods.as_ref().map(|methods| methods.join(",")),
+            secret.path_prefix.clone(),
+            secret.rate_per_min.map(|most| format!("{most}/min")),
+        ];
+        [
+            secret.name.clone(),
+            secret.scope.clone(),
+            secret.hosts.join(","),
+            secret.header.clone(),
+            format!("{:.0}", secret.updated_at),
+            bounds.into_iter().flatten().collect::<Vec<_>>().join(" "),
+        ]
+    });
+    table(["NAME", "SCOPE", "HOSTS", "HEADER", "UPDATED", "ONLY"], rows)
+}
+
+fn show_audit(records: &[AuditRecord]) -> String {
+    let rows = records.iter().map(|record| {
+        let port = record.port.map(|port| format!(":{port}")).unwrap_or_default();
+        let secrets = record.secrets.iter().map(|name| format!("+{name}"));
+        let notes = [&record.method, &record.path].into_iter().flatten().cloned().chain(secrets);
+        let reason = record.reason.as_ref().map(|reason| format!("({reason})"));
+        [
+            format!("{:.0}", record.time),
+            record.sandbox.clone(),
+            format!("{:?}", record.decision).to_lowercase(),
+            record.protocol.clone(),
+            format!("{}{port}", record.host),
+            record.rule.clone().unwrap_or("-".into()),
+            notes.chain(reason).collect::<Vec<_>>().join(" "),
+        ]
+    });
+    table(["TIME", "SANDBOX", "DECISION", "PROTOCOL", "DESTINATION", "RULE", "NOTES"], rows)
+}

@@ -1,0 +1,51 @@
+//! Tenants, their keys and their quotas.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct IssueKey {
+    /// A tenant that does not exist yet is made.
+    pub tenant: String,
+    /// A label of your own.
+    pub name: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Key {
+    pub id: String,
+    pub tenant: String,
+    pub name: Option<String>,
+    #[schema(value_type = String, format = DateTime)]
+    pub created_at: Timestamp,
+    /// The key itself, only in the reply that issues it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key: Option<String>,
+}
+
+/// The most that a tenant's sandboxes may have together. A bound that is not given is the
+/// configuration's, and if that has none, only the host's limits apply.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Quota {
+    pub sandboxes: Option<u32>,
+    pub memory_mib: Option<u32>,
+    /// Disks count at their full size, however little is written.
+    pub disk_mib: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Usage {
+    pub sandboxes: u64,
+    pub memory_mib: u64,
+    pub disk_mib: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Tenant {
+    pub name: String,
+    pub quota: Quota,
+    pub usage: Usage,
+}

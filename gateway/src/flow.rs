@@ -1,0 +1,244 @@
+//! One connection of a guest's: what it has been granted, and the only way to dial for it.
+
+use std::net::{IpAddr, SocketAddr, SocketAddrV4};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use kindling_client::tls::Trust;
+use rustls::pki_types::ServerName;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+use tokio_util::sync::CancellationToken;
+
+use crate::Policy;
+use crate::audit::Entry;
+use crate::guest::Guest;
+use crate::policy::{Destination, Host, Traffic};
+use crate::refusal::Refusal;
+use crate::socket::Socket;
+
+const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// How long one address is tried alone, before the next joins it.
+const HEAD_START: Duration = Duration::from_millis(250);
+
+const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(120));
+
+/// What a connection is doing, so that a new policy can judge it.
+pub struct Lease {
+    to: Destination,
+    traffic: Traffic,
+    by_address: bool,
+    dialled: Vec<IpAddr>,
+    reset: CancellationToken,
+    /// Why a new policy ended it.
+    revoked: Option<Refusal>,
+}
+
+impl Lease {
+    pub fn review(&mut self, policy: &Policy) {
+        let to = &self.to;
+        let mut denials = self.dialled.iter().filter_map(|ip| policy.denies_address(*ip, to.port));
+        let refusal = match (policy.judge(to, self.traffic), denials.next()) {
+            (Err(refusal), _) => refusal,
+            (_, Some(rule)) => Refusal::denied(to, rule),
+            // The other kind of rule would have had another address dialled.
+            (Ok(grant), _) if grant.by_address != self.by_address => {
+                Refusal::unlisted(to, &to.host)
+            }
+            _ => return,
+        };
+        let reason = format!("a new policy closed the connection: {refusal}");
+        self.revoked = Some(Refusal { reason, ..refusal });
+        self.reset.cancel();
+    }
+}
+
+pub struct Flow {
+    pub guest: Arc<Guest>,
+    /// Where the guest sent its packets.
+    pub original: SocketAddrV4,
+    /// Ends the connection and all that it dialled, with nothing more delivered.
+    pub reset: CancellationToken,
+    number: u64,
+}
+
+impl Flow {
+    pub fn new(guest: &Arc<Guest>, original: SocketAddrV4) -> Self {
+        static COUNT: AtomicU64 = AtomicU64::new(0);
+        let (reset, number) = (guest.ended.child_token(), COUNT.fetch_add(1, Relaxed));
+        Self { guest: guest.clone(), original, reset, number }
+    }
+
+    pub fn to(&self, host: Host) -> Destination {
+        Destination { host, port: self.original.port(), address: *self.original.ip() }
+    }
+
+    /// Returns the rule that allows this, if it also leads to an address that may be dialled.
+    pub async fn admit(&self, to: &Destination, traffic: Traffic) -> Result<Arc<str>, Refusal> {
+        let (rule, addresses) = self.route(to, traffic).await?;
+        let mut refusal = None;
+        for address in addresses {
+            match self.vet(to, address, &self.guest.policy()) {
+                Ok(()) => return Ok(rule),
+                Err(why) => refusal = refusal.or(Some(why)),
+            }
+        }
+        Err(refusal.unwrap_or_else(|| no_address(to)))
+    }
+
+    /// [`Self::admit`], with the decision recorded.
+    pub async fn decide(
+        &self,
+        protocol: &'static str,
+        to: &Destination,
+        traffic: Traffic,
+    ) -> Result<(), Refusal> {
+        let verdict = self.admit(to, traffic).await;
+        self.guest.record(Entry::to(protocol, to), verdict.as_deref()).await;
+        verdict.map(drop)
+    }
+
+    /// Records the refusal of what cannot be told why, and resets it.
+    pub async fn refuse(&self, protocol: &'static str, to: &Destination, refusal: &Refusal) {
+        self.guest.record(Entry::to(protocol, to), Err(refusal)).await;
+        self.reset.cancel();
+    }
+
+    pub async fn dial(&self, to: &Destination, traffic: Traffic) -> Result<Socket, Refusal> {
+        let (_, mut addresses) = self.route(to, traffic).await?;
+        addresses.sort_by_key(|address| *address != to.address);
+        let (mut untried, mut attempts) = (addresses.into_iter(), FuturesUnordered::new());
+        let race = async {
+            let mut refusal = None;
+            loop {
+                attempts.extend(untried.next().map(|address| self.connect(to, address)));
+                match timeout(HEAD_START, attempts.next()).await {
+                    Ok(Some(Ok(socket))) => return Ok(socket),
+                    Ok(Some(Err(why))) => refusal = refusal.or(Some(why)),
+                    Ok(None) => return Err(refusal.unwrap_or_else(|| no_address(to))),
+                    Err(_) => {}
+                }
+            }
+        };
+        timeout(DIAL_TIMEOUT, race).await.map_err(|_| no_answer(to))?
+    }
+
+    /// The server must prove that it is `to.host`.
+    pub async fn dial_tls(
+        &self,
+        to: &Destination,
+        traffic: Traffic,
+        protocols: Vec<Vec<u8>>,
+    ) -> Result<TlsStream<Socket>, Refusal> {
+        let failed = |why: String| Refusal::failed(format!("no verified TLS with {to}: {why}"));
+        let load = async || {
+            let trust = tokio::task::spawn_blocking(Trust::of_host).await;
+            let trust = trust.map_err(|error| error.to_string())?;
+            trust.map(Trust::into_config).map_err(|error| error.to_string())
+        };
+        let mut config =
+            self.guest.shared.trust.get_or_try_init(load).await.map_err(failed)?.clone();
+        config.alpn_protocols = protocols;
+        let name = match &to.host {
+            Host::Name(name) => {
+                ServerName::try_from(name.clone()).map_err(|e| failed(e.to_string()))?
+            }
+            Host::Address(address) => (*address).into(),
+        };
+        let socket = self.dial(to, traffic).await?;
+        let handshake =
+            timeout(DIAL_TIMEOUT, TlsConnector::from(Arc::new(config)).connect(name, socket));
+        handshake.await.map_err(|_| no_answer(to))?.map_err(|error| failed(error.to_string()))
+    }
+
+    /// Takes the connection off the books, and records why if a new policy ended it.
+    pub async fn finish(&self) {
+        let lease = self.guest.state.lock().leases.remove(&self.number);
+        if let Some(Lease { to, revoked: Some(refusal), .. }) = lease {
+            self.refuse("tcp", &to, &refusal).await;
+        }
+    }
+
+    /// The rule that allows this, and the addresses to choose from.
+    async fn route(
+        &self,
+        to: &Destination,
+        traffic: Traffic,
+    ) -> Result<(Arc<str>, Vec<IpAddr>), Refusal> {
+        let grant = {
+            let mut state = self.guest.state.lock();
+            let grant = state.policy.judge(to, traffic)?;
+            // A lease that has been revoked stays so.
+            if self.reset.is_cancelled() {
+                return Err(Refusal::failed("the connection is closed"));
+            }
+            let (reset, by_address) = (self.reset.clone(), grant.by_address);
+            let dialled =
+                state.leases.remove(&self.number).map(|old| old.dialled).unwrap_or_default();
+            let lease =
+                Lease { to: to.clone(), traffic, by_address, dialled, reset, revoked: None };
+            state.leases.insert(self.number, lease);
+            grant
+        };
+        let addresses = match &to.host {
+            Host::Address(address) => vec![*address],
+            Host::Name(_) if grant.by_address => vec![to.address.into()],
+            Host::Name(name) => {
+                let failed = |error| Refusal::failed(format!("cannot resolve {name}: {error}"));
+                self.guest.names.resolve(name).await.map_err(failed)?
+            }
+        };
+        Ok((grant.rule, addresses))
+    }
+
+    fn vet(&self, to: &Destination, address: IpAddr, policy: &Policy) -> Result<(), Refusal> {
+        if let Some(rule) = policy.denies_address(address, to.port) {
+            return Err(Refusal::denied(to, rule));
+        }
+        let barred = self.guest.shared.perimeter.bars(address, to.port);
+        barred.map_or(Ok(()), |kind| Err(Refusal::barred(to, kind)))
+    }
+
+    async fn connect(&self, to: &Destination, address: IpAddr) -> Result<Socket, Refusal> {
+        // Noted before it is vetted, so that no change of policy can fall between the two.
+        let policy = {
+            let mut state = self.guest.state.lock();
+            let (policy, lease) = (state.policy.clone(), state.leases.get_mut(&self.number));
+            let is_new = |lease: &&mut Lease| !lease.dialled.contains(&address);
+            if policy.denies_address(address, to.port).is_none()
+                && let Some(lease) = lease.filter(is_new)
+            {
+                lease.dialled.push(address);
+            }
+            policy
+        };
+        self.vet(to, address, &policy)?;
+        let permits = Socket::permits(&self.guest, &self.guest.upstreams)?;
+        let failed = |error| Refusal::failed(format!("cannot connect to {to}: {error}"));
+        let stream = TcpStream::connect(SocketAddr::new(address, to.port)).await.map_err(failed)?;
+        stream.set_nodelay(true).map_err(failed)?;
+        SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE).map_err(failed)?;
+        Ok(Socket::upstream(stream, self, permits))
+    }
+}
+
+impl Drop for Flow {
+    fn drop(&mut self) {
+        self.guest.state.lock().leases.remove(&self.number);
+    }
+}
+
+fn no_address(to: &Destination) -> Refusal {
+    Refusal::failed(format!("{} has no address", to.host))
+}
+
+fn no_answer(to: &Destination) -> Refusal {
+    Refusal::failed(format!("{to} gave no answer in {} s", DIAL_TIMEOUT.as_secs()))
+}

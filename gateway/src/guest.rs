@@ -1,0 +1,158 @@
+//! The gateway's side of one guest: its policy, its limits, and the task that serves its slot.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::SocketAddrV4;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use kindling_netfast::Ports;
+use parking_lot::Mutex;
+use tokio::net::{TcpListener, UdpSocket};
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+
+use crate::audit::Entry;
+use crate::flow::Lease;
+use crate::names::Names;
+use crate::pace::Pace;
+use crate::policy::{Destination, Host, Traffic};
+use crate::refusal::Refusal;
+use crate::{Policy, Secret, Shared, connection, dns};
+
+/// Whose a guest is.
+pub struct Owner {
+    pub tenant: String,
+    pub sandbox: String,
+    /// The secrets that it names.
+    pub secrets: Vec<String>,
+}
+
+/// The handle on a guest's way out. No call blocks.
+#[derive(Clone)]
+pub struct Egress(Arc<Guest>);
+
+pub struct Guest {
+    pub shared: Arc<Shared>,
+    pub names: Names,
+    pub queries: Pace,
+    /// New connections, and requests on them.
+    pub requests: Pace,
+    pub bytes: Pace,
+    pub connections: Arc<Semaphore>,
+    pub open_requests: Arc<Semaphore>,
+    pub upstreams: Arc<Semaphore>,
+    pub ended: CancellationToken,
+    /// One lock holds both, so no connection is granted under a policy that has been replaced.
+    pub state: Mutex<State>,
+    owner: OnceLock<Owner>,
+}
+
+#[derive(Default)]
+pub struct State {
+    pub policy: Arc<Policy>,
+    pub leases: HashMap<u64, Lease>,
+}
+
+impl Egress {
+    pub(crate) fn start(shared: Arc<Shared>, ports: Ports) -> Self {
+        let (settings, threads) = (&shared.settings, shared.threads.clone());
+        let permits =
+            |factor| Arc::new(Semaphore::new(factor * settings.connections.get() as usize));
+        let guest = Arc::new(Guest {
+            names: Names::default(),
+            queries: Pace::new(settings.dns_per_s.get().into()),
+            requests: Pace::new(settings.requests_per_s.get().into()),
+            bytes: Pace::new(u64::from(settings.mib_per_s.get()) << 20),
+            connections: permits(1),
+            open_requests: permits(1),
+            // Besides one for each request, some are idle or still being dialled.
+            upstreams: permits(2),
+            ended: CancellationToken::new(),
+            state: Mutex::default(),
+            owner: OnceLock::new(),
+            shared,
+        });
+        let served = guest.clone();
+        threads.spawn(async move {
+            if let Some(Err(error)) = served.ended.run_until_cancelled(served.serve(ports)).await {
+                tracing::warn!("a guest has no network: {error}");
+            }
+        });
+        Self(guest)
+    }
+
+    /// Makes the guest a sandbox's. Until then nothing gets out, and nothing is recorded.
+    pub fn claim(&self, owner: Owner, policy: Policy) {
+        let _ = self.0.owner.set(owner);
+        self.set_policy(policy);
+    }
+
+    /// Also closes the connections that the new policy does not allow.
+    pub fn set_policy(&self, policy: Policy) {
+        let mut state = self.0.state.lock();
+        state.leases.values_mut().for_each(|lease| lease.review(&policy));
+        state.policy = policy.into();
+    }
+
+    /// The variables that stand in for its secrets.
+    pub fn placeholders(&self) -> Vec<(String, String)> {
+        self.0.secrets().iter().filter_map(|secret| secret.placeholder()).collect()
+    }
+
+    /// Resets every connection, and lets go of the slot's sockets.
+    pub fn close(&self) {
+        self.0.ended.cancel();
+    }
+}
+
+impl Guest {
+    async fn serve(self: &Arc<Self>, ports: Ports) -> io::Result<()> {
+        let (tcp, udp) = (TcpListener::from_std(ports.tcp)?, UdpSocket::from_std(ports.dns)?);
+        let accept = async {
+            loop {
+                match tcp.accept().await {
+                    Ok((stream, _)) => connection::admit(self, stream).await,
+                    // Out of descriptors, most likely, and trying again at once would spin.
+                    Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+                }
+                self.requests.take(1).await;
+            }
+        };
+        tokio::join!(accept, dns::serve_datagrams(self, udp)).0
+    }
+
+    pub fn policy(&self) -> Arc<Policy> {
+        self.state.lock().policy.clone()
+    }
+
+    pub fn sandbox(&self) -> &str {
+        self.owner.get().map_or("ID", |owner| &owner.sandbox)
+    }
+
+    /// As they are now, narrowest scope first.
+    pub fn secrets(&self) -> Vec<Arc<Secret>> {
+        self.owner.get().map(|owner| self.shared.vault.of(owner)).unwrap_or_default()
+    }
+
+    /// Where a connection leads that names no host, going by what the guest was told. Of the
+    /// names that share the address, a denied one counts first, and then an allowed one.
+    pub fn destination_at(&self, address: SocketAddrV4) -> Destination {
+        let (policy, port, address) = (self.policy(), address.port(), *address.ip());
+        let to = |host| Destination { host, port, address };
+        let rank = |to: &Destination| {
+            let is_allowed = |traffic| policy.judge(to, traffic).is_ok();
+            let is_denied = policy.denies(&to.host, port).is_some();
+            (!is_denied, !is_allowed(Traffic::Opaque), !is_allowed(Traffic::Web))
+        };
+        let named = self.names.at(address).into_iter().map(Host::Name).map(to);
+        named.min_by_key(rank).unwrap_or_else(|| to(Host::Address(address.into())))
+    }
+
+    /// Takes the rule that allowed it, or the refusal. It waits if the log has fallen behind.
+    pub async fn record(&self, entry: Entry, verdict: Result<&str, &Refusal>) {
+        if let Some(owner) = self.owner.get() {
+            self.shared.audit.write(entry.complete(owner, verdict)).await;
+        }
+    }
+}

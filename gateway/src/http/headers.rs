@@ -1,0 +1,126 @@
+//! Which host a request is for, and which of its headers go no further than the gateway.
+
+use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
+use hyper::http::request::Parts;
+use hyper::http::uri::Authority;
+use hyper::{Method, Version};
+
+use crate::audit::cut;
+use crate::policy::{Host, split_port};
+use crate::refusal::Refusal;
+
+/// These describe one connection, and not the message.
+pub const HOP_HEADERS: [HeaderName; 7] = [
+    header::CONNECTION,
+    header::PROXY_AUTHORIZATION,
+    header::TE,
+    header::TRANSFER_ENCODING,
+    header::UPGRADE,
+    HeaderName::from_static("keep-alive"),
+    HeaderName::from_static("proxy-connection"),
+];
+
+/// With these, some servers would act on another method or path than a secret was given for.
+pub const OVERRIDES: [&str; 5] = [
+    "x-http-method",
+    "x-http-method-override",
+    "x-method-override",
+    "x-original-url",
+    "x-rewrite-url",
+];
+
+/// A request can name its host in its target and in any number of headers. All must agree, with
+/// each other and with the connection's port. Returns the host, and one of its spellings.
+pub fn host_of(request: &Parts, port: u16) -> Result<(Host, Authority), Refusal> {
+    let headers = request.headers.get_all(header::HOST).iter().map(HeaderValue::as_bytes);
+    let mut named =
+        request.uri.authority().map(|it| it.as_str().as_bytes()).into_iter().chain(headers);
+    let parse = |text: &[u8]| {
+        let authority = Authority::try_from(text).ok()?;
+        let (host, own) = split_port(authority.as_str())?;
+        own.is_none_or(|own| own == port).then_some((Host::parse(host)?, authority))
+    };
+    let first = named.next().ok_or_else(|| Refusal::forbidden("the request has no Host"))?;
+    let wrong = |how| {
+        Refusal::forbidden(format!("the Host {:?} {how}", cut(&String::from_utf8_lossy(first))))
+    };
+    let (host, authority) =
+        parse(first).ok_or_else(|| wrong(format!("is no host on port {port}")))?;
+    if !named.all(|other| parse(other).is_some_and(|(other, _)| other == host)) {
+        return Err(wrong("is not the only one in the request".into()));
+    }
+    Ok((host, authority))
+}
+
+/// No other upgrade is passed on: behind `h2c`, for one, requests would go unchecked.
+pub fn asks_for_websocket(request: &Parts) -> bool {
+    (&request.method, request.version) == (&Method::GET, Version::HTTP_11)
+        && lists(&request.headers, header::UPGRADE, "websocket")
+}
+
+pub fn lists(headers: &HeaderMap, name: HeaderName, word: &str) -> bool {
+    words(headers, name).any(|own| own.eq_ignore_ascii_case(word))
+}
+
+fn words(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &str> {
+    let values = headers.get_all(name).into_iter().filter_map(|value| value.to_str().ok());
+    values.flat_map(|list| list.split(',')).map(str::trim)
+}
+
+pub fn remove_hop_headers(headers: &mut HeaderMap, keeps_websocket: bool) {
+    let mut named: Vec<HeaderName> =
+        words(headers, header::CONNECTION).filter_map(|name| name.parse().ok()).collect();
+    // The body is framed anew, and a length beside chunks is not its length.
+    named.extend(headers.contains_key(header::TRANSFER_ENCODING).then_some(header::CONTENT_LENGTH));
+    for name in named.iter().chain(&HOP_HEADERS) {
+        headers.remove(name);
+    }
+    if keeps_websocket {
+        headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
+        headers.insert(header::UPGRADE, HeaderValue::from_static("websocket"));
+    }
+}
+
+/// HTTP/2 may split the header, and HTTP/1.1 may not.
+pub fn join_cookies(headers: &mut HeaderMap) {
+    let cookies: Vec<_> =
+        headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes).collect();
+    if cookies.len() > 1
+        && let Ok(joined) = HeaderValue::from_bytes(&cookies.join(&b"; "[..]))
+    {
+        headers.insert(header::COOKIE, joined);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use hyper::Request;
+
+    use super::*;
+
+    fn host(target: &str, headers: &[&str]) -> Option<String> {
+        let request =
+            headers.iter().fold(Request::get(target), |it, host| it.header("host", *host));
+        host_of(&request.body(()).unwrap().into_parts().0, 443)
+            .ok()
+            .map(|(host, _)| host.to_string())
+    }
+
+    #[test]
+    fn a_request_names_one_host_or_none() {
+        assert_eq!(host("/", &["A.test.:443"]).as_deref(), Some("a.test"));
+        assert_eq!(host("https://a.test/", &["a.test"]).as_deref(), Some("a.test"));
+        assert_eq!(host("https://[2001:db8::1]/", &[]).as_deref(), Some("[2001:db8::1]"));
+        for (target, headers) in [
+            ("/", &[][..]),
+            ("/", &["a.test", "b.test"]),
+            ("/", &["a.test, b.test"]),
+            ("/", &["a.test:444"]),
+            ("/", &["a.test:443@b.test"]),
+            ("/", &["b.test@a.test"]),
+            ("https://b.test/", &["a.test"]),
+        ] {
+            assert_eq!(host(target, headers), None, "{target} {headers:?}");
+        }
+    }
+}

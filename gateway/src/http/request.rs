@@ -1,0 +1,275 @@
+//! One request's path: check its host, dial, add secrets, record, send, and mask the reply.
+
+use std::sync::{Arc, OnceLock};
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper::header::{self, HeaderValue};
+use hyper::http::request::Parts;
+use hyper::http::uri::Authority;
+use hyper::upgrade::{self, OnUpgrade};
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::reply::{self, Body};
+use super::upstream::{Line, Upstream};
+use super::{Channel, Tasks, headers};
+use crate::Secret;
+use crate::audit::Entry;
+use crate::flow::Flow;
+use crate::policy::{Destination, Host, Traffic};
+use crate::refusal::Refusal;
+use crate::secrets::Redactor;
+
+pub(super) struct Proxy {
+    pub has_answered: Notify,
+    flow: Arc<Flow>,
+    channel: Channel,
+    /// The one host that this connection serves: that of its TLS, or of its first allowed request.
+    host: OnceLock<Host>,
+    upstream: Upstream,
+    websocket: Mutex<Option<WebSocket>>,
+}
+
+struct WebSocket {
+    guest: OnUpgrade,
+    server: OnUpgrade,
+    secrets: Secrets,
+}
+
+#[derive(Default)]
+struct Secrets {
+    /// All that this host may know, and so may echo.
+    known: Vec<Arc<Secret>>,
+    used: Vec<Arc<Secret>>,
+}
+
+/// A request that may be sent.
+struct Cleared {
+    to: Destination,
+    authority: Authority,
+    line: Line,
+    secrets: Secrets,
+}
+
+impl Proxy {
+    pub fn new(flow: Arc<Flow>, tasks: Tasks, channel: Channel) -> Self {
+        let (host, is_tls) = match &channel {
+            Channel::Tls(host) => (host.clone().into(), true),
+            _ => (OnceLock::new(), false),
+        };
+        let upstream = Upstream::new(flow.clone(), tasks, is_tls);
+        Self {
+            has_answered: Notify::new(),
+            flow,
+            channel,
+            host,
+            upstream,
+            websocket: Mutex::default(),
+        }
+    }
+
+    /// An error closes the connection, or resets the stream.
+    pub async fn answer(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+    ) -> hyper::Result<Response<Body>> {
+        let guest = &self.flow.guest;
+        let permit = guest.open_requests.clone().try_acquire_owned();
+        let protocol = if matches!(self.channel, Channel::Plain) { "http" } else { "https" };
+        let (mut head, body) = request.into_parts();
+        let named = headers::host_of(&head, self.flow.original.port());
+        let host = named.as_ref().ok().map(|(host, _)| host).or(self.host.get()).cloned();
+        let host = host.unwrap_or(Host::Address((*self.flow.original.ip()).into()));
+        let entry = Entry::to(protocol, &self.flow.to(host));
+        let entry = entry.with_request(head.method.as_str(), head.uri.path());
+        if let Channel::Refused(refusal) = &self.channel {
+            self.has_answered.notify_one();
+            return Ok(reply::refuse(refusal, guest.sandbox()));
+        }
+        let Ok(permit) = permit else {
+            // It waits with nothing but its record in memory.
+            drop((head, body, named));
+            let most = guest.shared.settings.connections;
+            let reason =
+                format!("the sandbox has {most} requests open, which is gateway.connections");
+            guest.requests.take(1).await;
+            return Ok(self.refuse(entry, &Refusal::limit(reason)).await);
+        };
+        guest.requests.take(1).await;
+
+        let upgrade =
+            head.extensions.remove::<OnUpgrade>().filter(|_| headers::asks_for_websocket(&head));
+        let cleared = match named {
+            Ok(named) => self.clear(&mut head, named, upgrade.is_some(), entry.clone()).await,
+            Err(refusal) => Err(refusal),
+        };
+        let response = match cleared {
+            Ok(cleared) => self.forward(Request::from_parts(head, body), cleared, upgrade).await?,
+            Err(refusal) => Err(refusal),
+        };
+        let response = match response {
+            Ok(response) => response,
+            Err(refusal) => self.refuse(entry, &refusal).await,
+        };
+        // The request is open until its reply has been read.
+        Ok(response.map(|body| body.map_err(move |error| (error, &permit).0).boxed_unsync()))
+    }
+
+    /// A secret is added, counted and recorded only once the server has proved who it is.
+    async fn clear(
+        &self,
+        head: &mut Parts,
+        (host, authority): (Host, Authority),
+        is_websocket: bool,
+        mut entry: Entry,
+    ) -> Result<Cleared, Refusal> {
+        if head.method == Method::CONNECT {
+            return Err(Refusal::forbidden("CONNECT is not passed on; connect to the host itself"));
+        }
+        let same = |own: &Host| match *own == host {
+            true => Ok(()),
+            false => {
+                Err(Refusal::forbidden(format!("the Host is {host}, on a connection to {own}")))
+            }
+        };
+        self.host.get().map_or(Ok(()), same)?;
+        let to = self.flow.to(host.clone());
+        self.flow.guest.policy().judge(&to, Traffic::Web)?;
+        same(self.host.get_or_init(|| host.clone()))?;
+        let rule = self.flow.admit(&to, Traffic::Web).await?;
+        let line = self.upstream.line(&to, head.version).await?;
+
+        let takes_trailers = headers::lists(&head.headers, header::TE, "trailers");
+        headers::remove_hop_headers(&mut head.headers, is_websocket);
+        if takes_trailers {
+            head.headers.insert(header::TE, HeaderValue::from_static("trailers"));
+        }
+        // The gateway itself tells the guest to go on.
+        head.headers.remove(header::EXPECT);
+        let secrets = match self.channel {
+            Channel::Tls(_) => add_secrets(head, &to, self.flow.guest.secrets())?,
+            _ => Secrets::default(),
+        };
+        entry.secrets = secrets.used.iter().map(|secret| secret.about.name.clone()).collect();
+        self.flow.guest.record(entry, Ok(&rule)).await;
+        Ok(Cleared { to, authority, line, secrets })
+    }
+
+    async fn forward(
+        &self,
+        mut request: Request<Incoming>,
+        Cleared { to, authority, mut line, secrets }: Cleared,
+        upgrade: Option<OnUpgrade>,
+    ) -> hyper::Result<Result<Response<Body>, Refusal>> {
+        let version = request.version();
+        let mut response = loop {
+            let is_reused = line.is_reused;
+            let mut error = match self.upstream.send(line, request, &authority).await {
+                Ok(response) => break response,
+                Err(error) => error,
+            };
+            request = match (is_reused, error.take_message()) {
+                (true, Some(unsent)) => unsent,
+                // The server closed an idle connection just then. Clients know when to try again.
+                (true, None) => return Err(error.into_error()),
+                (false, _) => {
+                    let reason = format!("{to} gave no reply: {}", error.into_error());
+                    return Ok(Err(Refusal::failed(reason)));
+                }
+            };
+            line = match self.upstream.line(&to, version).await {
+                Ok(line) => line,
+                Err(refusal) => return Ok(Err(refusal)),
+            };
+        };
+        let (redactor, switches) =
+            (secrets.redactor(), response.status() == StatusCode::SWITCHING_PROTOCOLS);
+        if switches {
+            let is_websocket = headers::lists(response.headers(), header::UPGRADE, "websocket");
+            let Some(guest) = upgrade.filter(|_| is_websocket) else {
+                return Ok(Err(Refusal::failed(format!("{to} switched to a protocol unasked"))));
+            };
+            let server = upgrade::on(&mut response);
+            *self.websocket.lock() = Some(WebSocket { guest, server, secrets });
+        }
+        *response.version_mut() = version;
+        headers::remove_hop_headers(response.headers_mut(), switches);
+        // It would send the guest to try HTTP/3, which is UDP.
+        response.headers_mut().remove(header::ALT_SVC);
+        Ok(Ok(reply::redact(response, redactor)))
+    }
+
+    async fn refuse(&self, entry: Entry, refusal: &Refusal) -> Response<Body> {
+        self.flow.guest.record(entry, Err(refusal)).await;
+        let mut response = reply::refuse(refusal, self.flow.guest.sandbox());
+        if let Some(seconds) = refusal.retry_after_s {
+            response.headers_mut().insert(header::RETRY_AFTER, seconds.into());
+        }
+        response
+    }
+
+    /// If the connection has become a WebSocket, carries it until it ends or its secret is deleted.
+    pub async fn carry_websocket(&self) {
+        let Some(WebSocket { guest, server, secrets }) = self.websocket.lock().take() else {
+            return;
+        };
+        let Ok((guest, server)) = tokio::try_join!(guest, server) else { return };
+        let redactor = Redactor::new(secrets.spellings());
+        let mut tunnel =
+            std::pin::pin!(reply::tunnel(TokioIo::new(guest), TokioIo::new(server), redactor));
+        let revocations = secrets.used.iter().map(|secret| secret.revoked.cancelled());
+        let mut revocations: FuturesUnordered<_> = revocations.collect();
+        tokio::select! {
+            _ = &mut tunnel => {}
+            Some(()) = revocations.next() => self.flow.reset.cancel(),
+        }
+    }
+}
+
+impl Secrets {
+    fn spellings(&self) -> impl Iterator<Item = &[u8]> {
+        self.known.iter().flat_map(|secret| secret.spellings())
+    }
+
+    fn redactor(&self) -> Option<Redactor> {
+        (!self.known.is_empty()).then(|| Redactor::new(self.spellings()))
+    }
+}
+
+/// Of several for one header, the first wins.
+fn add_secrets(
+    head: &mut Parts,
+    to: &Destination,
+    mut known: Vec<Arc<Secret>>,
+) -> Result<Secrets, Refusal> {
+    known.retain(|secret| secret.is_for(to));
+    let mut used: Vec<Arc<Secret>> = Vec::new();
+    for secret in known.iter().filter(|secret| secret.covers(&head.method, head.uri.path())) {
+        if used.iter().any(|other| other.header.0 == secret.header.0) {
+            continue;
+        }
+        secret.spend().map_err(|seconds| {
+            let (name, most) = (&secret.about.name, secret.about.rate_per_min.unwrap_or(0));
+            let reason =
+                format!("the secret {name} for {} is at its {most} uses a minute", to.host);
+            Refusal { retry_after_s: Some(seconds), ..Refusal::limit(reason) }
+        })?;
+        if secret.about.methods.is_some() || secret.about.path_prefix.is_some() {
+            headers::OVERRIDES.into_iter().for_each(|name| drop(head.headers.remove(name)));
+        }
+        used.push(secret.clone());
+    }
+    if !known.is_empty() {
+        // An echo cannot be found in what is compressed.
+        head.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        head.headers.remove(header::SEC_WEBSOCKET_EXTENSIONS);
+    }
+    head.headers
+        .extend(used.iter().map(|secret| secret.header.clone()).collect::<header::HeaderMap>());
+    Ok(Secrets { known, used })
+}

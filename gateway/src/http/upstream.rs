@@ -1,0 +1,152 @@
+//! The connections to a server that one connection of a guest's has. No other guest shares them.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use hyper::body::Incoming;
+use hyper::client::conn::{TrySendError, http1, http2};
+use hyper::header::{HOST, HeaderValue};
+use hyper::http::uri::{Authority, PathAndQuery, Scheme};
+use hyper::rt::Executor;
+use hyper::{Request, Response, Uri, Version};
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+
+use super::{BUFFER_BYTES, PROTOCOLS, Tasks, headers};
+use crate::flow::Flow;
+use crate::policy::{Destination, Traffic};
+use crate::refusal::Refusal;
+use crate::socket::Stream;
+
+const MAX_IDLE: usize = 8;
+
+/// What an HTTP/2 server may send ahead of a guest that does not read: for a stream, and in all.
+const WINDOWS: (u32, u32) = (1 << 20, 2 << 20);
+
+pub struct Upstream {
+    flow: Arc<Flow>,
+    tasks: Tasks,
+    is_tls: bool,
+    http1: Mutex<Vec<http1::SendRequest<Incoming>>>,
+    /// Locked while it is dialled, so that a burst of requests makes one connection.
+    http2: tokio::sync::Mutex<Option<http2::SendRequest<Incoming>>>,
+    lacks_http2: AtomicBool,
+}
+
+/// A connection that is ready for a request.
+pub struct Line {
+    sender: Sender,
+    pub is_reused: bool,
+}
+
+enum Sender {
+    Http1(http1::SendRequest<Incoming>),
+    Http2(http2::SendRequest<Incoming>),
+}
+
+impl Upstream {
+    pub fn new(flow: Arc<Flow>, tasks: Tasks, is_tls: bool) -> Self {
+        let (http1, http2, lacks_http2) = Default::default();
+        Self { flow, tasks, is_tls, http1, http2, lacks_http2 }
+    }
+
+    /// The server is spoken to in the guest's version of HTTP, if it has that.
+    pub async fn line(&self, to: &Destination, version: Version) -> Result<Line, Refusal> {
+        let reused = |sender| Ok(Line { sender, is_reused: true });
+        if version == Version::HTTP_2 {
+            let mut shared = self.http2.lock().await;
+            if let Some(sender) = shared.as_ref().filter(|sender| !sender.is_closed()) {
+                return reused(Sender::Http2(sender.clone()));
+            }
+            if !self.lacks_http2.load(Relaxed) {
+                let line = self.dial(to, true).await?;
+                match &line.sender {
+                    Sender::Http2(sender) => *shared = Some(sender.clone()),
+                    Sender::Http1(_) => self.lacks_http2.store(true, Relaxed),
+                }
+                return Ok(line);
+            }
+        }
+        let idle = {
+            let mut all = self.http1.lock();
+            all.retain(|sender| !sender.is_closed());
+            // HTTP/1.1 has one request at a time, so this one's line is about to be free.
+            let is_free =
+                |sender: &http1::SendRequest<_>| version != Version::HTTP_2 || sender.is_ready();
+            all.iter().position(is_free).map(|at| all.swap_remove(at))
+        };
+        if let Some(mut sender) = idle
+            && sender.ready().await.is_ok()
+        {
+            return reused(Sender::Http1(sender));
+        }
+        self.dial(to, false).await
+    }
+
+    /// An error gives the request back if none of it was sent.
+    pub async fn send(
+        &self,
+        line: Line,
+        mut request: Request<Incoming>,
+        authority: &Authority,
+    ) -> Result<Response<Incoming>, TrySendError<Request<Incoming>>> {
+        let mut target = hyper::http::uri::Parts::default();
+        let path = request.uri().path_and_query().cloned();
+        target.path_and_query = path.or(Some(PathAndQuery::from_static("/")));
+        match line.sender {
+            Sender::Http2(mut sender) => {
+                target.scheme = Some(if self.is_tls { Scheme::HTTPS } else { Scheme::HTTP });
+                target.authority = Some(authority.clone());
+                *request.uri_mut() = Uri::from_parts(target).unwrap_or_default();
+                *request.version_mut() = Version::HTTP_2;
+                request.headers_mut().remove(HOST);
+                sender.try_send_request(request).await
+            }
+            Sender::Http1(mut sender) => {
+                *request.uri_mut() = Uri::from_parts(target).unwrap_or_default();
+                *request.version_mut() = Version::HTTP_11;
+                let host =
+                    HeaderValue::from_str(authority.as_str()).expect("an authority is ASCII");
+                request.headers_mut().insert(HOST, host);
+                headers::join_cookies(request.headers_mut());
+                let response = sender.try_send_request(request).await?;
+                let mut all = self.http1.lock();
+                if all.len() < MAX_IDLE {
+                    all.push(sender);
+                }
+                Ok(response)
+            }
+        }
+    }
+
+    async fn dial(&self, to: &Destination, wants_http2: bool) -> Result<Line, Refusal> {
+        let sender = if self.is_tls {
+            let protocols = PROTOCOLS[usize::from(!wants_http2)..].iter().map(|name| name.to_vec());
+            let stream = self.flow.dial_tls(to, Traffic::Web, protocols.collect()).await?;
+            let is_http2 = stream.get_ref().1.alpn_protocol() == Some(PROTOCOLS[0]);
+            self.handshake(stream, is_http2).await
+        } else {
+            self.handshake(self.flow.dial(to, Traffic::Web).await?, wants_http2).await
+        };
+        let sender =
+            sender.map_err(|error| Refusal::failed(format!("no HTTP with {to}: {error}")))?;
+        Ok(Line { sender, is_reused: false })
+    }
+
+    async fn handshake(&self, stream: impl Stream, is_http2: bool) -> hyper::Result<Sender> {
+        let stream = TokioIo::new(stream);
+        if is_http2 {
+            let mut builder = http2::Builder::new(self.tasks.clone());
+            builder.initial_stream_window_size(WINDOWS.0).initial_connection_window_size(WINDOWS.1);
+            builder.max_send_buf_size(BUFFER_BYTES).max_header_list_size(BUFFER_BYTES as u32);
+            let (sender, driver) = builder.handshake(stream).await?;
+            self.tasks.execute(driver);
+            return Ok(Sender::Http2(sender));
+        }
+        let mut builder = http1::Builder::new();
+        builder.preserve_header_case(true).title_case_headers(true).max_buf_size(BUFFER_BYTES);
+        let (sender, driver) = builder.handshake(stream).await?;
+        self.tasks.execute(driver.with_upgrades());
+        Ok(Sender::Http1(sender))
+    }
+}

@@ -1,0 +1,143 @@
+//! The egress gateway: all that a guest sends to the network ends here, and what its policy allows
+//! is sent on from the host. `connection.rs` is a connection's path, top to bottom.
+//!
+//! It runs on threads of its own, below the shards in priority. It believes nothing that a guest
+//! says: it resolves names itself, and checks each address as it dials it.
+
+#![forbid(unsafe_code)]
+
+mod audit;
+mod authority;
+mod connection;
+mod dns;
+mod flow;
+mod guest;
+mod hello;
+mod http;
+mod names;
+mod opening;
+mod pace;
+mod policy;
+mod refusal;
+mod relay;
+mod secrets;
+mod settings;
+mod sniff;
+mod socket;
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use kindling_client::tls::Trust;
+use kindling_netfast::Ports;
+use kindling_snapfs::StateDir;
+use rustix::process::{Resource, getrlimit};
+use rustls::ClientConfig;
+use tokio::runtime::{Builder, Handle, Runtime};
+use tokio::sync::{OnceCell, Semaphore};
+
+pub use crate::audit::{Audit, AuditFilter};
+use crate::authority::Authority;
+pub use crate::guest::{Egress, Owner};
+use crate::policy::Perimeter;
+pub use crate::policy::Policy;
+pub use crate::secrets::{Scope, Secret, Vault};
+pub use crate::settings::Settings;
+
+/// Lookups that may block a thread at once, for all guests.
+const LOOKUP_THREADS: usize = 256;
+
+const NICE: i32 = 5;
+
+pub struct Gateway {
+    shared: Arc<Shared>,
+    runtime: Option<Runtime>,
+}
+
+/// What all guests' tasks use.
+struct Shared {
+    settings: Settings,
+    perimeter: Perimeter,
+    authority: Authority,
+    vault: Vault,
+    audit: Audit,
+    /// For upstream servers. It is read when the first one is dialled.
+    trust: OnceCell<ClientConfig>,
+    /// The gateway's share of the daemon's descriptors.
+    descriptors: Arc<Semaphore>,
+    threads: Handle,
+}
+
+impl Gateway {
+    /// This blocks. Call it on a thread that is not pinned, in the namespace to dial from.
+    pub fn start(state: &StateDir, settings: &Settings) -> Result<Self> {
+        let (perimeter, authority) = (settings.perimeter()?, Authority::open(&state.authority())?);
+        let vault = Vault::open(&state.secrets(), &state.secrets_key())?;
+        let audit = Audit::open(&state.audit(), u64::from(settings.audit_mib.get()) << 20)?;
+        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(1 << 20) as usize / 2;
+        let runtime = Builder::new_multi_thread()
+            .thread_name("gateway")
+            .max_blocking_threads(LOOKUP_THREADS)
+            .on_thread_start(|| {
+                let _ = rustix::process::setpriority_process(None, NICE);
+            })
+            .enable_all()
+            .build()
+            .context("cannot start the gateway")?;
+        let shared = Shared {
+            settings: settings.clone(),
+            trust: OnceCell::new(),
+            descriptors: Arc::new(Semaphore::new(descriptors)),
+            threads: runtime.handle().clone(),
+            perimeter,
+            authority,
+            vault,
+            audit,
+        };
+        Ok(Self { shared: shared.into(), runtime: Some(runtime) })
+    }
+
+    /// Takes the place of the host's trust store, unless that is in use already.
+    pub fn trust(&self, trust: Trust) {
+        let _ = self.shared.trust.set(trust.into_config());
+    }
+
+    /// Serves a slot's guest, which has no policy yet. This does not block.
+    pub fn attach(&self, ports: Ports) -> Egress {
+        Egress::start(self.shared.clone(), ports)
+    }
+
+    /// The certificate that guests must trust, in PEM.
+    pub fn certificate(&self) -> &str {
+        self.shared.authority.certificate()
+    }
+
+    pub fn vault(&self) -> &Vault {
+        &self.shared.vault
+    }
+
+    pub fn audit(&self) -> &Audit {
+        &self.shared.audit
+    }
+}
+
+impl Drop for Gateway {
+    fn drop(&mut self) {
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
+    }
+}
+
+/// Bytes from the kernel's generator.
+pub fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("getrandom cannot fail on a booted Linux");
+    bytes
+}
+
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(1), ..Config::default() }
+}

@@ -1,0 +1,58 @@
+//! Carries bytes both ways, unread, until both sides have finished. A failure resets both.
+
+use std::io;
+
+use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
+use tokio::io::{AsyncWriteExt, Interest, copy_bidirectional_with_sizes};
+use tokio::net::TcpStream;
+
+use crate::flow::Flow;
+use crate::socket::{Peeked, Socket, Stream};
+
+const COPY_BYTES: usize = 32 * 1024;
+const SPLICE_BYTES: usize = 256 * 1024;
+
+pub async fn copy(flow: &Flow, mut guest: impl Stream, mut server: impl Stream) {
+    if copy_bidirectional_with_sizes(&mut guest, &mut server, COPY_BYTES, COPY_BYTES).await.is_err()
+    {
+        flow.reset.cancel();
+    }
+}
+
+/// Splices, so that the bytes stay in the kernel. It pays from a few hundred MiB a second.
+pub async fn between_sockets(flow: &Flow, guest: Peeked<Socket>, mut server: Socket) {
+    let Ok(_pipes) = flow.guest.shared.descriptors.try_acquire_many(4) else {
+        return copy(flow, guest, server).await;
+    };
+    let (unsent, guest) = guest.into_parts();
+    let relay = async {
+        server.write_all(&unsent).await?;
+        tokio::try_join!(pump(flow, &guest.tcp, &server.tcp), pump(flow, &server.tcp, &guest.tcp))
+    };
+    if relay.await.is_err() {
+        flow.reset.cancel();
+    }
+}
+
+async fn pump(flow: &Flow, from: &TcpStream, to: &TcpStream) -> io::Result<()> {
+    let (out, into) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+    let _ = fcntl_setpipe_size(&into, SPLICE_BYTES);
+    let flags = SpliceFlags::MOVE | SpliceFlags::NONBLOCK;
+    while !flow.reset.is_cancelled() {
+        // The pipe is empty here, so only the socket can say that it would block.
+        let fill = || Ok(splice(from, None, &into, None, SPLICE_BYTES, flags)?);
+        let mut len = from.async_io(Interest::READABLE, fill).await?;
+        if len == 0 {
+            // The other side may have gone already, which its own direction finds out.
+            let _ = rustix::net::shutdown(to, rustix::net::Shutdown::Write);
+            break;
+        }
+        flow.guest.bytes.take(len).await;
+        while len > 0 {
+            len -= to
+                .async_io(Interest::WRITABLE, || Ok(splice(&out, None, to, None, len, flags)?))
+                .await?;
+        }
+    }
+    Ok(())
+}

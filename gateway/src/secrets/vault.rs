@@ -1,0 +1,223 @@
+//! All secrets: sealed in SQLite, and open in memory, where each request looks them up.
+//!
+//! A change is on disk before it is in memory, and in memory before it is acknowledged.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use chacha20poly1305::XChaCha20Poly1305;
+use chacha20poly1305::aead::{Aead, KeyInit, Payload};
+use kindling_client::model;
+use kindling_snapfs::{Database, open_database, write_private};
+use parking_lot::RwLock;
+use rusqlite::{Connection, Row, params};
+
+use super::{Scope, Secret};
+use crate::{Owner, random};
+
+const SCHEMA: &str = "
+    CREATE TABLE secrets (
+        scope TEXT NOT NULL,
+        name TEXT NOT NULL,
+        tenant TEXT,
+        about_json TEXT NOT NULL,
+        sealed BLOB NOT NULL,
+        PRIMARY KEY (scope, name)
+    ) STRICT";
+
+/// Names the cipher, and is the file's version.
+const KEY_PREFIX: &str = "xchacha20poly1305-v1:";
+const NONCE_BYTES: usize = 24;
+
+type Table = BTreeMap<Scope, BTreeMap<String, Arc<Secret>>>;
+
+pub struct Vault {
+    db: Database,
+    cipher: XChaCha20Poly1305,
+    table: Arc<RwLock<Table>>,
+}
+
+impl Vault {
+    pub(crate) fn open(path: &Path, key_path: &Path) -> Result<Self> {
+        let db = open_database(path, &[SCHEMA])?;
+        db.execute_batch("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")?;
+        let is_empty = db.query_row("SELECT count(*) = 0 FROM secrets", [], |row| row.get(0))?;
+        if is_empty && !key_path.try_exists()? {
+            write_private(key_path, &format!("{KEY_PREFIX}{}\n", hex::encode(random::<32>())))?;
+        }
+        let open = || read_key(key_path).and_then(|cipher| Ok((read(&db, &cipher)?, cipher)));
+        let (table, cipher) = open().with_context(|| {
+            let (path, key) = (path.display(), key_path.display());
+            format!(
+                "cannot open the secrets with {key}; restore that file, or remove it and {path}"
+            )
+        })?;
+        Ok(Self { db: Database::start("secrets", db)?, cipher, table: Arc::new(table.into()) })
+    }
+
+    /// Adds a secret, or replaces the one of its scope and name.
+    pub async fn put(&self, mut secret: Secret) -> Result<()> {
+        let (about, nonce) = (serde_json::to_string(&secret.about)?, random::<NONCE_BYTES>());
+        // All that says where it may go is bound to the value.
+        let payload = Payload { msg: secret.value.as_bytes(), aad: about.as_bytes() };
+        let sealed =
+            self.cipher.encrypt(&nonce.into(), payload).map_err(|_| anyhow!("cannot seal it"))?;
+        let table = self.table.clone();
+        let save = move |db: &Connection| {
+            let model::Secret { scope, name, .. } = &secret.about;
+            let values = params![scope, name, secret.tenant, about, [&nonce[..], &sealed].concat()];
+            db.execute("REPLACE INTO secrets VALUES (?, ?, ?, ?, ?)", values)?;
+            let mut table = table.write();
+            let scope = table.entry(secret.scope.clone()).or_default();
+            if let Some(old) = scope.get(name) {
+                secret.revoked = old.revoked.clone();
+            }
+            scope.insert(name.clone(), secret.into());
+            Ok(())
+        };
+        self.db.run(save).await.context("cannot save the secret")
+    }
+
+    /// Deletes the scope's secret of that name, or with no name all of them. Returns whether there
+    /// were any.
+    pub async fn delete(&self, scope: Scope, name: Option<String>) -> Result<bool> {
+        let table = self.table.clone();
+        let delete = move |db: &Connection| {
+            let sql = "DELETE FROM secrets WHERE scope = ? AND coalesce(name = ?, true)";
+            let count = db.execute(sql, params![scope.to_string(), name])?;
+            let mut table = table.write();
+            let secrets = table.entry(scope.clone()).or_default();
+            let deleted =
+                secrets.extract_if(.., |own, _| name.as_ref().is_none_or(|name| name == own));
+            deleted.for_each(|(_, secret)| secret.revoked.cancel());
+            if secrets.is_empty() {
+                table.remove(&scope);
+            }
+            Ok(count > 0)
+        };
+        self.db.run(delete).await.context("cannot delete the secret")
+    }
+
+    /// A tenant's own, or all.
+    pub fn list(&self, tenant: Option<&str>) -> Vec<Arc<Secret>> {
+        let table = self.table.read();
+        let all = table.values().flat_map(BTreeMap::values);
+        all.filter(|secret| tenant.is_none() || secret.tenant.as_deref() == tenant)
+            .cloned()
+            .collect()
+    }
+
+    /// Whether the scope has a secret of that name, or with no name any.
+    pub fn has(&self, scope: &Scope, name: Option<&str>) -> bool {
+        self.table
+            .read()
+            .get(scope)
+            .is_some_and(|all| name.is_none_or(|name| all.contains_key(name)))
+    }
+
+    pub fn scopes(&self) -> Vec<Scope> {
+        self.table.read().keys().cloned().collect()
+    }
+
+    /// A sandbox's own secrets, and the narrowest of each other name that it gave. They are in order
+    /// of scope, and then of the longest path prefix.
+    pub(crate) fn of(&self, owner: &Owner) -> Vec<Arc<Secret>> {
+        let table = self.table.read();
+        let own = table.get(&Scope::Sandbox(owner.sandbox.clone()));
+        let wider =
+            [Scope::Tenant(owner.tenant.clone()), Scope::Installation].map(|it| table.get(&it));
+        let names =
+            owner.secrets.iter().filter(|name| own.is_none_or(|own| !own.contains_key(*name)));
+        let named = names.filter_map(|name| wider.iter().flatten().find_map(|all| all.get(name)));
+        let mut found: Vec<_> =
+            own.into_iter().flat_map(BTreeMap::values).chain(named).cloned().collect();
+        let depth = |secret: &Secret| secret.about.path_prefix.as_ref().map(String::len);
+        found.sort_by(|a, b| a.scope.cmp(&b.scope).then(depth(b).cmp(&depth(a))));
+        found
+    }
+}
+
+fn read_key(path: &Path) -> Result<XChaCha20Poly1305> {
+    let text = fs::read_to_string(path)?;
+    let key = text.trim_start_matches('\u{feff}').trim().strip_prefix(KEY_PREFIX);
+    let key = hex::decode(key.context("it is no key, or needs a newer kindling")?).ok();
+    key.and_then(|key| XChaCha20Poly1305::new_from_slice(&key).ok()).context("the key is damaged")
+}
+
+fn read(db: &Connection, cipher: &XChaCha20Poly1305) -> Result<Table> {
+    let unseal = |row: &Row| -> Result<Secret> {
+        let (about, sealed): (String, Vec<u8>) = (row.get("about_json")?, row.get("sealed")?);
+        ensure!(sealed.len() > NONCE_BYTES, "a secret is damaged");
+        let (nonce, msg) = sealed.split_at(NONCE_BYTES);
+        let value = cipher.decrypt(nonce.try_into()?, Payload { msg, aad: about.as_bytes() });
+        let value = value.map_err(|_| anyhow!("the key is another one, or a secret is damaged"))?;
+        let about = serde_json::from_str(&about)?;
+        Secret::assemble(about, row.get("tenant")?, String::from_utf8(value)?)
+            .map_err(|e| anyhow!(e))
+    };
+    let mut table = Table::new();
+    for secret in db.prepare("SELECT * FROM secrets")?.query_and_then([], unseal)? {
+        let secret = secret?;
+        table
+            .entry(secret.scope.clone())
+            .or_default()
+            .insert(secret.about.name.clone(), secret.into());
+    }
+    Ok(table)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::super::secret::tests::secret;
+    use super::*;
+
+    fn open(dir: &Path) -> Result<Vault> {
+        Vault::open(&dir.join("secrets.db"), &dir.join("secrets.key"))
+    }
+
+    fn values(vault: &Vault, tenant: &str, sandbox: &str, names: &[&str]) -> Vec<String> {
+        let secrets = names.iter().map(|name| name.to_string()).collect();
+        let owner = Owner { tenant: tenant.into(), sandbox: sandbox.into(), secrets };
+        vault.of(&owner).iter().map(|secret| secret.value.clone()).collect()
+    }
+
+    #[tokio::test]
+    async fn the_narrowest_wins_also_after_a_restart() {
+        let dir = tempfile::tempdir().unwrap();
+        let vault = open(dir.path()).unwrap();
+        for scope in ["installation", "tenant:t", "sandbox:sb"] {
+            vault
+                .put(secret(scope, json!({"value": format!("for {scope}")})).unwrap())
+                .await
+                .unwrap();
+        }
+        for file in fs::read_dir(dir.path()).unwrap() {
+            let bytes = fs::read(file.unwrap().path()).unwrap();
+            assert!(!String::from_utf8_lossy(&bytes).contains("for "));
+        }
+        let vault = open(dir.path()).unwrap();
+        assert_eq!(values(&vault, "t", "sb", &["s"]), ["for sandbox:sb"]);
+        assert_eq!(values(&vault, "t", "other", &["s"]), ["for tenant:t"]);
+        assert_eq!(values(&vault, "other", "other", &["s"]), ["for installation"]);
+        assert_eq!(values(&vault, "t", "other", &[]), [""; 0]);
+        assert!(vault.delete(Scope::Sandbox("sb".into()), None).await.unwrap());
+        assert_eq!(values(&open(dir.path()).unwrap(), "t", "sb", &["s"]), ["for tenant:t"]);
+    }
+
+    #[tokio::test]
+    async fn a_lost_key_or_an_altered_secret_is_an_error_and_not_a_fresh_start() {
+        let dir = tempfile::tempdir().unwrap();
+        open(dir.path()).unwrap().put(secret("installation", json!({})).unwrap()).await.unwrap();
+        let db = Connection::open(dir.path().join("secrets.db")).unwrap();
+        db.execute("UPDATE secrets SET about_json = replace(about_json, 'a.test', 'b.test')", [])
+            .unwrap();
+        assert!(format!("{:#}", open(dir.path()).err().unwrap()).contains("damaged"));
+        fs::remove_file(dir.path().join("secrets.key")).unwrap();
+        assert!(open(dir.path()).err().unwrap().to_string().contains("restore that file"));
+    }
+}

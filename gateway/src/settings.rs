@@ -1,0 +1,57 @@
+//! The `[gateway]` table of the configuration file.
+
+use std::num::NonZeroU32;
+
+use anyhow::{Result, anyhow};
+use serde::Deserialize;
+
+use crate::policy::{Perimeter, Rule};
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    /// Addresses that are not public, and that a policy may allow all the same.
+    pub open: Vec<String>,
+    /// Addresses that no policy may allow.
+    pub block: Vec<String>,
+    /// This and the rates are for each sandbox.
+    pub connections: NonZeroU32,
+    pub requests_per_s: NonZeroU32,
+    pub dns_per_s: NonZeroU32,
+    pub mib_per_s: NonZeroU32,
+    pub audit_mib: NonZeroU32,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let number = |n| NonZeroU32::new(n).expect("it is not 0");
+        Self {
+            open: Vec::new(),
+            block: Vec::new(),
+            connections: number(256),
+            requests_per_s: number(1000),
+            dns_per_s: number(200),
+            mib_per_s: number(128),
+            audit_mib: number(256),
+        }
+    }
+}
+
+impl Settings {
+    pub fn check(&self) -> Result<()> {
+        self.perimeter().map(drop)
+    }
+
+    pub(crate) fn perimeter(&self) -> Result<Perimeter> {
+        let ranges = |field: &str, texts: &[String]| {
+            let rules = Rule::parse_all(field, texts).map_err(|error| anyhow!(error))?;
+            match rules.iter().find(|rule| !rule.is_for_addresses()) {
+                Some(rule) => Err(anyhow!("{field} takes addresses and CIDRs, and has \"{rule}\"")),
+                None => Ok(rules),
+            }
+        };
+        let (open, block) =
+            (ranges("gateway.open", &self.open)?, ranges("gateway.block", &self.block)?);
+        Ok(Perimeter { open, block })
+    }
+}

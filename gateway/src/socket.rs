@@ -1,0 +1,201 @@
+//! A flow's sockets, which count against its guest's limits, and a way to read ahead on a stream.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::{Sleep, sleep_until};
+use tokio_util::sync::CancellationToken;
+
+use crate::flow::Flow;
+use crate::guest::Guest;
+use crate::refusal::Refusal;
+
+const PEEK_BYTES: usize = 4096;
+
+pub trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for T {}
+
+pub struct Socket {
+    pub tcp: TcpStream,
+    reset: CancellationToken,
+    /// The guest's own socket has it, and is held to its bandwidth in both directions together.
+    metered: Option<Arc<Guest>>,
+    pause: Option<Pin<Box<Sleep>>>,
+    _permits: Permits,
+}
+
+pub type Permits = [OwnedSemaphorePermit; 2];
+
+impl Socket {
+    /// Room for one socket, in one of the guest's limits and in the host's.
+    pub fn permits(guest: &Guest, own: &Arc<Semaphore>) -> Result<Permits, Refusal> {
+        let own = own.clone().try_acquire_owned().map_err(|_| {
+            let most = guest.shared.settings.connections;
+            Refusal::limit(format!("the sandbox is at gateway.connections, which is {most}"))
+        })?;
+        let shared = guest.shared.descriptors.clone().try_acquire_owned().map_err(|_| {
+            Refusal::limit("the gateway has used its half of the daemon's limit on open files")
+        })?;
+        Ok([own, shared])
+    }
+
+    pub fn of_guest(tcp: TcpStream, flow: &Flow, permits: Permits) -> Self {
+        let mut socket = Self::upstream(tcp, flow, permits);
+        socket.metered = Some(flow.guest.clone());
+        socket
+    }
+
+    pub fn upstream(tcp: TcpStream, flow: &Flow, _permits: Permits) -> Self {
+        Self { tcp, reset: flow.reset.clone(), metered: None, pause: None, _permits }
+    }
+
+    /// Makes one transfer, which returns its length.
+    fn transfer(
+        &mut self,
+        cx: &mut Context,
+        transfer: impl FnOnce(Pin<&mut TcpStream>, &mut Context) -> Poll<io::Result<usize>>,
+    ) -> Poll<io::Result<usize>> {
+        if self.reset.is_cancelled() {
+            return Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into()));
+        }
+        if let Some(pause) = &mut self.pause {
+            ready!(pause.as_mut().poll(cx));
+            self.pause = None;
+        }
+        let len = ready!(transfer(Pin::new(&mut self.tcp), cx))?;
+        let until = self.metered.as_ref().and_then(|guest| guest.bytes.charge(len));
+        self.pause = until.map(|time| Box::pin(sleep_until(time)));
+        Poll::Ready(Ok(len))
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        // The kernel would go on delivering what it holds.
+        if self.reset.is_cancelled() {
+            let _ = self.tcp.set_zero_linger();
+        }
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context,
+        buf: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        let before = buf.filled().len();
+        let read = self.get_mut().transfer(cx, |tcp, cx| {
+            tcp.poll_read(cx, buf).map_ok(|()| buf.filled().len() - before)
+        });
+        read.map_ok(drop)
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context, buf: &[u8]) -> Poll<io::Result<usize>> {
+        self.get_mut().transfer(cx, |tcp, cx| tcp.poll_write(cx, buf))
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context,
+        bufs: &[IoSlice],
+    ) -> Poll<io::Result<usize>> {
+        self.get_mut().transfer(cx, |tcp, cx| tcp.poll_write_vectored(cx, bufs))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.tcp).poll_shutdown(cx)
+    }
+}
+
+/// A stream whose first bytes can be looked at, and are then read as if they had not been.
+pub struct Peeked<S> {
+    stream: S,
+    seen: Vec<u8>,
+}
+
+impl<S: Stream> Peeked<S> {
+    pub fn new(stream: S) -> Self {
+        Self { stream, seen: Vec::new() }
+    }
+
+    pub fn seen(&self) -> &[u8] {
+        &self.seen
+    }
+
+    /// Returns whether there was more. Nothing is lost if this is cancelled.
+    pub async fn peek_more(&mut self) -> io::Result<bool> {
+        self.seen.reserve(PEEK_BYTES);
+        Ok(self.stream.read_buf(&mut self.seen).await? > 0)
+    }
+
+    pub fn skip(&mut self, len: usize) {
+        self.seen = self.seen.split_off(len);
+    }
+
+    pub fn into_parts(self) -> (Vec<u8>, S) {
+        (self.seen, self.stream)
+    }
+}
+
+impl<S: Stream> AsyncRead for Peeked<S> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+        buf: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        if self.seen.is_empty() {
+            return Pin::new(&mut self.stream).poll_read(cx, buf);
+        }
+        let len = self.seen.len().min(buf.remaining());
+        buf.put_slice(&self.seen[..len]);
+        self.skip(len);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl<S: Stream> AsyncWrite for Peeked<S> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(cx, buf)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+        bufs: &[IoSlice],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write_vectored(cx, bufs)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.stream.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,61 @@
+//! Has the image's TLS clients trust the gateway's certificate authority.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+/// Made if the image lacks it, so that the variables below always name a file.
+const BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
+
+/// Where other distributions keep theirs.
+const OTHER_BUNDLES: [&str; 3] =
+    ["/etc/ssl/cert.pem", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem"];
+
+/// `update-ca-certificates` makes the bundle anew from here.
+const CERTIFICATE: &str = "/usr/local/share/ca-certificates/kindling.crt";
+
+/// And `update-ca-trust` from here, where there is such a folder.
+const ANCHORS: &str = "/etc/pki/ca-trust/source/anchors";
+
+const BROWSER_FOLDERS: [&str; 3] =
+    ["/etc/chromium", "/etc/opt/chrome", "/etc/opt/chrome_for_testing"];
+
+/// For the clients that bring roots of their own.
+pub const VARIABLES: [(&str, &str); 4] = [
+    ("NODE_EXTRA_CA_CERTS", CERTIFICATE),
+    ("PIP_CERT", BUNDLE),
+    ("REQUESTS_CA_BUNDLE", BUNDLE),
+    ("SSL_CERT_FILE", BUNDLE),
+];
+
+pub fn install(pem: &str) -> Result<()> {
+    append(Path::new(BUNDLE), pem)?;
+    for bundle in OTHER_BUNDLES.map(Path::new).into_iter().filter(|path| path.exists()) {
+        append(bundle, pem)?;
+    }
+    append(Path::new(CERTIFICATE), pem)?;
+    if Path::new(ANCHORS).is_dir() {
+        append(&Path::new(ANCHORS).join("kindling.crt"), pem)?;
+    }
+    let base64: String = pem.lines().filter(|line| !line.starts_with('-')).collect();
+    let policy = format!("{{\"CACertificates\": [\"{base64}\"]}}\n");
+    BROWSER_FOLDERS.into_iter().try_for_each(|folder| {
+        append(&Path::new(folder).join("policies/managed/kindling.json"), &policy)
+    })
+}
+
+/// Adds the lines unless they are there, as they are when two names lead to one file.
+fn append(path: &Path, lines: &str) -> Result<()> {
+    let old = String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
+    if old.contains(lines) {
+        return Ok(());
+    }
+    let gap = if old.is_empty() || old.ends_with('\n') { "" } else { "\n" };
+    path.parent()
+        .map_or(Ok(()), fs::create_dir_all)
+        .and_then(|()| File::options().append(true).create(true).open(path))
+        .and_then(|mut file| write!(file, "{gap}{lines}"))
+        .with_context(|| format!("cannot write {}", path.display()))
+}

@@ -1,0 +1,80 @@
+//! The state folder's SQLite files: private to root, versioned, and used from threads of their own.
+
+use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use rusqlite::Connection;
+use tokio::sync::{mpsc, oneshot};
+
+/// Jobs that may wait for a database. Whoever brings one more waits too.
+const QUEUE: usize = 256;
+
+/// Opens a database in WAL mode. `migrations[n]` takes it from version n to the next, and the
+/// version is kept in `user_version`.
+pub fn open_database(path: &Path, migrations: &[&str]) -> Result<Connection> {
+    let open = || -> Result<_> {
+        // Closing any descriptor of a file drops the process's locks on it, so one that is there
+        // is not opened here.
+        let _ = File::options().write(true).create_new(true).mode(0o600).open(path);
+        let db = Connection::open(path)?;
+        let version: u32 = db.pragma_query_value(None, "user_version", |row| row.get(0))?;
+        let is_known = version as usize <= migrations.len();
+        ensure!(is_known, "it has format {version}, and needs a newer kindling");
+        db.execute_batch("PRAGMA journal_mode = WAL")?;
+        for (sql, next) in migrations.iter().zip(1..).skip(version as usize) {
+            db.execute_batch(&format!("BEGIN; {sql}; PRAGMA user_version = {next}; COMMIT;"))?;
+        }
+        Ok(db)
+    };
+    open().with_context(|| format!("cannot open {}", path.display()))
+}
+
+type Job = Box<dyn FnOnce(&Connection) + Send>;
+
+/// A connection on a thread that runs one job at a time, in order.
+pub struct Database(mpsc::Sender<Job>);
+
+impl Database {
+    pub fn start(name: &str, db: Connection) -> Result<Self> {
+        let (jobs, mut queue) = mpsc::channel::<Job>(QUEUE);
+        std::thread::Builder::new().name(name.into()).spawn(move || {
+            while let Some(job) = queue.blocking_recv() {
+                job(&db);
+            }
+        })?;
+        Ok(Self(jobs))
+    }
+
+    /// Once it is queued, the job runs to its end even if the caller stops waiting.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (done, result) = oneshot::channel();
+        let _ = self.0.send(Box::new(|db| drop(done.send(job(db))))).await;
+        result.await.map_err(|_| anyhow!("the database has stopped"))?
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    #[test]
+    fn a_database_is_migrated_once_and_never_backwards() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("test.db");
+        let steps = ["CREATE TABLE t (a); INSERT INTO t VALUES (1)", "UPDATE t SET a = a + 1"];
+        for known in [1, 2, 2] {
+            let db = open_database(&path, &steps[..known]).unwrap();
+            assert_eq!(db.query_row("SELECT a FROM t", [], |row| row.get(0)), Ok(known as u32));
+        }
+        let error = open_database(&path, &steps[..1]).unwrap_err();
+        assert!(format!("{error:#}").contains("format 2, and needs a newer kindling"));
+        assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    }
+}
