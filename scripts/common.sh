@@ -32,6 +32,15 @@ built_by() {
         sed -n 's|.*"executable":"\([^"]*/deps/[^"]*\)".*|\1|p'
 }
 
+# usage: debian_tree VARIANT PACKAGES FOLDER
+debian_tree() {
+    local mirror
+    # shellcheck disable=SC2016
+    mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | grep -m1 '^http' || true)
+    unshare --mount mmdebstrap --quiet --mode root --variant "$1" --include "$2" \
+        --keyring /usr/share/keyrings/debian-archive-keyring.gpg trixie "$3" ${mirror:+"$mirror"}
+}
+
 has_kvm() {
     [[ -e /dev/kvm ]] && grep -qwE 'vmx|svm' /proc/cpuinfo
 }

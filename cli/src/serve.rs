@@ -9,6 +9,8 @@ use kindling_runtime::{Config, LogFormat, LogLevel, Runtime, Shards, TlsFiles, W
 use kindling_snapfs::{StateDir, Store};
 use tracing::Level;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
 use crate::args::ServeArgs;
 use crate::signals::Stop;
@@ -73,14 +75,16 @@ fn start_log(config: &Config) -> WorkerGuard {
     let (writer, guard) =
         NonBlockingBuilder::default().buffered_lines_limit(4096).finish(std::io::stderr());
     let log = tracing_subscriber::fmt().with_writer(writer).with_target(false);
+    // Libraries would log each frame of a guest's traffic.
+    let only_own = Targets::new().with_target("kindling", Level::DEBUG);
     let log = log.with_max_level(match config.log_level {
         LogLevel::Debug => Level::DEBUG,
         LogLevel::Info => Level::INFO,
         LogLevel::Warn => Level::WARN,
     });
     match config.log_format {
-        LogFormat::Text => log.init(),
-        LogFormat::Json => log.json().flatten_event(true).init(),
+        LogFormat::Text => log.finish().with(only_own).init(),
+        LogFormat::Json => log.json().flatten_event(true).finish().with(only_own).init(),
     }
     guard
 }

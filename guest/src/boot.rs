@@ -17,9 +17,9 @@ const SPECIAL: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(Mo
 pub fn prepare() -> Result<()> {
     mount_at("/dev", "devtmpfs", MountFlags::NOSUID, c"mode=755")?;
     load_modules()?;
-    let authority = fs::read_to_string("/authority.pem")?;
+    let authority = trust::Authority::read()?;
     switch_root()?;
-    trust::install(&authority)?;
+    authority.install()?;
     mount_at("/proc", "proc", SPECIAL, c"")?;
     mount_at("/sys", "sysfs", SPECIAL, c"")?;
     mount_at("/sys/fs/cgroup", "cgroup2", SPECIAL, c"")?;
@@ -31,6 +31,8 @@ pub fn prepare() -> Result<()> {
         symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}"))?;
     }
     setrlimit(Resource::Nofile, Rlimit { current: Some(65_536), maximum: Some(1 << 20) })?;
+    // Otherwise no mapping may exceed the guest's memory, and Chromium reserves more than that.
+    fs::write("/proc/sys/vm/overcommit_memory", "1")?;
     network::bring_up().context("cannot set up the network")?;
     claim::replace_file("/etc/resolv.conf", &format!("nameserver {GATEWAY_ADDRESS}\n"))
 }

@@ -2,7 +2,8 @@
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::path::Path;
+use std::os::unix::fs::{MetadataExt, chown};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
@@ -30,7 +31,49 @@ pub const VARIABLES: [(&str, &str); 4] = [
     ("SSL_CERT_FILE", BUNDLE),
 ];
 
-pub fn install(pem: &str) -> Result<()> {
+/// What the host put in the initramfs.
+pub struct Authority {
+    pem: String,
+    /// The files of an NSS database, which is all that Chromium's headless shell reads.
+    database: Vec<(&'static str, Vec<u8>)>,
+}
+
+impl Authority {
+    pub fn read() -> Result<Self> {
+        let read = |name| Some((name, fs::read(Path::new("/trust").join(name)).ok()?));
+        let database = ["cert9.db", "key4.db"].into_iter().filter_map(read).collect();
+        Ok(Self { pem: fs::read_to_string("/trust/authority.pem")?, database })
+    }
+
+    pub fn install(&self) -> Result<()> {
+        install_pem(&self.pem)?;
+        let users = fs::read_dir("/home").into_iter().flatten().flatten().map(|home| home.path());
+        let mut homes = ["/root", "/etc/skel"].map(PathBuf::from).into_iter().chain(users);
+        homes.try_for_each(|home| {
+            self.install_database(&home)
+                .with_context(|| format!("cannot write to {}", home.display()))
+        })
+    }
+
+    /// A database that the image brought is left as it is.
+    fn install_database(&self, home: &Path) -> Result<()> {
+        let (parent, folder) = (home.join(".pki"), home.join(".pki/nssdb"));
+        if self.database.is_empty() || !home.is_dir() || folder.exists() {
+            return Ok(());
+        }
+        let owner = home.metadata()?;
+        let give = |path: &Path| chown(path, Some(owner.uid()), Some(owner.gid()));
+        fs::create_dir_all(&folder)?;
+        for (name, bytes) in &self.database {
+            fs::write(folder.join(name), bytes)?;
+            give(&folder.join(name))?;
+        }
+        give(&folder)?;
+        Ok(give(&parent)?)
+    }
+}
+
+fn install_pem(pem: &str) -> Result<()> {
     append(Path::new(BUNDLE), pem)?;
     for bundle in OTHER_BUNDLES.map(Path::new).into_iter().filter(|path| path.exists()) {
         append(bundle, pem)?;

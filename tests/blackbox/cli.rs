@@ -6,12 +6,20 @@ use std::process::Command;
 
 use serde_json::Value;
 
+use crate::harness::internet::Internet;
 use crate::harness::{BARE, Daemon, setting};
 
 /// The exit status, stdout and stderr.
 fn outcome(command: &mut Command) -> (i32, Vec<u8>, String) {
     let output = command.output().unwrap();
     (output.status.code().unwrap(), output.stdout, String::from_utf8(output.stderr).unwrap())
+}
+
+#[track_caller]
+fn printed(command: &mut Command) -> String {
+    let (status, stdout, errors) = outcome(command);
+    assert_eq!(status, 0, "{errors}");
+    String::from_utf8(stdout).unwrap().trim().to_owned()
 }
 
 #[track_caller]
@@ -23,11 +31,7 @@ fn assert_fails(command: &mut Command, status: i32, words: &str) {
 #[tokio::test]
 async fn the_commands_do_a_users_work() {
     let daemon = Daemon::start(BARE).await;
-    let text = |arguments: &[&str]| {
-        let (status, stdout, errors) = outcome(&mut daemon.kindling(arguments));
-        assert_eq!(status, 0, "{errors}");
-        String::from_utf8(stdout).unwrap().trim().to_owned()
-    };
+    let text = |arguments: &[&str]| printed(&mut daemon.kindling(arguments));
     let script = r"printf '%s\xff' $WORD; echo oops >&2; exit 5";
     let mut run = daemon.kindling(&["run", "--env", "WORD=a=b", "--", "bash", "-c", script]);
     assert_eq!(outcome(&mut run), (5, b"a=b\xff".to_vec(), "oops\n".into()));
@@ -48,6 +52,41 @@ async fn the_commands_do_a_users_work() {
     assert_fails(daemon.kindling(&["ls"]).env("KINDLING_API_KEY", "wrong"), 1, "key is wrong");
     let key = fs::metadata(daemon.state().join("api-key")).unwrap();
     assert_eq!(key.permissions().mode() & 0o777, 0o600);
+}
+
+#[tokio::test]
+async fn the_commands_manage_keys_policy_and_secrets() {
+    let internet = Internet::start();
+    let daemon = internet.daemon("").await;
+    let key = printed(&mut daemon.kindling(&["key", "issue", "acme", "--name", "ci"]));
+    printed(&mut daemon.kindling(&["tenant", "quota", "acme", "--sandboxes", "3"]));
+    let as_tenant = |line: &str| {
+        let mut command = daemon.kindling(&line.split(' ').collect::<Vec<_>>());
+        command.env("KINDLING_API_KEY", &key);
+        command
+    };
+    let text = |line: &str| printed(&mut as_tenant(line));
+    let file = internet.folder().join("token");
+    fs::write(&file, "\u{feff}hunter2\r\n\r\n").unwrap();
+    printed(as_tenant("secret set api --host allowed.test").stdin(fs::File::open(file).unwrap()));
+    assert!(text("secret ls").contains("tenant:acme  allowed.test"));
+    let fetch =
+        "run --allow allowed.test,other.test --secret api -- curl -sS https://allowed.test/";
+    assert_eq!(text(fetch), "allowed.test got 0 bytes by HTTP/2.0");
+    assert_eq!(internet.requests(), ["GET allowed.test/ Bearer hunter2"]);
+    assert!(text("audit --secret api").ends_with("allowed.test:443  allowed.test  GET / +api"));
+
+    let id = text("create");
+    text(&format!("network set {id} --allow * --deny a.test"));
+    assert_eq!(text(&format!("network show {id}")), "LIST   RULE\nallow  *\ndeny   a.test");
+    assert!(text("tenant").contains("1 of 3") && text("template ls").contains("base"));
+    assert_fails(&mut as_tenant("create --allow https://a.test"), 1, "no URL");
+    assert_fails(&mut as_tenant("key ls"), 1, "admin key");
+    text("secret rm api");
+    let keys: Value =
+        serde_json::from_str(&printed(&mut daemon.kindling(&["key", "--json"]))).unwrap();
+    printed(&mut daemon.kindling(&["key", "revoke", keys[0]["id"].as_str().unwrap()]));
+    assert_fails(&mut as_tenant("ls"), 1, "revoked");
 }
 
 #[tokio::test]

@@ -1,4 +1,4 @@
-//! What keeps sandboxes apart from each other, from the network and from the host.
+//! What keeps sandboxes apart from each other and from the host.
 
 use std::collections::HashSet;
 use std::fs;
@@ -7,7 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 use futures_util::future::join_all;
 use kindling_client::model::Source;
 
-use crate::harness::{BARE, Daemon, host};
+use crate::harness::{Daemon, host};
 
 async fn assert_right_time(daemon: &Daemon, id: &str) {
     let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
@@ -48,45 +48,6 @@ async fn twenty_sandboxes_share_nothing_and_know_the_time() {
     // The kernel has not taken the template's age for a hang.
     let complaints = "dmesg | grep -E 'detected stall|kthread starved|soft lockup' || true";
     assert_eq!(aging.sh(&aging.new_sandbox().await, complaints).await, "");
-}
-
-/// The guest's slot has no uplink, so these packets cannot leave it.
-#[tokio::test]
-async fn the_network_refuses_at_once_and_drops_forged_sources() {
-    let daemon = Daemon::start(&format!("{BARE}spare_slots = 1")).await;
-    let script = r#"python3 - <<'END'
-from socket import *
-def attempt(kind, port, source=None):
-    s = socket(AF_INET, kind)
-    s.settimeout(1 if source else 60)
-    try:
-        if source:
-            s.setsockopt(SOL_IP, IP_TRANSPARENT, 1)
-            s.bind((source, 0))
-        s.connect(("192.0.2.1", port)); s.send(b"x"); s.recv(1)
-    except OSError as error:
-        print(type(error).__name__)
-for kind, port in [(SOCK_STREAM, 443), (SOCK_DGRAM, 53), (SOCK_DGRAM, 123)] * 10:
-    attempt(kind, port)
-attempt(SOCK_DGRAM, 53, "198.51.100.7")
-server = create_server(("127.0.0.1", 0))
-create_connection(server.getsockname())
-END"#;
-    let expected = "ConnectionRefusedError\n".repeat(30) + "TimeoutError";
-    for _ in 0..2 {
-        let id = daemon.new_sandbox().await;
-        let vmm = host::vmms(daemon.state())[0];
-        let dns_packets = || {
-            let counters = fs::read_to_string(format!("/proc/{vmm}/net/snmp")).unwrap();
-            let udp = counters.lines().rfind(|line| line.starts_with("Udp:")).unwrap();
-            udp.split(' ').nth(2).unwrap().parse::<u32>().unwrap()
-        };
-        let before = dns_packets();
-        assert_eq!(daemon.sh(&id, script).await, expected);
-        assert_eq!(dns_packets() - before, 10);
-        daemon.delete(&id).await.unwrap();
-        daemon.await_vms(0).await;
-    }
 }
 
 #[tokio::test]

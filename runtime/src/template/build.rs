@@ -13,7 +13,7 @@ use kindling_vmm::{BootFiles, Memory, Origin};
 use kindling_wire::ToGuest;
 
 use super::manifest::{Manifest, Platform};
-use super::{Kernel, Recipe, initramfs, rehearsal, rehearse};
+use super::{Kernel, Recipe, initramfs, rehearsal, rehearse, trust};
 use crate::Workshop;
 use crate::vm::Instance;
 
@@ -79,12 +79,8 @@ async fn take_snapshot(
         initramfs: scratch.join("initramfs"),
         disk: draft.file(TemplateFile::Root),
     };
-    initramfs::write(
-        &files.initramfs,
-        workshop.agent,
-        workshop.gateway.certificate(),
-        &kernel.modules()?,
-    )?;
+    let trusted = trust::write(scratch, workshop.gateway.certificate())?;
+    initramfs::write(&files.initramfs, workshop.agent, &kernel.modules()?, &trusted)?;
     let berth = Arc::new(workshop.prepare(recipe.shape, Origin::Boot(files), Hurry::now()).await?);
     let instance = Instance::start(workshop, berth.clone(), BOOT_TIMEOUT).await?;
     rehearse(&instance, &recipe.preload, &Hurry::default()).await?;

@@ -11,7 +11,7 @@ const FOLDER: u32 = 0o040_755;
 const PROGRAM: u32 = 0o100_755;
 const DEVICE: u32 = 0o020_600;
 
-pub fn write(path: &Path, agent: &[u8], authority: &str, modules: &[PathBuf]) -> Result<()> {
+pub fn write(path: &Path, agent: &[u8], modules: &[PathBuf], trusted: &[PathBuf]) -> Result<()> {
     let mut archive = Vec::new();
     let mut add = |entry: Builder, bytes: &[u8]| -> Result<()> {
         let mut writer = entry.write(&mut archive, bytes.len().try_into()?);
@@ -21,11 +21,12 @@ pub fn write(path: &Path, agent: &[u8], authority: &str, modules: &[PathBuf]) ->
     add(Builder::new("dev").mode(FOLDER), &[])?;
     add(Builder::new("dev/console").mode(DEVICE).rdev_major(5).rdev_minor(1), &[])?;
     add(Builder::new("init").mode(PROGRAM), agent)?;
-    add(Builder::new("authority.pem").mode(PROGRAM), authority.as_bytes())?;
-    add(Builder::new("modules").mode(FOLDER), &[])?;
-    for module in modules {
-        let name = format!("modules/{}", module.file_name().unwrap_or_default().display());
-        add(Builder::new(&name).mode(PROGRAM), &fs::read(module)?)?;
+    for (folder, files) in [("modules", modules), ("trust", trusted)] {
+        add(Builder::new(folder).mode(FOLDER), &[])?;
+        for file in files {
+            let name = format!("{folder}/{}", file.file_name().unwrap_or_default().display());
+            add(Builder::new(&name).mode(PROGRAM), &fs::read(file)?)?;
+        }
     }
     fs::write(path, trailer(archive)?).context("cannot write the initramfs")
 }

@@ -7,6 +7,7 @@ mod initramfs;
 mod kernel;
 mod manifest;
 mod rehearsal;
+mod trust;
 
 pub(crate) use build::load;
 pub use build::{build, is_current, self_test};

@@ -7,6 +7,7 @@ use std::process::{Child, Command};
 
 use kindling_client::Client;
 use kindling_client::model::{CreateSandbox, Pool, RunCommand, State};
+use kindling_client::tls::Trust;
 use rustix::process::Signal;
 use tempfile::TempDir;
 
@@ -14,6 +15,8 @@ use super::{DEADLINE, eventually, host, setting};
 
 /// Dropping it stops the daemon, and checks that it left nothing on the host.
 pub struct Daemon {
+    /// A command that ends by becoming the daemon, which its further arguments start.
+    pub wrapper: Vec<String>,
     running: Option<(Child, Client)>,
     state: TempDir,
 }
@@ -39,7 +42,7 @@ impl Daemon {
         let mut copy = Command::new("cp");
         copy.args(["-a", "--reflink=always"]).arg(original.join("store")).arg(state.path());
         assert!(copy.status().unwrap().success());
-        Self { running: None, state }
+        Self { wrapper: vec!["env".into()], running: None, state }
     }
 
     pub async fn serve(&mut self, settings: &str) {
@@ -49,7 +52,9 @@ impl Daemon {
             if settings.contains("overcommit") { "" } else { "limits.memory_overcommit = 50" };
         fs::write(&config, format!("{settings}\n{roomy}")).unwrap();
         let _ = fs::remove_file(&url);
-        let mut serve = self.kindling(&["serve", "--vmm", &setting("KINDLING_TEST_VMM")]);
+        let mut serve = Command::new(&self.wrapper[0]);
+        serve.args(&self.wrapper[1..]).env("KINDLING_STATE_DIR", self.state());
+        serve.args(["kindling", "serve", "--vmm", &setting("KINDLING_TEST_VMM")]);
         let mut child =
             serve.args(["--listen", "127.0.0.1:0", "--config"]).arg(config).spawn().unwrap();
         eventually(true, async || {
@@ -58,7 +63,9 @@ impl Daemon {
         })
         .await;
         let key = fs::read_to_string(self.state().join("api-key")).unwrap();
-        self.running = Some((child, Client::new(&self.url(), &key).unwrap()));
+        let trust =
+            || Trust::in_one_server(fs::read(self.state().join("listener.der")).unwrap().into());
+        self.running = Some((child, Client::trusting(&self.url(), &key, trust).unwrap()));
         assert_eq!(self.status().await.unwrap().vmm, setting("KINDLING_TEST_VMM"));
     }
 

@@ -2,6 +2,8 @@
 
 mod daemon;
 pub mod host;
+pub mod internet;
+pub mod scan;
 
 use std::fmt::Debug;
 use std::time::{Duration, Instant};
