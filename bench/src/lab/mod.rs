@@ -7,6 +7,7 @@ pub mod bare;
 mod baseline;
 mod daemon;
 mod footprint;
+mod gateway;
 mod pressure;
 mod process;
 mod rounds;
@@ -79,6 +80,7 @@ impl<'a> Lab<'a> {
             rounds::run(self, &pooled, &baseline, &mut report).await?;
             // With one emulated processor under everything, load measures only that processor.
             if !self.is_slow {
+                gateway::run(self, &mut report).await?;
                 pressure::run(self, &pooled, &baseline, &mut report).await?;
             }
             footprint::run(self, &pooled, &mut report).await

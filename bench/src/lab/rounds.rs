@@ -5,17 +5,17 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use kindling_client::Client;
-use kindling_client::model::{RunCommand, Source};
+use kindling_client::model::{Network, RunCommand, Source};
 use kindling_loadgen::{Latencies, Probe, Sample, Tally, Workload};
 use kindling_vmm::Kind;
 use tokio::time::sleep;
 
 use super::baseline::Baseline;
 use super::daemon::{Daemon, Setup};
-use super::{Lab, PAUSE, POOL, bare};
+use super::{Lab, PAUSE, POOL, bare, gateway};
 use crate::report::Report;
 
-/// The cheap yardsticks are sampled this often in a round.
+/// Hits and the cheap yardsticks are sampled this often in a round.
 const REPEATS: usize = 2;
 
 /// Python's scenarios are slow, and have no target, so they join only every so many rounds.
@@ -40,6 +40,7 @@ struct Scenario {
     workload: Option<Workload>,
     source: Source,
     every: usize,
+    repeats: usize,
     tally: Tally,
 }
 
@@ -75,7 +76,7 @@ pub async fn run(
         }
         for scenario in scenarios.iter_mut().filter(|scenario| round.is_multiple_of(scenario.every))
         {
-            for _ in 0..if scenario.name == "hit" { REPEATS } else { 1 } {
+            for _ in 0..scenario.repeats {
                 lab.rest().await?;
                 let outcome = scenario.sample(baseline).await;
                 scenario.tally.record(outcome);
@@ -121,9 +122,15 @@ async fn scenarios(lab: &Lab<'_>, pooled: &Daemon) -> Result<(Vec<Scenario>, Vec
         workload,
         source,
         every,
+        repeats: 1,
         tally: Tally::default(),
     };
-    let mut all = vec![new("hit", Some(pooled.workload.clone()), Source::Pool, 1)];
+    let hit = |name, workload| Scenario {
+        repeats: REPEATS,
+        ..new(name, Some(workload), Source::Pool, 1)
+    };
+    let mut all =
+        vec![hit("hit", pooled.workload.clone()), hit("hit_policy", with_policy(pooled).await?)];
     let mut others = vec![("miss", Setup::default())];
     if lab.vmm == Kind::Firecracker {
         others.push(("miss_file", Setup { maps_file: true, ..Setup::default() }));
@@ -149,6 +156,26 @@ async fn scenarios(lab: &Lab<'_>, pooled: &Daemon) -> Result<(Vec<Scenario>, Vec
     }
     daemons.push(warmed);
     Ok((all, daemons))
+}
+
+/// Creates with ten rules and two secrets, as a coding agent's might have.
+async fn with_policy(daemon: &Daemon) -> Result<Workload> {
+    let (mut workload, secrets) = (daemon.workload.clone(), ["git", "model"]);
+    for name in secrets {
+        daemon
+            .client
+            .put_secret(name, &gateway::secret_for(&format!("{name}.example.com")))
+            .await?;
+    }
+    let sites = ["git", "model", "docs", "*.packages", "*.files", "*.mirror", "search"];
+    let allow = sites
+        .iter()
+        .map(|site| format!("{site}.example.com"))
+        .chain(["db.example.com:5432".into()]);
+    let deny = ["upload.files.example.com", "203.0.113.0/24"].map(Into::into).into();
+    workload.base.network = Some(Network { allow: allow.collect(), deny, passthrough: Vec::new() });
+    workload.base.secrets = Some(secrets.map(Into::into).into());
+    Ok(workload)
 }
 
 impl Scenario {
