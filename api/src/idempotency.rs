@@ -24,7 +24,8 @@ const ENTRY_BYTES: usize = 1024;
 type Hash = [u8; 32];
 
 #[derive(Default)]
-pub struct Replies(Mutex<Table>);
+/// By tenant.
+pub struct Replies(Mutex<HashMap<String, Table>>);
 
 #[derive(Default)]
 struct Table {
@@ -45,7 +46,7 @@ pub async fn create(
     key: &[u8],
     request: CreateSandbox,
 ) -> Result<(Sandbox, Phases)> {
-    let entry = app.replies.entry(&[caller.tenant().as_bytes(), key].join(&0), &request)?;
+    let entry = app.replies.entry(caller.tenant(), key, &request)?;
     // It goes on if the client leaves, since the client will be back for the result.
     let create = async move {
         entry.reply.get_or_try_init(|| app.runtime.create(&caller, request)).await.cloned()
@@ -54,11 +55,12 @@ pub async fn create(
 }
 
 impl Replies {
-    fn entry(&self, key: &[u8], request: &CreateSandbox) -> Result<Arc<Entry>> {
+    fn entry(&self, tenant: &str, key: &[u8], request: &CreateSandbox) -> Result<Arc<Entry>> {
         let text = serde_json::to_vec(request).expect("a request is plain data");
         let (key, request): (Hash, Hash) =
             (Sha256::digest(key).into(), Sha256::digest(&text).into());
-        let mut table = self.0.lock();
+        let mut tables = self.0.lock();
+        let table = tables.entry(tenant.into()).or_default();
         match table.entries.get(&key) {
             Some(entry) if entry.request == request => return Ok(entry.clone()),
             Some(entry) if entry.reply.initialized() || Arc::strong_count(entry) > 1 => {
@@ -72,7 +74,8 @@ impl Replies {
         table.entries.insert(key, entry.clone());
         table.ages.push_back((key, bytes));
         table.bytes += bytes;
-        while table.bytes > MAX_BYTES
+        while tables.values().map(|table| table.bytes).sum::<usize>() > MAX_BYTES
+            && let Some(table) = tables.values_mut().max_by_key(|table| table.bytes)
             && let Some((oldest, bytes)) = table.ages.pop_front()
         {
             table.entries.remove(&oldest);

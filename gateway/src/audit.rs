@@ -1,10 +1,9 @@
 //! The audit log: every decision, in SQLite, on a thread of its own.
 //!
 //! A guest whose records come faster than they are written is slowed, so none is skipped. At its
-//! size the log drops the oldest records of the tenant that has the most, so that a tenant cannot
-//! flush out another's.
+//! size the log drops the oldest records of whoever has the most, so that a guest cannot flush out
+//! those of others, or its own uses of secrets.
 
-use std::collections::HashMap;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -24,15 +23,17 @@ const SCHEMA: &str = "
         id INTEGER PRIMARY KEY AUTOINCREMENT,
         tenant TEXT NOT NULL,
         sandbox TEXT NOT NULL,
+        has_secrets INTEGER NOT NULL,
         record_json TEXT NOT NULL
     ) STRICT;
     CREATE INDEX by_tenant ON records (tenant);
-    CREATE INDEX by_sandbox ON records (sandbox)";
+    CREATE INDEX by_sandbox ON records (sandbox);
+    CREATE INDEX by_kind ON records (sandbox, has_secrets)";
 
 const QUEUE: usize = 1024;
 
 /// Records that are dropped at a time.
-const PRUNE: u32 = 256;
+const PRUNE: i64 = 256;
 
 /// A query reads no more records than this for one page, since writes wait meanwhile.
 const MAX_SCAN: usize = 10_000;
@@ -155,8 +156,7 @@ impl Audit {
 struct Log {
     db: Connection,
     max_bytes: u64,
-    /// Records by tenant, once the log has been full.
-    counts: HashMap<String, i64>,
+    victim: Option<Victim>,
     is_failing: bool,
 }
 
@@ -164,7 +164,7 @@ impl Log {
     fn open(path: &Path, max_bytes: u64) -> Result<Self> {
         let db = open_database(path, &[SCHEMA])?;
         db.execute_batch("PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 4194304")?;
-        Ok(Self { db, max_bytes, counts: HashMap::new(), is_failing: false })
+        Ok(Self { db, max_bytes, victim: None, is_failing: false })
     }
 
     fn serve(&mut self, jobs: impl Iterator<Item = Job>) {
@@ -176,7 +176,7 @@ impl Log {
             }
         }
         if !records.is_empty() {
-            let error = self.write(&records).inspect_err(|_| self.counts.clear()).err();
+            let error = self.write(&records).err();
             if let Some(error) = error.as_ref().filter(|_| !self.is_failing) {
                 tracing::error!("audit records are being lost: {error}");
             }
@@ -195,23 +195,13 @@ impl Log {
             db.prepare_cached(sql)?.query_row([], |row| row.get::<_, i64>(0))
         };
         for record in records {
-            let values = params![record.tenant, record.sandbox, serde_json::to_string(record)?];
-            db.prepare_cached("INSERT INTO records VALUES (NULL, ?, ?, ?)")?.execute(values)?;
-            if !self.counts.is_empty() {
-                *self.counts.entry(record.tenant.clone()).or_default() += 1;
-            }
+            let (has_secrets, json) = (!record.secrets.is_empty(), serde_json::to_string(record)?);
+            let values = params![record.tenant, record.sandbox, has_secrets, json];
+            db.prepare_cached("INSERT INTO records VALUES (NULL, ?, ?, ?, ?)")?.execute(values)?;
         }
         while used_bytes()? as u64 > self.max_bytes {
-            if self.counts.is_empty() {
-                let mut all = db.prepare("SELECT tenant, count(*) FROM records GROUP BY tenant")?;
-                let counts = all.query_map([], |row| Ok((row.get(0)?, row.get(1)?)))?;
-                self.counts = counts.collect::<rusqlite::Result<_>>()?;
-            }
-            let most = self.counts.iter_mut().filter(|(_, count)| **count > 0);
-            let Some((tenant, count)) = most.max_by_key(|(_, count)| **count) else { break };
-            let sql = "DELETE FROM records WHERE id IN \
-                       (SELECT id FROM records WHERE tenant = ? ORDER BY id LIMIT ?)";
-            *count -= db.prepare_cached(sql)?.execute(params![tenant, PRUNE])?.max(1) as i64;
+            let mut victim = self.victim.take().map_or_else(|| Victim::choose(&db), Ok)?;
+            self.victim = victim.prune(&db)?.then_some(victim);
         }
         Ok(db.commit()?)
     }
@@ -222,7 +212,12 @@ impl Log {
             (None, Some(tenant)) => ("tenant = :key", Some(tenant)),
             (None, None) => (":key IS NULL", None),
         };
-        // The tenant is matched here, so that a cursor says nothing of another's records.
+        // Another tenant's sandbox is not scanned, and gives no cursor.
+        let sql = "SELECT tenant != ? FROM records WHERE sandbox = ? LIMIT 1";
+        let values = params![filter.tenant, filter.sandbox];
+        if matches!(self.db.query_row(sql, values, |row| row.get(0)), Ok(Some(true))) {
+            return Ok(Vec::new().into());
+        }
         let mut select = self.db.prepare_cached(&format!(
             "SELECT id, record_json FROM records WHERE {narrowing} AND id < :cursor \
              AND coalesce(tenant = :tenant, true) ORDER BY id DESC"
@@ -240,6 +235,42 @@ impl Log {
             (last, scanned) = (row.get(0)?, scanned + 1);
         }
         Ok(data.into())
+    }
+}
+
+/// Whose records go next. Choosing reads whole indexes, so one choice serves for many records.
+struct Victim {
+    condition: &'static str,
+    key: String,
+    left: i64,
+}
+
+impl Victim {
+    /// A sandbox that has over an eighth of the log, or else the tenant that has the most.
+    fn choose(db: &Connection) -> Result<Self> {
+        let largest = |columns, group| {
+            let sql = format!(
+                "SELECT {columns}, count(*) AS n FROM records GROUP BY {group} ORDER BY n DESC LIMIT 1"
+            );
+            db.query_row(&sql, [], |row| <(String, bool, i64)>::try_from(row))
+        };
+        let all: i64 = db.query_row("SELECT count(*) FROM records", [], |row| row.get(0))?;
+        let (condition, key) = match largest("sandbox, has_secrets", "1, 2")? {
+            (key, true, count) if count > all / 8 => ("sandbox = ? AND has_secrets = 1", key),
+            (key, false, count) if count > all / 8 => ("sandbox = ? AND has_secrets = 0", key),
+            _ => ("tenant = ?", largest("tenant, 0", "1")?.0),
+        };
+        Ok(Self { condition, key, left: all / 64 })
+    }
+
+    /// Returns whether it is to lose more.
+    fn prune(&mut self, db: &Connection) -> Result<bool> {
+        let oldest = format!("SELECT id FROM records WHERE {} ORDER BY id LIMIT ?", self.condition);
+        let mut delete =
+            db.prepare_cached(&format!("DELETE FROM records WHERE id IN ({oldest})"))?;
+        let count = delete.execute(params![self.key, PRUNE])?;
+        self.left -= PRUNE;
+        Ok(count > 0 && self.left > 0)
     }
 }
 
@@ -277,18 +308,24 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_flood_stays_in_bounds_and_spares_other_tenants() {
+    async fn a_flood_stays_in_bounds_and_spares_others_records_and_its_own_secrets() {
         let dir = tempfile::tempdir().unwrap();
         let audit = Audit::open(&dir.path().join("audit.db"), 1 << 20).unwrap();
         write(&audit, "quiet", "early").await;
+        for (sandbox, secrets) in [("sb-sibling", vec![]), ("sb-loud", vec!["key".into()])] {
+            let owner = Owner { tenant: "loud".into(), sandbox: sandbox.into(), secrets: vec![] };
+            let entry = Entry { secrets, ..Entry::new("https", &Host::Name(sandbox.into()), None) };
+            audit.write(entry.complete(&owner, Ok("*"))).await;
+        }
         for number in 0..30_000 {
             write(&audit, "loud", &format!("n{number}")).await;
         }
         let of = |tenant: &str| AuditFilter { tenant: Some(tenant.into()), ..Default::default() };
         assert_eq!(hosts(&audit, || of("quiet")).await, ["early"]);
-        let kept = hosts(&audit, || of("loud")).await;
+        let mut kept = hosts(&audit, || of("loud")).await;
+        assert_eq!(kept.split_off(kept.len() - 2), ["sb-loud", "sb-sibling"]);
         let newest = (30_000 - kept.len()..30_000).rev().map(|number| format!("n{number}"));
-        assert!(kept.len() > 900 && kept.iter().cloned().eq(newest), "{}", kept.len());
+        assert!(kept.len() > 800 && kept.iter().cloned().eq(newest), "{}", kept.len());
         let foreign = || AuditFilter { sandbox: Some("sb-loud".into()), ..of("quiet") };
         assert_eq!(hosts(&audit, foreign).await, [""; 0]);
         let files = std::fs::read_dir(dir.path()).unwrap();

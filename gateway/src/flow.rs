@@ -48,6 +48,7 @@ impl Lease {
         let refusal = match (policy.judge(to, self.traffic), denials.next()) {
             (Err(refusal), _) => refusal,
             (_, Some(rule)) => Refusal::denied(to, rule),
+            (Ok(grant), _) if grant.by_address && self.dialled == [to.address] => return,
             // The other kind of rule would have had another address dialled.
             (Ok(grant), _) if grant.by_address != self.by_address => {
                 Refusal::unlisted(to, &to.host)

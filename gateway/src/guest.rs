@@ -60,7 +60,7 @@ impl Egress {
         let permits =
             |factor| Arc::new(Semaphore::new(factor * settings.connections.get() as usize));
         let guest = Arc::new(Guest {
-            names: Names::default(),
+            names: Names::new(settings.dns_per_s.get().into()),
             queries: Pace::new(settings.dns_per_s.get().into()),
             requests: Pace::new(settings.requests_per_s.get().into()),
             bytes: Pace::new(u64::from(settings.mib_per_s.get()) << 20),

@@ -45,7 +45,7 @@ pub use crate::secrets::{Scope, Secret, Vault};
 pub use crate::settings::Settings;
 
 /// Lookups that may block a thread at once, for all guests.
-const LOOKUP_THREADS: usize = 256;
+const LOOKUP_THREADS: usize = 512;
 
 const NICE: i32 = 5;
 

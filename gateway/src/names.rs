@@ -8,13 +8,17 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
+use crate::pace::Pace;
+
 /// How long the gateway keeps a lookup, and the guest an answer.
 pub const TTL: Duration = Duration::from_secs(30);
 
-const MAX_LOOKUPS: usize = 16;
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_LOOKUPS: usize = 8;
 const MAX_ADDRESSES: usize = 8;
 const MAX_RESOLVED: usize = 256;
 const MAX_TOLD: usize = 1024;
+const MAX_NAMES_AT_ONE_ADDRESS: usize = 16;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum LookupError {
@@ -26,29 +30,33 @@ pub enum LookupError {
 
 pub struct Names {
     lookups: Arc<Semaphore>,
+    /// A connection can cause a lookup too, with no query.
+    pace: Pace,
     /// Both hold the oldest first.
     resolved: Mutex<VecDeque<(String, Vec<IpAddr>, Instant)>>,
     told: Mutex<VecDeque<(Ipv4Addr, String)>>,
 }
 
-impl Default for Names {
-    fn default() -> Self {
-        let lookups = Arc::new(Semaphore::new(MAX_LOOKUPS));
-        Self { lookups, resolved: Mutex::default(), told: Mutex::default() }
-    }
-}
-
 impl Names {
+    pub fn new(per_s: u64) -> Self {
+        let (lookups, pace) = (Arc::new(Semaphore::new(MAX_LOOKUPS)), Pace::new(per_s));
+        Self { lookups, pace, resolved: Mutex::default(), told: Mutex::default() }
+    }
+
     /// Asks the C library, as any program on the host would. The name must be an allowed one.
     pub async fn resolve(&self, name: &str) -> Result<Vec<IpAddr>, LookupError> {
         let is_fresh = |(own, _, at): &&(String, _, Instant)| own == name && at.elapsed() < TTL;
         if let Some((_, addresses, _)) = self.resolved.lock().iter().rfind(is_fresh) {
             return Ok(addresses.clone());
         }
-        // The thread holds the permit, as nothing can cancel its lookup.
-        let (permit, owned) = (self.lookups.clone().acquire_owned().await, name.to_owned());
-        let lookup = tokio::task::spawn_blocking(move || (look_up(&owned), drop(permit)).0);
-        let addresses = lookup.await.map_err(|_| LookupError::Unanswered)??;
+        self.pace.take(1).await;
+        let lookup = async {
+            // The thread holds the permit, as nothing can cancel its lookup.
+            let (permit, owned) = (self.lookups.clone().acquire_owned().await, name.to_owned());
+            tokio::task::spawn_blocking(move || (look_up(&owned), drop(permit)).0).await.ok()
+        };
+        let found = tokio::time::timeout(LOOKUP_TIMEOUT, lookup).await.ok().flatten();
+        let addresses = found.ok_or(LookupError::Unanswered)??;
         let entry = (name.into(), addresses.clone(), Instant::now());
         push(&mut self.resolved.lock(), entry, MAX_RESOLVED);
         Ok(addresses)
@@ -63,7 +71,8 @@ impl Names {
     /// The names for which the guest was told this address, latest first.
     pub fn at(&self, address: Ipv4Addr) -> Vec<String> {
         let told = self.told.lock();
-        told.iter().rev().filter(|(own, _)| *own == address).map(|(_, name)| name.clone()).collect()
+        let there = told.iter().rev().filter(|(own, _)| *own == address);
+        there.take(MAX_NAMES_AT_ONE_ADDRESS).map(|(_, name)| name.clone()).collect()
     }
 }
 

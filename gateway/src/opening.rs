@@ -51,8 +51,13 @@ pub async fn hear<U: Stream>(
         (false, false) if !allows(to, Traffic::Web) => SHORT,
         (false, _) => LONG,
     };
-    let speech =
-        timeout(patience, listen(guest)).await.unwrap_or_else(|_| Ok(sniff(guest.seen())))?;
+    let mut speech = listen_for(patience, guest).await?;
+    if patience == BRIEF
+        && as_web::<U>(speech).is_none()
+        && flow.admit(to, Traffic::Opaque).await.is_err()
+    {
+        speech = listen_for(SHORT, guest).await?;
+    }
     if let Some(web) = as_web(speech) {
         return Ok(web);
     }
@@ -126,6 +131,10 @@ async fn introduce<U: Stream>(
     }
     guest.skip(sent);
     Ok(Ok(Opening::Opaque(server)))
+}
+
+async fn listen_for(time: Duration, guest: &mut Peeked<impl Stream>) -> io::Result<Speech> {
+    timeout(time, listen(guest)).await.unwrap_or_else(|_| Ok(sniff(guest.seen())))
 }
 
 /// Reads until the protocol is known. What ends before that is none of the web's.

@@ -3,25 +3,40 @@
 use std::io;
 
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
-use tokio::io::{AsyncWriteExt, Interest, copy_bidirectional_with_sizes};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, Interest, split};
 use tokio::net::TcpStream;
 
 use crate::flow::Flow;
 use crate::socket::{Peeked, Socket, Stream};
 
-const COPY_BYTES: usize = 32 * 1024;
 const SPLICE_BYTES: usize = 256 * 1024;
 
-pub async fn copy(flow: &Flow, mut guest: impl Stream, mut server: impl Stream) {
-    if copy_bidirectional_with_sizes(&mut guest, &mut server, COPY_BYTES, COPY_BYTES).await.is_err()
-    {
+/// Of a guest's connections, no more than this many get pipes, which are descriptors and memory.
+const MAX_SPLICED: usize = 32;
+
+pub async fn copy(flow: &Flow, guest: impl Stream, server: impl Stream) {
+    let ((from_guest, to_guest), (from_server, to_server)) = (split(guest), split(server));
+    if tokio::try_join!(carry(from_guest, to_server), carry(from_server, to_guest)).is_err() {
         flow.reset.cancel();
+    }
+}
+
+async fn carry(
+    mut from: impl AsyncRead + Unpin,
+    mut to: impl AsyncWrite + Unpin,
+) -> io::Result<()> {
+    match tokio::io::copy(&mut from, &mut to).await {
+        // Many programs close without TLS's last word, and what they sent must still arrive.
+        Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => Err(error),
+        _ => to.shutdown().await.or(Ok(())),
     }
 }
 
 /// Splices, so that the bytes stay in the kernel. It pays from a few hundred MiB a second.
 pub async fn between_sockets(flow: &Flow, guest: Peeked<Socket>, mut server: Socket) {
-    let Ok(_pipes) = flow.guest.shared.descriptors.try_acquire_many(4) else {
+    let (shared, free) = (&flow.guest.shared, flow.guest.connections.available_permits());
+    let has_few = shared.settings.connections.get() as usize - free <= MAX_SPLICED;
+    let Some(Ok(_pipes)) = has_few.then(|| shared.descriptors.try_acquire_many(4)) else {
         return copy(flow, guest, server).await;
     };
     let (unsent, guest) = guest.into_parts();

@@ -19,8 +19,10 @@ pub enum Speech {
 
 pub fn sniff(bytes: &[u8]) -> Speech {
     match bytes {
-        [] | [0x16] | [0x16, 3] => return Speech::Unheard,
         [0x16, 3, 1..=4, ..] => return Speech::Tls,
+        // Some servers take any minor version. Another protocol's length may begin like this too.
+        [0x16, 3, _, high, low, 1, ..] if high | low != 0 => return Speech::Tls,
+        [] | [0x16] | [0x16, 3, ..] if bytes.len() < 6 => return Speech::Unheard,
         _ => {}
     }
     let text = bytes[..bytes.len().min(MAX_LINE_BYTES)].trim_ascii_start();
@@ -38,6 +40,8 @@ pub fn sniff(bytes: &[u8]) -> Speech {
         Speech::Other
     } else if bytes.len() < MAX_LINE_BYTES {
         Speech::Text
+    } else if bytes[0].is_ascii_whitespace() || !line.is_empty() && line.trim_ascii().is_empty() {
+        Speech::Http
     } else if matches!(line.trim_ascii_start(), [b'/', ..] | [b'h', b't', b't', b'p', ..]) {
         Speech::Http
     } else {
@@ -64,6 +68,17 @@ mod tests {
         }
         assert_eq!(sniff(&[b'a'; MAX_LINE_BYTES]), Speech::Other);
         assert_eq!(sniff(format!("GET /{}", "a".repeat(MAX_LINE_BYTES)).as_bytes()), Speech::Http);
+    }
+
+    #[test]
+    fn an_odd_version_or_padding_hides_neither_tls_nor_http() {
+        for minor in [0, 5, 255] {
+            assert_eq!(sniff(&[0x16, 3, minor, 0, 200, 1]), Speech::Tls);
+        }
+        let (lines, gap) = ("\r\n".repeat(MAX_LINE_BYTES / 2), " ".repeat(MAX_LINE_BYTES));
+        for text in [&lines, &format!("{}GE", &lines[2..]), &format!("GET{gap}")] {
+            assert_eq!(sniff(text.as_bytes()), Speech::Http);
+        }
     }
 
     proptest! {

@@ -24,7 +24,8 @@ const BROWSER_FOLDERS: [&str; 3] =
     ["/etc/chromium", "/etc/opt/chrome", "/etc/opt/chrome_for_testing"];
 
 /// For the clients that bring roots of their own.
-pub const VARIABLES: [(&str, &str); 4] = [
+pub const VARIABLES: [(&str, &str); 5] = [
+    ("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", BUNDLE),
     ("NODE_EXTRA_CA_CERTS", CERTIFICATE),
     ("PIP_CERT", BUNDLE),
     ("REQUESTS_CA_BUNDLE", BUNDLE),

@@ -16,6 +16,15 @@ impl Runtime {
                 format!("the tenant {tenant} has {most} secrets, which is limits.secrets");
             return Err(Error::Limit(message));
         }
+        let most = self.config().limits.entries;
+        if matches!(scope, Scope::Sandbox(_))
+            && !self.vault().has(&scope, Some(name))
+            && self.vault().count(&scope) >= most
+        {
+            return Err(Error::Limit(format!(
+                "{scope} has {most} secrets, which is limits.entries"
+            )));
+        }
         let secret = Secret::new(name, scope.clone(), tenant, put).map_err(Error::Invalid)?;
         self.vault().put(secret).await?;
         // Its sandbox may have been deleted meanwhile.

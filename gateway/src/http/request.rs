@@ -186,9 +186,12 @@ impl Proxy {
                 Ok(line) => line,
                 Err(refusal) => return Ok(Err(refusal)),
             };
+            if secrets.used.iter().any(|secret| secret.revoked.is_cancelled()) {
+                return Ok(Err(Refusal::failed("its secret was revoked while it waited")));
+            }
         };
-        let (redactor, switches) =
-            (secrets.redactor(), response.status() == StatusCode::SWITCHING_PROTOCOLS);
+        let redactor = (!secrets.known.is_empty()).then(|| secrets.redactor());
+        let switches = response.status() == StatusCode::SWITCHING_PROTOCOLS;
         if switches {
             let is_websocket = headers::lists(response.headers(), header::UPGRADE, "websocket");
             let Some(guest) = upgrade.filter(|_| is_websocket) else {
@@ -219,7 +222,7 @@ impl Proxy {
             return;
         };
         let Ok((guest, server)) = tokio::try_join!(guest, server) else { return };
-        let redactor = Redactor::new(secrets.spellings());
+        let redactor = secrets.redactor();
         let mut tunnel =
             std::pin::pin!(reply::tunnel(TokioIo::new(guest), TokioIo::new(server), redactor));
         let revocations = secrets.used.iter().map(|secret| secret.revoked.cancelled());
@@ -232,12 +235,8 @@ impl Proxy {
 }
 
 impl Secrets {
-    fn spellings(&self) -> impl Iterator<Item = &[u8]> {
-        self.known.iter().flat_map(|secret| secret.spellings())
-    }
-
-    fn redactor(&self) -> Option<Redactor> {
-        (!self.known.is_empty()).then(|| Redactor::new(self.spellings()))
+    fn redactor(&self) -> Redactor {
+        Redactor::new(self.known.iter().flat_map(|secret| secret.spellings.iter().cloned()))
     }
 }
 

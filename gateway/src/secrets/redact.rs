@@ -1,5 +1,6 @@
 //! Masks secrets in what a server sends back. The length stays the same, so no framing changes.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -10,14 +11,21 @@ use tokio::time::timeout;
 /// bytes would otherwise stall.
 const PATIENCE: Duration = Duration::from_millis(500);
 
+/// It is made once for a secret, and shared by all replies.
+pub type Needle = Arc<Finder<'static>>;
+
+pub fn needle(text: &str) -> Needle {
+    Finder::new(text).into_owned().into()
+}
+
 pub struct Redactor {
-    needles: Vec<Finder<'static>>,
+    needles: Vec<Needle>,
     held: Vec<u8>,
 }
 
 impl Redactor {
-    pub fn new<'a>(needles: impl Iterator<Item = &'a [u8]>) -> Self {
-        Self { needles: needles.map(|it| Finder::new(it).into_owned()).collect(), held: Vec::new() }
+    pub fn new(needles: impl Iterator<Item = Needle>) -> Self {
+        Self { needles: needles.collect(), held: Vec::new() }
     }
 
     /// Returns nothing if there is nothing to mask.
@@ -73,7 +81,7 @@ mod tests {
             step in 1..20usize,
         ) {
             let text = words.concat();
-            let mut redactor = Redactor::new([&b"tok_ab12"[..], b"dG9r=="].into_iter());
+            let mut redactor = Redactor::new(["tok_ab12", "dG9r=="].into_iter().map(needle));
             let pieces = text.as_bytes().chunks(step).map(Bytes::copy_from_slice);
             let mut sent: Vec<_> = pieces.flat_map(|piece| redactor.push(piece)).collect();
             sent.extend(redactor.flush());

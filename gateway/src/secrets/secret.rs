@@ -3,6 +3,7 @@
 //! No error here quotes the value or the format, in which a value may have been put by mistake.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper::Method;
@@ -15,6 +16,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::Scope;
+use super::redact::{Needle, needle};
 use crate::http::HOP_HEADERS;
 use crate::policy::{Destination, Rule};
 
@@ -33,11 +35,11 @@ pub struct Secret {
     pub(crate) header: (HeaderName, HeaderValue),
     /// Carried over when the secret is replaced, and cancelled when it is deleted.
     pub(crate) revoked: CancellationToken,
-    /// The value as Basic auth spells it.
-    encoded: Option<String>,
+    /// The ways in which a server may echo it.
+    pub(crate) spellings: Vec<Needle>,
     hosts: Vec<Rule>,
-    /// The uses of the last minute, by the second in which they began.
-    uses: Mutex<VecDeque<(Instant, u32)>>,
+    /// The uses of the last minute, by the second in which they began. It is carried over too.
+    pub(super) uses: Arc<Mutex<VecDeque<(Instant, u32)>>>,
 }
 
 impl Secret {
@@ -95,16 +97,12 @@ impl Secret {
         text.set_sensitive(true);
         let (scope, header) = (about.scope.parse()?, (name, text));
         let (revoked, uses) = Default::default();
-        Ok(Self { about, scope, tenant, value, header, revoked, encoded, hosts, uses })
+        let spellings = [&value].into_iter().chain(&encoded).map(|text| needle(text)).collect();
+        Ok(Self { about, scope, tenant, value, header, revoked, spellings, hosts, uses })
     }
 
     pub(crate) fn placeholder(&self) -> Option<(String, String)> {
         Some((self.about.placeholder_env.clone()?, PLACEHOLDER.into()))
-    }
-
-    /// The ways in which a server may echo it.
-    pub(crate) fn spellings(&self) -> impl Iterator<Item = &[u8]> {
-        [&self.value].into_iter().chain(&self.encoded).map(|text| text.as_bytes())
     }
 
     pub(crate) fn is_for(&self, to: &Destination) -> bool {

@@ -73,7 +73,7 @@ impl Vault {
             let mut table = table.write();
             let scope = table.entry(secret.scope.clone()).or_default();
             if let Some(old) = scope.get(name) {
-                secret.revoked = old.revoked.clone();
+                (secret.revoked, secret.uses) = (old.revoked.clone(), old.uses.clone());
             }
             scope.insert(name.clone(), secret.into());
             Ok(())
@@ -116,6 +116,10 @@ impl Vault {
             .read()
             .get(scope)
             .is_some_and(|all| name.is_none_or(|name| all.contains_key(name)))
+    }
+
+    pub fn count(&self, scope: &Scope) -> usize {
+        self.table.read().get(scope).map_or(0, BTreeMap::len)
     }
 
     pub fn scopes(&self) -> Vec<Scope> {

@@ -1,14 +1,15 @@
 //! The known ways around a network policy. The mocks hear nothing of any.
 
 use std::fs::File;
+use std::net::TcpListener;
 use std::os::unix::fs::MetadataExt;
 
-use kindling_client::model::Decision;
+use kindling_client::model::{AuditRecord, Decision};
 use serde_json::json;
 
 use super::network;
 use crate::harness::internet::Internet;
-use crate::harness::{Daemon, host};
+use crate::harness::{Daemon, eventually, host};
 
 const NOTHING: [&str; 0] = [];
 
@@ -132,6 +133,9 @@ s = tcp("other.test", 8443)
 time.sleep(1)
 expect("403", lambda: status(trusting.wrap_socket(s, server_hostname="shared.test"), "shared.test"))
 expect(RESET, lambda: talk(tls("other.test", "other.test"), b"GET https://shared.test/\r\n"))
+hello = ssl.MemoryBIO()
+expect("SSLWantReadError", trusting.wrap_bio(ssl.MemoryBIO(), hello, False, "shared.test").do_handshake)
+talk(tcp("other.test", 8443), b"\x16\3\0" + hello.read()[3:])
 s = tls("other.test", "other.test", 8443)
 s.sendall(b"GET / HT")
 time.sleep(1)
@@ -139,6 +143,32 @@ expect(RESET, lambda: talk(s, b"TP/1.1\r\nHost: shared.test\r\n\r\n") or RESET)
 "#;
     daemon.python(&id, late).await;
     assert_eq!(internet.requests(), NOTHING);
+    let refused = daemon.records(&[("host", "shared.test")]).await;
+    let is_hello = |it: &&AuditRecord| it.protocol == "tls" && it.port == Some(8443);
+    assert_eq!(refused.iter().filter(is_hello).count(), 2);
+}
+
+#[tokio::test]
+async fn the_hosts_own_address_is_closed_unless_the_operator_opens_it() {
+    let internet = Internet::start();
+    let [closed, open] = ["192.0.2.1:8080", "192.0.2.1:8081"].map(|at| {
+        let listener = TcpListener::bind(at).unwrap();
+        listener.set_nonblocking(true).map(|()| listener).unwrap()
+    });
+    let daemon = internet.daemon("gateway.open = ['192.0.2.1:8081']").await;
+    let id = daemon.sandbox_with(json!({"allow": ["*"]}), &[]).await;
+    let script = r#"
+for host in ["192.0.2.1", "own.test"]:
+    s = tcp(host, 8080)
+    time.sleep(0.5)
+    reply = get(s, host)
+    assert reply.startswith("403") and "the host's own address" in reply, reply
+    expect(RESET, lambda: talk(tcp(host, 8080), b"\0"))
+tcp("own.test", 8081).sendall(b"\0")
+"#;
+    daemon.python(&id, script).await;
+    eventually(true, async || open.accept().is_ok()).await;
+    assert!(closed.accept().is_err());
 }
 
 #[tokio::test]

@@ -23,6 +23,7 @@ use super::Daemon;
 /// `shared.test` is at the address of `allowed.test`. `forged.test` is not in the certificate.
 /// The name server knows every name under `wild.test`, and no other.
 const HOSTS: &str = "127.0.0.1 localhost
+192.0.2.1 own.test
 203.0.113.10 allowed.test shared.test
 203.0.113.20 denied.test
 203.0.113.30 other.test forged.test
