@@ -40,9 +40,10 @@ pub fn sniff(bytes: &[u8]) -> Speech {
         Speech::Other
     } else if bytes.len() < MAX_LINE_BYTES {
         Speech::Text
-    } else if bytes[0].is_ascii_whitespace() || !line.is_empty() && line.trim_ascii().is_empty() {
-        Speech::Http
-    } else if matches!(line.trim_ascii_start(), [b'/', ..] | [b'h', b't', b't', b'p', ..]) {
+    } else if bytes[0].is_ascii_whitespace()
+        || matches!(line.trim_ascii_start(), [b'/', ..] | [b'h', b't', b't', b'p', ..])
+        || !line.is_empty() && line.trim_ascii().is_empty()
+    {
         Speech::Http
     } else {
         Speech::Other

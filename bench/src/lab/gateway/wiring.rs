@@ -29,6 +29,8 @@ impl Wiring {
             (slot.namespace(), &format!("route add {GUEST_ADDRESS}/32 dev wire")),
             (guest.as_fd(), &format!("address add {GUEST_ADDRESS}/{PREFIX_LEN} dev wire")),
         )?;
+        // The slot's rules turn a connection to the address of the link on which it came.
+        ip(slot.namespace(), &format!("address add {GATEWAY_ADDRESS}/32 dev wire"))?;
         ip(guest.as_fd(), &format!("route add default via {GATEWAY_ADDRESS}"))?;
         join(
             (host.as_fd(), "address add 203.0.113.1/24 dev wire"),
