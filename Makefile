@@ -11,6 +11,7 @@ demo: build
 
 # The rig takes longest and uses one core, so the other suites run beside it.
 test: lint test-unit build
+	scripts/fetch-test-tools
 	scripts/beside 'scripts/blackbox firecracker' 'scripts/blackbox qemu && scripts/check-install'
 	$(MAKE) test-bench
 
@@ -24,6 +25,7 @@ lint: packages
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
 	shellcheck --external-sources .ci/run scripts/*
+	scripts/lint-python
 
 test-unit: packages
 	cargo test --locked --release --workspace --exclude kindling-tests
@@ -44,6 +46,7 @@ test-bench: build
 bench: build
 	scripts/bench qemu
 	scripts/bench firecracker
+	scripts/bench-builds > results/builds.txt
 
 bench-parts: build
 	scripts/bench-parts --bench

@@ -10,7 +10,7 @@ use std::process::Command;
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 
 fn main() {
-    for source in ["../guest", "../wire", "../Cargo.toml", "../Cargo.lock"] {
+    for source in ["../archive", "../guest", "../wire", "../Cargo.toml", "../Cargo.lock"] {
         println!("cargo::rerun-if-changed={source}");
     }
     let target_dir = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets it")).join("agent");

@@ -1,16 +1,16 @@
 //! The bearer key, and who holds it.
 
 use axum::extract::{FromRequestParts, Request};
-use axum::http::StatusCode;
 use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
+use axum::http::{HeaderMap, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
 use kindling_runtime::{Caller, Error};
 use subtle::ConstantTimeEq;
 
-use crate::State;
 use crate::error::{ApiError, Result};
+use crate::{App, State};
 
 /// The holder of the request's key.
 pub struct Who(pub Caller);
@@ -25,23 +25,26 @@ impl<S: Send + Sync> FromRequestParts<S> for Who {
 }
 
 pub async fn require_key(app: State, mut request: Request, next: Next) -> Result<Response> {
-    let refuse = |message| ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", message);
-    let header = request.headers().get(AUTHORIZATION).map(|value| value.as_bytes());
-    let (_, key) = header
-        .and_then(|header| header.split_at_checked("Bearer ".len()))
-        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"Bearer "))
-        .ok_or_else(|| {
-            refuse("the request has no API key; send the header `Authorization: Bearer KEY`")
-        })?;
-    let (key, tenants) = (key.trim_ascii(), &app.runtime.tenants);
-    let caller = match key.ct_eq(app.admin_key.as_bytes()).into() {
-        true => tenants.admin(),
-        false => {
-            tenants.holder_of(key).ok_or_else(|| refuse("the API key is wrong, or revoked"))?
-        }
-    };
+    let caller = holder(&app, request.headers())?;
     request.extensions_mut().insert(caller);
     Ok(next.run(request).await)
+}
+
+pub fn key_in(headers: &HeaderMap) -> Option<&[u8]> {
+    let (scheme, key) = headers.get(AUTHORIZATION)?.as_bytes().split_at_checked("Bearer ".len())?;
+    scheme.eq_ignore_ascii_case(b"Bearer ").then(|| key.trim_ascii())
+}
+
+pub fn holder(app: &App, headers: &HeaderMap) -> Result<Caller> {
+    let refuse = |message| ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", message);
+    let key = key_in(headers).ok_or_else(|| {
+        refuse("the request has no API key; send the header `Authorization: Bearer KEY`")
+    })?;
+    let tenants = &app.runtime.tenants;
+    match key.ct_eq(app.admin_key.as_bytes()).into() {
+        true => Ok(tenants.admin()),
+        false => tenants.holder_of(key).ok_or_else(|| refuse("the API key is wrong, or revoked")),
+    }
 }
 
 pub async fn require_admin(Who(caller): Who, request: Request, next: Next) -> Result<Response> {

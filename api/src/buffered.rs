@@ -6,38 +6,73 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
-use kindling_client::model::CommandResult;
-use kindling_runtime::{Error, Output};
+use kindling_client::model::{CommandDetail, CommandResult};
+use kindling_runtime::{Error, Joiner, Process, Reader, Record, describe_exit};
+use kindling_wire::Stream;
+use serde::Serialize;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::App;
 use crate::error::Result;
-use crate::routes::commands::{Job, describe_exit};
-use crate::utf8::Joiner;
 
 /// A stream this short is outside the shared budget, so others' floods cannot cut it. Its reply is
 /// also quick enough to encode on a shard.
 const SMALL_BYTES: usize = 64 * 1024;
 
-pub async fn reply(app: &App, mut job: Job) -> Result<Response> {
-    let limit = app.runtime.config().limits.output_bytes;
-    let mut buffers: [Buffer; 2] = Default::default();
+/// A stream's text, and its base64 if the text is not exact.
+type Text = (String, Option<String>);
+
+/// Waits for the command's end. `held` is dropped then.
+pub async fn result(
+    app: &App,
+    id: String,
+    mut reader: Reader,
+    held: impl Sized,
+) -> Result<Response> {
+    let (mut buffers, mut is_lost) = (<[Buffer; 2]>::default(), false);
     let exit = loop {
-        match job.command.next().await? {
-            Output::Bytes(stream, bytes) => {
-                buffers[stream as usize].add(&bytes, limit, &app.output_budget);
-            }
-            Output::Exit(exit) => break describe_exit(exit),
+        match reader.next().await.1 {
+            Record::Output(stream, bytes) => add(app, &mut buffers, stream, &bytes),
+            Record::Lost(_) => is_lost = true,
+            Record::End(exit) => break describe_exit(exit?),
         }
     };
-    let (id, is_small) = (job.command.id(), buffers.iter().all(|b| b.bytes.len() <= SMALL_BYTES));
-    drop(job);
+    drop(held);
+    reply(buffers, move |[(stdout, stdout_base64), (stderr, stderr_base64)], truncated| {
+        let truncated = truncated || is_lost;
+        CommandResult { id, exit, stdout, stderr, stdout_base64, stderr_base64, truncated }
+    })
+    .await
+}
+
+/// The command as it is now.
+pub async fn detail(app: &App, process: &Process) -> Result<Response> {
+    let (info, (chunks, is_lost)) = (process.describe(), process.log.contents());
+    let mut buffers = Default::default();
+    chunks.into_iter().for_each(|(stream, bytes)| add(app, &mut buffers, stream, &bytes));
+    reply(buffers, move |[(stdout, stdout_base64), (stderr, stderr_base64)], truncated| {
+        let truncated = truncated || is_lost;
+        CommandDetail { info, stdout, stderr, stdout_base64, stderr_base64, truncated }
+    })
+    .await
+}
+
+fn add(app: &App, buffers: &mut [Buffer; 2], stream: Stream, bytes: &[u8]) {
+    buffers[stream as usize].add(
+        bytes,
+        app.runtime.config().limits.output_bytes,
+        &app.output_budget,
+    );
+}
+
+async fn reply<T: Serialize>(
+    mut buffers: [Buffer; 2],
+    describe: impl FnOnce([Text; 2], bool) -> T + Send + 'static,
+) -> Result<Response> {
+    let is_small = buffers.iter().all(|buffer| buffer.bytes.len() <= SMALL_BYTES);
     let encode = move || {
         let truncated = buffers.iter().any(|buffer| buffer.truncated);
-        let [(stdout, stdout_base64), (stderr, stderr_base64)] =
-            buffers.each_mut().map(Buffer::text);
-        let result =
-            CommandResult { id, exit, stdout, stderr, stdout_base64, stderr_base64, truncated };
+        let result = describe(buffers.each_mut().map(Buffer::text), truncated);
         let json = serde_json::to_vec(&result).expect("a result is plain data");
         Bytes::from_owner(Held { json, _buffers: buffers })
     };
@@ -72,8 +107,7 @@ impl Buffer {
         self.bytes.extend(kept);
     }
 
-    /// Takes the output as text, and also as base64 if the text is not exact.
-    fn text(&mut self) -> (String, Option<String>) {
+    fn text(&mut self) -> Text {
         let bytes = std::mem::take(&mut self.bytes);
         let bytes = if self.truncated { Joiner::default().push(bytes) } else { bytes };
         match String::from_utf8(bytes) {

@@ -40,11 +40,12 @@ impl From<Error> for ApiError {
             Error::Invalid(_) => StatusCode::BAD_REQUEST,
             Error::Forbidden(_) => StatusCode::FORBIDDEN,
             Error::NotFound(_) => StatusCode::NOT_FOUND,
-            Error::SandboxLost(_) => StatusCode::CONFLICT,
+            Error::SandboxLost(_) | Error::Conflict(_) => StatusCode::CONFLICT,
             Error::NotStarted(_) => StatusCode::UNPROCESSABLE_ENTITY,
             Error::Limit(_) => StatusCode::TOO_MANY_REQUESTS,
             Error::Busy(_) => StatusCode::SERVICE_UNAVAILABLE,
-            Error::StoreFull(_) => StatusCode::INSUFFICIENT_STORAGE,
+            Error::StoreFull(_) | Error::DiskFull(_) => StatusCode::INSUFFICIENT_STORAGE,
+            Error::Guest(_) => StatusCode::BAD_GATEWAY,
             Error::Host(message) => {
                 tracing::error!("{message}");
                 StatusCode::INTERNAL_SERVER_ERROR

@@ -68,6 +68,31 @@ impl<S: Send + Sync> FromRequestParts<S> for Name {
     }
 }
 
+/// The route's two path parameters.
+pub struct Names(pub String, pub String);
+
+impl<S: Send + Sync> FromRequestParts<S> for Names {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
+        let path = Path::from_request_parts(parts, state).await;
+        path.map(|Path((a, b))| Self(a, b)).map_err(|error| ApiError::invalid(error.body_text()))
+    }
+}
+
+/// The last event that the client has, or 0.
+pub struct LastEventId(pub u64);
+
+impl<S: Send + Sync> FromRequestParts<S> for LastEventId {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        let header = parts.headers.get("last-event-id").filter(|id| !id.is_empty());
+        let id = header.map_or(Some(0), |id| id.to_str().ok()?.parse().ok());
+        id.map(Self).ok_or_else(|| ApiError::invalid("Last-Event-ID is no event's id"))
+    }
+}
+
 /// Whether the client asked for server-sent events.
 pub struct WantsEvents(pub bool);
 

@@ -9,12 +9,13 @@ mod buffered;
 mod error;
 mod extract;
 mod idempotency;
+mod ports;
 mod query;
 mod routes;
 mod server;
 mod sse;
+mod streams;
 mod tls;
-mod utf8;
 
 use std::sync::Arc;
 
@@ -22,6 +23,7 @@ use kindling_runtime::Runtime;
 pub use server::{Listeners, Server};
 pub use tls::Tls;
 use tokio::sync::Semaphore;
+use tokio_util::task::TaskTracker;
 
 /// What every route can reach.
 struct App {
@@ -30,6 +32,8 @@ struct App {
     replies: idempotency::Replies,
     /// Bytes of output that all buffered replies together may hold.
     output_budget: Arc<Semaphore>,
+    previews: ports::Previews,
+    connections: TaskTracker,
 }
 
 type State = axum::extract::State<Arc<App>>;

@@ -6,7 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use axum::body::Body;
+use axum::response::IntoResponse;
+use futures_util::future::Either;
+use hyper::Request;
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use kindling_runtime::{Error, Runtime, Shards};
@@ -19,6 +25,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::error::ApiError;
+use crate::ports::{self, Previews};
 use crate::{App, Tls, routes};
 
 const BACKLOG: i32 = 4096;
@@ -69,10 +76,10 @@ impl Listeners {
 
 #[derive(Clone)]
 pub struct Server {
+    app: Arc<App>,
     router: Router,
     tls: Option<TlsAcceptor>,
     max_connections: usize,
-    connections: TaskTracker,
     stopping: CancellationToken,
 }
 
@@ -83,19 +90,21 @@ impl Server {
         runtime: Arc<Runtime>,
         admin_key: String,
         tls: Option<Tls>,
-    ) -> io::Result<Self> {
+    ) -> anyhow::Result<Self> {
         let limits = runtime.config().limits.clone();
         let output_budget = Arc::new(Semaphore::new((limits.buffered_output_mib as usize) << 20));
+        let (scheme, port) =
+            (if tls.is_some() { "https" } else { "http" }, listeners.address.port());
+        let own = || format!("{scheme}://localhost:{port}");
+        let previews = Previews::new(&runtime.config().preview_url.clone().unwrap_or_else(own))?;
+        let (replies, connections) = (Default::default(), TaskTracker::new());
+        let app =
+            Arc::new(App { runtime, admin_key, replies, output_budget, previews, connections });
         let server = Self {
-            router: routes::router(App {
-                runtime,
-                admin_key,
-                replies: Default::default(),
-                output_budget,
-            }),
+            router: routes::router(app.clone()),
+            app,
             tls: tls.map(|tls| tls.acceptor),
             max_connections: limits.connections,
-            connections: TaskTracker::new(),
             stopping: CancellationToken::new(),
         };
         for (socket, shard) in listeners.sockets.into_iter().zip(shards.handles()) {
@@ -108,18 +117,18 @@ impl Server {
     /// Takes no more requests, and gives those under way a moment once `ending` is over.
     pub async fn stop(&self, ending: impl Future<Output = ()>) {
         self.stopping.cancel();
-        self.connections.close();
+        self.app.connections.close();
         ending.await;
-        let _ = tokio::time::timeout(DRAIN_TIMEOUT, self.connections.wait()).await;
+        let _ = tokio::time::timeout(DRAIN_TIMEOUT, self.app.connections.wait()).await;
     }
 
     async fn accept(self, listener: TcpListener) {
         while let Some(accepted) = self.stopping.run_until_cancelled(listener.accept()).await {
             match accepted {
-                Ok((stream, _)) if self.connections.len() >= self.max_connections => {
+                Ok((stream, _)) if self.app.connections.len() >= self.max_connections => {
                     let _ = self.turn_away(stream);
                 }
-                Ok((stream, _)) => drop(self.connections.spawn(self.clone().serve(stream))),
+                Ok((stream, _)) => drop(self.app.connections.spawn(self.clone().serve(stream))),
                 // Out of descriptors, most likely, and trying again at once would spin.
                 Err(error) => {
                     tracing::warn!("cannot accept a connection: {error}");
@@ -145,12 +154,24 @@ impl Server {
         }
     }
 
-    async fn serve_http(self, stream: impl AsyncRead + AsyncWrite + Unpin) {
+    async fn serve_http(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
+        let api = TowerToHyperService::new(self.router);
+        let service =
+            service_fn(|request: Request<Incoming>| match ports::divert(request.headers()) {
+                None => Either::Left(api.call(request)),
+                Some(preview) => {
+                    let (app, request) = (self.app.clone(), request.map(Body::new));
+                    Either::Right(Box::pin(async move {
+                        Ok(app.preview(preview, request).await.into_response())
+                    }))
+                }
+            });
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(IDLE_TIMEOUT)
             .max_buf_size(BUFFER_BYTES)
-            .serve_connection(TokioIo::new(stream), TowerToHyperService::new(self.router));
+            .serve_connection(TokioIo::new(stream), service)
+            .with_upgrades();
         let mut connection = std::pin::pin!(connection);
         if self.stopping.run_until_cancelled(&mut connection).await.is_none() {
             connection.as_mut().graceful_shutdown();

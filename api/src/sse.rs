@@ -1,4 +1,4 @@
-//! A command as server-sent events. It is read only as fast as the client reads.
+//! Server-sent events. Their source is read only as fast as the client reads.
 
 use std::convert::Infallible;
 use std::io::Write;
@@ -7,73 +7,74 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
-use kindling_client::model::{Chunk, Start};
-use kindling_runtime::Output;
+use kindling_client::model::{Chunk, Lost, Start};
+use kindling_runtime::{Error, Reader, Record, Watch, describe_exit};
 use kindling_wire::Stream;
 use serde::Serialize;
 
 use crate::error::ApiError;
-use crate::routes::commands::{Job, describe_exit};
-use crate::utf8::Joiner;
 
 /// A comment is sent this often, so that proxies leave a quiet stream open.
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
+const COMMENT: &[u8] = b":\n\n";
 
-pub fn reply(job: Job) -> Response {
-    let start = Start { id: job.command.id(), pid: job.command.pid() };
-    let mut events =
-        Events { job: Some(job), joiners: Default::default(), last_id: 0, text: vec![] };
-    events.add("start", start);
-    let body = futures_util::stream::unfold(events, async |mut events| {
-        Some((Ok::<_, Infallible>(events.next().await?), events))
-    });
+/// `held` is dropped before the last event, so a run's sandbox is gone when its client hears of
+/// the end.
+pub fn log(start: Option<&Start>, reader: Reader, held: impl Send + 'static) -> Response {
+    let first = start.map(|start| event(Some(1), "start", start));
+    reply(first, (reader, held), |(mut reader, held)| async move {
+        let Ok((id, record)) = tokio::time::timeout(KEEP_ALIVE, reader.next()).await else {
+            return (COMMENT.into(), Some((reader, held)));
+        };
+        let text = match record {
+            Record::Output(stream, bytes) => {
+                let name = if stream == Stream::Stdout { "stdout" } else { "stderr" };
+                event(Some(id), name, Chunk::new(bytes.into()))
+            }
+            Record::Lost(events) => event(Some(id), "lost", Lost { events }),
+            Record::End(Ok(exit)) => return (event(Some(id), "exit", describe_exit(exit)), None),
+            Record::End(Err(error)) => return (failure(Some(id), error), None),
+        };
+        (text, Some((reader, held)))
+    })
+}
+
+pub fn changes(watch: Watch) -> Response {
+    reply(None, watch, |mut watch| async move {
+        match tokio::time::timeout(KEEP_ALIVE, watch.next()).await {
+            Err(_) => (COMMENT.into(), Some(watch)),
+            Ok(Ok(Some(change))) => (event(None, "change", change), Some(watch)),
+            Ok(Ok(None)) => (COMMENT.into(), None),
+            Ok(Err(error)) => (failure(None, error), None),
+        }
+    })
+}
+
+/// `step` gives the next text, and the source back unless that is the last.
+fn reply<S: Send + 'static, F>(first: Option<Vec<u8>>, source: S, step: fn(S) -> F) -> Response
+where
+    F: Future<Output = (Vec<u8>, Option<S>)> + Send + 'static,
+{
+    let body =
+        futures_util::stream::unfold((first, Some(source)), move |(first, source)| async move {
+            let (text, source) = match first {
+                Some(first) => (first, source),
+                None => step(source?).await,
+            };
+            Some((Ok::<_, Infallible>(text), (None, source)))
+        });
     let headers = [(CONTENT_TYPE, "text/event-stream"), (CACHE_CONTROL, "no-store")];
     (headers, Body::from_stream(body)).into_response()
 }
 
-struct Events {
-    job: Option<Job>,
-    joiners: [Joiner; 2],
-    last_id: u64,
-    text: Vec<u8>,
+fn failure(id: Option<u64>, error: Error) -> Vec<u8> {
+    event(id, "error", ApiError::from(error).body())
 }
 
-impl Events {
-    async fn next(&mut self) -> Option<Vec<u8>> {
-        while self.text.is_empty() {
-            match tokio::time::timeout(KEEP_ALIVE, self.job.as_mut()?.command.next()).await {
-                Err(_) => self.text.extend(b":\n\n"),
-                Ok(Ok(Output::Bytes(stream, bytes))) => {
-                    let bytes = self.joiners[stream as usize].push(bytes);
-                    self.add_output(stream, bytes);
-                }
-                Ok(Ok(Output::Exit(exit))) => self.end("exit", describe_exit(exit)),
-                Ok(Err(error)) => self.end("error", ApiError::from(error).body()),
-            }
-        }
-        Some(std::mem::take(&mut self.text))
-    }
-
-    /// The job goes first, so a run's sandbox is gone by the time its client hears of the end.
-    fn end(&mut self, name: &str, data: impl Serialize) {
-        self.job = None;
-        for stream in [Stream::Stdout, Stream::Stderr] {
-            let rest = self.joiners[stream as usize].finish();
-            self.add_output(stream, rest);
-        }
-        self.add(name, data);
-    }
-
-    fn add_output(&mut self, stream: Stream, bytes: Vec<u8>) {
-        if !bytes.is_empty() {
-            self.add(if stream == Stream::Stdout { "stdout" } else { "stderr" }, Chunk::new(bytes));
-        }
-    }
-
-    fn add(&mut self, name: &str, data: impl Serialize) {
-        self.last_id += 1;
-        let _ = write!(self.text, "id: {}\nevent: {name}\ndata: ", self.last_id);
-        serde_json::to_writer(&mut self.text, &data).expect("an event is plain data");
-        self.text.extend(b"\n\n");
-    }
+fn event(id: Option<u64>, name: &str, data: impl Serialize) -> Vec<u8> {
+    let mut text = id.map(|id| format!("id: {id}\n")).unwrap_or_default().into_bytes();
+    let _ = write!(text, "event: {name}\ndata: ");
+    serde_json::to_writer(&mut text, &data).expect("an event is plain data");
+    text.extend(b"\n\n");
+    text
 }

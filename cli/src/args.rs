@@ -9,6 +9,8 @@ use crate::bench_args::BenchArgs;
 use crate::egress_args::{
     AuditArgs, KeyAction, NetworkAction, PolicyArgs, SecretAction, TenantAction,
 };
+use crate::template_args::TemplateAction;
+use crate::workspace_args::{CommandAction, CopyArgs, FileAction, ForwardArgs};
 
 /// A microVM for each AI-agent task
 #[derive(Parser)]
@@ -76,8 +78,54 @@ pub enum Remote {
         /// Set a variable for this command
         #[arg(long, short, value_name = "NAME=VALUE", value_parser = pair)]
         env: Vec<(String, String)>,
+        /// Print the command's id, and do not wait; `kindling command` finds it again
+        #[arg(long)]
+        background: bool,
         #[command(flatten)]
         command: CommandArgs,
+    },
+    /// Open an interactive shell in a sandbox
+    Shell {
+        /// The sandbox
+        id: String,
+        /// The account to run as [default: the template's, or root]
+        #[arg(long, short)]
+        user: Option<String>,
+        /// The folder to begin in
+        #[arg(long, value_name = "DIR")]
+        cwd: Option<String>,
+    },
+    /// List a sandbox's commands, attach to one, or signal it
+    Command {
+        #[command(subcommand)]
+        action: CommandAction,
+        /// Print JSON
+        #[arg(long, global = true)]
+        json: bool,
+    },
+    /// Copy a file or a folder into a sandbox, or out of one
+    Cp(CopyArgs),
+    /// List, move, remove and watch a sandbox's files
+    File {
+        #[command(subcommand)]
+        action: FileAction,
+        /// The account that acts [default: the template's, or root]
+        #[arg(long, short, global = true)]
+        user: Option<String>,
+        /// Print JSON
+        #[arg(long, global = true)]
+        json: bool,
+    },
+    /// Forward local ports to a sandbox's
+    Forward(ForwardArgs),
+    /// Print a link by which a browser reaches a sandbox's port
+    Preview {
+        /// The sandbox
+        id: String,
+        port: u16,
+        /// How long the link works [default: 3600]
+        #[arg(long, value_name = "SECONDS")]
+        ttl_s: Option<u64>,
     },
     /// Delete sandboxes
     Rm {
@@ -118,7 +166,7 @@ pub enum Remote {
         #[arg(long, global = true)]
         json: bool,
     },
-    /// List the templates
+    /// Build, list and delete templates
     Template {
         #[command(subcommand)]
         action: Option<TemplateAction>,
@@ -140,12 +188,6 @@ pub enum Remote {
         #[arg(long)]
         json: bool,
     },
-}
-
-#[derive(Subcommand)]
-pub enum TemplateAction {
-    /// List the templates
-    Ls,
 }
 
 #[derive(Subcommand)]
@@ -258,23 +300,26 @@ pub struct SandboxArgs {
 
 #[derive(Args)]
 pub struct CommandArgs {
-    /// The folder to run in [default: the user's home]
+    /// The folder to run in [default: the template's WORKDIR, or the user's home]
     #[arg(long, value_name = "DIR")]
     pub cwd: Option<String>,
-    /// The account to run as [default: root]
+    /// The account to run as [default: the template's, or root]
     #[arg(long, short)]
     pub user: Option<String>,
     /// Kill the command after this long
     #[arg(long, value_name = "MS")]
     pub timeout_ms: Option<u64>,
-    /// Read standard input to its end, and pass it on; it must be text
+    /// Pass standard input on to it
     #[arg(long)]
     pub stdin: bool,
+    /// Run it on a terminal, connected to this one
+    #[arg(long)]
+    pub tty: bool,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     pub argv: Vec<String>,
 }
 
-fn pair(text: &str) -> Result<(String, String), &'static str> {
+pub fn pair(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("it has no \"=\"")
 }

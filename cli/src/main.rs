@@ -14,6 +14,8 @@ mod remote;
 mod serve;
 mod setup;
 mod signals;
+mod template_args;
+mod workspace_args;
 
 use std::io::{self, Write};
 use std::os::fd::AsFd;
@@ -31,7 +33,7 @@ const AGENT: &[u8] = include_bytes!(env!("KINDLING_AGENT"));
 fn main() -> ExitCode {
     let cli = Cli::parse();
     // These exit with their command's status, so their own failure takes one that few commands use.
-    let runs_a_command = matches!(&cli.command, Command::Remote(it) if matches!(**it, Remote::Run { .. } | Remote::Exec { .. }));
+    let runs_a_command = matches!(&cli.command, Command::Remote(it) if matches!(**it, Remote::Run { .. } | Remote::Exec { .. } | Remote::Shell { .. }));
     match run(cli) {
         Ok(status) => ExitCode::from(status),
         Err(error) if is_broken_pipe(&error) => ExitCode::from(128 + 13),

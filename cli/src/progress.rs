@@ -65,6 +65,18 @@ impl Drop for Meter {
     }
 }
 
+/// For a copy. It is shown only on a terminal.
+pub fn bytes_bar(name: &str, len: Option<u64>) -> ProgressBar {
+    let (bar, template) = match len {
+        Some(len) => {
+            (ProgressBar::new(len), "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}")
+        }
+        None => (ProgressBar::no_length(), "{spinner} {msg} {bytes} {bytes_per_sec}"),
+    };
+    let style = ProgressStyle::with_template(template).expect("it is well-formed");
+    bar.with_style(style).with_message(name.escape_debug().to_string())
+}
+
 fn spinner() -> ProgressBar {
     let style = ProgressStyle::with_template("{spinner} {msg} ({elapsed})");
     ProgressBar::new_spinner().with_style(style.expect("it is well-formed"))

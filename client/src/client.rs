@@ -1,19 +1,25 @@
-//! One method for each route.
+//! One method for each route. Those for work inside a sandbox are in `workspace.rs`.
 
 use std::sync::Arc;
 
+use http_body_util::{BodyExt, Full, StreamBody};
+use hyper::body::Frame;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::http::Server;
 use crate::model::{
-    AuditRecord, CommandResult, CreateSandbox, IssueKey, Key, List, Network, Pool, PutSecret,
-    Quota, ResizePool, RunCommand, RunOnce, Sandbox, Secret, Status, Template, Tenant,
+    AuditRecord, Build, BuildTemplate, CommandResult, CreateSandbox, IssueKey, Key, List, Network,
+    Pool, PutSecret, Quota, ResizePool, RunCommand, RunOnce, Sandbox, Secret, Status, Template,
+    Tenant, Upload,
 };
 use crate::tls::Trust;
 use crate::{Events, Reply, Result};
 
-const STREAM: &[(&str, &str)] = &[("accept", "text/event-stream")];
+pub(crate) const STREAM: &[(&str, &str)] = &[("accept", "text/event-stream")];
+
+/// A body that is sent while it is being made.
+pub type Pieces = tokio::sync::mpsc::Receiver<std::io::Result<Vec<u8>>>;
 
 /// Clones share their connections.
 #[derive(Clone)]
@@ -37,7 +43,25 @@ impl Client {
         headers: &[(&str, &str)],
         body: impl Into<Vec<u8>>,
     ) -> Result<Reply> {
-        self.0.send(method, path, headers, body.into()).await
+        let body = Full::from(body.into()).map_err(|never| match never {});
+        self.0.send(method, path, headers, body.boxed_unsync()).await
+    }
+
+    /// Sends the pieces as they come. An error among them breaks the request off.
+    pub(crate) async fn send_pieces(
+        &self,
+        method: &str,
+        path: &str,
+        mut pieces: Pieces,
+    ) -> Result<Reply> {
+        let frames = futures_util::stream::poll_fn(move |cx| {
+            pieces.poll_recv(cx).map_ok(|piece| Frame::data(piece.into()))
+        });
+        self.0
+            .send(method, path, &[], StreamBody::new(frames).boxed_unsync())
+            .await?
+            .success()
+            .await
     }
 
     pub async fn health(&self) -> Result<()> {
@@ -109,6 +133,36 @@ impl Client {
         self.all("/v1/templates").await
     }
 
+    pub async fn delete_template(&self, name: &str) -> Result<()> {
+        self.remove(&format!("/v1/templates/{}", segment(name))).await
+    }
+
+    pub async fn upload(&self, pieces: Pieces) -> Result<Upload> {
+        self.send_pieces("POST", "/v1/uploads", pieces).await?.json().await
+    }
+
+    /// Returns once the build is queued.
+    pub async fn build_template(&self, request: &BuildTemplate) -> Result<Build> {
+        self.submit("POST", "/v1/templates", &[], request).await?.json().await
+    }
+
+    pub async fn builds(&self) -> Result<Vec<Build>> {
+        self.all("/v1/builds").await
+    }
+
+    pub async fn build(&self, id: &str) -> Result<Build> {
+        self.get(&format!("/v1/builds/{}", segment(id))).await
+    }
+
+    pub async fn build_log(&self, id: &str) -> Result<Events> {
+        let path = format!("/v1/builds/{}/events", segment(id));
+        self.send("GET", &path, STREAM, "").await?.success().await.map(Events::new)
+    }
+
+    pub async fn cancel_build(&self, id: &str) -> Result<()> {
+        self.remove(&format!("/v1/builds/{}", segment(id))).await
+    }
+
     pub async fn set_network(&self, id: &str, network: &Network) -> Result<Network> {
         let path = format!("{}/network", sandbox_path(id));
         self.submit("PUT", &path, &[], network).await?.json().await
@@ -158,12 +212,12 @@ impl Client {
         self.submit("PUT", &path, &[], quota).await?.json().await
     }
 
-    async fn all<T: DeserializeOwned>(&self, path: &str) -> Result<Vec<T>> {
+    pub(crate) async fn all<T: DeserializeOwned>(&self, path: &str) -> Result<Vec<T>> {
         self.list(path, &[], usize::MAX).await
     }
 
     /// Reads page after page.
-    async fn list<T: DeserializeOwned>(
+    pub(crate) async fn list<T: DeserializeOwned>(
         &self,
         path: &str,
         filters: &[(String, String)],
@@ -185,15 +239,15 @@ impl Client {
         }
     }
 
-    async fn remove(&self, path: &str) -> Result<()> {
+    pub(crate) async fn remove(&self, path: &str) -> Result<()> {
         self.send("DELETE", path, &[], "").await?.success().await?.bytes().await.map(drop)
     }
 
-    async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+    pub(crate) async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
         self.send("GET", path, &[], "").await?.success().await?.json().await
     }
 
-    async fn submit(
+    pub(crate) async fn submit(
         &self,
         method: &str,
         path: &str,
@@ -205,10 +259,10 @@ impl Client {
     }
 }
 
-fn sandbox_path(id: &str) -> String {
+pub(crate) fn sandbox_path(id: &str) -> String {
     format!("/v1/sandboxes/{}", segment(id))
 }
 
-fn segment(text: &str) -> String {
+pub(crate) fn segment(text: &str) -> String {
     form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>().replace('+', "%20")
 }

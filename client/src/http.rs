@@ -4,10 +4,12 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use http_body_util::{BodyExt, Full};
+use http_body_util::BodyExt;
+use http_body_util::combinators::UnsyncBoxBody;
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper::header::{AUTHORIZATION, HOST, HeaderValue};
+use hyper::upgrade::{OnUpgrade, Upgraded};
 use hyper::{HeaderMap, Request, Uri};
 use hyper_util::rt::TokioIo;
 use rustls::pki_types::ServerName;
@@ -23,7 +25,9 @@ use crate::{Error, Result};
 /// Shorter than the server waits, so a request never meets a connection as it is being closed.
 const MAX_IDLE: Duration = Duration::from_secs(30);
 
-type Connection = SendRequest<Full<Bytes>>;
+type Connection = SendRequest<Body>;
+
+pub type Body = UnsyncBoxBody<Bytes, std::io::Error>;
 
 pub struct Server {
     address: String,
@@ -64,7 +68,7 @@ impl Server {
         method: &str,
         path: &str,
         headers: &[(&str, &str)],
-        body: Vec<u8>,
+        body: Body,
     ) -> Result<Reply> {
         let request = Request::builder()
             .method(method)
@@ -74,12 +78,12 @@ impl Server {
         let request = headers
             .iter()
             .fold(request, |request, (name, value)| request.header(*name, *value))
-            .body(body.into())
+            .body(body)
             .map_err(|error| Error::Settings(format!("cannot make the request: {error}")))?;
         let mut connection = self.connection().await?;
-        let (head, body) = connection.send_request(request).await?.into_parts();
+        let (mut head, body) = connection.send_request(request).await?.into_parts();
         let (status, home) = (head.status.as_u16(), Some((self.clone(), connection)));
-        Ok(Reply { status, headers: head.headers, body, home })
+        Ok(Reply { status, upgrade: head.extensions.remove(), headers: head.headers, body, home })
     }
 
     async fn connection(&self) -> Result<Connection> {
@@ -108,7 +112,7 @@ async fn handshake(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
 ) -> Result<Connection> {
     let (connection, driver) = http1::handshake(TokioIo::new(stream)).await?;
-    tokio::spawn(driver);
+    tokio::spawn(driver.with_upgrades());
     Ok(connection)
 }
 
@@ -117,6 +121,7 @@ pub struct Reply {
     pub status: u16,
     headers: HeaderMap,
     body: Incoming,
+    upgrade: Option<OnUpgrade>,
     home: Option<(Arc<Server>, Connection)>,
 }
 
@@ -148,7 +153,16 @@ impl Reply {
         Ok(bytes)
     }
 
-    pub(crate) async fn piece(&mut self) -> Result<Option<Bytes>> {
+    /// The connection, once the server has switched it to another protocol.
+    pub async fn upgraded(mut self) -> Result<TokioIo<Upgraded>> {
+        match self.upgrade.take() {
+            Some(upgrade) => Ok(TokioIo::new(upgrade.await?)),
+            None => self.success().await.and(Err(Error::Reply("it is no upgrade".into()))),
+        }
+    }
+
+    /// The next part of the body.
+    pub async fn piece(&mut self) -> Result<Option<Bytes>> {
         while let Some(frame) = self.body.frame().await {
             if let Ok(piece) = frame?.into_data() {
                 return Ok(Some(piece));

@@ -7,10 +7,12 @@ mod http;
 pub mod model;
 mod sse;
 pub mod tls;
+mod workspace;
 
-pub use client::Client;
+pub use client::{Client, Pieces};
 pub use http::Reply;
-pub use sse::Events;
+pub use sse::{Changes, Events};
+pub use workspace::Place;
 
 use crate::model::Problem;
 

@@ -1,8 +1,8 @@
-//! Reads a command's server-sent events.
+//! Reads server-sent events.
 
 use serde::de::DeserializeOwned;
 
-use crate::model::{Chunk, ErrorBody, Event};
+use crate::model::{Chunk, ErrorBody, Event, FileChange};
 use crate::{Error, Reply, Result};
 
 pub struct Events {
@@ -14,6 +14,11 @@ pub struct Events {
 impl Events {
     pub(crate) fn new(reply: Reply) -> Self {
         Self { reply, parser: Parser::default(), exited: false }
+    }
+
+    /// The id of the last event, from which a later attach can go on.
+    pub fn last_id(&self) -> u64 {
+        self.parser.last_id
     }
 
     /// The next event, or `None` after the exit. Any other ending is an error.
@@ -34,16 +39,41 @@ impl Events {
     }
 }
 
+/// The changes in a folder that is watched.
+pub struct Changes(Reply, Parser);
+
+impl Changes {
+    pub(crate) fn new(reply: Reply) -> Self {
+        Self(reply, Parser::default())
+    }
+
+    /// Returns `None` once the folder is gone.
+    pub async fn next(&mut self) -> Result<Option<FileChange>> {
+        loop {
+            while let Some((name, data)) = self.1.next() {
+                if name == b"change" {
+                    return json(&data).map(Some);
+                }
+                decode(&name, &data)?;
+            }
+            let Some(piece) = self.0.piece().await? else { return Ok(None) };
+            self.1.feed(&piece);
+        }
+    }
+}
+
+fn json<T: DeserializeOwned>(data: &[u8]) -> Result<T> {
+    serde_json::from_slice(data).map_err(|error| Error::Reply(error.to_string()))
+}
+
 /// A later server may send events that this client does not know; those give `None`.
 fn decode(name: &[u8], data: &[u8]) -> Result<Option<Event>> {
-    fn json<T: DeserializeOwned>(data: &[u8]) -> Result<T> {
-        serde_json::from_slice(data).map_err(|error| Error::Reply(error.to_string()))
-    }
     let bytes = || json::<Chunk>(data)?.into_bytes().map_err(|e| Error::Reply(e.to_string()));
     Ok(Some(match name {
         b"start" => Event::Start(json(data)?),
         b"stdout" => Event::Stdout(bytes()?),
         b"stderr" => Event::Stderr(bytes()?),
+        b"lost" => Event::Lost(json(data)?),
         b"exit" => Event::Exit(json(data)?),
         b"error" => return Err(Error::SandboxLost(json::<ErrorBody>(data)?.error)),
         _ => return Ok(None),
@@ -56,6 +86,8 @@ struct Parser {
     read: usize,
     name: Vec<u8>,
     data: Vec<u8>,
+    id: u64,
+    last_id: u64,
 }
 
 impl Parser {
@@ -75,7 +107,10 @@ impl Parser {
                 self.name = name.trim_ascii().into();
             } else if let Some(data) = line.strip_prefix(b"data:") {
                 self.data.extend(data.trim_ascii());
+            } else if let Some(id) = line.strip_prefix(b"id:") {
+                self.id = String::from_utf8_lossy(id).trim().parse().unwrap_or(self.id);
             } else if line.is_empty() && !self.data.is_empty() {
+                self.last_id = self.id;
                 return Some((std::mem::take(&mut self.name), std::mem::take(&mut self.data)));
             }
         }

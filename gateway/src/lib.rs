@@ -112,6 +112,11 @@ impl Gateway {
         self.shared.authority.certificate()
     }
 
+    /// Says what the address is, if no policy can allow it.
+    pub fn bars(&self, address: std::net::SocketAddr) -> Option<&'static str> {
+        self.shared.perimeter.bars(address.ip().to_canonical(), address.port())
+    }
+
     pub fn vault(&self) -> &Vault {
         &self.shared.vault
     }

@@ -16,20 +16,30 @@ impl Account {
         Self { name: "root".into(), uid: 0, gid: 0, groups: Vec::new(), home: "/root".into() }
     }
 
-    /// `user` is a name or a number. A number needs no entry.
+    /// `user`, and an optional `:group` behind it, are names or numbers. A number needs no entry.
     pub fn find(user: &str) -> Option<Self> {
         let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
         Self::parse(user, &read("/etc/passwd"), &read("/etc/group"))
     }
 
     fn parse(user: &str, passwd: &str, group: &str) -> Option<Self> {
+        if let Some((user, wanted)) = user.split_once(':') {
+            let listed = records(group).find(|fields| fields[0] == wanted);
+            let gid = listed.as_ref().map_or(Some(&wanted), |fields| fields.get(2))?.parse().ok();
+            let gid = gid.filter(|gid| *gid != u32::MAX)?;
+            return Some(Self { gid, groups: vec![gid], ..Self::parse(user, passwd, group)? });
+        }
         let listed = records(passwd).find_map(|fields| match fields[..] {
             [name, _, uid, gid, _, home, ..] if name == user || uid == user => {
                 Some((name, uid.parse().ok()?, gid.parse().ok()?, home))
             }
             _ => None,
         });
-        let unlisted = || user.parse().ok().map(|uid| (user, uid, uid, "/"));
+        // An image made from nothing has no such file, and still has root.
+        let unlisted = || match user {
+            "root" => Some((user, 0, 0, "/root")),
+            _ => user.parse().ok().map(|uid| (user, uid, uid, "/")),
+        };
         let (name, uid, gid, home) = listed.or_else(unlisted)?;
         let memberships = records(group).filter_map(|fields| match fields[..] {
             [_, _, gid, members] if members.split(',').any(|m| m == name) => gid.parse().ok(),
@@ -63,6 +73,9 @@ mod tests {
         assert_eq!(user.groups, [100, 27]);
         assert_eq!(Account::parse("1000", PASSWD, GROUP), Some(user));
         assert_eq!(Account::parse("4242", PASSWD, GROUP).unwrap().gid, 4242);
+        assert_eq!(Account::parse("user:staff", PASSWD, GROUP).unwrap().groups, [50]);
+        assert_eq!(Account::parse("7:8", PASSWD, GROUP).unwrap().gid, 8);
+        assert_eq!(Account::parse("user:none", PASSWD, GROUP), None);
         assert_eq!(Account::parse("nobody", PASSWD, GROUP), None);
         assert_eq!(Account::parse("4294967295", PASSWD, GROUP), None);
     }

@@ -6,8 +6,8 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use kindling_wire::{GuestLink, MAX_CHUNK_BYTES, MAX_COMMANDS, Spawn, ToGuest, ToHost};
+use anyhow::{Context, Result};
+use kindling_wire::{GuestLink, MAX_CHUNK_BYTES, Mode, Spawn, ToGuest, ToHost};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::process::WaitOptions;
@@ -16,6 +16,7 @@ use crate::cgroup::Cgroups;
 use crate::channel::{Channel, LISTENER_TOKEN, STREAM_TOKEN};
 use crate::claim::Identity;
 use crate::command::Command;
+use crate::input::Input;
 use crate::{launch, sys};
 
 const CHILD_TOKEN: u64 = 2;
@@ -108,11 +109,18 @@ impl Agent {
             }
             ToGuest::Ping(token) => return Some(ToHost::Pong(token)),
             ToGuest::Spawn { command, spawn } => {
-                return Some(match self.spawn(command, spawn) {
+                return self.handle(ToGuest::Start { command, spawn, mode: Mode::default() });
+            }
+            ToGuest::Start { command, spawn, mode } => {
+                return Some(match self.spawn(command, spawn, mode) {
                     Ok(pid) => ToHost::Started { command, pid },
                     Err(error) => ToHost::NotStarted { command, reason: reason(&error) },
                 });
             }
+            ToGuest::Input { command, bytes } => self.find(command)?.input.as_mut()?.add(bytes),
+            ToGuest::CloseInput { command } => self.find(command)?.close_input(),
+            ToGuest::Signal { command, signal } => self.find(command)?.signal(signal),
+            ToGuest::Resize { command, size } => self.find(command)?.resize(size),
             ToGuest::Credit { command, bytes } => self.find(command)?.grant(bytes),
             ToGuest::Detach { command } => self.find(command)?.detach(),
             ToGuest::Kill { command } => self.find(command)?.kill(),
@@ -125,39 +133,35 @@ impl Agent {
         self.commands.values_mut().find(|command| command.id == id)
     }
 
-    fn spawn(&mut self, id: u64, spawn: Spawn) -> Result<u32> {
-        let running = self.commands.values().filter(|command| command.is_running()).count();
-        ensure!(running < MAX_COMMANDS, "{MAX_COMMANDS} commands are running, which is the limit");
+    fn spawn(&mut self, id: u64, spawn: Spawn, mode: Mode) -> Result<u32> {
         let cgroup = self.cgroups.take().context("cannot make a cgroup")?;
-        let process =
-            match launch::start(&spawn, &self.identity.env, cgroup.fd(), self.null.as_fd()) {
-                Ok(process) => process,
-                Err(error) => {
-                    self.cgroups.retire(cgroup);
-                    return Err(error);
-                }
-            };
+        let (env, null) = (&self.identity.env, self.null.as_fd());
+        let process = match launch::start(&spawn, mode, env, cgroup.fd(), null) {
+            Ok(process) => process,
+            Err(error) => {
+                self.cgroups.retire(cgroup);
+                return Err(error);
+            }
+        };
         self.last_key += TOKENS_PER_COMMAND;
         let watched = [
-            Some((&process.stdout, EventFlags::IN)),
-            Some((&process.stderr, EventFlags::IN)),
-            process.stdin.as_ref().map(|stdin| (stdin, EventFlags::OUT)),
+            (Some(&process.stdout), EventFlags::IN),
+            (process.stderr.as_ref(), EventFlags::IN),
+            (process.stdin.as_ref(), EventFlags::OUT),
         ];
-        for (token, (fd, flags)) in (self.last_key..).zip(watched.into_iter().flatten()) {
-            epoll::add(&self.epoll, fd, EventData::new_u64(token), flags | EventFlags::ET)?;
+        for (token, (fd, flags)) in (self.last_key..).zip(watched) {
+            let data = EventData::new_u64(token);
+            fd.map_or(Ok(()), |fd| epoll::add(&self.epoll, fd, data, flags | EventFlags::ET))?;
         }
         let pid = process.pid;
-        let deadline =
-            spawn.timeout_ms.and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms)));
-        self.commands
-            .insert(self.last_key, Command::new(id, process, cgroup, spawn.stdin, deadline));
+        self.commands.insert(self.last_key, Command::new(id, process, cgroup, spawn, mode));
         Ok(pid)
     }
 
     fn pipe_is_ready(&mut self, token: u64) {
         let index = token % TOKENS_PER_COMMAND;
         match self.commands.get_mut(&(token - index)) {
-            Some(command) if index == 2 => command.write_input(),
+            Some(command) if index == 2 => command.input.iter_mut().for_each(Input::write),
             Some(command) => command.mark_readable(index as usize),
             None => {}
         }

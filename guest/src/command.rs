@@ -1,14 +1,21 @@
 //! One running command: its input, its output under flow control, and its end.
 
 use std::os::fd::OwnedFd;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use kindling_wire::{Exit, GuestLink, OUTPUT_WINDOW_BYTES, Stream, ToHost, chunk_cost};
+use kindling_wire::{
+    Exit, GuestLink, Mode, Program, Size, Spawn, Stream, ToHost, WINDOW_BYTES, chunk_cost,
+};
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitStatus, kill_process_group};
 
 use crate::cgroup::Cgroup;
+use crate::input::Input;
 use crate::launch::Process;
+use crate::terminal;
+
+/// A terminal cannot say how much it holds, but it is less than this.
+const MAX_TERMINAL_BYTES: usize = 256 * 1024;
 
 /// The agent's end of an output pipe.
 struct Pipe {
@@ -35,29 +42,36 @@ pub struct Command {
     pub pid: u32,
     cgroup: Option<Cgroup>,
     phase: Phase,
-    stdin: Option<(OwnedFd, Vec<u8>)>,
+    /// Until the process ends.
+    pub input: Option<Input>,
+    terminal: Option<OwnedFd>,
+    ends_leftovers: bool,
+    is_tool: bool,
     pipes: [Option<Pipe>; 2],
     /// How much output may be sent. `None` once nobody reads it.
     window: Option<u32>,
 }
 
 impl Command {
-    pub fn new(
-        id: u64,
-        process: Process,
-        cgroup: Cgroup,
-        input: Vec<u8>,
-        deadline: Option<Instant>,
-    ) -> Self {
-        let pipe = |fd| Some(Pipe { fd, readable: false, owed: 0 });
+    pub fn new(id: u64, process: Process, cgroup: Cgroup, spawn: Spawn, mode: Mode) -> Self {
+        let pipe = |fd| Pipe { fd, readable: false, owed: 0 };
+        let deadline =
+            spawn.timeout_ms.and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms)));
+        let mut input = Input::new(process.stdin, spawn.stdin);
+        if !mode.is_interactive && mode.terminal.is_none() {
+            input.close(false);
+        }
         Self {
             id,
             pid: process.pid,
             cgroup: Some(cgroup),
             phase: Phase::Running { deadline, timed_out: false },
-            stdin: process.stdin.map(|fd| (fd, input)),
-            pipes: [pipe(process.stdout), pipe(process.stderr)],
-            window: Some(OUTPUT_WINDOW_BYTES),
+            input: Some(input),
+            terminal: process.terminal,
+            ends_leftovers: mode.ends_leftovers,
+            is_tool: spawn.program == Program::Tool,
+            pipes: [Some(pipe(process.stdout)), process.stderr.map(pipe)],
+            window: Some(WINDOW_BYTES),
         }
     }
 
@@ -80,10 +94,26 @@ impl Command {
 
     pub fn kill(&mut self) {
         // It may have left its cgroup. It cannot leave its process group, as it leads a session.
-        if let Some(pid) = Pid::from_raw(self.pid as i32).filter(|_| self.is_running()) {
-            let _ = kill_process_group(pid, Signal::KILL);
+        self.signal(Signal::KILL.as_raw() as u8);
+        // A tool has no children, and a cgroup that was killed cannot be used again.
+        if !self.is_tool {
+            self.cgroup.iter_mut().for_each(Cgroup::kill);
         }
-        self.cgroup.iter_mut().for_each(Cgroup::kill);
+    }
+
+    pub fn signal(&self, signal: u8) {
+        let pid = Pid::from_raw(self.pid as i32).filter(|_| self.is_running());
+        if let Some((pid, signal)) = pid.zip(Signal::from_named_raw(signal.into())) {
+            let _ = kill_process_group(pid, signal);
+        }
+    }
+
+    pub fn resize(&self, size: Size) {
+        let _ = self.terminal.as_ref().map(|terminal| terminal::resize(terminal, size));
+    }
+
+    pub fn close_input(&mut self) {
+        self.input.iter_mut().for_each(|input| input.close(self.terminal.is_some()));
     }
 
     pub fn grant(&mut self, bytes: u32) {
@@ -98,16 +128,6 @@ impl Command {
         self.pipes[index].iter_mut().for_each(|pipe| pipe.readable = true);
     }
 
-    pub fn write_input(&mut self) {
-        while let Some((fd, input)) = &mut self.stdin {
-            match rustix::io::write(fd, input) {
-                Ok(len) if len < input.len() => drop(input.drain(..len)),
-                Err(Errno::AGAIN) => return,
-                Ok(_) | Err(_) => self.stdin = None,
-            }
-        }
-    }
-
     /// Notes that the process has ended, and gives up its cgroup.
     pub fn ended(&mut self, status: WaitStatus) -> Option<Cgroup> {
         let signal = status.terminating_signal().map(|signal| signal as u8);
@@ -115,9 +135,14 @@ impl Command {
         let timed_out = matches!(self.phase, Phase::Running { timed_out: true, .. }) && code != 0;
         let out_of_memory = code != 0 && self.cgroup.iter().any(Cgroup::ran_out_of_memory);
         self.phase = Phase::Draining(Exit { code, signal, timed_out, out_of_memory });
-        self.stdin = None;
+        if self.ends_leftovers {
+            self.cgroup.iter_mut().for_each(Cgroup::kill);
+        }
+        self.input = None;
+        let is_terminal = self.terminal.take().is_some();
         for pipe in self.pipes.iter_mut().flatten() {
-            pipe.owed = rustix::io::ioctl_fionread(&pipe.fd).unwrap_or(0) as usize;
+            let held = || rustix::io::ioctl_fionread(&pipe.fd).unwrap_or(0) as usize;
+            pipe.owed = if is_terminal { MAX_TERMINAL_BYTES } else { held() };
             pipe.readable = true;
         }
         self.cgroup.take()
@@ -126,6 +151,9 @@ impl Command {
     /// Moves at most one chunk from each pipe, so that no command starves another. Returns whether
     /// there may be more to move.
     pub fn pump(&mut self, link: &mut GuestLink, buffer: &mut [u8]) -> bool {
+        if let Some(bytes) = self.input.as_mut().and_then(Input::take_room) {
+            let _ = link.send(&ToHost::Room { command: self.id, bytes });
+        }
         let moved = self.pump_pipe(Stream::Stdout, link, buffer)
             | self.pump_pipe(Stream::Stderr, link, buffer);
         if let Phase::Draining(exit) = self.phase

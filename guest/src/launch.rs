@@ -7,15 +7,15 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
-use kindling_wire::{Program, Spawn};
+use kindling_wire::{Mode, Program, Spawn};
 use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::{Gid, Uid, chdir, setsid};
+use rustix::process::{Gid, Uid, chdir, ioctl_tiocsctty, setsid};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
 use crate::account::Account;
-use crate::{sys, trust};
+use crate::{sys, terminal, tools, trust};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const SHELLS: [&str; 4] = ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh"];
@@ -25,7 +25,8 @@ pub struct Process {
     pub pid: u32,
     pub stdin: Option<OwnedFd>,
     pub stdout: OwnedFd,
-    pub stderr: OwnedFd,
+    pub stderr: Option<OwnedFd>,
+    pub terminal: Option<OwnedFd>,
 }
 
 #[derive(Clone, Copy)]
@@ -43,20 +44,36 @@ struct Plan {
     env: Vec<CString>,
     cwd: CString,
     cwd_is_required: bool,
+    has_terminal: bool,
     ids: Option<(Uid, Gid, Vec<Gid>)>,
 }
 
 pub fn start(
     spawn: &Spawn,
+    mode: Mode,
     sandbox_env: &[(String, String)],
     cgroup: BorrowedFd,
     null: BorrowedFd,
 ) -> Result<Process> {
-    let plan = Plan::new(spawn, sandbox_env)?;
-    let stdin = (!spawn.stdin.is_empty()).then(|| plan.pipe()).transpose()?;
+    let plan = Plan::new(spawn, mode, sandbox_env)?;
+    let own = |fd: OwnedFd| rustix::io::ioctl_fionbio(&fd, true).map(|()| fd);
+    if let Some(size) = mode.terminal {
+        let (ours, theirs) = terminal::open(size).context("cannot open a terminal")?;
+        let (ours, theirs) = (own(ours)?, plan.give(theirs)?);
+        let (stdin, stdout) = (Some(ours.try_clone()?), ours.try_clone()?);
+        let pid = execute(&plan, cgroup, [theirs.as_fd(); 3])?;
+        return Ok(Process { pid, stdin, stdout, stderr: None, terminal: Some(ours) });
+    }
+    let has_input = mode.is_interactive || !spawn.stdin.is_empty();
+    let stdin = has_input.then(|| plan.pipe()).transpose()?;
     let (stdout, stderr) = (plan.pipe()?, plan.pipe()?);
     let input = stdin.as_ref().map_or(null, |pipe| pipe.0.as_fd());
-    let streams = [input, stdout.1.as_fd(), stderr.1.as_fd()];
+    let pid = execute(&plan, cgroup, [input, stdout.1.as_fd(), stderr.1.as_fd()])?;
+    let stdin = stdin.map(|pipe| own(pipe.1)).transpose()?;
+    Ok(Process { pid, stdin, stdout: own(stdout.0)?, stderr: Some(own(stderr.0)?), terminal: None })
+}
+
+fn execute(plan: &Plan, cgroup: BorrowedFd, streams: [BorrowedFd; 3]) -> Result<u32> {
     let (argv, env) = (pointers(&plan.argv), pointers(&plan.env));
 
     let mut failure = None;
@@ -75,17 +92,14 @@ pub fn start(
             Step::Execute => anyhow!("cannot run {:?}: {error}", plan.argv[0].to_string_lossy()),
         });
     }
-    let ours = |fd: OwnedFd| rustix::io::ioctl_fionbio(&fd, true).map(|()| fd);
-    let stdin = stdin.map(|pipe| ours(pipe.1)).transpose()?;
-    Ok(Process { pid, stdin, stdout: ours(stdout.0)?, stderr: ours(stderr.0)? })
+    Ok(pid)
 }
 
 impl Plan {
-    fn new(spawn: &Spawn, sandbox_env: &[(String, String)]) -> Result<Self> {
+    fn new(spawn: &Spawn, mode: Mode, sandbox_env: &[(String, String)]) -> Result<Self> {
         let account = match &spawn.user {
-            Some(user) => {
-                Account::find(user).with_context(|| format!("no user is named {user:?}"))?
-            }
+            Some(user) => Account::find(user)
+                .with_context(|| format!("there is no user or group {user:?}"))?,
             None => Account::root(),
         };
         let mut env = BTreeMap::from([
@@ -96,6 +110,7 @@ impl Plan {
             ("USER", &account.name),
         ]);
         env.extend(trust::VARIABLES);
+        env.extend(mode.terminal.map(|_| ("TERM", "xterm-256color")));
         env.extend(sandbox_env.iter().chain(&spawn.env).map(|(name, value)| (&**name, &**value)));
         let argv = match &spawn.program {
             Program::Argv(argv) => argv.iter().map(String::as_str).collect(),
@@ -103,9 +118,16 @@ impl Plan {
                 let shell = SHELLS.into_iter().find(|shell| Path::new(shell).exists());
                 vec![shell.context("the image has neither bash nor sh")?, "-c", "--", script]
             }
+            Program::Tool => {
+                // The image's variables are for the image's C library.
+                env.clear();
+                vec![tools::NAME]
+            }
         };
         let program = *argv.first().context("argv is empty")?;
-        let candidates = if program.contains('/') || program.is_empty() {
+        let candidates = if spawn.program == Program::Tool {
+            c_strings(["/proc/self/exe"])
+        } else if program.contains('/') || program.is_empty() {
             c_strings([program])
         } else {
             c_strings(
@@ -124,17 +146,22 @@ impl Plan {
             env: c_strings(env.iter().map(|(name, value)| format!("{name}={value}")))?,
             cwd: CString::new(cwd.into_os_string().into_encoded_bytes())?,
             cwd_is_required: spawn.cwd.is_some(),
+            has_terminal: mode.terminal.is_some(),
             ids: spawn.user.is_some().then_some(ids),
         })
     }
 
-    /// The user owns the pipe, or opening `/dev/stdout` would be refused.
     fn pipe(&self) -> Result<(OwnedFd, OwnedFd)> {
-        let pipe = pipe_with(PipeFlags::CLOEXEC).context("cannot make a pipe")?;
-        if let Some((uid, gid, _)) = self.ids {
-            rustix::fs::fchown(&pipe.0, Some(uid), Some(gid))?;
+        let (reader, writer) = pipe_with(PipeFlags::CLOEXEC).context("cannot make a pipe")?;
+        Ok((self.give(reader)?, writer))
+    }
+
+    /// The user owns its streams, or opening `/dev/stdout` would be refused.
+    fn give(&self, stream: OwnedFd) -> Result<OwnedFd> {
+        if let Some((uid, ..)) = self.ids {
+            rustix::fs::fchown(&stream, Some(uid), None)?;
         }
-        Ok(pipe)
+        Ok(stream)
     }
 
     /// Runs in the child, and returns only on failure.
@@ -168,6 +195,9 @@ impl Plan {
     fn prepare(&self, [stdin, stdout, stderr]: [BorrowedFd; 3]) -> Result<(), Errno> {
         sys::unblock_signals();
         setsid()?;
+        if self.has_terminal {
+            ioctl_tiocsctty(stdin)?;
+        }
         dup2_stdin(stdin)?;
         dup2_stdout(stdout)?;
         dup2_stderr(stderr)?;

@@ -40,10 +40,10 @@ pub struct Authority {
 }
 
 impl Authority {
-    pub fn read() -> Result<Self> {
+    pub fn read() -> Option<Self> {
         let read = |name| Some((name, fs::read(Path::new("/trust").join(name)).ok()?));
         let database = ["cert9.db", "key4.db"].into_iter().filter_map(read).collect();
-        Ok(Self { pem: fs::read_to_string("/trust/authority.pem")?, database })
+        Some(Self { pem: fs::read_to_string("/trust/authority.pem").ok()?, database })
     }
 
     pub fn install(&self) -> Result<()> {
@@ -56,10 +56,11 @@ impl Authority {
         })
     }
 
-    /// A database that the image brought is left as it is.
+    /// A database that the image brought is left as it is. One from an earlier boot is replaced.
     fn install_database(&self, home: &Path) -> Result<()> {
         let (parent, folder) = (home.join(".pki"), home.join(".pki/nssdb"));
-        if self.database.is_empty() || !home.is_dir() || folder.exists() {
+        let mark = folder.join("from-kindling");
+        if self.database.is_empty() || !home.is_dir() || folder.exists() && !mark.exists() {
             return Ok(());
         }
         let owner = home.metadata()?;
@@ -69,6 +70,7 @@ impl Authority {
             fs::write(folder.join(name), bytes)?;
             give(&folder.join(name))?;
         }
+        fs::write(mark, "")?;
         give(&folder)?;
         Ok(give(&parent)?)
     }
@@ -86,7 +88,10 @@ fn install_pem(pem: &str) -> Result<()> {
     let base64: String = pem.lines().filter(|line| !line.starts_with('-')).collect();
     let policy = format!("{{\"CACertificates\": [\"{base64}\"]}}\n");
     BROWSER_FOLDERS.into_iter().try_for_each(|folder| {
-        append(&Path::new(folder).join("policies/managed/kindling.json"), &policy)
+        // A disk that was built under another CA has that one's.
+        let path = Path::new(folder).join("policies/managed/kindling.json");
+        let _ = fs::remove_file(&path);
+        append(&path, &policy)
     })
 }
 

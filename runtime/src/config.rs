@@ -12,10 +12,14 @@ use serde::Deserialize;
 /// No count of VMs may be set higher.
 pub const MAX_VMS: usize = 16_384;
 
+pub const MAX_BUILDS: usize = 64;
+
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub listen: String,
+    /// The scheme, domain and port under which previews are reached.
+    pub preview_url: Option<String>,
     pub vmm: VmmSetting,
     pub memory: MemoryBackend,
     pub shards: Option<NonZeroUsize>,
@@ -47,6 +51,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             listen: "127.0.0.1:7070".into(),
+            preview_url: None,
             vmm: VmmSetting::Auto,
             memory: MemoryBackend::Uffd,
             shards: None,
@@ -82,6 +87,10 @@ pub struct Limits {
     pub secrets: usize,
     pub output_bytes: usize,
     pub buffered_output_mib: u32,
+    pub builds: usize,
+    pub templates: usize,
+    pub upload_mib: u32,
+    pub build_cache_mib: u32,
 }
 
 impl Default for Limits {
@@ -99,6 +108,10 @@ impl Default for Limits {
             secrets: 2048,
             output_bytes: 4 << 20,
             buffered_output_mib: 256,
+            builds: 2,
+            templates: 64,
+            upload_mib: 16_384,
+            build_cache_mib: 32_768,
         }
     }
 }
@@ -157,6 +170,7 @@ impl Config {
             ("limits.restores", given(limits.restores), 1..=1024),
             ("limits.waiting_creates", limits.waiting_creates, 0..=MAX_VMS),
             ("limits.connections", limits.connections, 1..=1 << 20),
+            ("limits.builds", limits.builds, 1..=MAX_BUILDS),
             // A command travels to its guest in one message, of at most 4 MiB.
             ("limits.body_bytes", limits.body_bytes, 1024..=3 << 20),
         ];

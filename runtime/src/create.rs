@@ -44,7 +44,7 @@ impl Runtime {
     ) -> Result<(Sandbox, Phases)> {
         let mut phases = Phases::new();
         let mut order = request::order(request, &self.config().limits)?;
-        let supply = self.supply(&order.template)?;
+        let supply = self.supply(caller, &order.template)?;
         self.workshop.check_store()?;
         self.check_secrets(caller, &order.secrets)?;
         let memory_mib = supply.recipe.shape.memory_mib;
@@ -54,7 +54,7 @@ impl Runtime {
 
         let (instance, source) = match supply.take() {
             Some(instance) => (instance, Source::Pool),
-            None => (self.miss(supply, &mut phases).await?, Source::Restore),
+            None => (self.miss(&supply, &mut phases).await?, Source::Restore),
         };
         phases.end(if source == Source::Pool { "take" } else { "agent" });
 
@@ -70,7 +70,7 @@ impl Runtime {
         instance.claim(env);
         self.enter(
             sandbox.clone(),
-            Some(Live { instance, ticket: Some(ticket).into(), variables }),
+            Some(Live { instance, ticket: Some(ticket).into(), variables, supply }),
         );
         phases.end("claim");
         Ok((sandbox, phases))
@@ -96,13 +96,13 @@ impl Runtime {
     }
 
     /// Pools give way: pooled VMs are evicted until the memory is there.
-    async fn memory(&self, mib: u32) -> OwnedSemaphorePermit {
+    pub(crate) async fn memory(&self, mib: u32) -> OwnedSemaphorePermit {
         let mut memory = std::pin::pin!(self.admission.memory(mib));
         loop {
             if let Ok(permit) = timeout(EVICTION_GAP, &mut memory).await {
                 return permit;
             }
-            drop(self.supplies.values().find_map(Supply::take));
+            drop(self.catalog.supplies().iter().find_map(|supply| supply.take()));
         }
     }
 }

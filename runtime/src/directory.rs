@@ -7,15 +7,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use kindling_client::model::{List, Network, RunCommand, Sandbox, State};
+use kindling_client::model::{List, Network, Sandbox, State};
 use kindling_gateway::Scope;
 use parking_lot::Mutex;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use crate::admission::Ticket;
+use crate::commands::History;
 use crate::journal::Change;
-use crate::vm::{Command, Instance};
+use crate::supply::Supply;
+use crate::vm::Instance;
 use crate::{Caller, Error, Result, Runtime, request};
 
 /// Which sandboxes to list.
@@ -33,21 +35,38 @@ pub struct Entry {
     /// A sandbox from before a restart has none.
     live: Option<Live>,
     deleted: CancellationToken,
+    pub history: History,
 }
 
 pub struct Live {
     pub instance: Instance,
     pub ticket: Mutex<Option<Ticket>>,
-    /// The names in the create's `env`, which no placeholder may hide.
+    /// The names in the create's `env`, which neither the template nor a placeholder may hide.
     pub variables: Vec<String>,
+    /// Its version of its template, which it keeps from being collected.
+    pub supply: Arc<Supply>,
+}
+
+impl Live {
+    /// A relative path begins at the template's folder. With none, the agent takes the user's home.
+    pub fn locate(&self, path: &str) -> String {
+        match self.supply.recipe.defaults.workdir.as_ref().filter(|_| !path.starts_with('/')) {
+            Some(folder) => format!("{}/{path}", folder.trim_end_matches('/')),
+            None => path.into(),
+        }
+    }
 }
 
 impl Entry {
+    pub fn id(&self) -> &str {
+        &self.record.id
+    }
+
     fn failure(&self) -> Option<&str> {
         self.record.failure.as_deref().or_else(|| self.live.as_ref()?.instance.life.reason())
     }
 
-    fn running(&self) -> Result<&Live> {
+    pub fn running(&self) -> Result<&Live> {
         match (&self.live, self.failure()) {
             (Some(live), None) => Ok(live),
             (_, failure) => Err(Error::SandboxLost(failure.unwrap_or_default().into())),
@@ -141,24 +160,10 @@ impl Runtime {
         recorded.await
     }
 
-    /// Refuses a command that no sandbox could run.
-    pub fn check_command(&self, request: &RunCommand) -> Result<()> {
-        request::spawn(request.clone(), &self.config().limits).map(drop)
-    }
-
-    pub async fn spawn(&self, caller: &Caller, id: &str, request: RunCommand) -> Result<Command> {
-        let entry = self.entry(caller, id)?;
-        let mut spawn = request::spawn(request, &self.config().limits)?;
-        let Live { instance, variables, .. } = entry.running()?;
-        let placeholders = instance.egress.iter().flat_map(|egress| egress.placeholders());
-        spawn.env.splice(..0, placeholders.filter(|(name, _)| !variables.contains(name)));
-        instance.spawn(spawn).await
-    }
-
     pub(crate) fn enter(self: &Arc<Self>, mut record: Sandbox, live: Option<Live>) {
         let (network, deleted) =
             (std::mem::take(&mut record.network).into(), CancellationToken::new());
-        let entry = Arc::new(Entry { record, network, live, deleted });
+        let entry = Arc::new(Entry { record, network, live, deleted, history: History::default() });
         self.directory.insert(entry.record.id.clone(), entry.clone());
         let this = self.clone();
         tokio::spawn(async move {
@@ -209,7 +214,7 @@ impl Runtime {
     }
 
     /// Another tenant's sandbox is one that does not exist.
-    fn entry(&self, caller: &Caller, id: &str) -> Result<Arc<Entry>> {
+    pub(crate) fn entry(&self, caller: &Caller, id: &str) -> Result<Arc<Entry>> {
         let entry = self.directory.get(id).filter(|entry| caller.sees(&entry.record.tenant));
         entry.map(|entry| entry.clone()).ok_or_else(|| not_found(id))
     }

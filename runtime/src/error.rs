@@ -10,6 +10,9 @@ pub enum Error {
     Forbidden(String),
     #[error("{0}")]
     NotFound(String),
+    /// What is there does not allow it.
+    #[error("{0}")]
+    Conflict(String),
     #[error("the sandbox is gone: {0}")]
     SandboxLost(String),
     #[error("{0}")]
@@ -22,6 +25,12 @@ pub enum Error {
     Busy(String),
     #[error("{0}")]
     StoreFull(String),
+    /// The sandbox's own disk.
+    #[error("{0}")]
+    DiskFull(String),
+    /// A fault of something in the sandbox.
+    #[error("{0}")]
+    Guest(String),
     /// A fault of the host, not of the request.
     #[error("{0}")]
     Host(String),
@@ -43,6 +52,9 @@ impl Error {
             Self::Limit(_) => "limit_reached",
             Self::Busy(_) => "busy",
             Self::StoreFull(_) => "store_full",
+            Self::Conflict(_) => "conflict",
+            Self::DiskFull(_) => "disk_full",
+            Self::Guest(_) => "guest_error",
             Self::Host(_) => "host_error",
         }
     }

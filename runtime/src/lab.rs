@@ -14,8 +14,8 @@ use crate::workshop::Machine;
 
 /// Readies a template for restores.
 pub async fn load(workshop: &Arc<Workshop>, name: &str) -> Result<(Shape, Arc<Snapshot>)> {
-    let (recipe, snapshot) = crate::template::load(workshop, name).await?;
-    Ok((recipe.shape, snapshot.into()))
+    let loaded = crate::template::load(workshop, name).await?;
+    Ok((loaded.recipe.shape, loaded.snapshot.into()))
 }
 
 /// Restores a file-mapped VM with nothing made beforehand, on the slot that `wire` makes. It

@@ -6,14 +6,19 @@
 #![forbid(unsafe_code)]
 
 mod admission;
+mod builds;
+mod catalog;
+mod commands;
 mod config;
 mod create;
 mod directory;
 mod egress;
 mod error;
+mod files;
 mod journal;
 #[doc(hidden)]
 pub mod lab;
+mod log;
 mod metrics;
 mod request;
 mod runtime;
@@ -21,19 +26,25 @@ mod shard;
 mod supply;
 pub mod template;
 mod tenants;
+mod utf8;
 mod vm;
 mod workers;
 mod workshop;
 
+pub use builds::Build;
+pub use commands::{Process, describe_exit};
 pub use config::{Config, Limits, LogFormat, LogLevel, MemoryBackend, TlsFiles, VmmSetting};
 pub use create::Phases;
 pub use directory::Filter;
 pub use error::{Error, Result};
+pub use files::{Files, Watch};
 pub use kindling_gateway::AuditFilter;
+pub use log::{Log, Reader, Record};
 pub use runtime::Runtime;
 pub use shard::Shards;
 pub use tenants::{Caller, Tenants, new_key};
-pub use vm::{Command, Output};
+pub use utf8::Joiner;
+pub use vm::{Command, Control, Output, ToolRun};
 pub use workshop::Workshop;
 
 /// To the microsecond, which is what the databases keep.

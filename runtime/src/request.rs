@@ -2,9 +2,12 @@
 
 use std::time::Duration;
 
-use kindling_client::model::{CreateSandbox, DEFAULT_TEMPLATE, Network, Pairs, RunCommand};
+use kindling_client::model::{
+    CreateSandbox, DEFAULT_TEMPLATE, Network, Pairs, Pty, RunCommand, TerminalSize,
+};
 use kindling_gateway::Policy;
-use kindling_wire::{Program, Spawn};
+use kindling_wire::{Mode, Program, Size, Spawn};
+use rustix::process::Signal;
 
 use crate::{Error, Limits, Result};
 
@@ -52,8 +55,9 @@ pub fn policy(network: &Network, limits: &Limits) -> Result<Policy> {
     Policy::parse(network).map_err(Error::Invalid)
 }
 
-pub fn spawn(request: RunCommand, limits: &Limits) -> Result<Spawn> {
-    let RunCommand { argv, shell, cwd, env, user, stdin, timeout_ms } = request;
+pub fn spawn(request: RunCommand, limits: &Limits) -> Result<(Spawn, Mode)> {
+    let RunCommand { argv, shell, cwd, env, user, stdin, timeout_ms, interactive, pty, .. } =
+        request;
     let texts = argv.iter().flatten().map(|word| ("argv", Some(word)));
     let others = [("shell", shell.as_ref()), ("cwd", cwd.as_ref()), ("user", user.as_ref())];
     for (field, text) in texts.chain(others) {
@@ -67,7 +71,30 @@ pub fn spawn(request: RunCommand, limits: &Limits) -> Result<Spawn> {
     };
     require(timeout_ms != Some(0), || "timeout_ms is 0; leave it out for no timeout".into())?;
     let (env, stdin) = (variables(env, limits)?, stdin.unwrap_or_default().into_bytes());
-    Ok(Spawn { program, cwd, env, user, stdin, timeout_ms })
+    let terminal = match pty {
+        Some(Pty::Sized(wanted)) => Some(size(wanted)?),
+        Some(Pty::Wanted(true)) => Some(Size { columns: 80, rows: 24 }),
+        Some(Pty::Wanted(false)) | None => None,
+    };
+    let mode = Mode { is_interactive: interactive == Some(true), terminal, ends_leftovers: false };
+    Ok((Spawn { program, cwd, env, user, stdin, timeout_ms }, mode))
+}
+
+pub fn size(TerminalSize { cols, rows }: TerminalSize) -> Result<Size> {
+    require(cols > 0 && rows > 0, || "cols and rows must be 1 or more".into())?;
+    Ok(Size { columns: cols, rows })
+}
+
+/// Takes a name, with or without `SIG`, or a number.
+pub fn signal(text: &str) -> Result<Signal> {
+    const NAMES: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM \
+        STKFLT CHLD CONT STOP TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS";
+    let name = text.to_ascii_uppercase();
+    let name = name.strip_prefix("SIG").unwrap_or(&name);
+    let number =
+        (1..).zip(NAMES.split(' ')).find(|(_, own)| *own == name).map(|(number, _)| number);
+    let signal = number.or(text.parse().ok()).and_then(Signal::from_named_raw);
+    signal.ok_or_else(|| Error::Invalid(format!("signal is {text:?}, and must be one of {NAMES}")))
 }
 
 fn variables(env: Option<Pairs>, limits: &Limits) -> Result<Vec<(String, String)>> {
@@ -91,7 +118,7 @@ fn count(field: &str, len: usize, limits: &Limits) -> Result<()> {
     require(len <= most, || format!("{field} has {len} entries, and limits.entries allows {most}"))
 }
 
-fn c_string(field: &str, text: &str) -> Result<()> {
+pub fn c_string(field: &str, text: &str) -> Result<()> {
     require(!text.contains('\0'), || format!("{field} holds a NUL character"))?;
     require(text.len() <= MAX_STRING_BYTES, || {
         format!("{field} holds a string over Linux's {MAX_STRING_BYTES} bytes; send it as stdin")

@@ -7,17 +7,17 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use dashmap::DashMap;
-use kindling_client::model::{Capacity, DEFAULT_TEMPLATE, Pool, Slots, Status, Template, Tenant};
+use kindling_client::model::{Capacity, DEFAULT_TEMPLATE, Slots, Status, Tenant};
 use kindling_vmm::Priority;
-use tokio::sync::Semaphore;
 use tokio::time::MissedTickBehavior;
 
 use crate::admission::Admission;
+use crate::builds::Builds;
+use crate::catalog::Catalog;
 use crate::directory::Entry;
-use crate::journal::{Change, Journal};
-use crate::supply::Supply;
+use crate::journal::Journal;
 use crate::vm::Instance;
-use crate::{Caller, Config, Error, Result, Shards, Tenants, Workshop, template};
+use crate::{Caller, Config, Error, Shards, Tenants, Workshop, template};
 
 /// For `base`, if nothing sets it. Other templates have no pool unless asked.
 const DEFAULT_POOL_SIZE: usize = 4;
@@ -29,7 +29,8 @@ pub struct Runtime {
     pub(crate) workshop: Arc<Workshop>,
     pub(crate) admission: Admission,
     pub(crate) journal: Journal,
-    pub(crate) supplies: BTreeMap<String, Supply>,
+    pub(crate) catalog: Catalog,
+    pub(crate) builds: Builds,
     pub(crate) directory: DashMap<String, Arc<Entry>>,
     shards: usize,
     cpu: String,
@@ -48,23 +49,24 @@ impl Runtime {
         }
         let mut sizes = BTreeMap::from([(DEFAULT_TEMPLATE.to_owned(), DEFAULT_POOL_SIZE)]);
         sizes.extend(contents.pools.into_iter().chain(config.pools.clone()));
-        let mut supplies = BTreeMap::new();
-        for name in names {
-            let loaded = template::load(&workshop, &name).await;
-            let loaded = loaded.with_context(|| format!("cannot load the template {name}"))?;
-            let size = sizes.get(&name).copied().unwrap_or(0);
-            supplies.insert(name.clone(), Supply::new(&workshop, name, loaded, count, size)?);
-        }
         let runtime = Arc::new(Self {
             tenants: Tenants::open(&workshop.store.state().tenants(), config.quota)?,
             admission: Admission::new(&config.limits, count),
             directory: DashMap::new(),
             shards: count,
             cpu: kindling_vmm::cpu_model(),
+            catalog: Catalog::new(shards.handles(), sizes),
+            builds: Builds::new(&config.limits),
             workshop,
             journal,
-            supplies,
         });
+        for name in names {
+            let served = runtime.serve_template(&name, shards).await;
+            match served.with_context(|| format!("cannot load the template {name}")) {
+                Err(error) if name != DEFAULT_TEMPLATE => tracing::warn!("{error:#}"),
+                result => result?,
+            }
+        }
         let on_a_shard = shards.handles()[0].enter();
         for mut sandbox in contents.sandboxes {
             sandbox.failure.get_or_insert_with(|| "the daemon stopped".into());
@@ -75,20 +77,22 @@ impl Runtime {
         for scope in runtime.vault().scopes() {
             runtime.drop_if_orphaned(scope).await?;
         }
-        runtime.start_refills(shards);
         Ok(runtime)
     }
 
-    /// Half the cores at most refill at once, so requests always find some free.
-    fn start_refills(self: &Arc<Self>, shards: &Shards) {
-        let turns = Arc::new([(); 2].map(|()| Semaphore::new(self.shards.div_ceil(2))));
-        for shard in shards.handles() {
-            for name in self.supplies.keys() {
-                let (this, name, turns) = (self.clone(), name.clone(), turns.clone());
-                shard
-                    .spawn(async move { this.supplies[&name].fill(&this.admission, &turns).await });
-            }
+    /// Only the default template is waited for, if its snapshot must be made again.
+    async fn serve_template(self: &Arc<Self>, name: &str, shards: &Shards) -> anyhow::Result<()> {
+        let version = self.workshop.store.template(name).context("it does not exist")?;
+        if name == DEFAULT_TEMPLATE || template::is_current(&self.workshop, &version)? {
+            return self.install(name, template::load(&self.workshop, name).await?);
         }
+        self.list(
+            name,
+            &version,
+            Err(Error::Busy(format!("the snapshot of {name} is being made again"))),
+        )?;
+        shards.handles()[0].spawn(self.clone().refresh(name.into()));
+        Ok(())
     }
 
     async fn keep_house(self: Arc<Self>) {
@@ -97,7 +101,7 @@ impl Runtime {
         let mut complaint = None;
         while self.workshop.closing.run_until_cancelled(ticks.tick()).await.is_some() {
             let casualty = self.workshop.casualty.swap(false, Relaxed);
-            for supply in self.supplies.values() {
+            for supply in self.catalog.supplies() {
                 supply.berths.retain(|berth| !berth.vm.is_lost());
                 if casualty {
                     supply.vms.retain(Instance::is_alive);
@@ -120,7 +124,7 @@ impl Runtime {
 
     /// Ends every VM, and waits until they are torn down.
     pub async fn stop(&self) {
-        for supply in self.supplies.values() {
+        for supply in self.catalog.supplies() {
             supply.vms.close();
             supply.berths.close();
         }
@@ -129,25 +133,6 @@ impl Runtime {
 
     pub fn config(&self) -> &Config {
         &self.workshop.config
-    }
-
-    pub fn templates(&self) -> Vec<Template> {
-        self.supplies.values().map(Supply::template).collect()
-    }
-
-    pub fn pools(&self) -> Vec<Pool> {
-        self.supplies.values().map(Supply::describe).collect()
-    }
-
-    pub async fn resize_pool(&self, template: &str, size: usize) -> Result<Pool> {
-        let (supply, most) = (self.supply(template)?, self.config().limits.sandboxes);
-        if size > most {
-            return Err(Error::Invalid(format!("size is {size}, and limits.sandboxes is {most}")));
-        }
-        let recorded = self.journal.record(Change::Resized { template: template.into(), size });
-        supply.vms.resize(size);
-        recorded.await?;
-        Ok(supply.describe())
     }
 
     pub fn status(&self) -> Status {
@@ -204,12 +189,5 @@ impl Runtime {
             pages,
             self.workshop.gateway.audit().counts(),
         )
-    }
-
-    pub(crate) fn supply(&self, template: &str) -> Result<&Supply> {
-        self.supplies.get(template).ok_or_else(|| {
-            let known = self.supplies.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
-            Error::NotFound(format!("there is no template {template:?}; this host has: {known}"))
-        })
     }
 }

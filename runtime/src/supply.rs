@@ -1,17 +1,18 @@
 //! A template's supply of VMs: its warm pool, its berths, and how both are refilled.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use kindling_client::model;
 use kindling_pool::{Hurry, Pool, Refill};
-use kindling_snapfs::Snapshot;
-use kindling_vmm::{Priority, Shape};
+use kindling_snapfs::{Snapshot, TemplateVersion};
+use kindling_vmm::Priority;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use crate::admission::Admission;
-use crate::template::{Recipe, rehearse};
+use crate::template::{Loaded, Recipe, warm_up};
 use crate::vm::Instance;
 use crate::workshop::Berth;
 use crate::{Error, Result, Workshop, shard};
@@ -24,24 +25,39 @@ pub struct Supply {
     pub name: String,
     pub recipe: Recipe,
     pub disk_mib: u32,
+    pub version: TemplateVersion,
     pub vms: Pool<Instance>,
     pub berths: Pool<Berth>,
     snapshot: Arc<Snapshot>,
     workshop: Arc<Workshop>,
+    is_retired: AtomicBool,
 }
 
 impl Supply {
     pub fn new(
         workshop: &Arc<Workshop>,
         name: String,
-        (recipe, snapshot): (Recipe, Snapshot),
+        Loaded { recipe, snapshot, version }: Loaded,
         shards: usize,
-        size: usize,
     ) -> anyhow::Result<Self> {
         let disk_mib = (snapshot.disk.metadata()?.len() >> 20).try_into()?;
-        let (vms, berths) = (Pool::new(shards, size), Pool::new(shards, workshop.config.berths));
+        let (vms, berths, is_retired) = (Pool::new(shards, 0), Pool::new(shards, 0), false.into());
         let (snapshot, workshop) = (snapshot.into(), workshop.clone());
-        Ok(Self { name, recipe, disk_mib, vms, berths, snapshot, workshop })
+        Ok(Self { name, recipe, disk_mib, version, vms, berths, snapshot, workshop, is_retired })
+    }
+
+    /// A tenant's template has berths only while it has a pool.
+    pub fn resize(&self, size: usize) {
+        let has_berths = size > 0 || !self.name.contains('@');
+        self.vms.resize(size);
+        self.berths.resize(if has_berths { self.workshop.config.berths } else { 0 });
+    }
+
+    /// Empties the pools. The version's files go when the last holder lets go.
+    pub fn retire(&self) {
+        self.is_retired.store(true, Relaxed);
+        self.vms.close();
+        self.berths.close();
     }
 
     /// A warm VM from this shard, or from another. One that has died is passed over.
@@ -107,7 +123,7 @@ impl Supply {
         let mut warm = std::pin::pin!(async {
             let patience = self.workshop.agent_timeout();
             let instance = Instance::start(&self.workshop, berth.clone(), patience).await?;
-            rehearse(&instance, &self.recipe.warm_up, &hurry).await?;
+            warm_up(&instance, &self.recipe, &hurry).await?;
             Ok(instance)
         });
         let done = tokio::select! {
@@ -134,11 +150,6 @@ impl Supply {
         }
     }
 
-    pub fn template(&self) -> model::Template {
-        let Shape { vcpus, memory_mib } = self.recipe.shape;
-        model::Template { name: self.name.clone(), vcpus, memory_mib, disk_mib: self.disk_mib }
-    }
-
     pub fn describe(&self) -> model::Pool {
         model::Pool {
             template: self.name.clone(),
@@ -146,6 +157,16 @@ impl Supply {
             ready: self.vms.ready(),
             berths_ready: self.berths.ready(),
             error: self.vms.error().or_else(|| self.berths.error()),
+        }
+    }
+}
+
+impl Drop for Supply {
+    fn drop(&mut self) {
+        let (workshop, version) = (self.workshop.clone(), self.version.clone());
+        if *self.is_retired.get_mut() {
+            // What cannot be removed now goes at the next start.
+            self.workshop.workers.later(move || drop(workshop.store.remove_version(&version)));
         }
     }
 }

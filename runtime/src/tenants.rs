@@ -92,6 +92,12 @@ impl Caller {
         model::Tenant { name: self.0.name.clone(), quota, usage }
     }
 
+    /// For a template, whose build has been admitted.
+    pub(crate) fn hold_disk(&self, disk_mib: u32) -> Share {
+        self.0.usage.lock().disk_mib += u64::from(disk_mib);
+        Share(self.clone(), Usage { disk_mib: disk_mib.into(), ..Usage::default() })
+    }
+
     pub(crate) fn admit(&self, memory_mib: u32, disk_mib: u32) -> Result<Share> {
         let share =
             Usage { sandboxes: 1, memory_mib: memory_mib.into(), disk_mib: disk_mib.into() };
@@ -204,6 +210,10 @@ impl Tenants {
             Ok(table.write().set_quota(&name, quota).describe())
         };
         Ok(self.db.run(save).await?)
+    }
+
+    pub(crate) fn named(&self, name: &str) -> Option<Caller> {
+        self.table.read().accounts.get(name).cloned()
     }
 
     pub(crate) fn has(&self, name: &str) -> bool {

@@ -13,6 +13,7 @@ pub struct Workers {
     urgent: Crew,
     background: Crew,
     disposal: Crew,
+    builders: Crew,
     unfinished: TaskTracker,
 }
 
@@ -26,6 +27,7 @@ impl Workers {
             // These jobs mostly wait for a VMM, so there are more of them than cores.
             background: Crew::new("background", 2 * cores + 2, 19)?,
             disposal: Crew::new("disposal", 2 * cores, 19)?,
+            builders: Crew::new("builder", crate::config::MAX_BUILDS, 5)?,
             unfinished: TaskTracker::new(),
         })
     }
@@ -40,6 +42,21 @@ impl Workers {
         let (token, disposal) = (self.unfinished.token(), self.disposal.handle.clone());
         let job = move || Ok(Deferred { held: Some((job()?, token)), disposal });
         crew.handle.spawn_blocking(job).await.context("a worker failed")?
+    }
+
+    /// For clearing up that nobody waits for.
+    pub fn later(&self, job: impl FnOnce() + Send + 'static) {
+        let token = self.unfinished.token();
+        self.disposal.handle.spawn_blocking(move || (job(), drop(token)));
+    }
+
+    /// Runs `work` on a thread and a runtime of its own, so that it may block.
+    pub async fn build(
+        &self,
+        work: impl AsyncFnOnce() -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let job = || Builder::new_current_thread().enable_all().build()?.block_on(work());
+        self.builders.handle.spawn_blocking(job).await.context("a builder failed")?
     }
 
     /// Waits until every job has run and every result has been disposed of.

@@ -144,6 +144,25 @@ impl Workshop {
         self.store_free_mib.load(Relaxed)
     }
 
+    /// Whether a file that is being written to the store may be this long.
+    pub(crate) fn check_blob(&self, len: u64) -> crate::Result<()> {
+        let most = self.config.limits.upload_mib;
+        if len > u64::from(most) << 20 {
+            return Err(Error::Invalid(format!(
+                "it is over {most} MiB, which is limits.upload_mib"
+            )));
+        }
+        self.check_store()
+    }
+
+    /// The cache takes no more than the store has free. This blocks.
+    pub(crate) fn trim_cache(&self) -> Result<()> {
+        self.measure_store()?;
+        let most_mib = self.store_free_mib().min(self.config.limits.build_cache_mib.into());
+        self.store.trim_cache(most_mib << 20);
+        Ok(())
+    }
+
     pub(crate) fn check_store(&self) -> crate::Result<()> {
         let (free, reserve) = (self.store_free_mib(), self.config.limits.store_reserve_mib);
         if free >= reserve.into() {

@@ -56,6 +56,16 @@ pub(crate) fn data_extents(file: &File) -> io::Result<Vec<Range<u64>>> {
     }
 }
 
+/// Makes a sparse ext4 image of `len` bytes, which holds `tree` or is empty.
+pub fn make_disk(image: &Path, len: u64, tree: Option<&Path>) -> Result<()> {
+    File::create_new(image)?.set_len(len)?;
+    // The file is new, so what these options leave unwritten reads as zeros.
+    let sparse = "lazy_itable_init=1,lazy_journal_init=1,nodiscard";
+    let mut mkfs = Command::new("mkfs.ext4");
+    mkfs.args(["-q", "-m", "0", "-b", "4096", "-E", sparse]);
+    run_tool(mkfs.args(tree.iter().flat_map(|tree| [Path::new("-d"), tree])).arg(image)).map(drop)
+}
+
 /// Saves a file that only its owner can read. After a crash it is there whole, or not at all.
 pub fn write_private(path: &Path, text: &str) -> Result<()> {
     let write = || -> io::Result<()> {

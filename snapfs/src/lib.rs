@@ -2,6 +2,7 @@
 //!
 //! Every call may block.
 
+mod cache;
 mod database;
 mod files;
 pub mod pages;
@@ -10,8 +11,9 @@ mod store;
 mod template;
 mod volume;
 
+pub use cache::Cache;
 pub use database::{Database, open_database};
-pub use files::{clone_file, remove_tree, run_tool, write_private};
+pub use files::{clone_file, make_disk, remove_tree, run_tool, write_private};
 pub use state::{StateDir, StateLock};
 pub use store::Store;
 pub use template::{Snapshot, Stage, TemplateFile, TemplateVersion};

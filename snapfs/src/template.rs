@@ -1,7 +1,8 @@
 //! Templates in the store: `templates/NAME/N`, each a read-only subvolume.
 //!
 //! A version is written under a hidden name and renamed once it is whole and on disk, so an
-//! interrupted build leaves the one before it in place.
+//! interrupted build leaves the one before it in place. An empty file as the newest version says
+//! that the template is deleted, so no number is used twice.
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -38,11 +39,16 @@ impl TemplateFile {
 }
 
 /// A sealed version of a template.
+#[derive(Clone)]
 pub struct TemplateVersion(PathBuf);
 
 impl TemplateVersion {
     pub fn file(&self, file: TemplateFile) -> PathBuf {
         self.0.join(file.name())
+    }
+
+    pub fn number(&self) -> u64 {
+        self.0.file_name().and_then(|name| name.to_str()?.parse().ok()).unwrap_or(0)
     }
 }
 
@@ -92,7 +98,7 @@ pub struct Snapshot {
 impl Store {
     pub fn template_names(&self) -> Result<Vec<String>> {
         let mut names = names_in(&self.templates_dir())?;
-        names.retain(|name| self.newest(name).is_some());
+        names.retain(|name| self.template(name).is_some());
         names.sort();
         Ok(names)
     }
@@ -100,7 +106,28 @@ impl Store {
     /// The newest version of a template.
     pub fn template(&self, name: &str) -> Option<TemplateVersion> {
         let number = self.newest(name)?;
-        Some(TemplateVersion(self.templates_dir().join(name).join(number.to_string())))
+        let path = self.templates_dir().join(name).join(number.to_string());
+        path.is_dir().then_some(TemplateVersion(path))
+    }
+
+    /// Returns its last version, which stays until it is removed or collected.
+    pub fn delete_template(&self, name: &str) -> Result<Option<TemplateVersion>> {
+        let (last, folder) = (self.template(name), self.templates_dir().join(name));
+        let mark = folder.join((self.newest(name).unwrap_or(0) + 1).to_string());
+        let delete = || File::create_new(mark).and_then(|_| File::open(folder)?.sync_all());
+        delete().map(|()| last).context("cannot delete the template")
+    }
+
+    pub fn remove_version(&self, version: &TemplateVersion) -> Result<()> {
+        self.unshare(version).and_then(|()| remove_version(&version.0))
+    }
+
+    pub fn unshare(&self, version: &TemplateVersion) -> Result<()> {
+        remove_tree(&self.shared_folder(version)?)
+    }
+
+    fn shared_folder(&self, version: &TemplateVersion) -> Result<PathBuf> {
+        Ok(self.shared_dir().join(version.0.strip_prefix(self.templates_dir())?))
     }
 
     pub fn stage(&self, name: &str) -> Result<Stage> {
@@ -119,7 +146,7 @@ impl Store {
 
     /// Makes a version's snapshot ready to be linked into jails.
     pub fn share(&self, version: &TemplateVersion) -> Result<Snapshot> {
-        let folder = self.shared_dir().join(version.0.strip_prefix(self.templates_dir())?);
+        let folder = self.shared_folder(version)?;
         remove_tree(&folder)?;
         fs::create_dir_all(&folder)?;
         let share = |file: TemplateFile| -> Result<PathBuf> {
@@ -182,6 +209,9 @@ fn is_subvolume(path: &Path) -> bool {
 }
 
 fn remove_version(path: &Path) -> Result<()> {
+    if path.is_file() {
+        return Ok(fs::remove_file(path)?);
+    }
     if !is_subvolume(path) {
         return remove_tree(path);
     }

@@ -2,31 +2,12 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::process::Command;
 
 use serde_json::Value;
 
 use crate::harness::internet::Internet;
+use crate::harness::program::{assert_fails, outcome, printed};
 use crate::harness::{BARE, Daemon, setting};
-
-/// The exit status, stdout and stderr.
-fn outcome(command: &mut Command) -> (i32, Vec<u8>, String) {
-    let output = command.output().unwrap();
-    (output.status.code().unwrap(), output.stdout, String::from_utf8(output.stderr).unwrap())
-}
-
-#[track_caller]
-fn printed(command: &mut Command) -> String {
-    let (status, stdout, errors) = outcome(command);
-    assert_eq!(status, 0, "{errors}");
-    String::from_utf8(stdout).unwrap().trim().to_owned()
-}
-
-#[track_caller]
-fn assert_fails(command: &mut Command, status: i32, words: &str) {
-    let (found, _, errors) = outcome(command);
-    assert!(found == status && errors.contains(words), "{found}: {errors}");
-}
 
 #[tokio::test]
 async fn the_commands_do_a_users_work() {

@@ -14,4 +14,6 @@ mod isolation;
 mod lab;
 mod leaks;
 mod output;
+mod templates;
 mod tenants;
+mod workspace;

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use crate::harness::internet::certify;
 use crate::harness::{BARE, Daemon, assert_refused, scan};
+use crate::templates::build;
 
 async fn tenant(daemon: &Daemon, name: &str) -> (Client, Key) {
     let key = daemon.issue_key(&IssueKey { tenant: name.into(), name: None }).await.unwrap();
@@ -37,6 +38,12 @@ async fn every_route_treats_another_tenants_things_as_absent() {
     // With no policy this goes nowhere, and leaves a record.
     owner.exec(&id, &RunCommand::argv(["getent", "ahostsv4", "a.test"])).await.unwrap();
 
+    let command = owner.commands(&id).await.unwrap().remove(0).id;
+    build(&owner, json!({"name": "acmes", "dockerfile": "FROM scratch"})).await.unwrap();
+    let reply_to_upload = reply(&owner, "POST", "/v1/uploads", &json!({})).await.1;
+    let upload = serde_json::from_str::<Value>(&reply_to_upload).unwrap()["id"].take();
+    let (upload, built) = (upload.as_str().unwrap(), owner.builds().await.unwrap().remove(0).id);
+
     // The routes come from the API's own document, so a new one fails here until it is thought of.
     let document: Value =
         serde_json::from_str(&reply(&other, "GET", "/openapi.json", &json!({})).await.1).unwrap();
@@ -53,14 +60,31 @@ async fn every_route_treats_another_tenants_things_as_absent() {
                     );
                 }
                 (_, "sandboxes") if path.contains("{id}") => {
-                    let body = if path.ends_with("commands") {
-                        json!({"shell": "true"})
-                    } else {
-                        json!({})
+                    let body = match path.rsplit('/').next().unwrap() {
+                        "commands" => json!({"shell": "true"}),
+                        "signal" => json!({"signal": "KILL"}),
+                        "resize" => json!({"cols": 1, "rows": 1}),
+                        "mkdir" => json!({"path": "a"}),
+                        "move" => json!({"from": "a", "to": "b"}),
+                        "previews" => json!({"port": 80}),
+                        _ => json!({}),
                     };
-                    probe(path.replace("{id}", "ID"), body);
+                    let path = path.replace("{id}", "ID").replace("{command}", &command);
+                    probe(path.replace("{port}", "80").replace("{path}", ""), body);
                 }
-                ("POST", "sandboxes") => probe(path.clone(), json!({"secrets": ["SECRET"]})),
+                (_, "builds") if path.contains("{id}") => {
+                    probe(path.replace("{id}", "BUILD"), json!({}))
+                }
+                ("DELETE", "templates") => {
+                    probe(path.replace("{name}", "SECRET@TENANT"), json!({}))
+                }
+                ("POST", "templates") => probe(path.clone(), json!({"name": "a", "tar": "UPLOAD"})),
+                ("POST", "uploads") => {}
+                ("POST", "sandboxes") => {
+                    probe(path.clone(), json!({"secrets": ["SECRET"]}));
+                    probe(path.clone(), json!({"template": "SECRET"}));
+                    probe(path.clone(), json!({"template": "SECRET@TENANT"}));
+                }
                 ("POST", "run") => {
                     probe(path.clone(), json!({"secrets": ["SECRET"], "shell": "true"}))
                 }
@@ -70,7 +94,11 @@ async fn every_route_treats_another_tenants_things_as_absent() {
                         probe(format!("/v1/secrets/SECRET?scope={scope}"), body);
                     }
                 }
-                ("GET", "sandboxes" | "secrets" | "audit" | "tenants" | "templates" | "status") => {
+                (
+                    "GET",
+                    "sandboxes" | "secrets" | "audit" | "tenants" | "templates" | "builds"
+                    | "status",
+                ) => {
                     let (status, text) = reply(&other, "GET", path, &json!({})).await;
                     assert!(
                         status == 200 && !text.contains("acme") && !text.contains(&id),
@@ -82,10 +110,14 @@ async fn every_route_treats_another_tenants_things_as_absent() {
         }
     }
     probes.push(("DELETE".into(), "/v1/secrets/SECRET".into(), json!({})));
+    let no_upload = format!("sha256:{:064}", 0);
     for (method, path, body) in probes {
         let mut replies = Vec::new();
-        for names in [[&*id, "acmes", "acme"], ["sb-0123456789abcdef", "absent", "nobody"]] {
-            let pairs = || ["ID", "SECRET", "TENANT"].into_iter().zip(names);
+        for names in [
+            [&*id, &built, upload, "acmes", "acme"],
+            ["sb-0123456789abcdef", "build-0", &no_upload, "absent", "nobody"],
+        ] {
+            let pairs = || ["ID", "BUILD", "UPLOAD", "SECRET", "TENANT"].into_iter().zip(names);
             let fill = |text: &str| {
                 pairs().fold(text.to_owned(), |text, (slot, name)| text.replace(slot, name))
             };
@@ -103,6 +135,15 @@ async fn every_route_treats_another_tenants_things_as_absent() {
     }
     assert_eq!(other.status().await.unwrap().capacity.sandboxes, 0);
     assert_refused(other.delete_secret("any", Some("installation")).await, 403, "admin key");
+    assert_refused(other.delete_template("base").await, 403, "admin key");
+    let names = async |client: &Client| {
+        client.templates().await.unwrap().into_iter().map(|it| it.name).collect::<Vec<_>>()
+    };
+    assert_eq!(
+        [names(&owner).await, names(&daemon).await],
+        [["acmes", "base"], ["acmes@acme", "base"]]
+    );
+    assert_eq!(owner.tenants().await.unwrap()[0].usage.disk_mib, 2 * 4096);
     assert_ne!(create(&other).await, id);
     assert_eq!(
         (owner.secrets().await.unwrap().len(), daemon.sandboxes(&[]).await.unwrap().len()),

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::future::pending;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -78,6 +79,11 @@ impl Vm {
             clone_file(&self.jail.root().join(name), &template.file(file))?;
         }
         Ok(())
+    }
+
+    /// Copies the disk as it is now. This blocks.
+    pub fn export_disk(&self, to: &Path) -> Result<()> {
+        clone_file(&self.jail.root().join(names::DISK), to).map(drop)
     }
 
     /// The sockets at which the guest's traffic arrives. They are handed over once.

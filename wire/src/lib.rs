@@ -10,27 +10,28 @@ mod frame;
 mod link;
 mod message;
 pub mod net;
+pub mod tool;
 mod window;
 
 pub use link::{GuestLink, HostLink};
-pub use message::{Claim, Exit, Program, Spawn, Stream, ToGuest, ToHost};
+pub use message::{Claim, Exit, Mode, Program, Size, Spawn, Stream, ToGuest, ToHost};
 
 /// The protocol's version. Agents live on in snapshots, so a host speaks every earlier one.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// The vsock port on which the agent listens.
 pub const VSOCK_PORT: u32 = 1024;
 
-/// The most output that one message carries.
+/// Where a guest that unpacks an image has its disk.
+pub const DISK_FOLDER: &str = "/disk";
+
+/// The most input or output that one message carries.
 pub const MAX_CHUNK_BYTES: usize = 60 * 1024;
 
-/// How much output a command may send before the host grants it more.
-pub const OUTPUT_WINDOW_BYTES: u32 = 256 * 1024;
+/// How much of a command's input, or of its output, may be sent before the reader grants more.
+pub const WINDOW_BYTES: u32 = 256 * 1024;
 
-/// The most commands that run at once in one guest.
-pub const MAX_COMMANDS: usize = 128;
-
-/// What a chunk of output takes from its command's window. The fixed part keeps a flood of tiny
+/// What a chunk takes from its command's window. The fixed part keeps a flood of tiny
 /// chunks from holding more of the host's memory than a few large ones.
 pub fn chunk_cost(len: usize) -> u32 {
     u32::try_from(len).unwrap_or(u32::MAX).saturating_add(64)

@@ -58,6 +58,11 @@ impl HostLink {
         self.window.backlog_bytes() < MAX_BACKLOG_BYTES / 2
     }
 
+    /// Whether little enough is on its way that input may join it. The agent acknowledges sooner.
+    pub fn wants_input(&self) -> bool {
+        self.window.backlog_bytes() < 1 << 20
+    }
+
     pub fn send(&mut self, message: &ToGuest) -> Result<(), Error> {
         if self.window.backlog_bytes() > MAX_BACKLOG_BYTES {
             return Err(Error::Backlog);

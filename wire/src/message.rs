@@ -29,6 +29,29 @@ pub enum ToGuest {
     Kill {
         command: u64,
     },
+    /// From here on they are of version 2. This one is a `Spawn`, with more to say.
+    Start {
+        command: u64,
+        spawn: Spawn,
+        mode: Mode,
+    },
+    Input {
+        command: u64,
+        #[serde(with = "serde_bytes")]
+        bytes: Vec<u8>,
+    },
+    CloseInput {
+        command: u64,
+    },
+    /// For the command's process group.
+    Signal {
+        command: u64,
+        signal: u8,
+    },
+    Resize {
+        command: u64,
+        size: Size,
+    },
 }
 
 /// From the agent.
@@ -56,6 +79,11 @@ pub enum ToHost {
         command: u64,
         exit: Exit,
     },
+    /// Widens the command's input window.
+    Room {
+        command: u64,
+        bytes: u32,
+    },
 }
 
 /// Makes a clone of a snapshot into one particular sandbox.
@@ -73,6 +101,24 @@ pub struct Claim {
 pub enum Program {
     Argv(Vec<String>),
     Shell(String),
+    /// The agent's own program, as a [`crate::tool`].
+    Tool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mode {
+    /// Leave its input open for more.
+    pub is_interactive: bool,
+    /// Run it on a terminal, whose input stays open and whose output is all stdout.
+    pub terminal: Option<Size>,
+    /// When it ends, end what it left running.
+    pub ends_leftovers: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Size {
+    pub columns: u16,
+    pub rows: u16,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -80,6 +126,7 @@ pub struct Spawn {
     pub program: Program,
     pub cwd: Option<String>,
     pub env: Vec<(String, String)>,
+    /// With an optional `:group`.
     pub user: Option<String>,
     #[serde(with = "serde_bytes")]
     pub stdin: Vec<u8>,

@@ -1,22 +1,21 @@
-//! Running a command, in a sandbox that exists or in one made for it.
+//! Commands: running one, in a sandbox that exists or in one made for it, and controlling it.
 
 use std::sync::Arc;
 
+use axum::Json;
+use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use kindling_client::model::{CommandResult, ErrorBody, Exit, RunCommand, RunOnce};
-use kindling_runtime::{Caller, Command, Runtime};
+use kindling_client::model::{
+    Chunk, CommandDetail, CommandInfo, CommandResult, ErrorBody, Input, List, RunCommand, RunOnce,
+    SendSignal, Start, TerminalSize,
+};
+use kindling_runtime::{Caller, Process, Reader, Runtime};
 
 use super::sandboxes::server_timing;
 use crate::auth::Who;
-use crate::error::Result;
-use crate::extract::{Body, Name, WantsEvents};
+use crate::error::{ApiError, Result};
+use crate::extract::{Body, LastEventId, Name, Names, WantsEvents};
 use crate::{App, State, buffered, sse};
-
-/// A command that has started, and what ends with it.
-pub struct Job {
-    pub command: Command,
-    _sandbox: Option<Disposable>,
-}
 
 /// A sandbox that is deleted when this is dropped, as it is when its client leaves.
 struct Disposable {
@@ -34,12 +33,13 @@ impl Drop for Disposable {
 /// Run a command in a sandbox
 ///
 /// With `Accept: text/event-stream` the events are `start` (a `Start`), `stdout` and `stderr`
-/// (each a `Chunk`), and last `exit` (an `Exit`) or `error` (an `ErrorBody`). The command goes on
+/// (each a `Chunk`), `lost` (a `Lost`), and last `exit` (an `Exit`) or `error` (an `ErrorBody`). The command goes on
 /// if the client leaves.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/commands", params(("id" = String, Path)),
     request_body = RunCommand, responses(
     (status = 200, description = "The command ran",
         content((CommandResult = "application/json"), (String = "text/event-stream"))),
+    (status = 201, description = "It has started, in the background", body = Start),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
 pub async fn exec(
@@ -49,8 +49,12 @@ pub async fn exec(
     wants: WantsEvents,
     Body(request): Body<RunCommand>,
 ) -> Result<Response> {
-    let command = app.runtime.spawn(&caller, &id, request).await?;
-    reply(&app, wants, Job { command, _sandbox: None }).await
+    let is_background = request.background == Some(true);
+    let (process, reader) = app.runtime.spawn(&caller, &id, request).await?;
+    if is_background {
+        return Ok((StatusCode::CREATED, Json(&process.start)).into_response());
+    }
+    reply(&app, wants, (process, reader), None).await
 }
 
 /// Create a sandbox, run a command in it, and delete it
@@ -72,15 +76,116 @@ pub async fn run(
     let (sandbox, phases) = app.runtime.create(&caller, create).await?;
     let sandbox = Disposable { runtime: app.runtime.clone(), caller, id: sandbox.id };
     let command = app.runtime.spawn(&sandbox.caller, &sandbox.id, command).await?;
-    let reply = reply(&app, wants, Job { command, _sandbox: Some(sandbox) }).await?;
+    let reply = reply(&app, wants, command, Some(sandbox)).await?;
     Ok((server_timing(&phases), reply).into_response())
 }
 
-async fn reply(app: &App, WantsEvents(events): WantsEvents, job: Job) -> Result<Response> {
-    if events { Ok(sse::reply(job)) } else { buffered::reply(app, job).await }
+async fn reply(
+    app: &App,
+    WantsEvents(events): WantsEvents,
+    (process, reader): (Arc<Process>, Reader),
+    sandbox: Option<Disposable>,
+) -> Result<Response> {
+    match events {
+        true => Ok(sse::log(Some(&process.start), reader, sandbox)),
+        false => buffered::result(app, process.start.id.clone(), reader, sandbox).await,
+    }
 }
 
-pub fn describe_exit(exit: kindling_wire::Exit) -> Exit {
-    let kindling_wire::Exit { code, signal, timed_out, out_of_memory } = exit;
-    Exit { exit_code: code, signal, timed_out, out_of_memory }
+/// List a sandbox's latest commands, oldest first
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/commands", params(("id" = String, Path)), responses(
+    (status = 200, description = "The commands", body = List<CommandInfo>),
+    (status = "default", description = "An error", body = ErrorBody),
+))]
+pub async fn commands(
+    app: State,
+    Who(caller): Who,
+    Name(id): Name,
+) -> Result<Json<List<CommandInfo>>> {
+    Ok(Json(app.runtime.commands(&caller, &id)?.into()))
+}
+
+/// Show a command, with its latest output
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/commands/{command}",
+    params(("id" = String, Path), ("command" = String, Path)), responses(
+    (status = 200, description = "The command, as it is now", body = CommandDetail),
+    (status = "default", description = "An error", body = ErrorBody),
+))]
+pub async fn command(app: State, Who(caller): Who, Names(id, command): Names) -> Result<Response> {
+    let process = app.runtime.command(&caller, &id, &command)?;
+    buffered::detail(&app, &process).await
+}
+
+/// Attach to a command's events, from their start or behind `Last-Event-ID`
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/commands/{command}/events", params(
+    ("id" = String, Path), ("command" = String, Path), ("Last-Event-ID" = Option<u64>, Header),
+), responses(
+    (status = 200, description = "The events", content_type = "text/event-stream"),
+    (status = "default", description = "An error", body = ErrorBody),
+))]
+pub async fn events(
+    app: State,
+    Who(caller): Who,
+    Names(id, command): Names,
+    LastEventId(after): LastEventId,
+) -> Result<Response> {
+    let process = app.runtime.command(&caller, &id, &command)?;
+    Ok(sse::log(Some(&process.start).filter(|_| after == 0), process.log.reader(after), ()))
+}
+
+/// Write to a command's input
+///
+/// It waits while the command has 256 KiB that it has not read.
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/commands/{command}/stdin",
+    params(("id" = String, Path), ("command" = String, Path)), request_body = Input, responses(
+    (status = 204, description = "It is on its way"),
+    (status = "default", description = "An error", body = ErrorBody),
+))]
+pub async fn stdin(
+    app: State,
+    Who(caller): Who,
+    Names(id, command): Names,
+    Body(input): Body<Input>,
+) -> Result<StatusCode> {
+    let bytes = match (input.text, input.base64) {
+        (text, None) => text.unwrap_or_default().into_bytes(),
+        (None, Some(text)) => Chunk::Base64(text)
+            .into_bytes()
+            .map_err(|error| ApiError::invalid(format!("base64: {error}")))?,
+        _ => return Err(ApiError::invalid("give only one of text and base64")),
+    };
+    app.runtime.command(&caller, &id, &command)?.control.write(&bytes, input.close).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Send a command a signal
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/commands/{command}/signal",
+    params(("id" = String, Path), ("command" = String, Path)), request_body = SendSignal, responses(
+    (status = 204, description = "It is sent"),
+    (status = "default", description = "An error", body = ErrorBody),
+))]
+pub async fn signal(
+    app: State,
+    Who(caller): Who,
+    Names(id, command): Names,
+    Body(request): Body<SendSignal>,
+) -> Result<StatusCode> {
+    app.runtime.command(&caller, &id, &command)?.signal(&request).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Resize a command's terminal
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/commands/{command}/resize",
+    params(("id" = String, Path), ("command" = String, Path)), request_body = TerminalSize, responses(
+    (status = 204, description = "It is resized"),
+    (status = "default", description = "An error", body = ErrorBody),
+))]
+pub async fn resize(
+    app: State,
+    Who(caller): Who,
+    Names(id, command): Names,
+    Body(size): Body<TerminalSize>,
+) -> Result<StatusCode> {
+    app.runtime.command(&caller, &id, &command)?.resize(size).await?;
+    Ok(StatusCode::NO_CONTENT)
 }

@@ -1,9 +1,9 @@
-//! The host: its health, status, templates and pools.
+//! The host: its health, status and pools.
 
 use axum::Json;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
-use kindling_client::model::{ErrorBody, List, Pool, ResizePool, Status, Template};
+use kindling_client::model::{ErrorBody, List, Pool, ResizePool, Status};
 
 use crate::State;
 use crate::auth::Who;
@@ -35,15 +35,6 @@ pub async fn status(app: State, Who(caller): Who) -> Json<Status> {
 pub async fn metrics(app: State) -> impl IntoResponse {
     let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
     ([(CONTENT_TYPE, kind)], app.runtime.metrics())
-}
-
-/// List the templates, which all tenants share
-#[utoipa::path(get, path = "/v1/templates", responses(
-    (status = 200, description = "The templates", body = List<Template>),
-    (status = "default", description = "An error", body = ErrorBody),
-))]
-pub async fn templates(app: State) -> Json<List<Template>> {
-    Json(app.runtime.templates().into())
 }
 
 /// List the warm pools

@@ -1,37 +1,40 @@
 //! The routes, and the OpenAPI document that is made from them.
 
-pub mod commands;
+mod commands;
 mod egress;
+mod files;
 mod host;
 mod sandboxes;
+mod templates;
 mod tenants;
 
 use std::sync::Arc;
 
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{Method, StatusCode, Uri};
-use axum::routing::get;
+use axum::routing::{any, get};
 use axum::{Router, middleware};
 use bytes::Bytes;
-use kindling_client::model::{Chunk, Decision, Exit, Start};
+use kindling_client::model::{Chunk, Decision, Exit, FileChange, Lost, Start};
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::error::ApiError;
+use crate::ports::{self, by_path::by_path};
 use crate::{App, auth};
 
 #[derive(OpenApi)]
 #[openapi(
     info(title = "Kindling", description = "A microVM for each AI-agent task"),
-    components(schemas(Start, Chunk, Exit, Decision)),
+    components(schemas(Start, Chunk, Lost, Exit, Decision, FileChange)),
+    paths(ports::by_path::by_path),
     security(("key" = []))
 )]
 struct Document;
 
-pub fn router(app: App) -> Router {
-    let app = Arc::new(app);
+pub fn router(app: Arc<App>) -> Router {
     let (router, mut document) = OpenApiRouter::with_openapi(Document::openapi())
         .routes(routes!(host::pools))
         .routes(routes!(host::resize_pool))
@@ -43,14 +46,36 @@ pub fn router(app: App) -> Router {
         .route_layer(middleware::from_fn(auth::require_admin))
         .routes(routes!(sandboxes::create, sandboxes::list))
         .routes(routes!(sandboxes::get, sandboxes::delete))
-        .routes(routes!(commands::exec))
+        .routes(routes!(commands::exec, commands::commands))
+        .routes(routes!(commands::command))
+        .routes(routes!(commands::events))
+        .routes(routes!(commands::stdin))
+        .routes(routes!(commands::signal))
+        .routes(routes!(commands::resize))
         .routes(routes!(commands::run))
         .routes(routes!(egress::set_network))
         .routes(routes!(egress::put_secret, egress::delete_secret))
         .routes(routes!(egress::secrets))
         .routes(routes!(egress::audit))
         .routes(routes!(tenants::tenants))
-        .routes(routes!(host::templates))
+        .routes(routes!(files::read, files::write, files::remove))
+        .routes(routes!(files::read_tar, files::write_tar))
+        .routes(routes!(files::stat))
+        .routes(routes!(files::list))
+        .routes(routes!(files::make_folder))
+        .routes(routes!(files::move_file))
+        .routes(routes!(files::watch))
+        .routes(routes!(ports::create_preview))
+        .routes(routes!(ports::tunnel))
+        .route("/v1/sandboxes/{id}/ports/{port}", any(by_path))
+        .route("/v1/sandboxes/{id}/ports/{port}/", any(by_path))
+        .route("/v1/sandboxes/{id}/ports/{port}/{*path}", any(by_path))
+        .routes(routes!(templates::templates, templates::build_template))
+        .routes(routes!(templates::delete_template))
+        .routes(routes!(templates::upload))
+        .routes(routes!(templates::builds))
+        .routes(routes!(templates::build, templates::cancel_build))
+        .routes(routes!(templates::build_events))
         .routes(routes!(host::status))
         .route_layer(middleware::from_fn_with_state(app.clone(), auth::require_key))
         .routes(routes!(host::health))

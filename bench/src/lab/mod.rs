@@ -11,6 +11,7 @@ mod gateway;
 mod pressure;
 mod process;
 mod rounds;
+mod transfers;
 mod workspace;
 
 use std::cell::RefCell;
@@ -81,6 +82,7 @@ impl<'a> Lab<'a> {
             // With one emulated processor under everything, load measures only that processor.
             if !self.is_slow {
                 gateway::run(self, &mut report).await?;
+                transfers::run(self, &mut report).await?;
                 pressure::run(self, &pooled, &baseline, &mut report).await?;
             }
             footprint::run(self, &pooled, &mut report).await

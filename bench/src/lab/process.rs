@@ -54,6 +54,11 @@ pub fn resident_mib(pid: u32) -> f64 {
     total(&read(pid, "status"), "VmRSS:") / 1024.0
 }
 
+/// The most that it has ever had resident.
+pub fn peak_mib(pid: u32) -> f64 {
+    total(&read(pid, "status"), "VmHWM:") / 1024.0
+}
+
 /// Pages that no other process maps, clean or dirty.
 pub fn private_mib(pid: u32) -> f64 {
     total(&read(pid, "smaps_rollup"), "Private_") / 1024.0

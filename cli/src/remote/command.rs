@@ -1,30 +1,66 @@
-//! `run` and `exec`: a command's output becomes this program's, byte for byte.
+//! `run`, `exec`, `shell` and `command`: a command's streams become this program's, byte for byte.
 
+use std::future::pending;
 use std::io::{self, Write};
 
 use anyhow::{Context, Result};
-use kindling_client::model::{Event, RunCommand};
-use kindling_client::{Error, Events};
+use kindling_client::model::{CommandInfo, Event, Pty, RunCommand, Start};
+use kindling_client::{Client, Error, Events};
+use tokio::signal::unix::{SignalKind, signal};
 
+use super::show::table;
+use super::{pieces, terminal};
 use crate::args::CommandArgs;
+use crate::signals::Stop;
 
 /// As a shell exits when it cannot find a program.
 const NOT_STARTED: u8 = 127;
 
-pub fn describe(args: CommandArgs, env: Vec<(String, String)>) -> Result<RunCommand> {
-    let stdin = args.stdin.then(|| io::read_to_string(io::stdin())).transpose();
-    Ok(RunCommand {
+/// What of this program's is connected to the command's input.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Feed {
+    Nothing,
+    Stdin,
+    Terminal,
+}
+
+impl Feed {
+    pub fn new(stdin: bool, tty: bool) -> Self {
+        match (stdin, tty) {
+            (_, true) => Self::Terminal,
+            (true, _) => Self::Stdin,
+            _ => Self::Nothing,
+        }
+    }
+}
+
+pub fn describe(args: CommandArgs, env: Vec<(String, String)>) -> (RunCommand, Feed) {
+    let command = RunCommand {
         cwd: args.cwd,
         env: Some(env.into_iter().collect()),
         user: args.user,
-        stdin: stdin.context("cannot read standard input as text")?,
         timeout_ms: args.timeout_ms,
+        interactive: args.stdin.then_some(true),
+        pty: args.tty.then(pty),
         ..RunCommand::argv(args.argv)
-    })
+    };
+    (command, Feed::new(args.stdin, args.tty))
+}
+
+pub fn login_shell(user: Option<String>, cwd: Option<String>) -> RunCommand {
+    RunCommand { user, cwd, pty: Some(pty()), ..RunCommand::shell(r#"exec "$0" -l"#) }
+}
+
+fn pty() -> Pty {
+    terminal::size().map_or(Pty::Wanted(true), Pty::Sized)
 }
 
 /// Returns the command's exit status.
-pub async fn relay(started: kindling_client::Result<Events>) -> Result<u8> {
+pub async fn relay(
+    client: &Client,
+    started: kindling_client::Result<Events>,
+    feed: Feed,
+) -> Result<u8> {
     let mut events = match started {
         Err(Error::Refused { status: 422, problem }) => {
             eprintln!("kindling: {}", problem.message);
@@ -32,6 +68,27 @@ pub async fn relay(started: kindling_client::Result<Events>) -> Result<u8> {
         }
         started => started?,
     };
+    if feed == Feed::Nothing {
+        return print(&mut events).await;
+    }
+    let Some(Event::Start(start)) = events.next().await? else {
+        anyhow::bail!("the command did not start")
+    };
+    if feed == Feed::Stdin {
+        return tokio::select! { status = print(&mut events) => status, error = send_input(client, &start) => error };
+    }
+    let mut stop = Stop::listen()?;
+    let _raw = terminal::Raw::begin();
+    tokio::select! {
+        status = print(&mut events) => status,
+        error = send_input(client, &start) => error,
+        error = send_sizes(client, &start) => error,
+        () = stop.asked() => Ok(client.signal(&start.sandbox, &start.id, "HUP").await.map(|()| 128 + 1)?),
+    }
+}
+
+/// Returns the exit status.
+pub async fn print(events: &mut Events) -> Result<u8> {
     loop {
         match events.next().await?.context("the command did not end")? {
             Event::Start(_) => {}
@@ -39,6 +96,9 @@ pub async fn relay(started: kindling_client::Result<Events>) -> Result<u8> {
                 io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush())?
             }
             Event::Stderr(bytes) => io::stderr().write_all(&bytes)?,
+            Event::Lost(_) => {
+                eprintln!("kindling: some output is no longer kept, and is missing here")
+            }
             Event::Exit(exit) => {
                 if exit.timed_out {
                     eprintln!("kindling: the command timed out");
@@ -49,4 +109,48 @@ pub async fn relay(started: kindling_client::Result<Events>) -> Result<u8> {
             }
         }
     }
+}
+
+/// Returns only with an error. That the command has ended, or reads no more, is none.
+async fn send_input(client: &Client, Start { sandbox, id, .. }: &Start) -> Result<u8> {
+    let mut input = pieces::from_stdin();
+    loop {
+        let piece = input.recv().await.transpose().context("cannot read standard input")?;
+        match client
+            .send_input(sandbox, id, piece.as_deref().unwrap_or_default(), piece.is_none())
+            .await
+        {
+            Ok(()) if piece.is_some() => {}
+            Ok(()) | Err(Error::Refused { status: 404 | 409, .. }) => return pending().await,
+            Err(error) => return Err(error.into()),
+        }
+    }
+}
+
+async fn send_sizes(client: &Client, Start { sandbox, id, .. }: &Start) -> Result<u8> {
+    let mut changes = signal(SignalKind::window_change())?;
+    loop {
+        if let Some(size) = terminal::size() {
+            let _ = client.resize(sandbox, id, size).await;
+        }
+        changes.recv().await;
+    }
+}
+
+pub fn show(commands: &[CommandInfo]) -> String {
+    let rows = commands.iter().map(|it| {
+        let state = match (it.running, it.exit) {
+            (true, _) => "running".into(),
+            (_, Some(exit)) => format!("exited {}", exit.exit_code),
+            _ => "lost".into(),
+        };
+        [
+            it.id.clone(),
+            it.pid.to_string(),
+            state,
+            format!("{:.0}", it.started_at),
+            it.command.chars().take(80).collect(),
+        ]
+    });
+    table(["ID", "PID", "STATE", "STARTED", "COMMAND"], rows)
 }

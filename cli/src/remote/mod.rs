@@ -1,34 +1,69 @@
 //! The commands that talk to a daemon.
 
 mod command;
+mod copy;
 mod egress;
+mod files;
+mod forward;
+mod pieces;
 mod show;
+mod templates;
 mod tenants;
+mod terminal;
 
 use std::io::{self, Write};
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
 use kindling_client::Client;
-use kindling_client::model::{CreateSandbox, Network, RunOnce};
+use kindling_client::model::{CreatePreview, CreateSandbox, Network, RunOnce};
 use kindling_client::tls::Trust;
 use kindling_runtime::Config;
 use kindling_snapfs::StateDir;
 
+use self::command::Feed;
 use crate::args::{PoolAction, Remote, SandboxArgs};
 use crate::key;
+use crate::workspace_args::CommandAction;
 
 /// Returns the exit status.
 pub async fn run(state: &StateDir, remote: Remote) -> Result<u8> {
     let client = connect(state, None)?;
     let text = match remote {
         Remote::Run { sandbox, command } => {
-            let request = RunOnce::join(describe(sandbox), command::describe(command, Vec::new())?);
-            return command::relay(client.run(&request).await).await;
+            let (command, feed) = command::describe(command, Vec::new());
+            let request = RunOnce::join(describe(sandbox), command);
+            return command::relay(&client, client.run(&request).await, feed).await;
         }
-        Remote::Exec { id, env, command } => {
-            return command::relay(client.stream(&id, &command::describe(command, env)?).await)
-                .await;
+        Remote::Exec { id, env, background, command } => match command::describe(command, env) {
+            (command, _) if background => client.start(&id, &command).await?.id,
+            (command, feed) => {
+                return command::relay(&client, client.stream(&id, &command).await, feed).await;
+            }
+        },
+        Remote::Shell { id, user, cwd } => {
+            let started = client.stream(&id, &command::login_shell(user, cwd)).await;
+            return command::relay(&client, started, Feed::Terminal).await;
+        }
+        Remote::Command { action, json } => match action {
+            CommandAction::Ls { id } => {
+                show::either(json, &client.commands(&id).await?[..], command::show)?
+            }
+            CommandAction::Kill { id, command, signal } => {
+                return Ok(client.signal(&id, &command, &signal).await.map(|()| 0)?);
+            }
+            CommandAction::Attach { id, command, stdin, tty } => {
+                let attached = client.attach(&id, &command, 0).await;
+                return command::relay(&client, attached, Feed::new(stdin, tty)).await;
+            }
+        },
+        Remote::Cp(args) => return copy::run(&client, &args).await.map(|()| 0),
+        Remote::File { action, user, json } => {
+            files::run(&client, action, user.as_deref(), json).await?
+        }
+        Remote::Forward(args) => return forward::run(&client, args).await.map(|()| 0),
+        Remote::Preview { id, port, ttl_s } => {
+            client.preview(&id, &CreatePreview { port, ttl_s }).await?.url
         }
         Remote::Rm { ids } => return Ok(remove(&client, &ids).await),
         Remote::Create { sandbox, json } => {
@@ -46,9 +81,10 @@ pub async fn run(state: &StateDir, remote: Remote) -> Result<u8> {
         Remote::Audit(args) => egress::audit(&client, args).await?,
         Remote::Key { action, json } => tenants::key(&client, action, json).await?,
         Remote::Tenant { action, json } => tenants::tenant(&client, action, json).await?,
-        Remote::Template { json, .. } => {
-            show::either(json, &client.templates().await?[..], show::templates)?
-        }
+        Remote::Template { action, json } => match templates::run(&client, action, json).await? {
+            (text, 0) => text,
+            (_, status) => return Ok(status),
+        },
         Remote::Pool { action, json } => {
             let pools = match action {
                 Some(PoolAction::Set { template, size }) => {

@@ -1,6 +1,6 @@
 //! Replies as text for a terminal.
 
-use kindling_client::model::{Pool, Sandbox, Status, Template};
+use kindling_client::model::{Pool, Sandbox, Status};
 use serde::Serialize;
 
 pub fn either<T: Serialize + ?Sized>(
@@ -34,13 +34,6 @@ pub fn pools(pools: &[Pool]) -> String {
         [pool.template.clone(), size, ready, berths, pool.error.clone().unwrap_or_default()]
     });
     table(["TEMPLATE", "SIZE", "READY", "BERTHS", "ERROR"], rows)
-}
-
-pub fn templates(templates: &[Template]) -> String {
-    let rows = templates.iter().map(|Template { name, vcpus, memory_mib, disk_mib }| {
-        [name.clone(), vcpus.to_string(), memory_mib.to_string(), disk_mib.to_string()]
-    });
-    table(["NAME", "VCPUS", "MEMORY_MIB", "DISK_MIB"], rows)
 }
 
 pub fn status(status: &Status) -> String {

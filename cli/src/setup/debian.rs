@@ -1,12 +1,12 @@
 //! What comes from Debian 13: the guest kernel, and the root of the `base` template.
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
 use kindling_runtime::template::{Kernel, Recipe};
-use kindling_snapfs::{Store, run_tool};
+use kindling_snapfs::{Store, make_disk, run_tool};
 use kindling_vmm::Shape;
 
 use super::apt;
@@ -40,6 +40,8 @@ pub fn recipe() -> Recipe {
         shape: Shape { vcpus: 1, memory_mib: 512 },
         preload: vec!["cat /usr/bin/* > /dev/null 2>&1; python3 -c pass".into()],
         warm_up: vec!["ls /".into()],
+        defaults: Default::default(),
+        service: Default::default(),
     }
 }
 
@@ -64,12 +66,7 @@ pub fn build_root(scratch: &Path, disk_mib: u64, mirror: Option<&str>) -> Result
         command.arg(main).args(security.map(|uri| format!("deb {uri} {SUITE}-security main")));
     }
     run_tool(&mut command).context(FETCH_FAILED)?;
-    File::create(&image)?.set_len(disk_mib << 20)?;
-    // The file is new, so what these options leave unwritten reads as zeros.
-    let sparse = "lazy_itable_init=1,lazy_journal_init=1,nodiscard";
-    let mut mkfs = Command::new("mkfs.ext4");
-    run_tool(mkfs.args(["-q", "-m", "0", "-b", "4096", "-E", sparse, "-d"]).arg(tree).arg(&image))?;
-    Ok(image)
+    make_disk(&image, disk_mib << 20, Some(&tree)).map(|()| image)
 }
 
 /// With none, as on Ubuntu, mmdebstrap picks Debian's own.

@@ -93,6 +93,7 @@ async fn build_base(workshop: &Arc<Workshop>, args: &SetupArgs) -> Result<()> {
         let step = Step::begin("Booting it and taking its snapshot");
         let build = template::build(workshop, DEFAULT_TEMPLATE, &root, recipe);
         step.end(stop.or(build).await).context("cannot build the template")?;
+        store.collect()?;
     }
     let step = Step::begin("Restoring a VM and running a command");
     step.end(stop.or(template::self_test(workshop, DEFAULT_TEMPLATE)).await)

@@ -3,15 +3,18 @@
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
+use kindling_image::Defaults;
 use kindling_snapfs::{TemplateFile, TemplateVersion};
 use kindling_vmm::{Kind, Shape};
+use kindling_wire::{Program, Spawn};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::Kernel;
+use super::{Kernel, Service};
 use crate::Workshop;
 
-const FORMAT: u32 = 1;
+/// Format 1 lacks a recipe's defaults and service.
+const FORMAT: u32 = 2;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Recipe {
@@ -20,9 +23,19 @@ pub struct Recipe {
     pub preload: Vec<String>,
     /// Shell commands that each pooled VM rehearses.
     pub warm_up: Vec<String>,
+    #[serde(default)]
+    pub defaults: Defaults,
+    #[serde(default)]
+    pub service: Service,
 }
 
 impl Recipe {
+    /// One of the template's own commands.
+    pub(crate) fn spawn(&self, script: &str) -> Spawn {
+        let Defaults { env, workdir, user } = self.defaults.clone();
+        Spawn { env, cwd: workdir, user, ..Spawn::new(Program::Shell(script.into())) }
+    }
+
     pub fn of(version: &TemplateVersion) -> Result<Self> {
         Ok(Manifest::read(version)?.recipe)
     }
@@ -81,17 +94,41 @@ impl Manifest {
 
     pub fn read(version: &TemplateVersion) -> Result<Self> {
         let path = version.file(TemplateFile::Manifest);
-        let read = || -> Result<Self> {
-            let json: serde_json::Value = serde_json::from_slice(&fs::read(&path)?)?;
-            let format = &json["format"];
-            ensure!(*format == FORMAT, "it has format {format}, and needs a newer kindling");
-            Ok(serde_json::from_value(json)?)
-        };
+        let read = || Self::parse(&fs::read(&path)?);
         read().with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    fn parse(bytes: &[u8]) -> Result<Self> {
+        let json: serde_json::Value = serde_json::from_slice(bytes)?;
+        let format = &json["format"];
+        ensure!(
+            (1..=FORMAT).any(|known| *format == known),
+            "it has format {format}, and needs a newer kindling"
+        );
+        Ok(serde_json::from_value(json)?)
     }
 
     pub fn write(&self, version: &TemplateVersion) -> Result<()> {
         fs::write(version.file(TemplateFile::Manifest), serde_json::to_vec_pretty(self)?)
             .context("cannot write the manifest")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FIRST: &str = r#"{"format": 1,
+        "recipe": {"shape": {"vcpus": 1, "memory_mib": 512}, "preload": [], "warm_up": ["ls /"]},
+        "platform": {"vmm": "qemu", "vmm_version": "10.0.2", "machine_version": 2, "cpu": "x",
+            "host_kernel": null, "guest_kernel_sha256": "", "agent_sha256": "",
+            "has_working_set": false}}"#;
+
+    #[test]
+    fn the_first_format_opens_and_a_later_one_is_refused() {
+        let recipe = Manifest::parse(FIRST.as_bytes()).unwrap().recipe;
+        assert_eq!((recipe.warm_up, recipe.defaults), (vec!["ls /".into()], Defaults::default()));
+        let later = Manifest::parse(FIRST.replacen('1', "3", 1).as_bytes());
+        assert!(later.is_err_and(|error| error.to_string().contains("newer")));
     }
 }

@@ -1,16 +1,20 @@
 //! Templates: a root disk, booted once and kept as a snapshot from which every sandbox starts.
 //!
-//! Building and loading block, so they are done before the daemon serves.
+//! Building and loading block, so they are not for a shard.
 
+mod boot;
 mod build;
 mod initramfs;
 mod kernel;
 mod manifest;
 mod rehearsal;
+mod start;
 mod trust;
 
-pub(crate) use build::load;
+pub(crate) use boot::Booted;
+pub(crate) use build::{Loaded, load, open};
 pub use build::{build, is_current, self_test};
 pub use kernel::Kernel;
 pub use manifest::Recipe;
-pub(crate) use rehearsal::rehearse;
+pub(crate) use rehearsal::warm_up;
+pub use start::Service;

@@ -6,20 +6,37 @@
 use std::time::Duration;
 
 use kindling_pool::Hurry;
-use kindling_wire::{Exit, Program, Spawn};
+use kindling_wire::{Exit, Spawn};
 use tokio::time::timeout;
 
+use super::Recipe;
 use crate::vm::{Command, Instance};
 use crate::{Error, Output, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(120);
 const KEPT_OUTPUT_BYTES: usize = 500;
 
+/// With no warm-up of its own, a template gets a little one, if it has a shell.
+pub async fn warm_up(instance: &Instance, recipe: &Recipe, hurry: &Hurry) -> Result<()> {
+    if !recipe.warm_up.is_empty() {
+        return rehearse(instance, recipe, &recipe.warm_up, hurry).await;
+    }
+    match rehearse(instance, recipe, &["ls / || :".into()], hurry).await {
+        Err(Error::NotStarted(_)) => Ok(()),
+        result => result,
+    }
+}
+
 /// Stops early, and leaves nothing running, once somebody waits for the VM.
-pub async fn rehearse(instance: &Instance, scripts: &[String], hurry: &Hurry) -> Result<()> {
+pub async fn rehearse(
+    instance: &Instance,
+    recipe: &Recipe,
+    scripts: &[String],
+    hurry: &Hurry,
+) -> Result<()> {
     for script in scripts.iter().take_while(|_| !hurry.is_wanted()) {
         let failed = |how| Error::Host(format!("the template's command {script:?} {how}"));
-        let ran = timeout(TIMEOUT, run(instance, script, hurry)).await;
+        let ran = timeout(TIMEOUT, run(instance, recipe.spawn(script), hurry)).await;
         let late = |_| failed(format!("did not end in {} s", TIMEOUT.as_secs()));
         let (exit, output) = ran.map_err(late)??;
         if exit.code != 0 && !hurry.is_wanted() {
@@ -30,20 +47,20 @@ pub async fn rehearse(instance: &Instance, scripts: &[String], hurry: &Hurry) ->
 }
 
 /// Returns the exit, and the last of the output.
-pub async fn run(instance: &Instance, script: &str, hurry: &Hurry) -> Result<(Exit, String)> {
-    let mut command = instance.spawn(Spawn::new(Program::Shell(script.into()))).await?;
+pub async fn run(instance: &Instance, spawn: Spawn, hurry: &Hurry) -> Result<(Exit, String)> {
+    let mut command = instance.spawn(spawn).await?;
     let mut output = Vec::new();
     let exit = tokio::select! {
         exit = finish(&mut command, &mut output) => exit?,
         () = hurry.wanted() => {
-            command.kill();
+            command.control.kill();
             finish(&mut command, &mut output).await?
         }
     };
     Ok((exit, String::from_utf8_lossy(&output).into()))
 }
 
-async fn finish(command: &mut Command, output: &mut Vec<u8>) -> Result<Exit> {
+pub async fn finish(command: &mut Command, output: &mut Vec<u8>) -> Result<Exit> {
     loop {
         match command.next().await? {
             Output::Bytes(_, bytes) => output.extend(bytes),

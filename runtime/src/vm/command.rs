@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use kindling_wire::{Exit, OUTPUT_WINDOW_BYTES, Spawn, Stream, ToGuest, chunk_cost};
+use kindling_wire::{Exit, Mode, Spawn, Stream, WINDOW_BYTES, chunk_cost};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
-use super::Life;
 use super::session::{Request, Route};
+use super::{Control, Life};
 use crate::Result;
 
 pub enum Output {
@@ -18,35 +18,38 @@ pub enum Output {
 
 /// The command writes only as fast as this is read. Dropping it leaves the command running.
 pub struct Command {
-    number: u64,
+    pub control: Arc<Control>,
     pid: u32,
     output: UnboundedReceiver<Output>,
     /// What has been read since the guest was last given room.
     owed: u32,
     exited: bool,
-    requests: UnboundedSender<Request>,
     life: Arc<Life>,
     _permit: OwnedSemaphorePermit,
 }
 
 impl Command {
-    pub(super) async fn start(
-        spawn: Spawn,
+    /// It is queued at once. The future ends when the program has started.
+    pub(super) fn start(
+        (spawn, mode): (Spawn, Mode),
         requests: UnboundedSender<Request>,
         life: Arc<Life>,
         _permit: OwnedSemaphorePermit,
-    ) -> Result<Self> {
+    ) -> impl Future<Output = Result<Self>> {
         let ((started, pid), (sender, output)) = (oneshot::channel(), mpsc::unbounded_channel());
-        let (number, route) = (fastrand::u64(..), Route::new(started, sender));
-        let _ = requests.send(Request::Spawn { command: number, spawn, route });
-        let mut this =
-            Self { number, pid: 0, output, owed: 0, exited: false, requests, life, _permit };
-        this.pid = pid.await.map_err(|_| this.life.error())??;
-        Ok(this)
+        let control = Arc::new(Control::new(requests, mode));
+        let route = Route::new(started, sender, control.room.clone());
+        control.send(Request::Spawn { command: control.number, spawn, mode, route });
+        let this = Self { control, pid: 0, output, owed: 0, exited: false, life, _permit };
+        async move {
+            let mut this = this;
+            this.pid = pid.await.map_err(|_| this.life.error())??;
+            Ok(this)
+        }
     }
 
     pub fn id(&self) -> String {
-        format!("cmd-{:016x}", self.number)
+        format!("cmd-{:016x}", self.control.number)
     }
 
     pub fn pid(&self) -> u32 {
@@ -60,22 +63,18 @@ impl Command {
             Output::Bytes(_, bytes) => self.owed += chunk_cost(bytes.len()),
             Output::Exit(_) => self.exited = true,
         }
-        if self.owed >= OUTPUT_WINDOW_BYTES / 4 {
+        if self.owed >= WINDOW_BYTES / 4 {
             let bytes = std::mem::take(&mut self.owed);
-            let _ = self.requests.send(Request::Credit { command: self.number, bytes });
+            self.control.send(Request::Credit { command: self.control.number, bytes });
         }
         Ok(output)
-    }
-
-    pub(crate) fn kill(&self) {
-        let _ = self.requests.send(Request::Tell(ToGuest::Kill { command: self.number }));
     }
 }
 
 impl Drop for Command {
     fn drop(&mut self) {
         if !self.exited {
-            let _ = self.requests.send(Request::Detach { command: self.number });
+            self.control.send(Request::Detach { command: self.control.number });
         }
     }
 }

@@ -5,7 +5,8 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, SystemTime};
 
 use kindling_gateway::{Egress, random};
-use kindling_wire::{Claim, MAX_COMMANDS, Spawn, ToGuest};
+use kindling_wire::tool::{self, Tool};
+use kindling_wire::{Claim, Mode, Program, Spawn, ToGuest};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::{Semaphore, oneshot};
@@ -13,12 +14,16 @@ use tokio::time::MissedTickBehavior;
 use tokio_util::sync::CancellationToken;
 
 use super::session::{Request, Session};
-use super::{Command, connection};
+use super::{Command, ToolRun, connection};
 use crate::workshop::Berth;
 use crate::{Error, Result, Workshop};
 
 /// A silent agent is pinged this many times before it is given up.
 const PINGS: u32 = 6;
+
+/// What may run at once: commands; and transfers, watches and connections together.
+const MAX_COMMANDS: usize = 128;
+const MAX_TOOLS: usize = 256;
 
 /// Whether a VM has ended, and why. The first reason given stands.
 #[derive(Default)]
@@ -57,9 +62,10 @@ pub struct Instance {
     machine_id: String,
     /// The task holds the VM, so that a failed sandbox keeps nothing.
     berth: Weak<Berth>,
-    /// Bounded by `commands`: each sends one spawn, and grants only what it has received.
+    /// Bounded by the two below: each sends one spawn, and keeps to its windows.
     requests: UnboundedSender<Request>,
     commands: Arc<Semaphore>,
+    tools: Arc<Semaphore>,
 }
 
 impl Instance {
@@ -88,6 +94,7 @@ impl Instance {
             egress: berth.vm.take_ports().map(|ports| workshop.gateway.attach(ports)),
             berth: Arc::downgrade(&berth),
             commands: Arc::new(Semaphore::new(MAX_COMMANDS)),
+            tools: Arc::new(Semaphore::new(MAX_TOOLS)),
             requests: requests.clone(),
         };
         let (workshop, life) = (workshop.clone(), instance.life.clone());
@@ -136,10 +143,30 @@ impl Instance {
 
     /// Returns once the program has started.
     pub async fn spawn(&self, spawn: Spawn) -> Result<Command> {
+        self.start_command(spawn, Mode::default())?.await
+    }
+
+    pub(crate) fn start_command(
+        &self,
+        spawn: Spawn,
+        mode: Mode,
+    ) -> Result<impl Future<Output = Result<Command>> + use<>> {
         let permit = self.commands.clone().try_acquire_owned().map_err(|_| {
             Error::Busy(format!("the sandbox runs {MAX_COMMANDS} commands, which is the limit"))
         })?;
-        Command::start(spawn, self.requests.clone(), self.life.clone(), permit).await
+        Ok(Command::start((spawn, mode), self.requests.clone(), self.life.clone(), permit))
+    }
+
+    pub(crate) async fn tool(&self, tool: &Tool, user: Option<String>) -> Result<ToolRun> {
+        let permit = self.tools.clone().try_acquire_owned().map_err(|_| {
+            Error::Busy(format!(
+                "the sandbox has {MAX_TOOLS} transfers, watches and connections, which is the limit"
+            ))
+        })?;
+        let spawn = Spawn { stdin: tool::encode(tool), user, ..Spawn::new(Program::Tool) };
+        let mode = Mode { is_interactive: true, ..Mode::default() };
+        let start = Command::start((spawn, mode), self.requests.clone(), self.life.clone(), permit);
+        start.await.map(ToolRun::new)
     }
 
     /// The guest runs no more once this returns. It is torn down in the background.

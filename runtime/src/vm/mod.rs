@@ -2,8 +2,13 @@
 
 mod command;
 mod connection;
+mod control;
 mod instance;
 mod session;
+mod tool;
 
 pub use command::{Command, Output};
+pub use control::Control;
 pub use instance::{Instance, Life};
+pub use session::tame;
+pub use tool::{ToolRun, nonsense};

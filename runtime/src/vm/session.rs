@@ -1,14 +1,16 @@
 //! The conversation with one agent. It does no I/O, and believes nothing that the guest says.
 //!
-//! The guest can make the daemon hold no more than one window of output for each command.
+//! The guest can make the daemon hold no more than one window of output for each command, and
+//! one of input.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use kindling_gateway::random;
-use kindling_wire::{HostLink, OUTPUT_WINDOW_BYTES, Spawn, ToGuest, ToHost, chunk_cost};
+use kindling_wire::{HostLink, Mode, Program, Spawn, ToGuest, ToHost, WINDOW_BYTES, chunk_cost};
 use tokio::sync::mpsc::UnboundedSender;
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, oneshot};
 
 use super::Output;
 use crate::{Error, Result};
@@ -18,9 +20,24 @@ const MAX_REASON_LEN: usize = 1024;
 pub enum Request {
     Tell(ToGuest),
     Ping(oneshot::Sender<()>),
-    Spawn { command: u64, spawn: Spawn, route: Route },
-    Credit { command: u64, bytes: u32 },
-    Detach { command: u64 },
+    Spawn {
+        command: u64,
+        spawn: Spawn,
+        mode: Mode,
+        route: Route,
+    },
+    /// No bytes close it.
+    Input {
+        command: u64,
+        bytes: Option<Vec<u8>>,
+    },
+    Credit {
+        command: u64,
+        bytes: u32,
+    },
+    Detach {
+        command: u64,
+    },
 }
 
 /// Where a command's news goes.
@@ -28,17 +45,31 @@ pub struct Route {
     started: Option<oneshot::Sender<Result<u32>>>,
     output: UnboundedSender<Output>,
     window: u32,
+    room: Arc<Semaphore>,
+    /// Input that has been sent, and whose room the guest has yet to give back.
+    sent: u32,
+    is_tool: bool,
 }
 
 impl Route {
-    pub fn new(started: oneshot::Sender<Result<u32>>, output: UnboundedSender<Output>) -> Self {
-        Self { started: Some(started), output, window: OUTPUT_WINDOW_BYTES }
+    pub fn new(
+        started: oneshot::Sender<Result<u32>>,
+        output: UnboundedSender<Output>,
+        room: Arc<Semaphore>,
+    ) -> Self {
+        Self { started: Some(started), output, window: WINDOW_BYTES, room, sent: 0, is_tool: false }
     }
 
-    fn refuse(self, error: Error) {
-        if let Some(started) = self.started {
+    fn refuse(mut self, error: Error) {
+        if let Some(started) = self.started.take() {
             let _ = started.send(Err(error));
         }
+    }
+}
+
+impl Drop for Route {
+    fn drop(&mut self) {
+        self.room.close();
     }
 }
 
@@ -49,6 +80,8 @@ pub enum Breach {
     Protocol(#[from] kindling_wire::Error),
     #[error("the agent broke the protocol: it sent output that it had no room for")]
     Overrun,
+    #[error("the agent broke the protocol: it gave back room that it never had")]
+    FalseRoom,
     #[error("the agent failed: {0}")]
     Fault(String),
 }
@@ -58,13 +91,15 @@ pub struct Session<'a> {
     heard: &'a AtomicBool,
     routes: HashMap<u64, Route>,
     pings: HashMap<u64, oneshot::Sender<()>>,
+    /// Input waits here for room in the link, so that other messages need not queue behind it.
+    inputs: VecDeque<(u64, Option<Vec<u8>>)>,
 }
 
 impl<'a> Session<'a> {
     /// `heard` is set whenever a message arrives.
     pub fn new(heard: &'a AtomicBool) -> Self {
         let link = HostLink::new(u64::from_ne_bytes(random()));
-        Self { link, heard, routes: HashMap::new(), pings: HashMap::new() }
+        Self { link, heard, routes: HashMap::new(), pings: HashMap::new(), inputs: VecDeque::new() }
     }
 
     pub fn handle(&mut self, request: Request) -> std::result::Result<(), Breach> {
@@ -79,9 +114,17 @@ impl<'a> Session<'a> {
                 route.refuse(Error::Busy("the sandbox has yet to read earlier commands".into()));
                 return Ok(());
             }
-            Request::Spawn { command, spawn, route } => {
+            Request::Spawn { command, spawn, mode, mut route } => {
+                route.is_tool = spawn.program == Program::Tool;
                 self.routes.insert(command, route);
-                ToGuest::Spawn { command, spawn }
+                match mode == Mode::default() {
+                    true => ToGuest::Spawn { command, spawn },
+                    false => ToGuest::Start { command, spawn, mode },
+                }
+            }
+            Request::Input { command, bytes } => {
+                self.inputs.extend(self.routes.contains_key(&command).then_some((command, bytes)));
+                return self.send_inputs();
             }
             Request::Credit { command, bytes } => {
                 let Some(route) = self.routes.get_mut(&command) else { return Ok(()) };
@@ -89,7 +132,10 @@ impl<'a> Session<'a> {
                 ToGuest::Credit { command, bytes }
             }
             Request::Detach { command } => {
-                let Some(_) = self.routes.remove(&command) else { return Ok(()) };
+                let Some(route) = self.close(command) else { return Ok(()) };
+                if route.is_tool {
+                    self.link.send(&ToGuest::Kill { command })?;
+                }
                 ToGuest::Detach { command }
             }
         };
@@ -102,7 +148,27 @@ impl<'a> Session<'a> {
             self.heard.store(true, Relaxed);
             self.dispatch(message)?;
         }
+        self.send_inputs()
+    }
+
+    fn send_inputs(&mut self) -> std::result::Result<(), Breach> {
+        while self.link.wants_input()
+            && let Some((command, bytes)) = self.inputs.pop_front()
+        {
+            let cost = chunk_cost(bytes.as_ref().map_or(0, Vec::len));
+            self.routes.entry(command).and_modify(|route| route.sent += cost);
+            self.link.send(&match bytes {
+                Some(bytes) => ToGuest::Input { command, bytes },
+                None => ToGuest::CloseInput { command },
+            })?;
+        }
         Ok(())
+    }
+
+    fn close(&mut self, command: u64) -> Option<Route> {
+        let route = self.routes.remove(&command)?;
+        self.inputs.retain(|(own, _)| *own != command);
+        Some(route)
     }
 
     /// News of an unknown command is dropped: its reader may just have left.
@@ -121,7 +187,7 @@ impl<'a> Session<'a> {
                 }
             }
             ToHost::NotStarted { command, reason } => {
-                if let Some(route) = self.routes.remove(&command) {
+                if let Some(route) = self.close(command) {
                     route.refuse(Error::NotStarted(tame(&reason)));
                 }
             }
@@ -132,8 +198,14 @@ impl<'a> Session<'a> {
                     let _ = route.output.send(Output::Bytes(stream, bytes));
                 }
             }
+            ToHost::Room { command, bytes } => {
+                if let Some(route) = self.routes.get_mut(&command) {
+                    route.sent = route.sent.checked_sub(bytes).ok_or(Breach::FalseRoom)?;
+                    route.room.add_permits(bytes as usize);
+                }
+            }
             ToHost::Exit { command, exit } => {
-                if let Some(route) = self.routes.remove(&command) {
+                if let Some(route) = self.close(command) {
                     let _ = route.output.send(Output::Exit(exit));
                 }
             }
@@ -143,13 +215,13 @@ impl<'a> Session<'a> {
 }
 
 /// Makes a guest's words fit for a log or a terminal.
-fn tame(text: &str) -> String {
+pub fn tame(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { ' ' } else { c }).take(MAX_REASON_LEN).collect()
 }
 
 #[cfg(test)]
 mod tests {
-    use kindling_wire::{Program, Stream};
+    use kindling_wire::Stream;
 
     use super::*;
 
@@ -158,12 +230,14 @@ mod tests {
         let heard = AtomicBool::new(false);
         let mut session = Session::new(&heard);
         let (output, received) = tokio::sync::mpsc::unbounded_channel();
-        let route = Route::new(oneshot::channel().0, output);
+        let route = Route::new(oneshot::channel().0, output, Semaphore::new(0).into());
         let spawn = Spawn::new(Program::Shell("yes".into()));
-        session.handle(Request::Spawn { command: 1, spawn, route }).unwrap();
+        session.handle(Request::Spawn { command: 1, spawn, mode: Mode::default(), route }).unwrap();
+        let room = session.dispatch(ToHost::Room { command: 1, bytes: 1 });
+        assert!(matches!(room, Err(Breach::FalseRoom)));
         let empty = ToHost::Output { command: 1, stream: Stream::Stdout, bytes: Vec::new() };
         let breach = (0..100_000).find_map(|_| session.dispatch(empty.clone()).err());
         assert!(matches!(breach, Some(Breach::Overrun)));
-        assert_eq!(received.len() as u32, OUTPUT_WINDOW_BYTES / chunk_cost(0));
+        assert_eq!(received.len() as u32, WINDOW_BYTES / chunk_cost(0));
     }
 }

@@ -1,13 +1,12 @@
 //! The tools that agents use work with no set-up, and never hold the token.
 
 use std::fs;
-use std::io::Write;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 
 use crate::harness::internet::{Internet, shell};
-use crate::harness::{host, scan, setting};
+use crate::harness::{host, is_in_the_rig, scan, setting};
 
 #[tokio::test]
 async fn curl_pip_and_git_work_and_the_token_is_never_in_the_guest() {
@@ -84,10 +83,8 @@ six.test got 0 bytes by HTTP/2.0";
 #[tokio::test]
 async fn node_and_chromium_trust_the_gateway() {
     let archive = setting("KINDLING_TEST_BROWSERS");
-    if archive.is_empty() {
-        // Not through `eprintln`, which the test harness would hide.
-        let note = "NOT RUN in the rig, where it would take an hour; the QEMU suite runs it... ";
-        return std::io::stderr().write_all(note.as_bytes()).unwrap();
+    if is_in_the_rig("it would take an hour") {
+        return;
     }
     let internet = Internet::start();
     let daemon = internet.daemon("").await;

@@ -66,7 +66,7 @@ impl Daemon {
         self.sh(id, &python_script(script)).await
     }
 
-    async fn store_secret(&self, name: &str, fields: Value) {
+    pub async fn store_secret(&self, name: &str, fields: Value) {
         self.put_secret(name, &serde_json::from_value(fields).unwrap()).await.unwrap();
     }
 

@@ -62,7 +62,7 @@ impl Daemon {
             url.metadata().is_ok_and(|file| file.len() > 0)
         })
         .await;
-        let key = fs::read_to_string(self.state().join("api-key")).unwrap();
+        let key = self.key();
         let trust =
             || Trust::in_one_server(fs::read(self.state().join("listener.der")).unwrap().into());
         self.running = Some((child, Client::trusting(&self.url(), &key, trust).unwrap()));
@@ -91,6 +91,10 @@ impl Daemon {
 
     pub fn url(&self) -> String {
         fs::read_to_string(self.state().join("url")).unwrap()
+    }
+
+    pub fn key(&self) -> String {
+        fs::read_to_string(self.state().join("api-key")).unwrap().trim().into()
     }
 
     pub fn pid(&self) -> u32 {
@@ -138,6 +142,10 @@ impl Drop for Daemon {
     fn drop(&mut self) {
         let helpers = self.running.as_ref().map(|(child, _)| host::children(child.id()));
         let stopped = self.running.is_none() || self.end(Signal::TERM);
+        // A built template is a read-only subvolume, which the folder's own removal would leave.
+        let delete =
+            r#"btrfs subvolume delete "$0"/store/templates/*/* "$0"/store/templates/*/.[0-9]*"#;
+        let _ = Command::new("sh").args(["-c", delete]).arg(self.state()).output();
         if !std::thread::panicking() {
             assert!(stopped, "the daemon did not stop cleanly");
             assert_eq!(host::jails(self.state()), [] as [PathBuf; 0]);

@@ -3,9 +3,11 @@
 mod daemon;
 pub mod host;
 pub mod internet;
+pub mod program;
 pub mod scan;
 
 use std::fmt::Debug;
+use std::io::Write;
 use std::time::{Duration, Instant};
 
 pub use daemon::Daemon;
@@ -20,6 +22,17 @@ pub const BARE: &str = "berths = 0\npools.base = 0\n";
 pub fn setting(name: &str) -> String {
     std::env::var(name)
         .unwrap_or_else(|_| panic!("{name} is not set; run these through `make test`"))
+}
+
+/// For a test that cannot run there. It says so, and why.
+pub fn is_in_the_rig(why_not: &str) -> bool {
+    let is_in_the_rig = setting("KINDLING_TEST_BROWSERS").is_empty();
+    if is_in_the_rig {
+        // Not through `eprintln`, which the test harness would hide.
+        let note = format!("NOT RUN in the rig, as {why_not}; the QEMU suite runs it... ");
+        std::io::stderr().write_all(note.as_bytes()).unwrap();
+    }
+    is_in_the_rig
 }
 
 /// Waits until `probe` gives `expected`.
@@ -58,6 +71,7 @@ pub async fn drain(events: &mut Events) -> Result<(Vec<u8>, Vec<u8>, Exit), Erro
     loop {
         match events.next().await?.expect("an exit comes before the end") {
             Event::Start(_) => {}
+            Event::Lost(lost) => panic!("{lost:?}"),
             Event::Stdout(bytes) => stdout.extend(bytes),
             Event::Stderr(bytes) => stderr.extend(bytes),
             Event::Exit(exit) => return Ok((stdout, stderr, exit)),

@@ -1,0 +1,63 @@
+//! A folder that no path can leave: the kernel resolves every link as if the folder were `/`.
+
+use std::ffi::OsStr;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Gid, Mode, OFlags, ResolveFlags, Uid};
+use rustix::io::Errno;
+
+const FLAGS: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
+
+pub struct Root(OwnedFd);
+
+/// An open folder within a root.
+pub struct Folder(pub OwnedFd);
+
+impl Root {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        Ok(Self(rustix::fs::open(path, FLAGS, Mode::empty())?))
+    }
+
+    pub fn folder(&self, path: &Path) -> io::Result<Folder> {
+        let (path, how) = (Path::new("/").join(path), ResolveFlags::IN_ROOT);
+        loop {
+            match rustix::fs::openat2(&self.0, &path, FLAGS, Mode::empty(), how) {
+                // A rename anywhere on the machine makes the kernel unsure of a `..`.
+                Err(Errno::AGAIN) => {}
+                result => return Ok(Folder(result?)),
+            }
+        }
+    }
+
+    /// Makes the folder and its parents, where they are missing.
+    pub fn make_folder(&self, path: &Path, owner: Option<(u32, u32)>) -> io::Result<Folder> {
+        let mut missing = Vec::new();
+        let (mut at, mut folder) = (path, self.folder(path));
+        while folder.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+            && let Some((parent, name)) = at.parent().zip(at.file_name())
+        {
+            missing.push((at, name));
+            (at, folder) = (parent, self.folder(parent));
+        }
+        missing.into_iter().rev().try_fold(folder?, |parent, (path, name)| {
+            rustix::fs::mkdirat(&parent.0, name, Mode::from(0o755))?;
+            owner.map_or(Ok(()), |owner| parent.chown(name, owner))?;
+            self.folder(path)
+        })
+    }
+}
+
+impl Folder {
+    /// For the calls that take no descriptor. They must not follow a link in the last place.
+    pub fn path_of(&self, name: &OsStr) -> PathBuf {
+        Path::new(&format!("/proc/self/fd/{}", self.0.as_raw_fd())).join(name)
+    }
+
+    pub fn chown(&self, name: &OsStr, (uid, gid): (u32, u32)) -> io::Result<()> {
+        let valid = |id| Some(id).filter(|id| *id != u32::MAX);
+        let (uid, gid) = (valid(uid).map(Uid::from_raw), valid(gid).map(Gid::from_raw));
+        Ok(rustix::fs::chownat(&self.0, name, uid, gid, rustix::fs::AtFlags::SYMLINK_NOFOLLOW)?)
+    }
+}

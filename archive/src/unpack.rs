@@ -1,0 +1,173 @@
+//! Makes an archive's entries, one by one, within a root.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Read, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags};
+use tar::EntryType;
+
+use crate::attributes::Attributes;
+use crate::root::{Folder, Root};
+use crate::whiteout::Layer;
+use crate::{DRAFT_PREFIX, Entry, Fidelity, clean, each_entry};
+
+const BUFFER_BYTES: usize = 64 * 1024;
+
+pub struct Unpacker {
+    root: Root,
+    /// Where the entries go, within the root.
+    base: PathBuf,
+    fidelity: Fidelity,
+    layer: Option<Layer>,
+    /// These get their attributes last, as their entries change their time and need their mode.
+    folders: Vec<(PathBuf, Attributes)>,
+}
+
+impl Unpacker {
+    /// Entries go to `base`, a folder within `root` that is made if need be.
+    pub fn new(root: &Path, base: &Path, fidelity: Fidelity) -> Result<Self> {
+        let (root, base) = (Root::open(root)?, base.into());
+        let this = Self { root, base, fidelity, layer: None, folders: Vec::new() };
+        this.make_folder(&this.base).map(drop).map(|()| this)
+    }
+
+    /// For an image's layer, whose entries replace folders too, and may be whiteouts.
+    pub fn for_layer(root: &Path) -> Result<Self> {
+        let this = Self::new(root, Path::new(""), Fidelity::Exact)?;
+        Ok(Self { layer: Some(Layer::default()), ..this })
+    }
+
+    pub fn unpack(mut self, archive: impl Read) -> Result<()> {
+        each_entry(archive, |entry| {
+            let path = clean(&entry.path()?)?;
+            self.add(entry, &path).with_context(|| format!("cannot unpack {path:?}"))?;
+            Ok(true)
+        })?;
+        // Children are first. Of two entries for one folder, the later is last.
+        self.folders.sort_by(|(a, _), (b, _)| b.cmp(a));
+        for (path, attributes) in &self.folders {
+            // A later entry may have put something else there.
+            if let Ok((folder, name)) = self.locate(path)
+                && kind_of(&folder, name) == Some(FileType::Directory)
+            {
+                attributes
+                    .apply(&folder, name)
+                    .with_context(|| format!("cannot finish {path:?}"))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, entry: &mut Entry, path: &Path) -> Result<()> {
+        let Some(name) = path.file_name() else { return Ok(()) };
+        if let Some(layer) = &mut self.layer
+            && layer.absorbs(&self.root, path)?
+        {
+            return Ok(());
+        }
+        let (path, attributes) = (self.base.join(path), Attributes::of(entry, self.fidelity)?);
+        let folder = self.make_folder(path.parent().unwrap_or(&self.base))?;
+        let (kind, old) = (entry.header().entry_type(), kind_of(&folder, name));
+        let is_plain = matches!(self.fidelity, Fidelity::Plain { .. });
+        if is_plain && matches!(kind, EntryType::Char | EntryType::Block) {
+            return Ok(());
+        }
+        // Old archives mark a folder only by its last slash.
+        if kind.is_dir() || kind.is_file() && entry.path_bytes().ends_with(b"/") {
+            self.add_folder(&folder, name, old, &path)?;
+            self.folders.push((path, attributes));
+            return Ok(());
+        }
+        if old == Some(FileType::Directory) && self.layer.is_some() {
+            fs::remove_dir_all(folder.path_of(name))?;
+        }
+        // What is replaced stays whole until then, and its other names keep it for good.
+        let draft = old.map(|_| format!("{DRAFT_PREFIX}{}", std::process::id()));
+        let new = draft.as_ref().map_or(name, AsRef::as_ref);
+        let made = self.make(entry, &folder, new).and_then(|is_new| {
+            is_new.then(|| attributes.apply(&folder, new)).transpose()?;
+            draft.iter().try_for_each(|_| rustix::fs::renameat(&folder.0, new, &folder.0, name))?;
+            Ok(())
+        });
+        // A rename onto another name of the same file leaves both.
+        if made.is_err() || draft.is_some() {
+            let _ = rustix::fs::unlinkat(&folder.0, new, AtFlags::empty());
+        }
+        made
+    }
+
+    fn add_folder(
+        &self,
+        parent: &Folder,
+        name: &OsStr,
+        old: Option<FileType>,
+        path: &Path,
+    ) -> Result<()> {
+        match old {
+            Some(FileType::Directory) => return Ok(()),
+            Some(FileType::Symlink) if self.layer.is_none() && self.root.folder(path).is_ok() => {
+                return Ok(());
+            }
+            Some(_) => rustix::fs::unlinkat(&parent.0, name, AtFlags::empty())?,
+            None => {}
+        }
+        Ok(rustix::fs::mkdirat(&parent.0, name, Mode::from(0o755))?)
+    }
+
+    /// Returns whether it made a new file, and not another name for one.
+    fn make(&self, entry: &mut Entry, folder: &Folder, name: &OsStr) -> Result<bool> {
+        let target = entry.link_name()?.map(|target| target.into_owned()).unwrap_or_default();
+        let (header, private) = (entry.header(), Mode::from(0o600));
+        let node = |kind| -> Result<()> {
+            let number = |n: io::Result<Option<u32>>| n.ok().flatten().unwrap_or(0);
+            let (major, minor) = (number(header.device_major()), number(header.device_minor()));
+            let device = rustix::fs::makedev(major, minor);
+            Ok(rustix::fs::mknodat(&folder.0, name, kind, private, device)?)
+        };
+        match header.entry_type() {
+            EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
+                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+                let file = File::from(rustix::fs::openat(&folder.0, name, flags, private)?);
+                let mut file = BufWriter::with_capacity(BUFFER_BYTES, file);
+                let len = io::copy(entry, &mut file)?;
+                ensure!(len == entry.size(), "the archive ends in the middle of it");
+                file.flush()?;
+            }
+            EntryType::Link => {
+                let target = self.base.join(clean(&target)?);
+                let link = |(from, old): (Folder, &OsStr)| {
+                    Ok(rustix::fs::linkat(&from.0, old, &folder.0, name, AtFlags::empty())?)
+                };
+                let linked: Result<()> = self.locate(&target).and_then(link);
+                return linked.map(|()| false).with_context(|| format!("its link to {target:?}"));
+            }
+            EntryType::Symlink => rustix::fs::symlinkat(&target, &folder.0, name)?,
+            EntryType::Fifo => node(FileType::Fifo)?,
+            EntryType::Char => node(FileType::CharacterDevice)?,
+            EntryType::Block => node(FileType::BlockDevice)?,
+            other => bail!("it has the unknown type {:?}", char::from(other.as_byte())),
+        }
+        Ok(true)
+    }
+
+    fn locate<'a>(&self, path: &'a Path) -> Result<(Folder, &'a OsStr)> {
+        let (parent, name) = path.parent().zip(path.file_name()).context("it has no name")?;
+        Ok((self.root.folder(parent)?, name))
+    }
+
+    fn make_folder(&self, path: &Path) -> Result<Folder> {
+        let owner = match self.fidelity {
+            Fidelity::OwnedBy(uid, gid) => Some((uid, gid)),
+            _ => None,
+        };
+        self.root.make_folder(path, owner).with_context(|| format!("cannot make {path:?}"))
+    }
+}
+
+fn kind_of(folder: &Folder, name: &OsStr) -> Option<FileType> {
+    let found = rustix::fs::statat(&folder.0, name, AtFlags::SYMLINK_NOFOLLOW).ok()?;
+    Some(FileType::from_raw_mode(found.st_mode))
+}

@@ -1,0 +1,116 @@
+//! `kindling cp`. No name that a sandbox gives decides where a download goes.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Read};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use kindling_archive::{Choice, DRAFT_PREFIX, Fidelity, Unpacker};
+use kindling_client::model::FileKind;
+use kindling_client::{Client, Place};
+
+use super::pieces;
+use crate::progress::bytes_bar;
+use crate::workspace_args::CopyArgs;
+
+pub async fn run(client: &Client, CopyArgs { from, to, user }: &CopyArgs) -> Result<()> {
+    let remote = |text| place_in(text).map(|place| Place { user: user.as_deref(), ..place });
+    match (remote(from), remote(to)) {
+        (None, Some(place)) => upload(client, from, place).await,
+        (Some(place), None) => download(client, place, to).await,
+        _ => bail!("exactly one of the two must be in a sandbox, as ID:PATH"),
+    }
+}
+
+fn place_in(text: &str) -> Option<Place<'_>> {
+    let (id, path) =
+        text.split_once(':').filter(|(id, _)| id.starts_with("sb-") && !id.contains('/'))?;
+    Some(Place::new(id, if path.is_empty() { "." } else { path }))
+}
+
+/// The name that a source keeps in a folder. One that ends in `.` stands for its contents.
+fn name_of(path: &str) -> Option<&str> {
+    path.trim_end_matches('/')
+        .rsplit('/')
+        .next()
+        .filter(|name| !matches!(*name, "" | "." | ".." | "-"))
+}
+
+async fn upload(client: &Client, from: &str, to: Place<'_>) -> Result<()> {
+    if from == "-" {
+        let write = |out: &mut dyn io::Write| Ok(io::copy(&mut io::stdin(), out).map(drop)?);
+        let request = async |pieces| client.write_file(to, None, pieces).await.map(drop);
+        return pieces::send(bytes_bar(to.path, None), write, request).await;
+    }
+    let file = File::open(from).with_context(|| format!("cannot read {from}"))?;
+    let (found, there) = (file.metadata()?, client.stat(to, true).await.ok());
+    let is_folder =
+        to.path.ends_with('/') || there.is_some_and(|it| it.kind == FileKind::Directory);
+    let path = match name_of(from).filter(|_| is_folder) {
+        Some(name) => format!("{}/{name}", to.path.trim_end_matches('/')),
+        None => to.path.into(),
+    };
+    let to = Place { path: &path, ..to };
+    if found.is_dir() {
+        let folder = PathBuf::from(from);
+        let write =
+            move |out: &mut dyn io::Write| kindling_archive::pack(&folder, out, |_| Choice::Take);
+        return pieces::send(bytes_bar(from, None), write, async |pieces| {
+            client.write_tar(to, pieces).await
+        })
+        .await;
+    }
+    let mode = found.is_file().then(|| found.permissions().mode() & 0o777);
+    let write = move |out: &mut dyn io::Write| Ok(io::copy(&mut &file, out).map(drop)?);
+    let request = async |pieces| client.write_file(to, mode, pieces).await.map(drop);
+    pieces::send(bytes_bar(from, mode.map(|_| found.len())), write, request).await
+}
+
+async fn download(client: &Client, from: Place<'_>, to: &str) -> Result<()> {
+    let found = client.stat(from, true).await?;
+    let is_folder = to.ends_with('/') || Path::new(to).is_dir();
+    let target = match name_of(from.path).filter(|_| is_folder) {
+        Some(name) => Path::new(to).join(name),
+        None => fs::canonicalize(to).unwrap_or(to.into()),
+    };
+    let umask = rustix::process::umask(0.into());
+    rustix::process::umask(umask);
+    if found.kind == FileKind::Directory {
+        ensure!(to != "-", "{:?} is a folder", from.path);
+        // An earlier download may have left it there.
+        ensure!(!target.is_symlink(), "{} is a link; name the folder itself", target.display());
+        let reply = client.read_tar(from).await?;
+        fs::create_dir_all(&target).with_context(|| format!("cannot make {}", target.display()))?;
+        let unpacker =
+            Unpacker::new(&target, Path::new(""), Fidelity::Plain { umask: umask.bits() })?;
+        return pieces::receive(bytes_bar(from.path, None), reply, |tar| {
+            unpacker.unpack(io::BufReader::new(tar))
+        })
+        .await;
+    }
+    let (reply, bar) =
+        (client.read_file(from).await?, bytes_bar(from.path, Some(found.size_bytes)));
+    if to == "-" {
+        return pieces::receive(bar, reply, |bytes| copy(bytes, io::stdout())).await;
+    }
+    let cannot = || format!("cannot write {}", target.display());
+    // Such as /dev/null.
+    if !is_folder && target.metadata().is_ok_and(|it| !it.is_file()) {
+        let device = File::options().write(true).open(&target).with_context(cannot)?;
+        return pieces::receive(bar, reply, move |bytes| copy(bytes, device)).await;
+    }
+    let folder = std::path::absolute(&target)?.with_file_name("");
+    fs::create_dir_all(&folder).with_context(cannot)?;
+    let draft =
+        tempfile::Builder::new().prefix(DRAFT_PREFIX).tempfile_in(folder).with_context(cannot)?;
+    let draft =
+        pieces::receive(bar, reply, |bytes| copy(bytes, draft.as_file()).map(|()| draft)).await?;
+    let mode = u32::from_str_radix(&found.mode, 8).unwrap_or(0o666) & 0o777 & !umask.bits();
+    draft.as_file().set_permissions(Permissions::from_mode(mode))?;
+    draft.persist(&target).map(drop).with_context(cannot)
+}
+
+fn copy(from: &mut dyn Read, mut to: impl io::Write) -> Result<()> {
+    Ok(io::copy(from, &mut to).and_then(|_| to.flush())?)
+}

@@ -1,0 +1,86 @@
+//! The command line for templates. The comments here are its help.
+
+use std::path::PathBuf;
+
+use clap::{ArgGroup, Args, Subcommand};
+
+use crate::args::pair;
+use crate::egress_args::PolicyArgs;
+
+#[derive(Subcommand)]
+pub enum TemplateAction {
+    /// List the templates
+    Ls,
+    /// Build a template, or replace one, and follow the build's log
+    Build(Box<BuildArgs>),
+    /// Delete a template; its sandboxes go on
+    Rm { name: String },
+    /// List the latest builds
+    Builds,
+    /// Follow a build's log, and exit with 1 if it failed
+    Log { build: String },
+    /// Cancel a build
+    Cancel { build: String },
+}
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("source").required(true).args(["image", "tar", "dockerfile"])))]
+pub struct BuildArgs {
+    pub name: String,
+    /// From an image in a registry, with Docker's stored credentials
+    #[arg(long, value_name = "REF")]
+    pub image: Option<String>,
+    /// From a `docker save` archive, an OCI layout or a root file system, as a file or a folder
+    #[arg(long, value_name = "FILE")]
+    pub tar: Option<PathBuf>,
+    /// From a Dockerfile
+    #[arg(long, value_name = "FILE")]
+    pub dockerfile: Option<PathBuf>,
+    /// The folder that it copies from [default: its own]
+    #[arg(long, value_name = "DIR", requires = "dockerfile")]
+    pub context: Option<PathBuf>,
+    /// Set one of its ARGs
+    #[arg(long, value_name = "NAME=VALUE", value_parser = pair, requires = "dockerfile")]
+    pub build_arg: Vec<(String, String)>,
+    #[command(flatten)]
+    pub policy: PolicyArgs,
+    /// Have the gateway add this secret to the requests of RUN steps
+    #[arg(long = "secret", value_name = "NAME", value_delimiter = ',')]
+    pub secrets: Vec<String>,
+    /// The registry has no TLS
+    #[arg(long)]
+    pub plain_http: bool,
+    /// Run every step again
+    #[arg(long)]
+    pub no_cache: bool,
+    /// Give up after this long [default: 3600]
+    #[arg(long, value_name = "SECONDS")]
+    pub timeout_s: Option<u32>,
+    /// Processors for each sandbox [default: the parent template's, or 1]
+    #[arg(long, value_name = "N")]
+    pub vcpus: Option<u8>,
+    /// Memory for each sandbox [default: the parent template's, or 512]
+    #[arg(long, value_name = "MIB")]
+    pub memory_mib: Option<u32>,
+    /// Disk for each sandbox [default: the parent template's, or 4096 and more for a large image]
+    #[arg(long, value_name = "MIB")]
+    pub disk_mib: Option<u32>,
+    /// A shell command that pooled VMs rehearse; may be repeated
+    #[arg(long, value_name = "COMMAND")]
+    pub warm_up: Vec<String>,
+    /// A shell command that is already running in each sandbox
+    #[arg(long, value_name = "COMMAND")]
+    pub start: Option<String>,
+    /// A shell command that must succeed before the snapshot is taken; it is repeated
+    #[arg(long, value_name = "COMMAND")]
+    pub ready: Option<String>,
+    /// How long to repeat it [default: 120]
+    #[arg(long, value_name = "SECONDS", requires = "ready")]
+    pub ready_timeout_s: Option<u32>,
+    /// Warm VMs to keep [default: 0, or as many as it has]
+    #[arg(long, value_name = "N")]
+    pub pool: Option<usize>,
+    /// Print the build's id, and do not wait
+    #[arg(long)]
+    pub detach: bool,
+}

@@ -1,0 +1,94 @@
+//! The command line for work inside a sandbox. The comments here are its help.
+
+use std::net::IpAddr;
+
+use clap::{Args, Subcommand};
+
+#[derive(Args)]
+#[command(
+    after_help = "It works as `cp -r` does. A source that ends in /. stands for the folder's \
+    contents, and - for standard input or output."
+)]
+pub struct CopyArgs {
+    /// A local path, or ID:PATH
+    pub from: String,
+    /// ID:PATH, or a local path
+    pub to: String,
+    /// The account that acts in the sandbox [default: the template's, or root]
+    #[arg(long, short)]
+    pub user: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub enum FileAction {
+    /// List a folder
+    Ls {
+        id: String,
+        #[arg(default_value = ".")]
+        path: String,
+    },
+    /// Describe a file, a link or a folder
+    Stat { id: String, path: String },
+    /// Make a folder, with its parents
+    Mkdir { id: String, path: String },
+    /// Move or rename
+    Mv { id: String, from: String, to: String },
+    /// Remove a file, a link or a folder
+    Rm {
+        id: String,
+        path: String,
+        /// With all that is in it
+        #[arg(long, short)]
+        recursive: bool,
+    },
+    /// Print the changes in a folder, as they happen
+    Watch {
+        id: String,
+        path: String,
+        /// And those in the folders below
+        #[arg(long, short)]
+        recursive: bool,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum CommandAction {
+    /// List a sandbox's latest commands
+    Ls { id: String },
+    /// Print a command's output so far, follow it, and exit with its status
+    Attach {
+        id: String,
+        command: String,
+        /// Pass standard input on to it
+        #[arg(long)]
+        stdin: bool,
+        /// Connect this terminal to its terminal
+        #[arg(long)]
+        tty: bool,
+    },
+    /// Send a command a signal; KILL ends all that it started
+    Kill {
+        id: String,
+        command: String,
+        #[arg(long, short, default_value = "KILL")]
+        signal: String,
+    },
+}
+
+#[derive(Args)]
+pub struct ForwardArgs {
+    /// The sandbox
+    pub id: String,
+    /// Its port, behind the local one if that differs; a local 0 picks a free one
+    #[arg(required = true, value_name = "[LOCAL:]PORT", value_parser = ports)]
+    pub ports: Vec<(u16, u16)>,
+    /// Where to listen; whoever can connect there reaches the port
+    #[arg(long, default_value = "127.0.0.1")]
+    pub address: IpAddr,
+}
+
+fn ports(text: &str) -> Result<(u16, u16), &'static str> {
+    let (local, remote) = text.split_once(':').unwrap_or((text, text));
+    let ports = local.parse().ok().zip(remote.parse().ok()).filter(|(_, remote)| *remote > 0);
+    ports.ok_or("a port is 1 to 65535")
+}

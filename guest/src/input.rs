@@ -1,0 +1,60 @@
+//! A command's input: what the host has sent, until the process has read it.
+
+use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
+
+use kindling_wire::{WINDOW_BYTES, chunk_cost};
+use rustix::io::Errno;
+
+/// On a terminal, this is how a user ends the input.
+const END_OF_FILE: u8 = 4;
+
+pub struct Input {
+    /// Once it is gone, input is discarded.
+    fd: Option<OwnedFd>,
+    /// Each with what it took from the host's window.
+    chunks: VecDeque<(Vec<u8>, u32)>,
+    is_closing: bool,
+    freed: u32,
+}
+
+impl Input {
+    pub fn new(fd: Option<OwnedFd>, first: Vec<u8>) -> Self {
+        let chunks = Some((first, 0)).filter(|(first, _)| !first.is_empty()).into_iter().collect();
+        Self { fd, chunks, is_closing: false, freed: 0 }
+    }
+
+    pub fn add(&mut self, bytes: Vec<u8>) {
+        let cost = chunk_cost(bytes.len());
+        self.chunks.push_back((bytes, cost));
+        self.write();
+    }
+
+    pub fn close(&mut self, is_terminal: bool) {
+        match is_terminal {
+            true => self.chunks.push_back((vec![END_OF_FILE], chunk_cost(0))),
+            false => self.is_closing = true,
+        }
+        self.write();
+    }
+
+    pub fn write(&mut self) {
+        while let Some((bytes, cost)) = self.chunks.front_mut() {
+            match self.fd.as_ref().map(|fd| rustix::io::write(fd, bytes)) {
+                Some(Ok(len)) if len < bytes.len() => drop(bytes.drain(..len)),
+                Some(Err(Errno::AGAIN)) => return,
+                Some(Err(_)) => self.fd = None,
+                Some(Ok(_)) | None => {
+                    self.freed += *cost;
+                    self.chunks.pop_front();
+                }
+            }
+        }
+        self.fd.take_if(|_| self.is_closing);
+    }
+
+    /// The room to give back to the host, once that is worth a message.
+    pub fn take_room(&mut self) -> Option<u32> {
+        (self.freed >= WINDOW_BYTES / 4).then(|| std::mem::take(&mut self.freed))
+    }
+}

@@ -1,0 +1,163 @@
+//! The tools for single files and folders.
+
+use std::collections::BinaryHeap;
+use std::fs::{self, File, Metadata, Permissions};
+use std::io::{self, BufWriter, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use kindling_archive::{Choice, DRAFT_PREFIX, Fidelity, Unpacker};
+use kindling_wire::tool::{Entry, Reply};
+use rustix::fs::{Access, AtFlags, CWD};
+use rustix::io::Errno;
+
+use super::{BUFFER_BYTES, relay, reply};
+
+/// As many as the kernel follows.
+const MAX_LINKS: usize = 40;
+
+pub fn read(path: &str, out: &mut File) -> Result<()> {
+    // Opening a FIFO would wait for a writer.
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    let found = file.metadata()?;
+    require_file(&found)?;
+    // Files in /proc and /sys are not as long as they say.
+    let mut start = Vec::with_capacity(BUFFER_BYTES);
+    let read = (&file).take(BUFFER_BYTES as u64).read_to_end(&mut start)? as u64;
+    let len = match read < BUFFER_BYTES as u64 {
+        true => Some(read),
+        false => Some(found.len()).filter(|len| *len >= read),
+    };
+    reply(out, &Reply::Ready { len })?;
+    out.write_all(&start)?;
+    Ok(relay(file.take(len.unwrap_or(u64::MAX) - read), out)?)
+}
+
+/// The new file has no name until it is whole, so a tool that is killed leaves nothing.
+pub fn write(path: &str, mode: Option<u32>, input: File, out: &mut File) -> Result<()> {
+    ensure!(!path.ends_with('/'), Errno::ISDIR);
+    let target = follow(std::path::absolute(path)?)?;
+    let old = fs::metadata(&target).ok();
+    if let Some(old) = &old {
+        require_file(old)?;
+        rustix::fs::access(&target, Access::WRITE_OK)?;
+    }
+    let folder = make_parent(&target)?;
+    let mut file = File::options().write(true).custom_flags(libc::O_TMPFILE).open(folder)?;
+    relay(input, &mut file)?;
+    if let Some(old) = &old {
+        // Only root can give a file away.
+        let _ = fchown(&file, Some(old.uid()), Some(old.gid()));
+    }
+    if let Some(mode) = mode.or(old.map(|old| old.mode())) {
+        file.set_permissions(Permissions::from_mode(mode))?;
+    }
+    let draft = folder.join(format!("{DRAFT_PREFIX}{}", std::process::id()));
+    let nameless = format!("/proc/self/fd/{}", file.as_raw_fd());
+    rustix::fs::linkat(CWD, nameless, CWD, &draft, AtFlags::SYMLINK_FOLLOW)?;
+    fs::rename(&draft, &target).inspect_err(|_| drop(fs::remove_file(&draft)))?;
+    stat(path.as_ref(), true, out)
+}
+
+pub fn stat(path: &Path, follow: bool, out: &mut impl Write) -> Result<()> {
+    let found = if follow { fs::metadata(path) } else { fs::symlink_metadata(path) }?;
+    let text = |path: PathBuf| path.to_string_lossy().into();
+    let entry = Entry {
+        path: text(std::path::absolute(path)?.components().collect()),
+        mode: found.mode(),
+        len: found.len(),
+        uid: found.uid(),
+        gid: found.gid(),
+        modified: (found.mtime(), found.mtime_nsec() as u32),
+        target: found.is_symlink().then(|| fs::read_link(path).map(text)).transpose()?,
+    };
+    reply(out, &Reply::Entry(entry))
+}
+
+pub fn list(path: &str, after: &str, limit: u32, out: &mut File) -> Result<()> {
+    let mut first = BinaryHeap::new();
+    for entry in fs::read_dir(path)? {
+        let name = entry?.file_name();
+        let text = name.to_string_lossy().into_owned();
+        first.extend((*text > *after).then_some((text, name)));
+        if first.len() > limit as usize {
+            first.pop();
+        }
+    }
+    let mut out = BufWriter::new(out);
+    for (_, name) in first.into_sorted_vec() {
+        let path = Path::new(path).join(name);
+        // It may be gone by now.
+        if let Err(error) = stat(&path, false, &mut out)
+            && !matches!(path.try_exists(), Ok(false))
+        {
+            return Err(error);
+        }
+    }
+    Ok(out.flush()?)
+}
+
+pub fn rename(from: &Path, to: &Path, out: &mut File) -> Result<()> {
+    let (from, to) = (std::path::absolute(from)?, std::path::absolute(to)?);
+    fs::symlink_metadata(&from)?;
+    let folder = make_parent(&to)?;
+    match fs::rename(&from, &to) {
+        Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {
+            let draft = folder.join(format!("{DRAFT_PREFIX}{}", std::process::id()));
+            let moved = copy_into(&from, &draft).and_then(|copy| Ok(fs::rename(copy, &to)?));
+            let _ = fs::remove_dir_all(draft);
+            moved.and_then(|()| remove(&from, true))?;
+        }
+        result => result?,
+    }
+    stat(&to, false, out)
+}
+
+/// Returns the copy's path.
+fn copy_into(from: &Path, folder: &Path) -> Result<PathBuf> {
+    let (parent, name) = from.parent().zip(from.file_name()).context("it has no name")?;
+    let is_root = rustix::process::geteuid().is_root();
+    let fidelity = if is_root { Fidelity::Exact } else { Fidelity::Plain { umask: 0 } };
+    let (unpacker, (reader, writer)) =
+        (Unpacker::new("/".as_ref(), folder, fidelity)?, io::pipe()?);
+    let choose = |path: &Path| if path.starts_with(name) { Choice::Take } else { Choice::Skip };
+    std::thread::scope(|scope| {
+        let packing = scope.spawn(move || kindling_archive::pack(parent, writer, choose));
+        let unpacked = unpacker.unpack(&reader);
+        io::copy(&mut &reader, &mut io::sink())?;
+        packing.join().expect("a panic aborts").and(unpacked).map(|()| folder.join(name))
+    })
+}
+
+pub fn remove(path: &Path, recursive: bool) -> Result<()> {
+    // With a slash behind it, a link would stand for what it leads to.
+    let path: PathBuf = path.components().collect();
+    ensure!(path.file_name().is_some(), "give the folder by its name");
+    Ok(match (fs::symlink_metadata(&path)?.is_dir(), recursive) {
+        (true, true) => fs::remove_dir_all(path),
+        (true, false) => fs::remove_dir(path),
+        (false, _) => fs::remove_file(path),
+    }?)
+}
+
+fn require_file(found: &Metadata) -> Result<()> {
+    ensure!(!found.is_dir(), Errno::ISDIR);
+    ensure!(found.is_file(), "it is a device, a pipe or a socket");
+    Ok(())
+}
+
+fn make_parent(path: &Path) -> Result<&Path> {
+    let folder = path.parent().ok_or(Errno::ISDIR)?;
+    Ok(fs::create_dir_all(folder).map(|()| folder)?)
+}
+
+/// Where a chain of links ends, whether or not anything is there.
+fn follow(mut path: PathBuf) -> Result<PathBuf> {
+    for _ in 0..MAX_LINKS {
+        let Ok(target) = fs::read_link(&path) else { return Ok(path) };
+        path = path.parent().unwrap_or(&path).join(target);
+    }
+    Err(Errno::LOOP.into())
+}

@@ -1,0 +1,106 @@
+//! The tool that reports changes in a folder.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use kindling_archive::DRAFT_PREFIX;
+use kindling_wire::tool::{Change, Reply};
+use rustix::fs::inotify::{self, CreateFlags, ReadFlags, Reader, WatchFlags};
+use rustix::io::Errno;
+
+use super::{READY, reply};
+
+const EVENTS: WatchFlags = WatchFlags::CREATE
+    .union(WatchFlags::MODIFY)
+    .union(WatchFlags::ATTRIB)
+    .union(WatchFlags::DELETE)
+    .union(WatchFlags::MOVE)
+    .union(WatchFlags::MOVE_SELF)
+    .union(WatchFlags::ONLYDIR)
+    .union(WatchFlags::EXCL_UNLINK);
+
+struct Watcher<'a> {
+    inotify: &'a OwnedFd,
+    recursive: bool,
+    folders: HashMap<i32, PathBuf>,
+}
+
+/// It ends when the folder is gone.
+pub fn run(path: &str, recursive: bool, out: &mut File) -> Result<()> {
+    let (inotify, top) = (inotify::init(CreateFlags::CLOEXEC)?, std::path::absolute(path)?);
+    let top_watch = inotify::add_watch(&inotify, &top, EVENTS)?;
+    let mut watcher = Watcher { inotify: &inotify, recursive, folders: HashMap::new() };
+    watcher.add(&top)?;
+    reply(out, &READY)?;
+    let mut report = |change, path: &Path| {
+        let is_draft = path.iter().any(|name| name.as_bytes().starts_with(DRAFT_PREFIX.as_bytes()));
+        let change = Reply::Change(change, path.to_string_lossy().into());
+        if is_draft { Ok(()) } else { reply(out, &change) }
+    };
+    let mut buffer = [MaybeUninit::uninit(); 16 * 1024];
+    let mut events = Reader::new(&inotify, &mut buffer);
+    loop {
+        let event = events.next()?;
+        let has = |flags| event.events().intersects(flags);
+        let name = event.file_name().map(|name| OsStr::from_bytes(name.to_bytes()));
+        let path = watcher.folders.get(&event.wd()).zip(name).map(|(at, name)| at.join(name));
+        match path {
+            None if has(ReadFlags::QUEUE_OVERFLOW) => report(Change::Lost, &top)?,
+            None if event.wd() == top_watch && has(ReadFlags::IGNORED | ReadFlags::MOVE_SELF) => {
+                return report(Change::Removed, &top);
+            }
+            None if has(ReadFlags::IGNORED) => drop(watcher.folders.remove(&event.wd())),
+            None => {}
+            Some(path) if has(ReadFlags::CREATE | ReadFlags::MOVED_TO) => {
+                report(Change::Created, &path)?;
+                // It may have been filled before it was watched.
+                if recursive && has(ReadFlags::ISDIR) {
+                    watcher
+                        .add(&path)?
+                        .iter()
+                        .try_for_each(|path| report(Change::Created, path))?;
+                }
+            }
+            Some(path) if has(ReadFlags::DELETE | ReadFlags::MOVED_FROM) => {
+                if has(ReadFlags::ISDIR) && has(ReadFlags::MOVED_FROM) {
+                    watcher.forget(&path);
+                }
+                report(Change::Removed, &path)?;
+            }
+            Some(path) if has(ReadFlags::MODIFY) => report(Change::Modified, &path)?,
+            Some(path) => report(Change::Attributes, &path)?,
+        }
+    }
+}
+
+impl Watcher<'_> {
+    /// Returns what it found in the folder, if it is recursive.
+    fn add(&mut self, top: &Path) -> Result<Vec<PathBuf>> {
+        let (mut pending, mut found) = (vec![top.to_owned()], Vec::new());
+        while let Some(folder) = pending.pop() {
+            match inotify::add_watch(self.inotify, &folder, EVENTS) {
+                Ok(watch) => drop(self.folders.insert(watch, folder.clone())),
+                Err(Errno::NOSPC) => bail!("it has more folders than fs.inotify.max_user_watches"),
+                Err(_) => continue,
+            }
+            let entries = self.recursive.then(|| fs::read_dir(folder).ok()).flatten();
+            for entry in entries.into_iter().flatten().flatten() {
+                pending.extend(entry.file_type().is_ok_and(|it| it.is_dir()).then(|| entry.path()));
+                found.push(entry.path());
+            }
+        }
+        Ok(found)
+    }
+
+    fn forget(&mut self, top: &Path) {
+        for (watch, _) in self.folders.extract_if(|_, path| path.starts_with(top)) {
+            let _ = inotify::remove_watch(self.inotify, watch);
+        }
+    }
+}

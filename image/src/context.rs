@@ -1,0 +1,213 @@
+//! The files of a tar archive by name, and what a `COPY` takes of them. Nothing is unpacked.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context as _, Result, bail, ensure};
+use kindling_archive::{Choice, clean, each_entry};
+use tar::{Builder, EntryType, Header};
+
+use crate::ignore::glob;
+use crate::manifest::absolute;
+use crate::{Blob, Digest, Hashing, Ignore, blob};
+
+/// The most memory that the names take, counting this much for each besides.
+const MAX_INDEX_BYTES: usize = 128 << 20;
+const ENTRY_BYTES: usize = 160;
+
+const MAX_LINKS: usize = 40;
+
+#[derive(Clone)]
+struct Item {
+    content: Content,
+    mode: u32,
+    modified: u64,
+}
+
+#[derive(Clone)]
+enum Content {
+    Folder,
+    File(Blob),
+    Link(PathBuf),
+}
+
+const IMPLIED: Item = Item { content: Content::Folder, mode: 0o755, modified: 0 };
+
+#[derive(Default)]
+pub struct Context(BTreeMap<PathBuf, Item>);
+
+/// What one source of a `COPY` stands for.
+pub struct Selection {
+    /// A folder's contents, or one file.
+    items: Vec<(PathBuf, Item)>,
+    pub is_file: bool,
+}
+
+impl Context {
+    /// `archive` is not compressed. Its `.dockerignore` is applied.
+    pub fn read(archive: &Blob) -> Result<Self> {
+        let mut this = Self::index(archive, usize::MAX)?;
+        if let Some(file) = this.file(Ignore::FILE.as_ref()) {
+            let ignore = Ignore::parse(&file.bytes()?)?;
+            this.0.retain(|path, _| matches!(ignore.choose(path), Choice::Take));
+        }
+        // An archive need not list the folders above a file.
+        let mut bytes = 0;
+        for path in this.0.keys().cloned().collect::<Vec<_>>() {
+            for folder in path.ancestors().skip(1) {
+                let std::collections::btree_map::Entry::Vacant(slot) = this.0.entry(folder.into())
+                else {
+                    break;
+                };
+                slot.insert(IMPLIED);
+                charge(&mut bytes, folder)?;
+            }
+        }
+        this.0.insert(PathBuf::new(), IMPLIED);
+        Ok(this)
+    }
+
+    pub(crate) fn index(archive: &Blob, most: usize) -> Result<Self> {
+        let (mut items, mut bytes) = (BTreeMap::<_, Item>::new(), 0);
+        each_entry(archive.buffered(), |entry| {
+            let (path, header) = (clean(&entry.path()?)?, entry.header());
+            let target = entry.link_name()?.unwrap_or_default();
+            charge(&mut bytes, &path).and_then(|()| charge(&mut bytes, &target))?;
+            let content = match header.entry_type() {
+                EntryType::Directory => Some(Content::Folder),
+                EntryType::Symlink => Some(Content::Link(target.into())),
+                EntryType::Link => items.get(&clean(&target)?).map(|item| item.content.clone()),
+                EntryType::Regular => {
+                    Some(Content::File(archive.part(entry.raw_file_position(), entry.size())?))
+                }
+                EntryType::GNUSparse if most == usize::MAX => {
+                    bail!("{path:?} is sparse; pack it without that")
+                }
+                _ => None,
+            };
+            let (mode, modified) = (header.mode()? & 0o7777, header.mtime().unwrap_or(0));
+            items.extend(content.map(|content| (path, Item { content, mode, modified })));
+            Ok(items.len() < most)
+        })?;
+        Ok(Self(items))
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// A saved image's manifest comes last, so this is what a cut leaves of one.
+    pub(crate) fn has_only_image_parts(&self) -> bool {
+        let is_part = |first: &str| first == "blobs" || first.trim_end_matches(".json").len() == 64;
+        let mut firsts = self.0.keys().filter_map(|path| path.iter().next());
+        firsts.all(|first| first.to_str().is_some_and(is_part))
+    }
+
+    pub(crate) fn file(&self, path: &Path) -> Option<Blob> {
+        match &self.follow(path)?.1.content {
+            Content::File(blob) => Some(blob.clone()),
+            _ => None,
+        }
+    }
+
+    /// Links lead only within the archive.
+    fn follow(&self, path: &Path) -> Option<(&PathBuf, &Item)> {
+        let mut path = clean(path).ok()?;
+        for _ in 0..MAX_LINKS {
+            let link = path.ancestors().find_map(|at| match &self.0.get(at)?.content {
+                Content::Link(target) => Some((at, target)),
+                _ => None,
+            });
+            let Some((at, target)) = link else { return self.0.get_key_value(&path) };
+            path = clean(&at.parent()?.join(target).join(path.strip_prefix(at).ok()?)).ok()?;
+        }
+        None
+    }
+
+    /// A pattern may match nothing, and a plain name may not.
+    pub fn select(&self, source: &str) -> Result<Vec<Selection>> {
+        let plain = PathBuf::from(&absolute("/", source)[1..]);
+        if self.follow(&plain).is_some() || !source.contains(['*', '?', '[']) {
+            return Ok(vec![self.selection(&plain)?]);
+        }
+        let pattern = glob(&source.replace("**", "*"))?;
+        let matches =
+            self.0.keys().filter(|path| path.file_name().is_some() && pattern.is_match(path));
+        matches.map(|path| self.selection(path)).collect()
+    }
+
+    fn selection(&self, path: &Path) -> Result<Selection> {
+        let missing =
+            || format!("{path:?} is not in the build's context, or {} leaves it out", Ignore::FILE);
+        let (top, item) = self.follow(path).with_context(missing)?;
+        if let (Content::File(_), Some(name)) = (&item.content, path.file_name()) {
+            return Ok(Selection { items: vec![(name.into(), item.clone())], is_file: true });
+        }
+        let below = self.0.range(top.clone()..).skip(1);
+        let items = below
+            .map_while(|(path, item)| Some((path.strip_prefix(top).ok()?.into(), item.clone())));
+        Ok(Selection { items: items.collect(), is_file: false })
+    }
+}
+
+fn charge(bytes: &mut usize, path: &Path) -> Result<()> {
+    *bytes += path.as_os_str().len() + ENTRY_BYTES / 2;
+    ensure!(
+        *bytes <= MAX_INDEX_BYTES,
+        "it holds too many files; leave some out with {}",
+        Ignore::FILE
+    );
+    Ok(())
+}
+
+impl Selection {
+    /// The file, if it is a tar archive, which `ADD` unpacks.
+    pub fn archive(&self) -> Option<Blob> {
+        let [(_, Item { content: Content::File(blob), .. })] = &self.items[..] else { return None };
+        let mut has_entry = false;
+        let first =
+            each_entry(blob::reader(blob).ok()?, |_| Ok(std::mem::replace(&mut has_entry, true)));
+        (self.is_file && first.is_ok() && has_entry).then(|| blob.clone())
+    }
+
+    /// Gives the one file another name.
+    pub fn rename(&mut self, name: &str) {
+        self.items.iter_mut().for_each(|(path, _)| *path = name.into());
+    }
+
+    /// Times are left out, so that a fresh checkout has the digest of the last.
+    pub fn digest(&self) -> Result<Digest> {
+        let mut out = Hashing::new(io::sink());
+        out.write_all(&[self.is_file.into()])?;
+        self.write_with(&mut out, |header| header.set_mtime(0)).map(|()| out.finish())
+    }
+
+    /// Writes it as tar.
+    pub fn write(&self, mode: Option<u32>, out: &mut dyn Write) -> Result<()> {
+        self.write_with(out, |header| mode.into_iter().for_each(|mode| header.set_mode(mode)))
+    }
+
+    fn write_with(&self, out: &mut dyn Write, adjust: impl Fn(&mut Header)) -> Result<()> {
+        let mut builder = Builder::new(out);
+        for (path, item) in &self.items {
+            let (kind, len) = match &item.content {
+                Content::Folder => (EntryType::Directory, 0),
+                Content::File(blob) => (EntryType::Regular, blob.len),
+                Content::Link(_) => (EntryType::Symlink, 0),
+            };
+            let mut header = Header::new_gnu();
+            header.set_entry_type(kind);
+            header.set_size(len);
+            header.set_mode(item.mode);
+            header.set_mtime(item.modified);
+            adjust(&mut header);
+            match &item.content {
+                Content::Folder => builder.append_data(&mut header, path, io::empty()),
+                Content::File(blob) => builder.append_data(&mut header, path, blob.clone()),
+                Content::Link(target) => builder.append_link(&mut header, path, target),
+            }?;
+        }
+        Ok(builder.finish()?)
+    }
+}

@@ -1,0 +1,186 @@
+//! An image, as its index, manifest and configuration describe it.
+
+use std::io::Write;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::{Blob, Digest, Hashing, decompress};
+
+pub const MAX_BYTES: usize = 4 << 20;
+
+/// How many indexes may lead to a manifest.
+const MAX_DEPTH: usize = 4;
+
+/// What an image gives its commands.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Defaults {
+    pub env: Vec<(String, String)>,
+    pub workdir: Option<String>,
+    pub user: Option<String>,
+}
+
+pub struct Image {
+    pub defaults: Defaults,
+    /// The lowest is first.
+    pub layers: Vec<Layer>,
+}
+
+#[derive(Clone)]
+pub struct Layer {
+    /// Of the layer as it is stored, and of its plain tar. Each is known for some sources only.
+    pub digest: Option<Digest>,
+    pub plain_digest: Option<Digest>,
+    pub len: u64,
+    /// One in a registry has none.
+    pub blob: Option<Blob>,
+}
+
+impl Layer {
+    /// Writes the layer as plain tar. It may find only at the end that a digest is wrong.
+    pub fn write(&self, blob: &Blob, out: &mut dyn Write) -> Result<()> {
+        if let Some(digest) = &self.digest {
+            digest.check(&blob.digest()?)?;
+        }
+        let mut out = Hashing::new(out);
+        decompress(blob, &mut out)?;
+        let found = out.finish();
+        self.plain_digest.as_ref().map_or(Ok(()), |digest| digest.check(&found))
+    }
+}
+
+/// An index has `manifests`, and a manifest the rest.
+#[derive(Deserialize)]
+struct Document {
+    manifests: Option<Vec<Descriptor>>,
+    config: Option<Descriptor>,
+    layers: Option<Vec<Descriptor>>,
+}
+
+#[derive(Deserialize)]
+struct Descriptor {
+    digest: Digest,
+    size: u64,
+    platform: Option<Platform>,
+}
+
+#[derive(Deserialize)]
+struct Platform {
+    os: Option<String>,
+    architecture: Option<String>,
+}
+
+impl Platform {
+    fn name(&self) -> String {
+        let (os, architecture) = (self.os.as_deref(), self.architecture.as_deref());
+        format!("{}/{}", os.unwrap_or("linux"), architecture.unwrap_or("amd64"))
+    }
+}
+
+pub const PLATFORM: &str = "linux/amd64";
+
+#[derive(Deserialize)]
+struct Config {
+    #[serde(flatten)]
+    platform: Platform,
+    config: Option<Settings>,
+    rootfs: Root,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Settings {
+    env: Option<Vec<String>>,
+    working_dir: Option<String>,
+    user: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Root {
+    diff_ids: Option<Vec<Digest>>,
+}
+
+/// Where a digest's bytes are kept. A registry has two places.
+#[derive(Clone, Copy)]
+pub enum Place {
+    Manifests,
+    Blobs,
+}
+
+/// Goes from an index or a manifest to the image for this platform.
+pub async fn resolve(
+    mut bytes: Vec<u8>,
+    mut fetch: impl AsyncFnMut(Place, &Digest) -> Result<Vec<u8>>,
+) -> Result<Image> {
+    let mut checked = async |place, digest: &Digest| {
+        let bytes = fetch(place, digest).await?;
+        digest.check(&Digest::of(&bytes)).map(|()| bytes)
+    };
+    for _ in 0..MAX_DEPTH {
+        match serde_json::from_slice(&bytes).context("its manifest is not valid")? {
+            Document { manifests: Some(all), .. } => {
+                bytes = checked(Place::Manifests, choose(&all)?).await.context("its manifest")?;
+            }
+            Document { config: Some(config), layers, .. } => {
+                let config = checked(Place::Blobs, &config.digest).await.context("its config")?;
+                let layers =
+                    layers.into_iter().flatten().map(|Descriptor { digest, size, .. }| Layer {
+                        digest: Some(digest),
+                        plain_digest: None,
+                        len: size,
+                        blob: None,
+                    });
+                return assemble(&config, layers.collect());
+            }
+            _ => bail!("its manifest is in neither OCI's format nor Docker's schema 2"),
+        }
+    }
+    bail!("its indexes nest too deeply")
+}
+
+fn choose(all: &[Descriptor]) -> Result<&Digest> {
+    let name = |one: &Descriptor| one.platform.as_ref().map(Platform::name);
+    let exact = all.iter().find(|one| name(one).is_some_and(|name| name == PLATFORM));
+    let mut unmarked = all.iter().filter(|one| one.platform.is_none()).map(|one| &one.digest);
+    match (exact, unmarked.next()) {
+        (Some(exact), _) => Ok(&exact.digest),
+        (None, Some(first)) if unmarked.all(|other| other == first) => Ok(first),
+        (None, Some(_)) => bail!("it holds several images; save only one"),
+        (None, None) => {
+            let names: Vec<_> = all.iter().filter_map(name).collect();
+            bail!("it is not made for {PLATFORM}, only for: {}", names.join(", "))
+        }
+    }
+}
+
+pub fn assemble(config: &[u8], mut layers: Vec<Layer>) -> Result<Image> {
+    let Config { platform, config, rootfs } =
+        serde_json::from_slice(config).context("its config is not valid")?;
+    ensure!(platform.name() == PLATFORM, "it is made for {}, not {PLATFORM}", platform.name());
+    let digests = rootfs.diff_ids.unwrap_or_default();
+    let (listed, held) = (digests.len(), layers.len());
+    ensure!(listed == held, "its config lists {listed} layers, and its manifest {held}");
+    layers.iter_mut().zip(digests).for_each(|(layer, digest)| layer.plain_digest = Some(digest));
+    let Settings { env, working_dir, user } = config.unwrap_or_default();
+    let pair = |text: String| text.split_once('=').map(|(name, value)| (name.into(), value.into()));
+    let defaults = Defaults {
+        env: env.into_iter().flatten().filter_map(pair).collect(),
+        workdir: working_dir.filter(|path| !path.is_empty()).map(|path| absolute("/", &path)),
+        user: user.filter(|user| !user.is_empty()),
+    };
+    Ok(Image { defaults, layers })
+}
+
+/// `path` as seen from the folder `base`, with no `.` or `..` in it.
+pub fn absolute(base: &str, path: &str) -> String {
+    let base = if path.starts_with('/') { "" } else { base };
+    let mut names = Vec::new();
+    for name in base.split('/').chain(path.split('/')) {
+        match name {
+            "" | "." => {}
+            ".." => drop(names.pop()),
+            name => names.push(name),
+        }
+    }
+    format!("/{}", names.join("/"))
+}

@@ -1,0 +1,219 @@
+//! The latest output of a command or a build, for any number of readers.
+//!
+//! A command writes as fast as its fastest reader reads, and freely if it has none. So one reader
+//! alone loses nothing, and one that stalls holds up no other: it is told what it has lost.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use bytes::Bytes;
+use kindling_wire::{Exit, Stream, chunk_cost};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use crate::Result;
+use crate::utf8::Joiner;
+
+const MAX_BYTES: usize = 1 << 20;
+
+/// For the logs that share a tally.
+pub const MAX_SHARED_BYTES: usize = 8 << 20;
+
+/// How far the writer may be ahead of the fastest reader, in chunks.
+const LEAD: u64 = 2;
+
+/// The lead, and what is flushed at the end, stay whatever the limits.
+const KEPT_CHUNKS: usize = LEAD as usize + 2;
+
+/// The event with id 1 is the start, which the log does not hold.
+const FIRST_ID: u64 = 2;
+
+#[derive(Clone)]
+pub enum Record {
+    Output(Stream, Bytes),
+    /// So many records are gone.
+    Lost(u64),
+    End(Result<Exit>),
+}
+
+#[derive(Default)]
+pub struct Log {
+    state: Mutex<State>,
+    written: Notify,
+    read: Notify,
+    tally: Arc<AtomicUsize>,
+}
+
+#[derive(Default)]
+struct State {
+    chunks: VecDeque<(Stream, Bytes)>,
+    dropped: u64,
+    bytes: usize,
+    joiners: [Joiner; 2],
+    end: Option<Result<Exit>>,
+    /// The id that each reader wants next.
+    readers: HashMap<u64, u64>,
+}
+
+impl State {
+    fn first_id(&self) -> u64 {
+        FIRST_ID + self.dropped
+    }
+
+    fn next_id(&self) -> u64 {
+        self.first_id() + self.chunks.len() as u64
+    }
+}
+
+impl Log {
+    pub(crate) fn new(tally: Arc<AtomicUsize>) -> Self {
+        Self { state: Mutex::default(), written: Notify::new(), read: Notify::new(), tally }
+    }
+
+    /// Reads the records behind the one with the id `after`.
+    pub fn reader(self: &Arc<Self>, after: u64) -> Reader {
+        let (key, mut state) = (fastrand::u64(..), self.state.lock());
+        let next = after.saturating_add(1).clamp(FIRST_ID, state.next_id());
+        state.readers.insert(key, next);
+        self.read.notify_one();
+        Reader { log: self.clone(), key }
+    }
+
+    /// All that is kept, and whether that is less than all.
+    pub fn contents(&self) -> (Vec<(Stream, Bytes)>, bool) {
+        let state = self.state.lock();
+        (state.chunks.iter().cloned().collect(), state.dropped > 0)
+    }
+
+    pub(crate) fn outcome(&self) -> Option<Result<Exit>> {
+        self.state.lock().end.clone()
+    }
+
+    pub(crate) async fn room(&self) {
+        let is_ahead = |state: &State| {
+            state.readers.values().max().is_some_and(|next| next + LEAD <= state.next_id())
+        };
+        while is_ahead(&self.state.lock()) {
+            self.read.notified().await;
+        }
+    }
+
+    /// No chunk ends inside a character.
+    pub(crate) fn write(&self, stream: Stream, bytes: Vec<u8>) {
+        let mut state = self.state.lock();
+        let bytes = state.joiners[stream as usize].push(bytes);
+        self.add(&mut state, stream, bytes);
+    }
+
+    pub(crate) fn end(&self, end: Result<Exit>) {
+        let mut state = self.state.lock();
+        state.end = Some(end);
+        for stream in [Stream::Stdout, Stream::Stderr] {
+            let rest = state.joiners[stream as usize].finish();
+            self.add(&mut state, stream, rest);
+        }
+    }
+
+    /// Drops the output, if it has ended and nobody reads it.
+    pub(crate) fn shed(&self) {
+        let mut state = self.state.lock();
+        while state.end.is_some() && state.readers.is_empty() && self.drop_oldest(&mut state) {}
+    }
+
+    fn add(&self, state: &mut State, stream: Stream, bytes: Vec<u8>) {
+        if !bytes.is_empty() {
+            let cost = chunk_cost(bytes.len()) as usize;
+            state.bytes += cost;
+            self.tally.fetch_add(cost, Relaxed);
+            state.chunks.push_back((stream, bytes.into()));
+        }
+        while state.chunks.len() > KEPT_CHUNKS
+            && (state.bytes > MAX_BYTES || self.tally.load(Relaxed) > MAX_SHARED_BYTES)
+        {
+            self.drop_oldest(state);
+        }
+        self.written.notify_waiters();
+    }
+
+    fn drop_oldest(&self, state: &mut State) -> bool {
+        let Some((_, bytes)) = state.chunks.pop_front() else { return false };
+        let cost = chunk_cost(bytes.len()) as usize;
+        (state.bytes, state.dropped) = (state.bytes - cost, state.dropped + 1);
+        self.tally.fetch_sub(cost, Relaxed);
+        true
+    }
+}
+
+impl Drop for Log {
+    fn drop(&mut self) {
+        self.tally.fetch_sub(self.state.get_mut().bytes, Relaxed);
+    }
+}
+
+pub struct Reader {
+    log: Arc<Log>,
+    key: u64,
+}
+
+impl Reader {
+    /// Returns the record and its id. Nothing is lost if this is cancelled.
+    pub async fn next(&mut self) -> (u64, Record) {
+        loop {
+            let written = self.log.written.notified();
+            if let Some(found) = self.try_next() {
+                return found;
+            }
+            written.await;
+        }
+    }
+
+    pub fn try_next(&self) -> Option<(u64, Record)> {
+        let mut state = self.log.state.lock();
+        let (next, first) = (state.readers[&self.key], state.first_id());
+        let (id, record) = match next.checked_sub(first).map(|at| state.chunks.get(at as usize)) {
+            None => (first - 1, Record::Lost(first - next)),
+            Some(Some((stream, bytes))) => (next, Record::Output(*stream, bytes.clone())),
+            Some(None) => return Some((next, Record::End(state.end.clone()?))),
+        };
+        state.readers.insert(self.key, id + 1);
+        self.log.read.notify_one();
+        Some((id, record))
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        self.log.state.lock().readers.remove(&self.key);
+        self.log.read.notify_one();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn the_fastest_reader_sets_the_pace_and_a_slower_one_hears_of_its_loss() {
+        let log = Arc::new(Log::default());
+        let (stalled, mut written) = (log.reader(0), 0);
+        let mut write = || {
+            while log.room().now_or_never().is_some() {
+                log.write(Stream::Stdout, vec![b'x'; 60_000]);
+                written += 1;
+            }
+            written
+        };
+        assert_eq!(write(), LEAD);
+        let quick = log.reader(0);
+        for id in FIRST_ID..100 {
+            assert!(matches!(quick.try_next(), Some((found, Record::Output(..))) if found == id));
+            write();
+        }
+        assert!(log.tally.load(Relaxed) <= MAX_BYTES);
+        let Some((id, Record::Lost(count))) = stalled.try_next() else { panic!("no loss") };
+        assert_eq!((id, stalled.try_next().unwrap().0), (count + 1, count + 2));
+    }
+}

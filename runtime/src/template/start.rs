@@ -1,0 +1,68 @@
+//! Starts a template's server before its snapshot, and waits until that is ready.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use kindling_pool::Hurry;
+use serde::{Deserialize, Serialize};
+use tokio::time::{MissedTickBehavior, interval, timeout};
+
+use super::{Recipe, rehearsal};
+use crate::vm::Instance;
+
+const CHECK_INTERVAL: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Service {
+    pub start: Option<String>,
+    pub ready: Option<String>,
+    pub ready_timeout_s: u32,
+}
+
+/// The server runs on afterwards, with its output discarded.
+pub async fn run(instance: &Instance, recipe: &Recipe) -> Result<()> {
+    let Service { start, ready, ready_timeout_s } = &recipe.service;
+    let mut server = match start {
+        Some(script) => {
+            Some(instance.spawn(recipe.spawn(script)).await.context("the start command")?)
+        }
+        None => None,
+    };
+    let Some(ready) = ready else { return Ok(()) };
+    let (mut said, mut answer) = (Vec::new(), String::new());
+    let watch = async {
+        // One that exits with 0 may have left a daemon behind.
+        if let Some(server) = &mut server
+            && let code @ 1.. = rehearsal::finish(server, &mut said).await?.code
+        {
+            return Ok(Some(code));
+        }
+        std::future::pending::<Result<_>>().await
+    };
+    let check = async {
+        let mut ticks = interval(CHECK_INTERVAL);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            ticks.tick().await;
+            let exit;
+            (exit, answer) =
+                rehearsal::run(instance, recipe.spawn(ready), &Hurry::default()).await?;
+            if exit.code == 0 {
+                return Ok(None);
+            }
+        }
+    };
+    let race = async {
+        tokio::select! { code = watch => code, code = check => code }
+    };
+    let outcome = timeout(Duration::from_secs((*ready_timeout_s).into()), race).await;
+    let (said, answer) = (String::from_utf8_lossy(&said), answer.trim());
+    match outcome.ok().transpose()? {
+        Some(None) => Ok(()),
+        Some(Some(code)) => bail!("the start command exited with {code}: {:?}", said.trim()),
+        None => bail!(
+            "it was not ready in {ready_timeout_s} s; the check said {answer:?}, and the start command {:?}",
+            said.trim()
+        ),
+    }
+}

@@ -1,0 +1,92 @@
+//! What can be sent to a running command.
+
+use std::sync::Arc;
+
+use kindling_wire::{MAX_CHUNK_BYTES, Size, ToGuest, WINDOW_BYTES, chunk_cost};
+use rustix::process::Signal;
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::sync::{Mutex, Semaphore};
+
+use super::session::Request;
+use crate::{Error, Result};
+
+pub struct Control {
+    pub(super) number: u64,
+    pub(super) requests: UnboundedSender<Request>,
+    /// The input's window. It is closed when the command ends.
+    pub(super) room: Arc<Semaphore>,
+    /// Held for a whole write, so that two are not mixed. It says whether the input is open.
+    input: Mutex<bool>,
+    is_terminal: bool,
+}
+
+impl Control {
+    pub(super) fn new(requests: UnboundedSender<Request>, mode: kindling_wire::Mode) -> Self {
+        let (room, is_terminal) = (Semaphore::new(WINDOW_BYTES as usize), mode.terminal.is_some());
+        let input = Mutex::new(mode.is_interactive || is_terminal);
+        Self { number: fastrand::u64(..), requests, room: room.into(), input, is_terminal }
+    }
+
+    /// It waits while the command has a window's worth that it has not read.
+    pub async fn write(&self, bytes: &[u8], close: bool) -> Result<()> {
+        let (mut is_open, command) = (self.input.lock().await, self.number);
+        self.check_running()?;
+        if !*is_open {
+            return Err(Error::Conflict(
+                "the command's input is closed; `interactive` keeps it open".into(),
+            ));
+        }
+        for chunk in bytes.chunks(MAX_CHUNK_BYTES) {
+            self.room.acquire_many(chunk_cost(chunk.len())).await.map_err(|_| ended())?.forget();
+            self.send(Request::Input { command, bytes: Some(chunk.into()) });
+        }
+        if close {
+            self.room.acquire_many(chunk_cost(0)).await.map_err(|_| ended())?.forget();
+            self.send(Request::Input { command, bytes: None });
+            *is_open = self.is_terminal;
+        }
+        Ok(())
+    }
+
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        self.check_running()?;
+        let command = self.number;
+        self.send(Request::Tell(match signal {
+            Signal::KILL => ToGuest::Kill { command },
+            _ => ToGuest::Signal { command, signal: signal.as_raw() as u8 },
+        }));
+        Ok(())
+    }
+
+    pub fn resize(&self, size: Size) -> Result<()> {
+        self.check_running()?;
+        if !self.is_terminal {
+            return Err(Error::Conflict("the command has no terminal; `pty` gives it one".into()));
+        }
+        self.send(Request::Tell(ToGuest::Resize { command: self.number, size }));
+        Ok(())
+    }
+
+    /// Returns once the guest has acted on all but the input. It also paces a client that floods.
+    pub(crate) async fn settle(&self) -> Result<()> {
+        let (pong, answered) = tokio::sync::oneshot::channel();
+        self.send(Request::Ping(pong));
+        answered.await.map_err(|_| ended())
+    }
+
+    pub(crate) fn kill(&self) {
+        let _ = self.signal(Signal::KILL);
+    }
+
+    pub(super) fn send(&self, request: Request) {
+        let _ = self.requests.send(request);
+    }
+
+    fn check_running(&self) -> Result<()> {
+        if self.room.is_closed() { Err(ended()) } else { Ok(()) }
+    }
+}
+
+fn ended() -> Error {
+    Error::Conflict("the command has ended".into())
+}
