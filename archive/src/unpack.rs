@@ -3,10 +3,11 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Write};
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::fs::{AtFlags, FileType, Mode, OFlags};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags};
 use tar::EntryType;
 
 use crate::attributes::Attributes;
@@ -15,6 +16,7 @@ use crate::whiteout::Layer;
 use crate::{DRAFT_PREFIX, Entry, Fidelity, clean, each_entry};
 
 const BUFFER_BYTES: usize = 64 * 1024;
+const PRIVATE: Mode = Mode::from_raw_mode(0o600);
 
 pub struct Unpacker {
     root: Root,
@@ -120,21 +122,16 @@ impl Unpacker {
     /// Returns whether it made a new file, and not another name for one.
     fn make(&self, entry: &mut Entry, folder: &Folder, name: &OsStr) -> Result<bool> {
         let target = entry.link_name()?.map(|target| target.into_owned()).unwrap_or_default();
-        let (header, private) = (entry.header(), Mode::from(0o600));
+        let header = entry.header();
         let node = |kind| -> Result<()> {
             let number = |n: io::Result<Option<u32>>| n.ok().flatten().unwrap_or(0);
             let (major, minor) = (number(header.device_major()), number(header.device_minor()));
             let device = rustix::fs::makedev(major, minor);
-            Ok(rustix::fs::mknodat(&folder.0, name, kind, private, device)?)
+            Ok(rustix::fs::mknodat(&folder.0, name, kind, PRIVATE, device)?)
         };
         match header.entry_type() {
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-                let file = File::from(rustix::fs::openat(&folder.0, name, flags, private)?);
-                let mut file = BufWriter::with_capacity(BUFFER_BYTES, file);
-                let len = io::copy(entry, &mut file)?;
-                ensure!(len == entry.size(), "the archive ends in the middle of it");
-                file.flush()?;
+                self.write_file(entry, folder, name)?;
             }
             EntryType::Link => {
                 let target = self.base.join(clean(&target)?);
@@ -151,6 +148,27 @@ impl Unpacker {
             other => bail!("it has the unknown type {:?}", char::from(other.as_byte())),
         }
         Ok(true)
+    }
+
+    /// Where it can, a plain file gets its name only once it is whole, as its writer may be killed.
+    fn write_file(&self, entry: &mut Entry, folder: &Folder, name: &OsStr) -> Result<()> {
+        let open = |name, flags| {
+            rustix::fs::openat(&folder.0, name, flags | OFlags::WRONLY | OFlags::CLOEXEC, PRIVATE)
+        };
+        let is_plain = matches!(self.fidelity, Fidelity::Plain { .. });
+        let nameless = is_plain.then(|| open(OsStr::new("."), OFlags::TMPFILE).ok()).flatten();
+        let is_nameless = nameless.is_some();
+        let file =
+            File::from(nameless.map_or_else(|| open(name, OFlags::CREATE | OFlags::EXCL), Ok)?);
+        let mut out = BufWriter::with_capacity(BUFFER_BYTES, &file);
+        let len = io::copy(entry, &mut out)?;
+        ensure!(len == entry.size(), "the archive ends in the middle of it");
+        out.flush()?;
+        if is_nameless {
+            let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+            rustix::fs::linkat(CWD, path, &folder.0, name, AtFlags::SYMLINK_FOLLOW)?;
+        }
+        Ok(())
     }
 
     fn locate<'a>(&self, path: &'a Path) -> Result<(Folder, &'a OsStr)> {

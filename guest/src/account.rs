@@ -24,6 +24,10 @@ impl Account {
 
     fn parse(user: &str, passwd: &str, group: &str) -> Option<Self> {
         if let Some((user, wanted)) = user.split_once(':') {
+            // With none, it is the user's own, or root's for a user who has no entry.
+            if wanted.is_empty() {
+                return Self::parse(user, &format!("{passwd}\n{user}:x:{user}:0::/"), group);
+            }
             let listed = records(group).find(|fields| fields[0] == wanted);
             let gid = listed.as_ref().map_or(Some(&wanted), |fields| fields.get(2))?.parse().ok();
             let gid = gid.filter(|gid| *gid != u32::MAX)?;
@@ -74,6 +78,10 @@ mod tests {
         assert_eq!(Account::parse("1000", PASSWD, GROUP), Some(user));
         assert_eq!(Account::parse("4242", PASSWD, GROUP).unwrap().gid, 4242);
         assert_eq!(Account::parse("user:staff", PASSWD, GROUP).unwrap().groups, [50]);
+        assert_eq!(
+            ["7:", "1000:"].map(|it| Account::parse(it, PASSWD, GROUP).unwrap().gid),
+            [0, 100]
+        );
         assert_eq!(Account::parse("7:8", PASSWD, GROUP).unwrap().gid, 8);
         assert_eq!(Account::parse("user:none", PASSWD, GROUP), None);
         assert_eq!(Account::parse("nobody", PASSWD, GROUP), None);

@@ -77,6 +77,10 @@ impl Authority {
 }
 
 fn install_pem(pem: &str) -> Result<()> {
+    if !Path::new(BUNDLE).exists() {
+        let roots = OTHER_BUNDLES.into_iter().find_map(|path| fs::read_to_string(path).ok());
+        append(Path::new(BUNDLE), &roots.unwrap_or_default())?;
+    }
     append(Path::new(BUNDLE), pem)?;
     for bundle in OTHER_BUNDLES.map(Path::new).into_iter().filter(|path| path.exists()) {
         append(bundle, pem)?;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use kindling_archive::{Choice, clean, each_entry};
@@ -29,7 +30,7 @@ struct Item {
 enum Content {
     Folder,
     File(Blob),
-    Link(PathBuf),
+    Link(Arc<Path>),
 }
 
 const IMPLIED: Item = Item { content: Content::Folder, mode: 0o755, modified: 0 };
@@ -45,12 +46,13 @@ pub struct Selection {
 }
 
 impl Context {
-    /// `archive` is not compressed. Its `.dockerignore` is applied.
-    pub fn read(archive: &Blob) -> Result<Self> {
+    /// `archive` is not compressed. Its `.dockerignore` is applied, for as long as `go_on` allows.
+    pub fn read(archive: &Blob, mut go_on: impl FnMut() -> io::Result<()>) -> Result<Self> {
         let mut this = Self::index(archive, usize::MAX)?;
         if let Some(file) = this.file(Ignore::FILE.as_ref()) {
             let ignore = Ignore::parse(&file.bytes()?)?;
-            this.0.retain(|path, _| matches!(ignore.choose(path), Choice::Take));
+            this.0.retain(|path, _| go_on().is_ok() && matches!(ignore.choose(path), Choice::Take));
+            go_on()?;
         }
         // An archive need not list the folders above a file.
         let mut bytes = 0;
@@ -97,11 +99,16 @@ impl Context {
         self.0.is_empty()
     }
 
-    /// A saved image's manifest comes last, so this is what a cut leaves of one.
-    pub(crate) fn has_only_image_parts(&self) -> bool {
-        let is_part = |first: &str| first == "blobs" || first.trim_end_matches(".json").len() == 64;
-        let mut firsts = self.0.keys().filter_map(|path| path.iter().next());
-        firsts.all(|first| first.to_str().is_some_and(is_part))
+    /// Whether it has the parts of a saved image, at its top or in a folder.
+    pub(crate) fn has_image_parts(&self) -> bool {
+        self.0.keys().any(|path| {
+            let names: Vec<_> = path.iter().filter_map(|name| name.to_str()).collect();
+            match names[..] {
+                [.., "blobs", "sha256", name] => names.len() <= 4 && name.len() == 64,
+                [.., name, "layer.tar"] => names.len() <= 3 && name.len() == 64,
+                _ => false,
+            }
+        })
     }
 
     pub(crate) fn file(&self, path: &Path) -> Option<Blob> {
@@ -129,15 +136,17 @@ impl Context {
     pub fn select(&self, source: &str) -> Result<Vec<Selection>> {
         let plain = PathBuf::from(&absolute("/", source)[1..]);
         if self.follow(&plain).is_some() || !source.contains(['*', '?', '[']) {
-            return Ok(vec![self.selection(&plain)?]);
+            return Ok(vec![self.selection(&plain, &mut 0)?]);
         }
         let pattern = glob(&source.replace("**", "*"))?;
         let matches =
             self.0.keys().filter(|path| path.file_name().is_some() && pattern.is_match(path));
-        matches.map(|path| self.selection(path)).collect()
+        // Links can make many matches stand for one large folder.
+        let mut bytes = 0;
+        matches.map(|path| self.selection(path, &mut bytes)).collect()
     }
 
-    fn selection(&self, path: &Path) -> Result<Selection> {
+    fn selection(&self, path: &Path, bytes: &mut usize) -> Result<Selection> {
         let missing =
             || format!("{path:?} is not in the build's context, or {} leaves it out", Ignore::FILE);
         let (top, item) = self.follow(path).with_context(missing)?;
@@ -147,7 +156,9 @@ impl Context {
         let below = self.0.range(top.clone()..).skip(1);
         let items = below
             .map_while(|(path, item)| Some((path.strip_prefix(top).ok()?.into(), item.clone())));
-        Ok(Selection { items: items.collect(), is_file: false })
+        let items: Vec<(PathBuf, Item)> = items.collect();
+        items.iter().try_for_each(|(path, _)| charge(bytes, path))?;
+        Ok(Selection { items, is_file: false })
     }
 }
 
@@ -177,8 +188,8 @@ impl Selection {
     }
 
     /// Times are left out, so that a fresh checkout has the digest of the last.
-    pub fn digest(&self) -> Result<Digest> {
-        let mut out = Hashing::new(io::sink());
+    pub fn digest(&self, progress: impl Write) -> Result<Digest> {
+        let mut out = Hashing::new(progress);
         out.write_all(&[self.is_file.into()])?;
         self.write_with(&mut out, |header| header.set_mtime(0)).map(|()| out.finish())
     }

@@ -166,9 +166,15 @@ pub fn assemble(config: &[u8], mut layers: Vec<Layer>) -> Result<Image> {
     let defaults = Defaults {
         env: env.into_iter().flatten().filter_map(pair).collect(),
         workdir: working_dir.filter(|path| !path.is_empty()).map(|path| absolute("/", &path)),
-        user: user.filter(|user| !user.is_empty()),
+        user: user.and_then(account),
     };
     Ok(Image { defaults, layers })
+}
+
+/// Docker puts a number with no entry in root's group, which is what an empty group asks for.
+pub fn account(user: String) -> Option<String> {
+    let group = if user.parse::<u32>().is_ok() { ":" } else { "" };
+    (!user.is_empty()).then(|| user + group)
 }
 
 /// `path` as seen from the folder `base`, with no `.` or `..` in it.

@@ -56,8 +56,8 @@ pub async fn read_saved(archive: Blob) -> Result<Image> {
             Ok(image)
         }
         _ if files.is_empty() => bail!("it holds no file"),
-        _ if files.has_only_image_parts() => {
-            bail!("it has an image's layers, and no manifest; is it cut short?")
+        _ if files.has_image_parts() => {
+            bail!("it has an image's layers, but no valid manifest.json or index.json at its top")
         }
         _ => {
             let layer =

@@ -1,16 +1,18 @@
 //! The latest output of a command or a build, for any number of readers.
 //!
-//! A command writes as fast as its fastest reader reads, and freely if it has none. So one reader
+//! A command writes as fast as its fastest reader reads, and runs on if it has none. So one reader
 //! alone loses nothing, and one that stalls holds up no other: it is told what it has lost.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 use bytes::Bytes;
 use kindling_wire::{Exit, Stream, chunk_cost};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use tokio::time::timeout;
 
 use crate::Result;
 use crate::utf8::Joiner;
@@ -25,6 +27,9 @@ const LEAD: u64 = 2;
 
 /// The lead, and what is flushed at the end, stay whatever the limits.
 const KEPT_CHUNKS: usize = LEAD as usize + 2;
+
+/// Output that nobody reads is worth only so much of a shard.
+const UNREAD_BYTES_PER_MS: usize = 16 * 1024;
 
 /// The event with id 1 is the start, which the log does not hold.
 const FIRST_ID: u64 = 2;
@@ -96,6 +101,13 @@ impl Log {
         };
         while is_ahead(&self.state.lock()) {
             self.read.notified().await;
+        }
+        let unread = |state: &State| {
+            state.chunks.back().filter(|_| state.readers.is_empty()).map(|it| it.1.len())
+        };
+        let pause_ms = unread(&self.state.lock()).unwrap_or(0) / UNREAD_BYTES_PER_MS;
+        if pause_ms > 0 {
+            let _ = timeout(Duration::from_millis(pause_ms as u64), self.read.notified()).await;
         }
     }
 

@@ -155,11 +155,11 @@ impl Workshop {
         self.check_store()
     }
 
-    /// The cache takes no more than the store has free. This blocks.
-    pub(crate) fn trim_cache(&self) -> Result<()> {
+    /// All caches together take no more than the store has free. This blocks.
+    pub(crate) fn trim_cache(&self, tenant: &str) -> Result<()> {
+        self.store.cache(tenant).trim(u64::from(self.config.limits.build_cache_mib) << 20);
         self.measure_store()?;
-        let most_mib = self.store_free_mib().min(self.config.limits.build_cache_mib.into());
-        self.store.trim_cache(most_mib << 20);
+        self.store.trim_caches(self.store_free_mib() << 20);
         Ok(())
     }
 

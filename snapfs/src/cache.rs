@@ -8,8 +8,14 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
+use rustix::fs::XattrFlags;
 
 use crate::{Store, clone_file};
+
+const SHARED: &str = "user.kindling.shared";
+
+/// Each file counts as at least this much, which bounds their number.
+const MIN_BYTES: u64 = 4 << 20;
 
 pub struct Cache(PathBuf);
 
@@ -26,13 +32,40 @@ impl Cache {
         self.open(name).is_some() && copy().is_ok()
     }
 
-    /// Moves `file`, which is at `draft` in the store, into the cache.
-    pub fn keep(&self, file: &File, draft: &Path, name: &str) -> Result<()> {
+    /// Moves `file`, which is at `draft` in the store, into the cache. `shared_bytes` of it are
+    /// those of the disk that it was cloned from, and do not count against the tenant again.
+    pub fn keep(&self, file: &File, draft: &Path, name: &str, shared_bytes: u64) -> Result<()> {
+        let _ =
+            rustix::fs::fsetxattr(file, SHARED, &shared_bytes.to_le_bytes(), XattrFlags::empty());
         file.sync_all()
             .and_then(|()| fs::create_dir_all(&self.0))
             .and_then(|()| fs::rename(draft, self.0.join(name)))
             .context("cannot write to the cache")
     }
+
+    pub fn trim(&self, max_bytes: u64) {
+        trim(list(self.0.clone()), max_bytes, |path| {
+            let mut bytes = [0; 8];
+            rustix::fs::getxattr(path, SHARED, &mut bytes).map_or(0, |_| u64::from_le_bytes(bytes))
+        });
+    }
+}
+
+/// Removes what was used longest ago, down to `max_bytes`, but never the newest.
+fn trim(files: impl Iterator<Item = PathBuf>, max_bytes: u64, shared_bytes: impl Fn(&Path) -> u64) {
+    let mut files: Vec<_> = files.filter_map(|path| Some((path.metadata().ok()?, path))).collect();
+    files.sort_by_key(|(found, _)| std::cmp::Reverse(found.modified().ok()));
+    let mut bytes = 0;
+    for (at, (found, path)) in files.into_iter().enumerate() {
+        bytes += (found.blocks() * 512).saturating_sub(shared_bytes(&path)).max(MIN_BYTES);
+        if bytes > max_bytes && at > 0 {
+            let _ = fs::remove_file(path);
+        }
+    }
+}
+
+fn list(folder: PathBuf) -> impl Iterator<Item = PathBuf> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
 impl Store {
@@ -40,23 +73,9 @@ impl Store {
         Cache(self.cache_dir().join(tenant))
     }
 
-    /// Removes what was used longest ago, down to `max_bytes`, but never the newest. Disks share
-    /// blocks, and each counts in full.
-    pub fn trim_cache(&self, max_bytes: u64) {
-        let list = |folder: PathBuf| {
-            fs::read_dir(folder).into_iter().flatten().flatten().map(|it| it.path())
-        };
-        let files = list(self.cache_dir()).flat_map(list);
-        let mut files: Vec<_> =
-            files.filter_map(|path| Some((path.metadata().ok()?, path))).collect();
-        files.sort_by_key(|(found, _)| std::cmp::Reverse(found.modified().ok()));
-        let mut bytes = 0;
-        for (at, (found, path)) in files.into_iter().enumerate() {
-            bytes += (found.blocks() * 512).max(4096);
-            if bytes > max_bytes && at > 0 {
-                let _ = fs::remove_file(path);
-            }
-        }
+    /// Here each disk counts in full, since the one that it shared with may be gone.
+    pub fn trim_caches(&self, max_bytes: u64) {
+        trim(list(self.cache_dir()).flat_map(list), max_bytes, |_| 0);
     }
 
     /// The number is the version of what it holds.

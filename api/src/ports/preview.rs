@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Context;
 use aws_lc_rs::hmac;
 use axum::extract::Request;
-use axum::http::header::{ACCEPT, AUTHORIZATION, COOKIE, HOST, LOCATION, ORIGIN, SET_COOKIE};
+use axum::http::header::{AUTHORIZATION, COOKIE, HOST, LOCATION, SET_COOKIE};
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
@@ -98,10 +98,15 @@ impl App {
         let (label, cookies) = (format!("{port}-{id}"), take_cookies(request.headers_mut()));
         let headers = request.headers();
         let header = |name| headers.get(name).and_then(|it| it.to_str().ok());
-        let host = header(HOST).unwrap_or_default().to_owned();
+        let host = header("host").unwrap_or_default().to_owned();
         // Previews share a site, so one's page could otherwise ride on another's cookie.
-        let is_own = header(ORIGIN)
-            .is_none_or(|origin| origin.split_once("://").is_some_and(|(_, own)| own == host));
+        let is_own = match (header("sec-fetch-site"), header("origin")) {
+            (Some("same-origin"), _) | (None, None) => true,
+            (Some(_), _) => {
+                request.method() == Method::GET && header("sec-fetch-mode") == Some("navigate")
+            }
+            (None, Some(origin)) => origin.split_once("://").is_some_and(|(_, own)| own == host),
+        };
         let check = |token: &String| self.previews.check(&label, token);
         let by_link = from_link.as_ref().and_then(|token| Some((token, check(token)?)));
         let by_cookie = || cookies.iter().filter(|_| is_own).find_map(check);
@@ -116,7 +121,7 @@ impl App {
             .and_then(|(token, _)| HeaderValue::try_from(self.previews.cookie(token, left)).ok());
         let (scheme, is_page) = (
             self.previews.base.scheme(),
-            header(ACCEPT).is_some_and(|it| it.contains("text/html")),
+            header("accept").is_some_and(|it| it.contains("text/html")),
         );
         if let Some(cookie) = cookie.clone().filter(|_| is_page && request.method() == Method::GET)
         {

@@ -2,6 +2,7 @@
 
 use std::future::pending;
 use std::io::{self, Write};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use kindling_client::model::{CommandInfo, Event, Pty, RunCommand, Start};
@@ -15,6 +16,8 @@ use crate::signals::Stop;
 
 /// As a shell exits when it cannot find a program.
 const NOT_STARTED: u8 = 127;
+
+const FAREWELL: Duration = Duration::from_secs(5);
 
 /// What of this program's is connected to the command's input.
 #[derive(Clone, Copy, PartialEq)]
@@ -47,8 +50,9 @@ pub fn describe(args: CommandArgs, env: Vec<(String, String)>) -> (RunCommand, F
     (command, Feed::new(args.stdin, args.tty))
 }
 
-pub fn login_shell(user: Option<String>, cwd: Option<String>) -> RunCommand {
-    RunCommand { user, cwd, pty: Some(pty()), ..RunCommand::shell(r#"exec "$0" -l"#) }
+/// It is no login shell, since `/etc/profile` would replace the image's `PATH`.
+pub fn shell(user: Option<String>, cwd: Option<String>) -> RunCommand {
+    RunCommand { user, cwd, pty: Some(pty()), ..RunCommand::shell(r#"exec "$0""#) }
 }
 
 fn pty() -> Pty {
@@ -74,17 +78,17 @@ pub async fn relay(
     let Some(Event::Start(start)) = events.next().await? else {
         anyhow::bail!("the command did not start")
     };
-    if feed == Feed::Stdin {
-        return tokio::select! { status = print(&mut events) => status, error = send_input(client, &start) => error };
-    }
-    let mut stop = Stop::listen()?;
-    let _raw = terminal::Raw::begin();
+    let (mut stop, is_terminal) = (Stop::listen()?, feed == Feed::Terminal);
+    let _raw = is_terminal.then(terminal::Raw::begin);
     tokio::select! {
-        status = print(&mut events) => status,
-        error = send_input(client, &start) => error,
-        error = send_sizes(client, &start) => error,
-        () = stop.asked() => Ok(client.signal(&start.sandbox, &start.id, "HUP").await.map(|()| 128 + 1)?),
+        status = print(&mut events) => return status,
+        error = send_input(client, &start) => return error,
+        error = send_sizes(client, &start), if is_terminal => return error,
+        () = stop.asked() => {}
     }
+    // Otherwise it would wait for input for good.
+    let _ = tokio::time::timeout(FAREWELL, client.signal(&start.sandbox, &start.id, "HUP")).await;
+    Ok(128 + 1)
 }
 
 /// Returns the exit status.

@@ -70,16 +70,20 @@ async fn upload(client: &Client, from: &str, to: Place<'_>) -> Result<()> {
 async fn download(client: &Client, from: Place<'_>, to: &str) -> Result<()> {
     let found = client.stat(from, true).await?;
     let is_folder = to.ends_with('/') || Path::new(to).is_dir();
-    let target = match name_of(from.path).filter(|_| is_folder) {
-        Some(name) => Path::new(to).join(name),
-        None => fs::canonicalize(to).unwrap_or(to.into()),
-    };
+    let name = name_of(from.path).filter(|_| is_folder);
+    let target = name.map_or(to.into(), |name| Path::new(to).join(name));
+    // An earlier download may have left it there.
+    for path in [Path::new(to), &target].map(|path| path.components().collect::<PathBuf>()) {
+        ensure!(
+            !path.is_symlink(),
+            "{} is a link; give the place that it leads to",
+            path.display()
+        );
+    }
     let umask = rustix::process::umask(0.into());
     rustix::process::umask(umask);
     if found.kind == FileKind::Directory {
         ensure!(to != "-", "{:?} is a folder", from.path);
-        // An earlier download may have left it there.
-        ensure!(!target.is_symlink(), "{} is a link; name the folder itself", target.display());
         let reply = client.read_tar(from).await?;
         fs::create_dir_all(&target).with_context(|| format!("cannot make {}", target.display()))?;
         let unpacker =

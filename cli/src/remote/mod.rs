@@ -42,7 +42,7 @@ pub async fn run(state: &StateDir, remote: Remote) -> Result<u8> {
             }
         },
         Remote::Shell { id, user, cwd } => {
-            let started = client.stream(&id, &command::login_shell(user, cwd)).await;
+            let started = client.stream(&id, &command::shell(user, cwd)).await;
             return command::relay(&client, started, Feed::Terminal).await;
         }
         Remote::Command { action, json } => match action {

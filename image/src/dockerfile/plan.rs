@@ -8,7 +8,7 @@ use super::flags;
 use super::lines::Line;
 use super::words::{self, Expander};
 use crate::Defaults;
-use crate::manifest::{PLATFORM, absolute};
+use crate::manifest::{PLATFORM, absolute, account};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -97,7 +97,7 @@ impl Planner {
         match &**name {
             "ARG" => self.declare(rest)?,
             "ENV" => self.set_variables(rest)?,
-            "USER" => self.defaults.user = Some(self.expand(rest)?).filter(|user| !user.is_empty()),
+            "USER" => self.defaults.user = account(self.expand(rest)?),
             "WORKDIR" => {
                 let path = absolute(self.workdir(), &self.expand(rest)?);
                 self.defaults.workdir = Some(path.clone());

@@ -1,9 +1,9 @@
 //! One build, top to bottom. Until its last step, the old template stays as it is.
 
 use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
@@ -13,7 +13,7 @@ use kindling_vmm::Shape;
 
 use super::Build;
 use super::order::{self, Order, Source};
-use super::source::Base;
+use super::source::{Base, Progress};
 use super::steps::Planned;
 use crate::template::{self, Booted, Recipe, Service};
 use crate::{Caller, Runtime};
@@ -31,10 +31,11 @@ pub struct Job {
 
 impl Job {
     pub async fn run(self) -> Result<()> {
-        self.build.has_begun.store(true, Relaxed);
         let (began, seconds) =
             (Instant::now(), self.order.request.timeout_s.unwrap_or(DEFAULT_TIMEOUT_S));
-        let made = tokio::time::timeout(Duration::from_secs(seconds.into()), self.make()).await;
+        let deadline =
+            self.build.deadline.get_or_init(|| began + Duration::from_secs(seconds.into()));
+        let made = tokio::time::timeout_at((*deadline).into(), self.make()).await;
         made.with_context(|| format!("it took over {seconds} s, which is timeout_s"))??;
         let name = &self.order.request.name;
         self.build.say(format!("Built {name} in {:.1} s", began.elapsed().as_secs_f64()));
@@ -67,14 +68,16 @@ impl Job {
             (steps, recipe.defaults) =
                 dockerfile.plan(base_defaults.clone()).context("the Dockerfile")?;
         }
+        let mut progress = Progress::new(self.build.clone());
         let context = match source {
             Source::Dockerfile(Some(blob)) => {
-                Context::read(&self.plain(blob, scratch.path())?).context("the context")?
+                Context::read(&self.plain(blob, scratch.path())?, || progress.add(0))
+                    .context("the context")?
             }
             _ => Context::default(),
         };
         let base_key = Digest::of(format!("{} {disk_mib}", base.identity));
-        let steps = Planned::all(steps, &context, &base_key)?;
+        let steps = Planned::all(steps, &context, &base_key, &mut progress)?;
 
         // A build counts as a sandbox for as long as it runs.
         let memory_mib = recipe.shape.memory_mib;
@@ -104,7 +107,9 @@ impl Job {
 
         self.build.say("Booting it and taking its snapshot");
         let version = template::build(&runtime.workshop, key, &disk, recipe).await?;
-        runtime.install(key, template::open(&runtime.workshop, version)?)?;
+        template::open(&runtime.workshop, version.clone())
+            .and_then(|loaded| runtime.install(key, loaded))
+            .inspect_err(|_| drop(runtime.workshop.store.remove_version(&version)))?;
         if let Some(size) = request.pool_size {
             // The build has taken effect, so a cancel must no longer end it.
             let _ = futures_util::FutureExt::now_or_never(runtime.resize_pool(key, size));
@@ -175,16 +180,23 @@ impl Job {
     /// Copies the guest's disk to `disk`, and into the cache.
     async fn keep(&self, guest: &Booted, key: &Digest, disk: &Path) -> Result<()> {
         guest.sync().await?;
+        let shared_bytes = disk.metadata()?.blocks() * 512;
         fs::remove_file(disk)?;
         guest.berth.vm.export_disk(disk)?;
         let draft = disk.with_extension("new");
-        self.store(clone_file(disk, &draft)?, &draft, &disk_name(key))?;
+        self.store(clone_file(disk, &draft)?, &draft, &disk_name(key), shared_bytes)?;
         Ok(self.runtime.workshop.check_store()?)
     }
 
-    pub(super) fn store(&self, file: File, draft: &Path, name: &str) -> Result<()> {
-        self.cache().keep(&file, draft, name)?;
-        self.runtime.workshop.trim_cache()
+    pub(super) fn store(
+        &self,
+        file: File,
+        draft: &Path,
+        name: &str,
+        shared_bytes: u64,
+    ) -> Result<()> {
+        self.cache().keep(&file, draft, name, shared_bytes)?;
+        self.runtime.workshop.trim_cache(self.caller.tenant())
     }
 
     pub(super) fn cache(&self) -> Cache {

@@ -10,9 +10,10 @@ mod steps;
 mod upload;
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
+use futures_util::future::OptionFuture;
 use jiff::Timestamp;
 use kindling_client::model::{self, BuildState, BuildTemplate};
 use kindling_gateway::random;
@@ -26,11 +27,11 @@ use self::job::Job;
 use crate::log::Log;
 use crate::{Caller, Error, Limits, Result, Runtime, template};
 
-/// For each tenant: builds that have not ended, and those that are remembered.
+/// For each tenant: builds that have not ended, those that are remembered, and uploads under way.
 const MAX_PENDING: usize = 16;
 const MAX_REMEMBERED: usize = 32;
+const MAX_UPLOADS: usize = 4;
 
-const MAX_UPLOADS: usize = 16;
 const MAX_ERROR_LEN: usize = 2000;
 
 pub struct Builds {
@@ -39,7 +40,7 @@ pub struct Builds {
     /// By template. Whoever changes one holds its lane.
     lanes: Mutex<HashMap<String, Arc<tokio::sync::Mutex<()>>>>,
     turns: Semaphore,
-    uploads: Semaphore,
+    uploads: Mutex<HashMap<String, Arc<Semaphore>>>,
 }
 
 pub struct Build {
@@ -48,15 +49,16 @@ pub struct Build {
     key: String,
     tenant: String,
     created_at: Timestamp,
-    has_begun: AtomicBool,
+    /// It is set when the build begins.
+    deadline: OnceLock<Instant>,
     error: Mutex<Option<String>>,
     cancelled: CancellationToken,
 }
 
 impl Builds {
     pub fn new(limits: &Limits) -> Self {
-        let (turns, uploads) = (Semaphore::new(limits.builds), Semaphore::new(MAX_UPLOADS));
-        Self { all: Mutex::default(), lanes: Mutex::default(), turns, uploads }
+        let (all, lanes, uploads) = Default::default();
+        Self { all, lanes, uploads, turns: Semaphore::new(limits.builds) }
     }
 
     pub fn lane(&self, key: &str) -> Arc<tokio::sync::Mutex<()>> {
@@ -99,7 +101,7 @@ impl Runtime {
             tenant: caller.tenant().into(),
             created_at: crate::now(),
             log: Arc::default(),
-            has_begun: false.into(),
+            deadline: OnceLock::new(),
             error: Mutex::default(),
             cancelled: self.workshop.closing.child_token(),
         });
@@ -159,8 +161,12 @@ impl Runtime {
         work: impl AsyncFnOnce() -> anyhow::Result<()> + Send + 'static,
     ) -> anyhow::Result<()> {
         let stopped = || anyhow::anyhow!("it was cancelled");
-        let wait =
-            async { (self.builds.lane(key).lock_owned().await, self.builds.turns.acquire().await) };
+        let wait = async {
+            let lane = self.builds.lane(key).lock_owned().await;
+            // A tenant runs one build at a time, so that it cannot hold every turn.
+            let tenant = key.find('@').map(|at| self.builds.lane(&key[at..]).lock_owned());
+            (lane, OptionFuture::from(tenant).await, self.builds.turns.acquire().await)
+        };
         let _turn = cancelled.run_until_cancelled(wait).await.ok_or_else(stopped)?;
         let cancelled = cancelled.clone();
         let work = async move || cancelled.run_until_cancelled(work()).await.ok_or_else(stopped)?;
@@ -174,7 +180,7 @@ impl Build {
         let state = match (has_ended, &error) {
             (_, Some(_)) => BuildState::Failed,
             (true, None) => BuildState::Succeeded,
-            _ if self.has_begun.load(Relaxed) => BuildState::Building,
+            _ if self.deadline.get().is_some() => BuildState::Building,
             _ => BuildState::Queued,
         };
         let short = self.key.split('@').next().filter(|_| !caller.is_admin());

@@ -46,7 +46,10 @@ impl Job {
         name: &str,
         guard: Option<Guard<'a>>,
     ) -> Result<Base<'a>> {
-        match self.runtime.supply(&self.caller, name) {
+        let is_itself = crate::catalog::key_of(&self.caller, name) == self.order.key;
+        // What a tenant's template hides is the shared one.
+        let viewer = if is_itself { self.runtime.tenants.admin() } else { self.caller.clone() };
+        match self.runtime.supply(&viewer, name) {
             _ if name == "scratch" => Ok(Base::default()),
             Ok(parent) if parent.name != self.order.key || name == DEFAULT_TEMPLATE => {
                 self.build.say(format!("From the template {name}"));
@@ -118,7 +121,7 @@ impl Job {
             let pulled = registry.download(digest, layer.len, self.metered(&file)).await;
             pulled.with_context(|| format!("cannot pull layer {number}"))?;
             blobs.push(Blob::new(file.try_clone()?)?);
-            self.store(file, &draft, digest.hex())?;
+            self.store(file, &draft, digest.hex(), 0)?;
         }
         Ok(blobs)
     }
@@ -137,7 +140,7 @@ fn mib(bytes: u64) -> f64 {
     bytes as f64 / f64::from(1 << 20)
 }
 
-/// Tells the log now and then how far a long copy is, and ends one that is cancelled.
+/// Tells the log now and then how far a long copy is, and ends one that is cancelled or late.
 pub struct Progress {
     build: Arc<Build>,
     bytes: u64,
@@ -155,11 +158,23 @@ impl Progress {
             self.told_at = Instant::now();
             self.build.say(format!("  {:.0} MiB so far", mib(self.bytes)));
         }
-        if self.build.cancelled.is_cancelled() {
-            Err(io::Error::other("it was cancelled"))
-        } else {
-            Ok(())
+        match self.build.deadline.get() {
+            _ if self.build.cancelled.is_cancelled() => Err(io::Error::other("it was cancelled")),
+            Some(deadline) if *deadline < Instant::now() => {
+                Err(io::Error::other("it is past timeout_s"))
+            }
+            _ => Ok(()),
         }
+    }
+}
+
+impl Write for Progress {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.add(bytes.len()).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

@@ -8,6 +8,7 @@ use kindling_wire::{Mode, Program, Spawn};
 use rustix::fs::FileType;
 
 use super::job::Job;
+use super::source::Progress;
 use crate::Output;
 use crate::template::Booted;
 
@@ -19,14 +20,20 @@ pub struct Planned<'a> {
 }
 
 impl<'a> Planned<'a> {
-    pub fn all(steps: Vec<Step>, context: &'a Context, base: &Digest) -> Result<Vec<Self>> {
+    pub fn all(
+        steps: Vec<Step>,
+        context: &'a Context,
+        base: &Digest,
+        progress: &mut Progress,
+    ) -> Result<Vec<Self>> {
         let mut key = base.clone();
         let plan = |step: Step| {
             key = Digest::of(format!("{key} {}", serde_json::to_string(&step.action)?));
             if let Action::Copy { sources, .. } = &step.action {
                 for source in sources {
+                    progress.add(0)?;
                     for selection in context.select(source).with_context(|| step.place.clone())? {
-                        key = Digest::of(format!("{key} {}", selection.digest()?));
+                        key = Digest::of(format!("{key} {}", selection.digest(&mut *progress)?));
                     }
                 }
             }

@@ -11,7 +11,7 @@ use futures_util::{Stream, StreamExt};
 use kindling_client::model::Upload;
 use kindling_image::Hashing;
 use kindling_vmm::Priority;
-use tokio::sync::mpsc;
+use tokio::sync::{Semaphore, mpsc};
 
 use super::MAX_UPLOADS;
 use crate::{Caller, Error, Result, Runtime, Workshop};
@@ -24,7 +24,10 @@ impl Runtime {
     ) -> Result<Upload> {
         let busy =
             |_| Error::Busy(format!("{MAX_UPLOADS} uploads are under way, which is the limit"));
-        let _turn = self.builds.uploads.try_acquire().map_err(busy)?;
+        let new = || Semaphore::new(MAX_UPLOADS).into();
+        let turns =
+            self.builds.uploads.lock().entry(caller.tenant().into()).or_insert_with(new).clone();
+        let _turn = turns.try_acquire().map_err(busy)?;
         let ((sender, receiver), mut pieces) = (mpsc::channel(8), pin!(pieces));
         let (workshop, tenant) = (self.workshop.clone(), caller.tenant().to_owned());
         let save =
@@ -61,6 +64,6 @@ fn save(
         out.write_all(&piece).context("cannot write to the store")?;
     }
     let digest = out.finish();
-    workshop.store.cache(tenant).keep(&file, &draft, digest.hex())?;
-    workshop.trim_cache().map(|()| Upload { id: digest.to_string(), size_bytes })
+    workshop.store.cache(tenant).keep(&file, &draft, digest.hex(), 0)?;
+    workshop.trim_cache(tenant).map(|()| Upload { id: digest.to_string(), size_bytes })
 }

@@ -25,7 +25,7 @@ WORKDIR /app
 COPY --chown=user src/ *.txt ./
 COPY --chmod=755 tool bin/greet
 COPY tool /opt
-RUN ["sh", "-c", "greet > built; echo $SITE >> built"]
+RUN ["sh", "-c", "greet > built; echo $SITE >> built; ! pgrep sleep"]
 CMD ["greet"]
 "#;
 
@@ -60,9 +60,9 @@ async fn a_dockerfile_is_built_in_a_guest_and_only_changed_steps_run_again() {
     let id = daemon.sandbox_of("app").await;
     let survey = "greet; cat built; echo ${SITE:-no argument}; echo $(find . -type f -printf '%p:%u\\n' | sort)
         stat -c %u /opt/src/lib/a.py /opt/tool /run/app; grep -c 'allowed.test got\\|no rule allows' /fetched
-        pgrep -c sleep; df -BG --output=size / | tail -1 | tr -d ' '";
+        df -BG --output=size / | tail -1 | tr -d ' '";
     let expected = "hello there, user in /app\nhello there, user in /app\nallowed.test\nno argument
-./bin/greet:root ./built:user ./lib/a.py:user ./notes.txt:user\n7\n0\n0\n2\n0\n5G";
+./bin/greet:root ./built:user ./lib/a.py:user ./notes.txt:user\n7\n0\n0\n2\n5G";
     assert_eq!(daemon.sh(&id, survey).await, expected);
 
     shell("touch src/lib/a.py; echo more > secret.txt; echo 'echo again' >> tool", folder.path());

@@ -127,6 +127,13 @@ async fn saved_images_and_layouts_build_and_damaged_ones_are_refused() {
         (whole[..100_000].into(), "cut short"),
         (gzip(&whole)[..100_000].into(), "compressed data is damaged"),
         (Tar::new().file("a/../../escape", "").finish(), "leads out of the root"),
+        (
+            Tar::new()
+                .file(&format!("{:064}/layer.tar", 0), "")
+                .file("manifest.json", "[{")
+                .finish(),
+            "no valid manifest",
+        ),
         (saved(&one, &config("amd64", &other)), "layer 1: its digest is wrong"),
     ] {
         daemon

@@ -1,4 +1,5 @@
-//! Debian's registry on loopback: one that asks for a password, and one that asks for a token.
+//! Debian's registry on loopback: one that asks for a password, and one that asks for a token
+//! and sends pulls of blobs on to another server, as public registries do.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
@@ -31,9 +32,9 @@ impl Registry {
         let folder = tempfile::tempdir().unwrap();
         let htpasswd = folder.path().join("htpasswd");
         fs::write(&htpasswd, HTPASSWD).unwrap();
-        let start = |address: &str, auth: Value| {
+        let start = |address: &str, auth: Value, middleware: Value| {
             let storage = json!({"filesystem": {"rootdirectory": folder.path()}});
-            let settings = json!({"version": "0.1", "storage": storage, "http": {"addr": address}, "auth": auth});
+            let settings = json!({"version": "0.1", "storage": storage, "http": {"addr": address}, "auth": auth, "middleware": middleware});
             let (path, log) =
                 (folder.path().join("config"), File::create(folder.path().join(address)).unwrap());
             let path = path.with_extension(&address[10..]);
@@ -50,9 +51,15 @@ impl Registry {
                     .unwrap(),
             )
         };
+        let helper = serve_tokens_and_blobs(folder.path().into());
+        let redirect = json!({"storage": [{"name": "redirect", "options": {"baseurl": helper}}]});
         let _servers = [
-            start(BY_PASSWORD, json!({"htpasswd": {"realm": "test", "path": htpasswd}})),
-            start(BY_TOKEN, json!({"silly": {"realm": serve_tokens(), "service": "test"}})),
+            start(BY_PASSWORD, json!({"htpasswd": {"realm": "test", "path": htpasswd}}), json!({})),
+            start(
+                BY_TOKEN,
+                json!({"silly": {"realm": format!("{helper}/token"), "service": "test"}}),
+                redirect,
+            ),
         ];
         eventually(true, async || {
             [BY_PASSWORD, BY_TOKEN].iter().all(|at| TcpStream::connect(at).is_ok())
@@ -122,14 +129,25 @@ impl Registry {
     }
 }
 
-/// Gives a token to whoever sends the password and asks for the right scope. Returns its URL.
-fn serve_tokens() -> String {
+/// Gives a token to whoever sends the password and asks for the right scope, and a blob to
+/// whoever sends no credentials at all. Returns its URL.
+fn serve_tokens_and_blobs(folder: PathBuf) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let url = format!("http://{}/token", listener.local_addr().unwrap());
+    let url = format!("http://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || {
         for mut stream in listener.incoming().flatten() {
             let lines = BufReader::new(&stream).lines().map_while(Result::ok);
             let head: String = lines.take_while(|line| !line.is_empty()).collect();
+            if let Some(path) =
+                head.strip_prefix("GET /docker/").filter(|_| !head.contains("uthorization"))
+            {
+                let blob =
+                    fs::read(folder.join("docker").join(path.split(' ').next().unwrap())).unwrap();
+                let _ = stream.write_all(
+                    &[b"HTTP/1.1 200 OK\r\nconnection: close\r\n\r\n", &blob[..]].concat(),
+                );
+                continue;
+            }
             let is_good = head.contains(&BASE64_STANDARD.encode(LOGIN))
                 && head.contains("?service=test&scope=repository%3Ateam%2Fapp%3Apull ");
             let status = if is_good { "200 OK" } else { "401 Unauthorized" };

@@ -178,7 +178,11 @@ async fn cp_copies_folders_as_cp_does_and_never_writes_outside_its_target() {
     daemon
         .sh(&id, "cd trap; rm far near; mkdir far near; touch far/x near/x; chmod 4777 far/x")
         .await;
-    assert!(cp("ID:trap/near", "out").2.contains("is a link"));
+    for (from, to) in
+        [("ID:trap/near", "out"), ("ID:trap/near/.", "out/near/"), ("ID:bin/run", "out/far")]
+    {
+        assert!(cp(from, to).2.contains("is a link"), "{to}");
+    }
     assert_eq!(cp("ID:trap/.", "out").0, 0);
     assert_eq!(shell("ls -A victim; find out -perm -4000; ls out/far", home.path()), "x");
 }

@@ -169,6 +169,14 @@ async fn a_preview_opens_one_port_until_it_expires() {
     let brief =
         daemon.preview(&id, &CreatePreview { port: 8000, ttl_s: Some(1) }).await.unwrap().url;
     eventually(true, async || curl(&[&brief]).contains("wrong or expired")).await;
+
+    // The server says nothing on this WebSocket, so only the expiry can end it.
+    let request = CreatePreview { port: 8000, ttl_s: Some(10) };
+    let brief = daemon.preview(&id, &request).await.unwrap().url.replace("/?", "/socket?");
+    let stream = TcpStream::connect(&daemon.url()[7..]).unwrap();
+    stream.set_read_timeout(Some(crate::harness::DEADLINE)).unwrap();
+    let (mut socket, _) = tungstenite::client(brief.replace("http:", "ws:"), stream).unwrap();
+    assert!(matches!(socket.read(), Err(tungstenite::Error::Protocol(_))));
 }
 
 #[tokio::test]

@@ -67,7 +67,7 @@ async fn the_shell_follows_keys_and_the_window_and_restores_the_terminal() {
     answers("until stty size | grep 44; do :; done\r", "44 90").await;
     answers("sh -c 'echo $((6 * 7))nd; exec sleep 1000'\r", "42nd").await;
     answers("\x03", "root@").await;
-    answers("exit $?\r", "logout").await;
+    answers("exit $?\r", "exit").await;
     assert_eq!(shell.0.wait().unwrap().code(), Some(130));
     assert!(is_cooked());
 }
