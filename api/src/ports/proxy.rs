@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::Request;
-use axum::http::header::{self, HeaderName};
-use axum::http::{HeaderMap, HeaderValue, StatusCode, Version};
+use axum::http::{HeaderMap, StatusCode, Version, header};
 use axum::response::Response;
 use hyper::client::conn::http1;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
+use kindling_gateway::remove_hop_headers;
 use kindling_runtime::{Caller, Error};
 use kindling_wire::MAX_CHUNK_BYTES;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream};
@@ -26,17 +26,6 @@ const LINGER: Duration = Duration::from_secs(5);
 
 /// How long a sandbox may go on with a connection that the client has closed.
 const HALF_OPEN: Duration = Duration::from_secs(600);
-
-/// These describe one connection, and not the message.
-const HOP_HEADERS: [HeaderName; 7] = [
-    header::CONNECTION,
-    header::PROXY_AUTHORIZATION,
-    header::TE,
-    header::TRANSFER_ENCODING,
-    header::UPGRADE,
-    HeaderName::from_static("keep-alive"),
-    HeaderName::from_static("proxy-connection"),
-];
 
 pub async fn connect(app: &App, caller: &Caller, id: &str, port: u16) -> Result<Tunnel> {
     let mut tool = app.runtime.connect(caller, id, port).await?;
@@ -152,16 +141,6 @@ async fn carry(
     to.shutdown().await
 }
 
-pub fn is_websocket(headers: &HeaderMap) -> bool {
+fn is_websocket(headers: &HeaderMap) -> bool {
     headers.get(header::UPGRADE).is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"websocket"))
-}
-
-fn remove_hop_headers(headers: &mut HeaderMap, keeps_websocket: bool) {
-    // The body is framed anew, and a length beside chunks is not its length.
-    let length = headers.contains_key(header::TRANSFER_ENCODING).then_some(header::CONTENT_LENGTH);
-    HOP_HEADERS.into_iter().chain(length).for_each(|name| drop(headers.remove(name)));
-    if keeps_websocket {
-        headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
-        headers.insert(header::UPGRADE, HeaderValue::from_static("websocket"));
-    }
 }

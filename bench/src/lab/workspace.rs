@@ -48,14 +48,20 @@ impl Workspace {
         let source = if number == 0 { self.source.clone() } else { self.stores.join("0") };
         let [state, store] = [&self.states, &self.stores].map(|all| all.join(number.to_string()));
         [&state, &store].into_iter().try_for_each(fs::create_dir_all)?;
-        let parts = ["format", "kernel", "templates", "vmm"].map(|name| source.join(name));
+        let parts = ["format", "kernel", "vmm"].map(|name| source.join(name));
         let authority = Some(source.join("authority.json")).filter(|file| file.exists());
+        let copy = || {
+            let mut copy = Command::new("cp");
+            copy.args(["-a", "--reflink=auto"]);
+            copy
+        };
+        run_tool(copy().args(parts).args(authority).arg(&store))?;
+        // Other templates would have berths of their own.
+        fs::create_dir(store.join("templates"))?;
         run_tool(
-            Command::new("cp")
-                .args(["-a", "--reflink=auto"])
-                .args(parts)
-                .args(authority)
-                .arg(&store),
+            copy()
+                .arg(source.join("templates").join(DEFAULT_TEMPLATE))
+                .arg(store.join("templates")),
         )?;
         symlink(store, state.join("store"))?;
         Ok((StateDir::new(&state)?, (number + 1) * UIDS))

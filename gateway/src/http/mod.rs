@@ -15,7 +15,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use tokio_util::sync::CancellationToken;
 
-pub use self::headers::HOP_HEADERS;
+pub use self::headers::{HOP_HEADERS, remove_hop_headers};
 use self::request::Proxy;
 use crate::flow::Flow;
 use crate::policy::Host;
