@@ -26,6 +26,7 @@ pub enum TemplateAction {
 #[derive(Args)]
 #[command(group(ArgGroup::new("source").required(true).args(["image", "tar", "dockerfile"])))]
 pub struct BuildArgs {
+    /// Small letters, digits, "-", "_" and "."
     pub name: String,
     /// From an image in a registry, with Docker's stored credentials
     #[arg(long, value_name = "REF")]

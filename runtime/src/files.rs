@@ -16,6 +16,9 @@ use crate::{Caller, Result, Runtime};
 
 const MAX_PATH_BYTES: usize = 4095;
 
+/// A page ends early once its paths and links are this long.
+const MAX_PAGE_BYTES: usize = 512 * 1024;
+
 /// A sandbox's files, as one of its accounts sees them.
 pub struct Files {
     entry: Arc<Entry>,
@@ -87,12 +90,13 @@ impl Files {
         cursor.as_deref().map_or(Ok(()), |cursor| check("cursor", cursor))?;
         let (path, after) = (self.locate(path)?, cursor.unwrap_or_default());
         let mut tool = self.start(Tool::List { path, after, limit: limit as u32 + 1 }).await?;
-        let mut data: Vec<FileInfo> = Vec::new();
+        let (mut data, mut bytes) = (Vec::<FileInfo>::new(), 0);
         while let Some(reply) = tool.reply().await? {
             let Reply::Entry(entry) = reply else { return Err(nonsense()) };
-            if data.len() == limit {
+            if data.len() == limit || bytes > MAX_PAGE_BYTES {
                 return Ok(List { next_cursor: data.last().map(|last| last.name.clone()), data });
             }
+            bytes += entry.path.len() + entry.target.as_ref().map_or(0, String::len);
             data.push(describe(entry));
         }
         Ok(data.into())

@@ -107,6 +107,7 @@ impl<'a> Session<'a> {
             Request::Tell(message) => message,
             Request::Ping(pong) => {
                 let token = fastrand::u64(1..);
+                self.pings.retain(|_, waiter| !waiter.is_closed());
                 self.pings.insert(token, pong);
                 ToGuest::Ping(token)
             }
