@@ -9,7 +9,7 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::{ParsedCertificate, WantsServerCert};
 use rustls::{
     CertificateError, ClientConfig, ConfigBuilder, DigitallySignedStruct, RootCertStore,
-    ServerConfig,
+    ServerConfig, WantsVerifier,
 };
 
 use crate::{Error, Result};
@@ -24,6 +24,16 @@ pub fn server() -> ConfigBuilder<ServerConfig, WantsServerCert> {
         .with_safe_default_protocol_versions()
         .expect("the provider has them")
         .with_no_client_auth()
+}
+
+/// For a client that wants a configuration even where it speaks no TLS.
+pub fn trusting_nobody() -> ClientConfig {
+    client().with_root_certificates(RootCertStore::empty()).with_no_client_auth()
+}
+
+fn client() -> ConfigBuilder<ClientConfig, WantsVerifier> {
+    let builder = ClientConfig::builder_with_provider(PROVIDER.clone());
+    builder.with_safe_default_protocol_versions().expect("the provider has them")
 }
 
 #[derive(Debug)]
@@ -63,11 +73,7 @@ impl Trust {
 
     /// Sessions are not resumed, so a server cannot link one connection to another by them.
     pub fn into_config(self) -> ClientConfig {
-        let builder = ClientConfig::builder_with_provider(PROVIDER.clone());
-        let builder = builder
-            .with_safe_default_protocol_versions()
-            .expect("the provider has them")
-            .dangerous();
+        let builder = client().dangerous();
         let mut config =
             builder.with_custom_certificate_verifier(Arc::new(self)).with_no_client_auth();
         config.resumption = Resumption::disabled();

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use kindling_client::model::RegistryAuth;
-use kindling_client::tls::Trust;
+use kindling_client::tls::{Trust, trusting_nobody};
 use reqwest::header::{ACCEPT, LOCATION, WWW_AUTHENTICATE};
 use reqwest::redirect::Policy;
 use reqwest::{Client, RequestBuilder, Response, StatusCode, Url};
@@ -180,8 +180,12 @@ impl<'a> Registry<'a> {
             [self.base.scheme(), "https"].contains(&scheme),
             "the registry leads to {host} without TLS"
         );
+        let tls = match Trust::of_host() {
+            Err(_) if scheme == "http" => trusting_nobody(),
+            trust => trust?.into_config(),
+        };
         let mut builder = Client::builder()
-            .tls_backend_preconfigured(Trust::of_host()?.into_config())
+            .tls_backend_preconfigured(tls)
             .user_agent(concat!("kindling/", env!("CARGO_PKG_VERSION")))
             .redirect(Policy::none())
             .connect_timeout(TIMEOUT)
