@@ -152,7 +152,8 @@ fn a_guest_that_acknowledges_nothing_cannot_bloat_the_host() {
     assert_eq!(error, Some(Error::Backlog));
 }
 
-/// Agents in stored snapshots read exactly these bytes.
+/// Agents in stored snapshots read exactly these bytes. In the hello, which they take whatever
+/// version it names, only that number and the checksum may change.
 #[test]
 fn the_encoding_of_version_1_is_fixed() {
     let mut host = Line::new().host;
@@ -160,7 +161,11 @@ fn the_encoding_of_version_1_is_fixed() {
     let mut bytes = host.outgoing().to_vec();
     host.wrote(bytes.len());
     bytes.extend(host.outgoing());
-    let hello = [0, 1, 4, 1, 7, 8, 5, 245, 12, 8, 179, 0];
+    let first_hello = [0, 1, 4, 1, 7, 8, 5, 245, 12, 8, 179, 0];
+    let hello = [0, 1, 4, 2, 7, 8, 5, 27, 163, 189, 161, 0];
     let credit = [2, 2, 1, 9, 3, 172, 2, 5, 176, 83, 120, 138, 0];
     assert_eq!(bytes, [&hello[..], &credit].concat());
+    let mut guest = GuestLink::default();
+    guest.feed(&[&first_hello[..], &credit].concat());
+    assert_eq!(guest.receive(), Some(ToGuest::Credit { command: 300, bytes: 5 }));
 }
