@@ -9,11 +9,12 @@ export PATH := $(PATH):/usr/sbin:/sbin
 demo: build
 	scripts/demo
 
-# The rig takes longest and uses one core, so the other suites run beside it.
-test: lint test-unit build
+# The rig takes longest and uses one core, so all else runs beside it.
+test: build
 	scripts/fetch-test-tools
-	scripts/beside 'scripts/blackbox firecracker' 'scripts/blackbox qemu && scripts/check-install'
-	$(MAKE) test-bench
+	cargo test --locked --release --workspace --test blackbox --no-run
+	scripts/beside 'scripts/blackbox firecracker' \
+		'$(MAKE) lint test-unit test-qemu test-install test-bench'
 
 packages:
 	scripts/install-packages
