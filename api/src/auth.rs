@@ -50,6 +50,8 @@ pub fn holder(app: &App, headers: &HeaderMap) -> Result<Caller> {
 pub async fn require_admin(Who(caller): Who, request: Request, next: Next) -> Result<Response> {
     match caller.is_admin() {
         true => Ok(next.run(request).await),
-        false => Err(Error::admin_only("pools, keys, quotas and metrics").into()),
+        false => {
+            Err(Error::admin_only("pools, keys, quotas, metrics, the store and drains").into())
+        }
     }
 }

@@ -40,7 +40,10 @@ impl From<Error> for ApiError {
             Error::Invalid(_) => StatusCode::BAD_REQUEST,
             Error::Forbidden(_) => StatusCode::FORBIDDEN,
             Error::NotFound(_) => StatusCode::NOT_FOUND,
-            Error::SandboxLost(_) | Error::Conflict(_) => StatusCode::CONFLICT,
+            Error::SandboxLost(_)
+            | Error::Conflict(_)
+            | Error::Interrupted(_)
+            | Error::Unusable(_) => StatusCode::CONFLICT,
             Error::NotStarted(_) => StatusCode::UNPROCESSABLE_ENTITY,
             Error::Limit(_) => StatusCode::TOO_MANY_REQUESTS,
             Error::Busy(_) => StatusCode::SERVICE_UNAVAILABLE,

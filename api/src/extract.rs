@@ -56,6 +56,11 @@ fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
     reader.end().map(|()| value).map_err(not_json)
 }
 
+/// The body of a route that takes no field.
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Nothing {}
+
 /// The route's one path parameter.
 pub struct Name(pub String);
 

@@ -96,7 +96,8 @@ impl Server {
         let (scheme, port) =
             (if tls.is_some() { "https" } else { "http" }, listeners.address.port());
         let own = || format!("{scheme}://localhost:{port}");
-        let previews = Previews::new(&runtime.config().preview_url.clone().unwrap_or_else(own))?;
+        let base = runtime.config().preview_url.clone().unwrap_or_else(own);
+        let previews = Previews::new(&base, &runtime.preview_key()?)?;
         let (replies, connections) = (Default::default(), TaskTracker::new());
         let app =
             Arc::new(App { runtime, admin_key, replies, output_budget, previews, connections });

@@ -8,9 +8,10 @@ use axum::body::Body;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use kindling_client::model::{Chunk, Lost, Start};
-use kindling_runtime::{Error, Reader, Record, Watch, describe_exit};
+use kindling_runtime::{Error, News, Reader, Record, Subscription, Watch, describe_exit};
 use kindling_wire::Stream;
 use serde::Serialize;
+use serde_json::json;
 
 use crate::error::ApiError;
 
@@ -47,6 +48,20 @@ pub fn changes(watch: Watch) -> Response {
             Ok(Ok(None)) => (COMMENT.into(), None),
             Ok(Err(error)) => (failure(None, error), None),
         }
+    })
+}
+
+pub fn life(subscription: Subscription) -> Response {
+    reply(None, subscription, |mut subscription| async move {
+        let text = match tokio::time::timeout(KEEP_ALIVE, subscription.next()).await {
+            Err(_) => COMMENT.into(),
+            Ok(Some((id, News::Change(change)))) => {
+                event(Some(id), json!(change.kind).as_str().unwrap_or_default(), change)
+            }
+            Ok(Some((id, News::Lost))) => event(Some(id), "lost", json!({})),
+            Ok(None) => return (COMMENT.into(), None),
+        };
+        (text, Some(subscription))
     })
 }
 

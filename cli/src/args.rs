@@ -9,6 +9,7 @@ use crate::bench_args::BenchArgs;
 use crate::egress_args::{
     AuditArgs, KeyAction, NetworkAction, PolicyArgs, SecretAction, TenantAction,
 };
+use crate::lifecycle_args::{Lifecycle, StoreAction, TimerArgs};
 use crate::template_args::TemplateAction;
 use crate::workspace_args::{CommandAction, CopyArgs, FileAction, ForwardArgs};
 
@@ -34,6 +35,14 @@ pub enum Command {
     Serve(ServeArgs),
     #[command(flatten)]
     Remote(Box<Remote>),
+    /// Show what fills the store, free some of it, or grow it
+    Store {
+        #[command(subcommand)]
+        action: Option<StoreAction>,
+        /// Print JSON
+        #[arg(long, global = true)]
+        json: bool,
+    },
     /// Measure this host's latency, on private daemons, beside a baseline and the floors
     Bench(Box<BenchArgs>),
     #[command(name = PageServer::SUBCOMMAND, hide = true)]
@@ -61,7 +70,7 @@ pub enum Remote {
     },
     /// List sandboxes
     Ls {
-        /// Only those in this state, such as running or failed
+        /// Only those in this state: running, paused, suspended or failed
         #[arg(long)]
         state: Option<String>,
         /// Only those with this label
@@ -127,6 +136,8 @@ pub enum Remote {
         #[arg(long, value_name = "SECONDS")]
         ttl_s: Option<u64>,
     },
+    #[command(flatten)]
+    Lifecycle(Lifecycle),
     /// Delete sandboxes
     Rm {
         #[arg(required = true)]
@@ -282,6 +293,12 @@ pub struct SandboxArgs {
     /// The template [default: base]
     #[arg(long, short)]
     pub template: Option<String>,
+    /// Start from this checkpoint instead
+    #[arg(long, value_name = "ID", conflicts_with = "template")]
+    pub checkpoint: Option<String>,
+    /// Boot from the checkpoint's disk, without its processes
+    #[arg(long, requires = "checkpoint")]
+    pub disk_only: bool,
     /// Set a variable for every command
     #[arg(long, short, value_name = "NAME=VALUE", value_parser = pair)]
     pub env: Vec<(String, String)>,
@@ -291,6 +308,8 @@ pub struct SandboxArgs {
     /// Delete the sandbox after this long
     #[arg(long, value_name = "SECONDS")]
     pub ttl_s: Option<u64>,
+    #[command(flatten)]
+    pub timers: TimerArgs,
     #[command(flatten)]
     pub policy: PolicyArgs,
     /// Have the gateway add this secret to requests for its hosts, which must be allowed too

@@ -9,11 +9,13 @@ mod config;
 mod doctor;
 mod egress_args;
 mod key;
+mod lifecycle_args;
 mod progress;
 mod remote;
 mod serve;
 mod setup;
 mod signals;
+mod store;
 mod template_args;
 mod workspace_args;
 
@@ -53,6 +55,9 @@ fn run(cli: Cli) -> Result<u8> {
         Command::Serve(args) => runtime.block_on(serve::run(&state, args)).map(|()| 0),
         Command::Bench(args) => runtime.block_on(bench::run(&state, *args)),
         Command::Remote(command) => runtime.block_on(remote::run(&state, *command)),
+        Command::Store { action, json } => {
+            runtime.block_on(store::run(&state, action, json)).map(|()| 0)
+        }
         Command::BareServer => {
             let listener = io::stdin().as_fd().try_clone_to_owned()?;
             runtime.block_on(kindling_bench::lab::bare::serve(listener)).map(|()| 0)

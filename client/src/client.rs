@@ -1,4 +1,4 @@
-//! One method for each route. Those for work inside a sandbox are in `workspace.rs`.
+//! One method for each route. More are in `workspace.rs` and `lifecycle.rs`.
 
 use std::sync::Arc;
 

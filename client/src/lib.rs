@@ -4,6 +4,7 @@
 
 mod client;
 mod http;
+mod lifecycle;
 pub mod model;
 mod sse;
 pub mod tls;
@@ -11,7 +12,7 @@ mod workspace;
 
 pub use client::{Client, Pieces};
 pub use http::Reply;
-pub use sse::{Changes, Events};
+pub use sse::{Changes, Events, LifeEvents};
 pub use workspace::Place;
 
 use crate::model::Problem;

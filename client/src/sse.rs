@@ -2,7 +2,7 @@
 
 use serde::de::DeserializeOwned;
 
-use crate::model::{Chunk, ErrorBody, Event, FileChange};
+use crate::model::{Chunk, ErrorBody, Event, FileChange, LifeEvent};
 use crate::{Error, Reply, Result};
 
 pub struct Events {
@@ -55,6 +55,31 @@ impl Changes {
                     return json(&data).map(Some);
                 }
                 decode(&name, &data)?;
+            }
+            let Some(piece) = self.0.piece().await? else { return Ok(None) };
+            self.1.feed(&piece);
+        }
+    }
+}
+
+/// The changes in sandboxes' lives.
+pub struct LifeEvents(Reply, Parser);
+
+impl LifeEvents {
+    pub(crate) fn new(reply: Reply) -> Self {
+        Self(reply, Parser::default())
+    }
+
+    /// Returns `None` once the daemon stops. A kind that this client does not know is passed over.
+    pub async fn next(&mut self) -> Result<Option<LifeEvent>> {
+        loop {
+            while let Some((name, data)) = self.1.next() {
+                if name == b"lost" {
+                    return Err(Error::Reply("events came faster than they were read".into()));
+                }
+                if let Ok(event) = json(&data) {
+                    return Ok(Some(event));
+                }
             }
             let Some(piece) = self.0.piece().await? else { return Ok(None) };
             self.1.feed(&piece);

@@ -7,7 +7,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use kindling_wire::{GuestLink, MAX_CHUNK_BYTES, Mode, Spawn, ToGuest, ToHost};
+use kindling_wire::{
+    GuestLink, MAX_CHUNK_BYTES, MAX_REMEMBERED, MAX_SHARED_BYTES, Mode, Spawn, ToGuest, ToHost,
+};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::process::WaitOptions;
@@ -124,6 +126,16 @@ impl Agent {
             ToGuest::Credit { command, bytes } => self.find(command)?.grant(bytes),
             ToGuest::Detach { command } => self.find(command)?.detach(),
             ToGuest::Kill { command } => self.find(command)?.kill(),
+            ToGuest::Recall(token) => {
+                for recalled in self.commands.values_mut().filter_map(Command::recall) {
+                    let _ = self.link.send(&ToHost::Recalled(token, recalled));
+                }
+            }
+            ToGuest::Replay { command } => {
+                let unknown = || ToHost::NotStarted { command, reason: "it is forgotten".into() };
+                return Some(self.find(command).and_then(Command::replay).unwrap_or_else(unknown));
+            }
+            ToGuest::Forget => self.commands.values_mut().for_each(Command::detach),
             ToGuest::Sync => rustix::fs::sync(),
         }
         None
@@ -155,6 +167,10 @@ impl Agent {
         }
         let pid = process.pid;
         self.commands.insert(self.last_key, Command::new(id, process, cgroup, spawn, mode));
+        if self.commands.values().filter(|it| it.is_remembered()).count() > MAX_REMEMBERED {
+            let is_past = |it: &&mut Command| it.is_remembered() && it.exit().is_some();
+            self.commands.values_mut().find(is_past).into_iter().for_each(Command::detach);
+        }
         Ok(pid)
     }
 
@@ -191,7 +207,18 @@ impl Agent {
             busy |= command.pump(&mut self.link, &mut self.buffer);
             !command.is_finished()
         });
+        if busy {
+            self.trim_transcripts();
+        }
         busy
+    }
+
+    /// The oldest commands give up their output first.
+    fn trim_transcripts(&mut self) {
+        let all = self.commands.values_mut().filter_map(Command::transcript);
+        let excess = all.map(|it| it.bytes()).sum::<usize>().saturating_sub(MAX_SHARED_BYTES);
+        let all = self.commands.values_mut().filter_map(Command::transcript);
+        all.fold(excess, |excess, transcript| transcript.shed(excess));
     }
 
     fn time_to_next_deadline(&self) -> Option<Duration> {

@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use kindling_wire::{
-    Exit, GuestLink, Mode, Program, Size, Spawn, Stream, ToHost, WINDOW_BYTES, chunk_cost,
+    Exit, GuestLink, Mode, Program, Recalled, Size, Spawn, Stream, ToHost, WINDOW_BYTES, chunk_cost,
 };
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitStatus, kill_process_group};
@@ -13,6 +13,7 @@ use crate::cgroup::Cgroup;
 use crate::input::Input;
 use crate::launch::Process;
 use crate::terminal;
+use crate::transcript::Transcript;
 
 /// A terminal cannot say how much it holds, but it is less than this.
 const MAX_TERMINAL_BYTES: usize = 256 * 1024;
@@ -34,7 +35,17 @@ enum Phase {
     /// The process has ended, and the exit waits behind its output.
     Draining(Exit),
     /// Reported. Background children may still write, which is read and discarded.
-    Reported,
+    Reported(Exit),
+}
+
+/// How far the host is behind.
+#[derive(Clone, Copy, PartialEq)]
+enum Host {
+    Current,
+    /// It knows of the command, and has seen none of its output.
+    Recalled,
+    /// It is due this chunk of the transcript.
+    Replaying(usize),
 }
 
 pub struct Command {
@@ -45,11 +56,14 @@ pub struct Command {
     /// Until the process ends.
     pub input: Option<Input>,
     terminal: Option<OwnedFd>,
-    ends_leftovers: bool,
+    mode: Mode,
     is_tool: bool,
     pipes: [Option<Pipe>; 2],
     /// How much output may be sent. `None` once nobody reads it.
     window: Option<u32>,
+    /// A tool has none.
+    transcript: Option<Transcript>,
+    host: Host,
 }
 
 impl Command {
@@ -68,10 +82,12 @@ impl Command {
             phase: Phase::Running { deadline, timed_out: false },
             input: Some(input),
             terminal: process.terminal,
-            ends_leftovers: mode.ends_leftovers,
+            mode,
             is_tool: spawn.program == Program::Tool,
             pipes: [Some(pipe(process.stdout)), process.stderr.map(pipe)],
             window: Some(WINDOW_BYTES),
+            transcript: (spawn.program != Program::Tool).then(|| Transcript::new(&spawn.program)),
+            host: Host::Current,
         }
     }
 
@@ -80,7 +96,44 @@ impl Command {
     }
 
     pub fn is_finished(&self) -> bool {
-        matches!(self.phase, Phase::Reported) && self.pipes.iter().all(Option::is_none)
+        self.exit().is_some() && self.transcript.is_none() && self.pipes.iter().all(Option::is_none)
+    }
+
+    pub fn exit(&self) -> Option<Exit> {
+        if let Phase::Reported(exit) = self.phase { Some(exit) } else { None }
+    }
+
+    pub fn is_remembered(&self) -> bool {
+        self.transcript.is_some()
+    }
+
+    /// Unless it is being replayed, and so must stay as it is.
+    pub fn transcript(&mut self) -> Option<&mut Transcript> {
+        self.transcript.as_mut().filter(|_| !matches!(self.host, Host::Replaying(_)))
+    }
+
+    /// The host that started it is gone. It runs on, unless it is a tool.
+    pub fn recall(&mut self) -> Option<Recalled> {
+        if self.is_tool {
+            self.kill();
+        }
+        (self.window, self.host) = (None, Host::Recalled);
+        self.input.iter_mut().for_each(Input::write_off);
+        let is_interactive = self.input.as_ref().is_some_and(Input::is_open);
+        self.transcript.as_ref().map(|transcript| Recalled {
+            command: self.id,
+            pid: self.pid,
+            summary: transcript.summary.clone(),
+            started_at_us: transcript.started_at_us,
+            mode: Mode { is_interactive, ..self.mode },
+            exit: self.exit(),
+        })
+    }
+
+    pub fn replay(&mut self) -> Option<ToHost> {
+        let (skipped, count) = self.transcript.as_ref()?.extent();
+        (self.window, self.host) = (Some(WINDOW_BYTES), Host::Replaying(0));
+        Some(ToHost::Replaying { command: self.id, skipped: skipped as u32, count: count as u32 })
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -120,8 +173,9 @@ impl Command {
         self.window = self.window.map(|window| window.saturating_add(bytes));
     }
 
+    /// Nobody will read it again.
     pub fn detach(&mut self) {
-        self.window = None;
+        (self.window, self.transcript, self.host) = (None, None, Host::Current);
     }
 
     pub fn mark_readable(&mut self, index: usize) {
@@ -135,7 +189,7 @@ impl Command {
         let timed_out = matches!(self.phase, Phase::Running { timed_out: true, .. }) && code != 0;
         let out_of_memory = code != 0 && self.cgroup.iter().any(Cgroup::ran_out_of_memory);
         self.phase = Phase::Draining(Exit { code, signal, timed_out, out_of_memory });
-        if self.ends_leftovers {
+        if self.mode.ends_leftovers {
             self.cgroup.iter_mut().for_each(Cgroup::kill);
         }
         self.input = None;
@@ -154,16 +208,40 @@ impl Command {
         if let Some(bytes) = self.input.as_mut().and_then(Input::take_room) {
             let _ = link.send(&ToHost::Room { command: self.id, bytes });
         }
+        if let Host::Replaying(index) = self.host {
+            return self.pump_transcript(index, link);
+        }
         let moved = self.pump_pipe(Stream::Stdout, link, buffer)
             | self.pump_pipe(Stream::Stderr, link, buffer);
         if let Phase::Draining(exit) = self.phase
             && self.pipes.iter().flatten().all(|pipe| pipe.owed == 0)
         {
-            let _ = link.send(&ToHost::Exit { command: self.id, exit });
-            (self.phase, self.window) = (Phase::Reported, None);
+            let _ = link.send(&match self.host {
+                Host::Recalled => ToHost::Ended { command: self.id, exit },
+                _ => ToHost::Exit { command: self.id, exit },
+            });
+            (self.phase, self.window) = (Phase::Reported(exit), None);
             return self.pump(link, buffer);
         }
         moved
+    }
+
+    fn pump_transcript(&mut self, index: usize, link: &mut GuestLink) -> bool {
+        let Some((stream, bytes)) = self.transcript.as_ref().and_then(|it| it.chunk(index)) else {
+            self.host = Host::Current;
+            if let Some(exit) = self.exit() {
+                let _ = link.send(&ToHost::Exit { command: self.id, exit });
+                self.window = None;
+            }
+            return true;
+        };
+        let Some(left) = self.window.and_then(|it| it.checked_sub(chunk_cost(bytes.len()))) else {
+            return false;
+        };
+        let _ =
+            link.send(&ToHost::Output { command: self.id, stream: *stream, bytes: bytes.clone() });
+        (self.window, self.host) = (Some(left), Host::Replaying(index + 1));
+        true
     }
 
     fn pump_pipe(&mut self, stream: Stream, link: &mut GuestLink, buffer: &mut [u8]) -> bool {
@@ -183,6 +261,11 @@ impl Command {
             Ok(0) | Err(_) => *slot = None,
             Ok(len) => {
                 pipe.owed = pipe.owed.saturating_sub(len);
+                if let Some(transcript) = &mut self.transcript
+                    && !matches!(self.phase, Phase::Reported(_))
+                {
+                    transcript.add(stream, &buffer[..len]);
+                }
                 if let Some(window) = &mut self.window {
                     *window -= chunk_cost(len);
                     let bytes = buffer[..len].to_vec();

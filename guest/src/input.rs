@@ -53,6 +53,16 @@ impl Input {
         self.fd.take_if(|_| self.is_closing);
     }
 
+    pub fn is_open(&self) -> bool {
+        !self.is_closing
+    }
+
+    /// A new host has a whole window, and is owed nothing for what an earlier one sent.
+    pub fn write_off(&mut self) {
+        self.chunks.iter_mut().for_each(|(_, cost)| *cost = 0);
+        self.freed = 0;
+    }
+
     /// The room to give back to the host, once that is worth a message.
     pub fn take_room(&mut self) -> Option<u32> {
         (self.freed >= WINDOW_BYTES / 4).then(|| std::mem::take(&mut self.freed))

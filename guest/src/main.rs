@@ -15,6 +15,7 @@ mod network;
 mod sys;
 mod terminal;
 mod tools;
+mod transcript;
 mod trust;
 
 use std::process::ExitCode;

@@ -1,7 +1,7 @@
 //! Network slots: a namespace with one TAP, fixed rules and no uplink.
 //!
 //! A slot is wired once and then serves one VM after another. Its namespace has no name and lives
-//! only through descriptors, so a crash leaves nothing behind. Every call may block.
+//! only through descriptors and its VMM, so a crash leaves nothing behind. Every call may block.
 
 mod namespace;
 mod netlink;
@@ -11,6 +11,7 @@ mod tap;
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
@@ -52,6 +53,7 @@ pub struct Slots(Arc<Mutex<Shelf>>);
 
 struct Shelf {
     free: Vec<Wiring>,
+    uids: Range<u32>,
     unused_uids: BTreeSet<u32>,
     in_use: usize,
 }
@@ -63,15 +65,25 @@ pub struct SlotCounts {
 }
 
 impl Slots {
-    pub fn new(uids: std::ops::Range<u32>) -> Self {
-        let shelf = Shelf { free: Vec::new(), unused_uids: uids.collect(), in_use: 0 };
+    pub fn new(uids: Range<u32>) -> Self {
+        let shelf =
+            Shelf { free: Vec::new(), unused_uids: uids.clone().collect(), uids, in_use: 0 };
         Self(Arc::new(Mutex::new(shelf)))
     }
 
     /// Takes a free slot, or wires one if there is none.
     pub fn take(&self) -> Result<Slot> {
         let free = self.0.lock().free.pop();
-        let wiring = free.map_or_else(|| self.wire(), Ok)?;
+        self.issue(free.map_or_else(|| self.wire(), Ok)?)
+    }
+
+    /// The slot of a VM that an earlier daemon left. It serves no other, as its rules may be old.
+    pub fn adopt(&self, uid: u32, namespace: File) -> Result<Slot> {
+        self.0.lock().unused_uids.remove(&uid);
+        self.issue(Wiring { uid, namespace, recycling: None })
+    }
+
+    fn issue(&self, wiring: Wiring) -> Result<Slot> {
         self.0.lock().in_use += 1;
         let mut slot = Slot { wiring: Some(wiring), ports: Mutex::default(), slots: self.clone() };
         let ports = in_namespace(slot.namespace(), || Ok(Ports::open()?));
@@ -117,7 +129,10 @@ impl Slots {
     }
 
     fn remove(&self, wiring: Wiring) {
-        self.0.lock().unused_uids.insert(wiring.uid);
+        let mut shelf = self.0.lock();
+        if shelf.uids.contains(&wiring.uid) {
+            shelf.unused_uids.insert(wiring.uid);
+        }
     }
 }
 
@@ -181,8 +196,13 @@ impl Slot {
         self.ports.lock().take()
     }
 
+    /// For a VM that goes on without this process. The slot is never issued again.
+    pub fn release(&mut self) {
+        self.wiring = None;
+    }
+
     fn wiring(&self) -> &Wiring {
-        self.wiring.as_ref().expect("only drop takes the wiring")
+        self.wiring.as_ref().expect("the slot is not released")
     }
 }
 

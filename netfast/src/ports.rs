@@ -26,6 +26,8 @@ impl Ports {
         let bound = |kind, port| -> io::Result<_> {
             let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
             let socket = rustix::net::socket_with(AddressFamily::INET, kind, flags, None)?;
+            // Connections of a daemon that was killed may linger in the slot.
+            rustix::net::sockopt::set_socket_reuseaddr(&socket, kind == SocketType::STREAM)?;
             rustix::net::bind(&socket, &SocketAddrV4::new(GATEWAY_ADDRESS, port))?;
             Ok(socket)
         };

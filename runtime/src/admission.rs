@@ -21,11 +21,12 @@ pub struct Admission {
     places: Semaphore,
     place_count: usize,
     turns: Semaphore,
+    pub turn_count: usize,
 }
 
-/// A sandbox's share of the limits. Dropping it gives that back.
+/// A VM's share of the limits. Dropping it gives that back.
 pub struct Ticket {
-    _permits: [OwnedSemaphorePermit; 2],
+    _permits: [Option<OwnedSemaphorePermit>; 2],
     _share: Share,
 }
 
@@ -49,6 +50,7 @@ impl Admission {
             limits: limits.clone(),
             memory_mib,
             place_count,
+            turn_count: turns,
         }
     }
 
@@ -65,7 +67,14 @@ impl Admission {
                 self.memory_mib
             ))
         })?;
-        Ok(Ticket { _permits: [count, memory], _share })
+        Ok(Ticket { _permits: [Some(count), Some(memory)], _share })
+    }
+
+    /// For a VM that runs already, whether or not it fits.
+    pub fn readmit(&self, _share: Share, memory_mib: u32) -> Ticket {
+        let count = self.sandboxes.clone().try_acquire_owned().ok();
+        let memory = self.promised.clone().try_acquire_many_owned(memory_mib).ok();
+        Ticket { _permits: [count, memory], _share }
     }
 
     pub async fn turn(&self) -> Result<Turn<'_>> {

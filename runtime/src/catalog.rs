@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use kindling_client::model::{DEFAULT_TEMPLATE, Pool, Template};
+use kindling_client::model::{DEFAULT_TEMPLATE, Pool, Template, Usage};
 use kindling_snapfs::{TemplateFile, TemplateVersion};
 use kindling_vmm::Priority;
 use parking_lot::RwLock;
@@ -105,7 +105,10 @@ impl Runtime {
             let supply = table.find(&self.tenants.admin(), template)?.1.supply.clone()?;
             table.sizes.insert(template.into(), size);
             supply.resize(size);
-            (supply, self.journal.record(Change::Resized { template: template.into(), size }))
+            (
+                supply,
+                self.workshop.journal.record(Change::Resized { template: template.into(), size }),
+            )
         };
         recorded.await.map(|()| supply.describe())
     }
@@ -137,7 +140,7 @@ impl Runtime {
             let mut table = this.catalog.table.write();
             let supply = table.listings.remove(&key).map(|old| old.supply);
             table.sizes.remove(&key);
-            this.journal.note(Change::Resized { template: key, size: 0 });
+            this.workshop.journal.note(Change::Resized { template: key, size: 0 });
             drop((table, turn));
             match (supply, version) {
                 (Some(Ok(supply)), _) => supply.retire(),
@@ -153,7 +156,7 @@ impl Runtime {
         self.catalog.table.read().find(caller, name)?.1.supply.clone()
     }
 
-    /// Serves a version from now on. The one before it goes once no sandbox has it.
+    /// Serves a version from now on. The one before it goes, and its sandboxes go on.
     pub(crate) fn install(self: &Arc<Self>, key: &str, loaded: Loaded) -> anyhow::Result<()> {
         let supply =
             Arc::new(Supply::new(&self.workshop, key.into(), loaded, self.catalog.shards.len())?);
@@ -173,7 +176,8 @@ impl Runtime {
         supply: Result<Arc<Supply>>,
     ) -> anyhow::Result<()> {
         let (shape, tenant) = (Recipe::of(version)?.shape, key.split_once('@').map(|it| it.1));
-        let disk_mib = (version.file(TemplateFile::Root).metadata()?.len() >> 20).try_into()?;
+        let disk_mib: u32 =
+            (version.file(TemplateFile::Root).metadata()?.len() >> 20).try_into()?;
         let about = Template {
             name: key.into(),
             vcpus: shape.vcpus,
@@ -183,8 +187,8 @@ impl Runtime {
             error: None,
             disk_mib,
         };
-        let _disk =
-            tenant.and_then(|name| self.tenants.named(name)).map(|it| it.hold_disk(disk_mib));
+        let disk = Usage { disk_mib: disk_mib.into(), ..Usage::default() };
+        let _disk = tenant.and_then(|name| self.tenants.named(name)).map(|it| it.hold(disk));
         let mut table = self.catalog.table.write();
         supply.iter().for_each(|new| new.resize(table.sizes.get(key).copied().unwrap_or(0)));
         let old = table.listings.insert(key.into(), Listing { about, supply, _disk });

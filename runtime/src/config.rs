@@ -29,6 +29,8 @@ pub struct Config {
     pub spare_slots: usize,
     pub first_uid: NonZeroU32,
     pub agent_timeout_s: NonZeroU32,
+    /// For each sandbox that is given none.
+    pub idle_timeout_s: u32,
     pub log_level: LogLevel,
     pub log_format: LogFormat,
     pub limits: Limits,
@@ -60,6 +62,7 @@ impl Default for Config {
             spare_slots: 4,
             first_uid: const { NonZeroU32::new(1_900_000_000).unwrap() },
             agent_timeout_s: const { NonZeroU32::new(60).unwrap() },
+            idle_timeout_s: 6 * 3600,
             log_level: LogLevel::Info,
             log_format: LogFormat::Text,
             limits: Limits::default(),
@@ -73,7 +76,11 @@ impl Default for Config {
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
+    /// Those that have a VM.
     pub sandboxes: usize,
+    pub all_sandboxes: usize,
+    pub fork_count: usize,
+    pub checkpoints: usize,
     /// The host's memory unless given.
     pub memory_mib: Option<u32>,
     pub memory_overcommit: f64,
@@ -97,6 +104,9 @@ impl Default for Limits {
     fn default() -> Self {
         Self {
             sandboxes: 1024,
+            all_sandboxes: 32_768,
+            fork_count: 100,
+            checkpoints: 4096,
             memory_mib: None,
             memory_overcommit: 1.5,
             store_reserve_mib: 1024,
@@ -167,6 +177,8 @@ impl Config {
             ("spare_slots", self.spare_slots, 0..=MAX_VMS),
             ("first_uid", self.first_uid.get() as usize, 1..=2_000_000_000),
             ("limits.sandboxes", limits.sandboxes, 1..=MAX_VMS),
+            ("limits.all_sandboxes", limits.all_sandboxes, 1..=1 << 20),
+            ("limits.fork_count", limits.fork_count, 1..=MAX_VMS),
             ("limits.restores", given(limits.restores), 1..=1024),
             ("limits.waiting_creates", limits.waiting_creates, 0..=MAX_VMS),
             ("limits.connections", limits.connections, 1..=1 << 20),

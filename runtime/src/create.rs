@@ -3,24 +3,23 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kindling_client::model::{CreateSandbox, Sandbox, Source, State};
-use kindling_gateway::Owner;
+use kindling_client::model::{CreateSandbox, Sandbox, Source};
 use kindling_pool::Hurry;
-use tokio::sync::OwnedSemaphorePermit;
-use tokio::time::timeout;
+use serde::Serialize;
 
-use crate::directory::Live;
-use crate::journal::{Change, Journal};
 use crate::request::{self, Order};
+use crate::sandbox::{Live, Newborn};
 use crate::supply::Supply;
-use crate::vm::Instance;
+use crate::vm::{Instance, new_sandbox_id};
 use crate::{Caller, Error, Result, Runtime, shard};
 
-/// The longest that a create waits in the queue, and then for memory.
-const MAX_WAIT: Duration = Duration::from_secs(120);
-
-/// How long an evicted VM is given to free its memory before another follows.
-const EVICTION_GAP: Duration = Duration::from_millis(100);
+/// Whether a sandbox outlives the daemon.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Tenure {
+    Lasting,
+    /// It is for one request, which deletes it.
+    Disposable,
+}
 
 impl Runtime {
     /// Cancelling it at any point leaves nothing behind.
@@ -28,8 +27,9 @@ impl Runtime {
         self: &Arc<Self>,
         caller: &Caller,
         request: CreateSandbox,
+        tenure: Tenure,
     ) -> Result<(Sandbox, Phases)> {
-        let created = self.try_create(caller, request).await;
+        let created = self.try_create(caller, request, tenure).await;
         let (this, outcome) = (self.clone(), created.as_ref().map_err(Error::code));
         let outcome = outcome.map(|(new, phases)| (new.id.clone(), new.source, phases.clone()));
         // A task runs after this one has written its reply.
@@ -41,44 +41,47 @@ impl Runtime {
         self: &Arc<Self>,
         caller: &Caller,
         request: CreateSandbox,
+        tenure: Tenure,
     ) -> Result<(Sandbox, Phases)> {
         let mut phases = Phases::new();
-        let mut order = request::order(request, &self.config().limits)?;
-        let supply = self.supply(caller, &order.template)?;
-        self.workshop.check_store()?;
-        self.check_secrets(caller, &order.secrets)?;
-        let memory_mib = supply.recipe.shape.memory_mib;
-        let ticket =
-            self.admission.admit(caller.admit(memory_mib, supply.disk_mib)?, memory_mib)?;
-        phases.end("admit");
-
-        let (instance, source) = match supply.take() {
-            Some(instance) => (instance, Source::Pool),
-            None => (self.miss(&supply, &mut phases).await?, Source::Restore),
-        };
-        phases.end(if source == Source::Pool { "take" } else { "agent" });
-
-        let (env, policy) = (std::mem::take(&mut order.env), std::mem::take(&mut order.policy));
-        let sandbox = describe(&instance, source, caller, order);
-        write_down(&self.journal, &sandbox).await?;
+        let mut order = request::order(request, tenure, self.config())?;
+        let policy = std::mem::take(&mut order.policy);
+        let mut new = [match order.checkpoint.clone() {
+            None => self.draw(caller, order, &mut phases).await?,
+            Some(id) => Box::pin(self.branch(caller, &id, order, &mut phases)).await?,
+        }];
+        self.write_down(&mut new).await?;
         phases.end("journal");
 
-        if let Some(egress) = &instance.egress {
-            egress.claim(owner(&sandbox), policy);
-        }
-        let variables = env.iter().map(|(name, _)| name.clone()).collect();
-        instance.claim(env);
-        self.enter(
-            sandbox.clone(),
-            Some(Live { instance, ticket: Some(ticket).into(), variables, supply }),
-        );
+        let [new] = new;
+        new.live.open_network_with(&new.record.sandbox, policy);
+        new.live.instance.claim(new.live.env.clone());
+        let sandbox = self.announce(caller, new);
         phases.end("claim");
         Ok((sandbox, phases))
     }
 
+    /// From a template.
+    async fn draw(&self, caller: &Caller, order: Order, phases: &mut Phases) -> Result<Newborn> {
+        let supply = self.supply(caller, &order.template)?;
+        self.check_secrets(caller, &order.secrets)?;
+        let (share, ticket) = self.admit(caller, supply.size, 1)?;
+        phases.end("admit");
+
+        let (instance, source) = match supply.take() {
+            Some(instance) => (instance, Source::Pool),
+            None => (self.miss(&supply, phases).await?, Source::Restore),
+        };
+        phases.end(if source == Source::Pool { "take" } else { "agent" });
+
+        let record = order.record(instance.id.clone(), source, caller, supply.size);
+        let live = Live::new(instance, supply.blueprint.clone(), &record);
+        *live.ticket.lock() = Some(ticket);
+        Ok(Newborn { record, live, share })
+    }
+
     async fn miss(&self, supply: &Supply, phases: &mut Phases) -> Result<Instance> {
-        let late = |_| Error::Busy(format!("no VM came free in {} s", MAX_WAIT.as_secs()));
-        let _turn = timeout(MAX_WAIT, self.admission.turn()).await.map_err(late)??;
+        let _turn = self.turn_to_restore().await?;
         phases.end("queue");
         if let Some(instance) = supply.take() {
             return Ok(instance);
@@ -86,8 +89,7 @@ impl Runtime {
         if let Some(instance) = supply.vms.intercept(shard::current()).await {
             return Ok(instance);
         }
-        let memory = self.memory(supply.recipe.shape.memory_mib);
-        let memory = timeout(MAX_WAIT, memory).await.map_err(late)?;
+        let memory = self.await_memory(supply.size.memory_mib).await?;
         let berth = supply.berth(&Hurry::now()).await?;
         phases.end("berth");
         let instance = supply.restore(berth, memory).await?;
@@ -95,57 +97,35 @@ impl Runtime {
         instance.await_agent().await.map(|()| instance)
     }
 
-    /// Pools give way: pooled VMs are evicted until the memory is there.
-    pub(crate) async fn memory(&self, mib: u32) -> OwnedSemaphorePermit {
-        let mut memory = std::pin::pin!(self.admission.memory(mib));
-        loop {
-            if let Ok(permit) = timeout(EVICTION_GAP, &mut memory).await {
-                return permit;
-            }
-            drop(self.catalog.supplies().iter().find_map(|supply| supply.take()));
-        }
-    }
-}
+    /// From a checkpoint, whose variables lie beneath the order's. All else is the order's alone.
+    async fn branch(
+        &self,
+        caller: &Caller,
+        id: &str,
+        mut order: Order,
+        phases: &mut Phases,
+    ) -> Result<Newborn> {
+        let checkpoint = self.shelf.find(caller, id)?;
+        self.check_secrets(caller, &order.secrets)?;
+        order.template = checkpoint.about.template.clone();
+        order.env = request::lay_over(&checkpoint.details.env, order.env, &self.config().limits)?;
+        let (share, ticket) = self.admit(caller, checkpoint.details.size, 1)?;
+        phases.end("admit");
 
-fn describe(instance: &Instance, source: Source, caller: &Caller, order: Order) -> Sandbox {
-    let created_at = crate::now();
-    Sandbox {
-        id: instance.id.clone(),
-        state: State::Running,
-        template: order.template,
-        source,
-        metadata: order.metadata,
-        created_at,
-        expires_at: order.ttl.and_then(|ttl| created_at.checked_add(ttl).ok()),
-        parent_id: None,
-        failure: None,
-        tenant: caller.tenant().into(),
-        network: order.network,
-        secrets: order.secrets,
+        let from = self.inspect(&checkpoint.saved, order.disk_only).await?;
+        let record =
+            order.record(new_sandbox_id(), Source::Restore, caller, checkpoint.details.size);
+        let live = self.revive(&from, &record, false).await?;
+        phases.end("restore");
+        *live.ticket.lock() = Some(ticket);
+        Ok(Newborn { record, live, share })
     }
-}
-
-fn owner(Sandbox { id, tenant, secrets, .. }: &Sandbox) -> Owner {
-    Owner { tenant: tenant.clone(), sandbox: id.clone(), secrets: secrets.clone() }
-}
-
-/// Records the sandbox, and takes that back if the caller stops waiting.
-async fn write_down(journal: &Journal, sandbox: &Sandbox) -> Result<()> {
-    struct Undo<'a>(&'a Journal, &'a str);
-    impl Drop for Undo<'_> {
-        fn drop(&mut self) {
-            self.0.note(Change::Deleted { id: self.1.into() });
-        }
-    }
-    let undo = Undo(journal, &sandbox.id);
-    journal.record(Change::Created(sandbox.clone().into())).await?;
-    std::mem::forget(undo);
-    Ok(())
 }
 
 /// How long each step of a create took.
-#[derive(Clone)]
+#[derive(Clone, Serialize)]
 pub struct Phases {
+    #[serde(skip)]
     last: Instant,
     ended: Vec<(&'static str, Duration)>,
 }

@@ -15,6 +15,12 @@ pub enum Error {
     Conflict(String),
     #[error("the sandbox is gone: {0}")]
     SandboxLost(String),
+    /// The sandbox goes on, and this request or stream does not.
+    #[error("{0}")]
+    Interrupted(String),
+    /// A snapshot is damaged, or not for this host.
+    #[error("{0}")]
+    Unusable(String),
     #[error("{0}")]
     NotStarted(String),
     /// Only a delete makes room.
@@ -41,6 +47,18 @@ impl Error {
         Self::Forbidden(format!("{what} are for the admin key only"))
     }
 
+    pub(crate) fn stopping() -> Self {
+        Self::Interrupted("the daemon is stopping; sandboxes and their commands go on".into())
+    }
+
+    /// A VM that is lost before it has answered is the host's fault.
+    pub(crate) fn at_start(self) -> Self {
+        match self {
+            Self::SandboxLost(why) => Self::Host(format!("the VM did not start: {why}")),
+            error => error,
+        }
+    }
+
     /// Its name in the API and in metrics.
     pub fn code(&self) -> &'static str {
         match self {
@@ -48,6 +66,8 @@ impl Error {
             Self::Forbidden(_) => "forbidden",
             Self::NotFound(_) => "not_found",
             Self::SandboxLost(_) => "sandbox_lost",
+            Self::Interrupted(_) => "interrupted",
+            Self::Unusable(_) => "snapshot_unusable",
             Self::NotStarted(_) => "not_started",
             Self::Limit(_) => "limit_reached",
             Self::Busy(_) => "busy",

@@ -9,8 +9,8 @@ use kindling_client::model::{ChangeKind, FileChange, FileInfo, FileKind, List};
 use kindling_wire::tool::{self, Change, Reply, Tool, Unpacking};
 use rustix::fs::FileType;
 
-use crate::directory::Entry;
 use crate::request::require;
+use crate::sandbox::Visit;
 use crate::vm::{ToolRun, nonsense};
 use crate::{Caller, Result, Runtime};
 
@@ -21,21 +21,33 @@ const MAX_PAGE_BYTES: usize = 512 * 1024;
 
 /// A sandbox's files, as one of its accounts sees them.
 pub struct Files {
-    entry: Arc<Entry>,
+    visit: Visit,
     user: Option<String>,
 }
 
 impl Runtime {
-    pub fn files(&self, caller: &Caller, id: &str, user: Option<String>) -> Result<Files> {
+    /// This wakes the sandbox.
+    pub async fn files(
+        self: &Arc<Self>,
+        caller: &Caller,
+        id: &str,
+        user: Option<String>,
+    ) -> Result<Files> {
         let entry = self.entry(caller, id)?;
         user.as_deref().map_or(Ok(()), |user| check("user", user))?;
-        let user = user.or(entry.running()?.supply.recipe.defaults.user.clone());
-        Ok(Files { entry, user })
+        let visit = self.visit(&entry).await?;
+        let user = user.or(visit.live.blueprint.recipe.defaults.user.clone());
+        Ok(Files { visit, user })
     }
 
-    /// A TCP connection to a server in the sandbox.
-    pub async fn connect(&self, caller: &Caller, id: &str, port: u16) -> Result<ToolRun> {
-        let files = Files { entry: self.entry(caller, id)?, user: None };
+    /// A TCP connection to a server in the sandbox, which this wakes.
+    pub async fn connect(
+        self: &Arc<Self>,
+        caller: &Caller,
+        id: &str,
+        port: u16,
+    ) -> Result<ToolRun> {
+        let files = Files { visit: self.visit(&self.entry(caller, id)?).await?, user: None };
         let mut tool = files.start(Tool::Connect { port }).await?;
         tool.ready().await.map(|_| tool)
     }
@@ -125,12 +137,14 @@ impl Files {
     }
 
     async fn start(&self, tool: Tool) -> Result<ToolRun> {
-        self.entry.running()?.instance.tool(&tool, self.user.clone()).await
+        let mut run = self.visit.live.instance.tool(&tool, self.user.clone()).await?;
+        run.presence = Some(self.visit.presence.clone());
+        Ok(run)
     }
 
     fn locate(&self, path: &str) -> Result<String> {
         check("path", path)?;
-        Ok(self.entry.running()?.locate(path))
+        Ok(self.visit.live.locate(path))
     }
 }
 

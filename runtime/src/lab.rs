@@ -8,7 +8,7 @@ use kindling_snapfs::Snapshot;
 use kindling_vmm::{Memory, Origin, Priority, Shape};
 
 use crate::Workshop;
-pub use crate::journal::{Change, Journal};
+pub use crate::journal::{Change, Details, Journal, Record};
 pub use crate::vm::Instance;
 use crate::workshop::Machine;
 
@@ -27,8 +27,10 @@ pub async fn restore_on_demand(
 ) -> Result<Instance> {
     let (this, origin) = (workshop.clone(), Origin::Restore(snapshot, Memory::File));
     let prepare = move || {
-        let vm = this.hypervisor.prepare(wire(&this.slots)?, shape, &origin, &|| true)?;
-        Ok(Machine { vm, memory: None })
+        let vm =
+            this.hypervisor
+                .prepare(this.program(), wire(&this.slots)?, shape, &origin, &|| true)?;
+        Ok(Machine::new(vm))
     };
     let berth = workshop.workers.run(Priority::Normal, prepare).await?;
     Ok(Instance::launch(workshop, berth.into(), workshop.agent_timeout()).await?)

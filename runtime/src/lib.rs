@@ -7,14 +7,16 @@
 
 mod admission;
 mod builds;
+mod capacity;
 mod catalog;
 mod commands;
 mod config;
 mod create;
-mod directory;
 mod egress;
 mod error;
+mod events;
 mod files;
+mod history;
 mod journal;
 #[doc(hidden)]
 pub mod lab;
@@ -22,7 +24,10 @@ mod log;
 mod metrics;
 mod request;
 mod runtime;
+mod sandbox;
 mod shard;
+mod snapshot;
+mod storage;
 mod supply;
 pub mod template;
 mod tenants;
@@ -32,15 +37,16 @@ mod workers;
 mod workshop;
 
 pub use builds::Build;
-pub use commands::{Process, describe_exit};
 pub use config::{Config, Limits, LogFormat, LogLevel, MemoryBackend, TlsFiles, VmmSetting};
-pub use create::Phases;
-pub use directory::Filter;
+pub use create::{Phases, Tenure};
 pub use error::{Error, Result};
+pub use events::{News, Subscription};
 pub use files::{Files, Watch};
+pub use history::{Process, describe_exit};
 pub use kindling_gateway::AuditFilter;
 pub use log::{Log, Reader, Record};
 pub use runtime::Runtime;
+pub use sandbox::{Filter, Presence};
 pub use shard::Shards;
 pub use tenants::{Caller, Tenants, new_key};
 pub use utf8::Joiner;

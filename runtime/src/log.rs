@@ -9,18 +9,13 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
-use kindling_wire::{Exit, Stream, chunk_cost};
+use kindling_wire::{Exit, MAX_KEPT_BYTES, MAX_SHARED_BYTES, Stream, chunk_cost};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use crate::Result;
 use crate::utf8::Joiner;
-
-const MAX_BYTES: usize = 1 << 20;
-
-/// For the logs that share a tally.
-pub const MAX_SHARED_BYTES: usize = 8 << 20;
 
 /// How far the writer may be ahead of the fastest reader, in chunks.
 const LEAD: u64 = 2;
@@ -111,7 +106,13 @@ impl Log {
         }
     }
 
-    /// No chunk ends inside a character.
+    /// For chunks that were gone before this log began.
+    pub(crate) fn skip(&self, count: u64) {
+        self.state.lock().dropped += count;
+    }
+
+    /// No chunk ends inside a character. One that this leaves empty keeps its place, so that ids
+    /// are the same in every log of one command.
     pub(crate) fn write(&self, stream: Stream, bytes: Vec<u8>) {
         let mut state = self.state.lock();
         let bytes = state.joiners[stream as usize].push(bytes);
@@ -123,8 +124,11 @@ impl Log {
         state.end = Some(end);
         for stream in [Stream::Stdout, Stream::Stderr] {
             let rest = state.joiners[stream as usize].finish();
-            self.add(&mut state, stream, rest);
+            if !rest.is_empty() {
+                self.add(&mut state, stream, rest);
+            }
         }
+        self.written.notify_waiters();
     }
 
     /// Drops the output, if it has ended and nobody reads it.
@@ -134,14 +138,12 @@ impl Log {
     }
 
     fn add(&self, state: &mut State, stream: Stream, bytes: Vec<u8>) {
-        if !bytes.is_empty() {
-            let cost = chunk_cost(bytes.len()) as usize;
-            state.bytes += cost;
-            self.tally.fetch_add(cost, Relaxed);
-            state.chunks.push_back((stream, bytes.into()));
-        }
+        let cost = chunk_cost(bytes.len()) as usize;
+        state.bytes += cost;
+        self.tally.fetch_add(cost, Relaxed);
+        state.chunks.push_back((stream, bytes.into()));
         while state.chunks.len() > KEPT_CHUNKS
-            && (state.bytes > MAX_BYTES || self.tally.load(Relaxed) > MAX_SHARED_BYTES)
+            && (state.bytes > MAX_KEPT_BYTES || self.tally.load(Relaxed) > MAX_SHARED_BYTES)
         {
             self.drop_oldest(state);
         }
@@ -181,6 +183,11 @@ impl Reader {
     }
 
     pub fn try_next(&self) -> Option<(u64, Record)> {
+        let is_blank = |record: &_| matches!(record, Record::Output(_, bytes) if bytes.is_empty());
+        std::iter::from_fn(|| self.step()).find(|(_, record)| !is_blank(record))
+    }
+
+    fn step(&self) -> Option<(u64, Record)> {
         let mut state = self.log.state.lock();
         let (next, first) = (state.readers[&self.key], state.first_id());
         let (id, record) = match next.checked_sub(first).map(|at| state.chunks.get(at as usize)) {
@@ -224,7 +231,7 @@ mod tests {
             assert!(matches!(quick.try_next(), Some((found, Record::Output(..))) if found == id));
             write();
         }
-        assert!(log.tally.load(Relaxed) <= MAX_BYTES);
+        assert!(log.tally.load(Relaxed) <= MAX_KEPT_BYTES);
         let Some((id, Record::Lost(count))) = stalled.try_next() else { panic!("no loss") };
         assert_eq!((id, stalled.try_next().unwrap().0), (count + 1, count + 2));
     }

@@ -19,8 +19,15 @@ pub struct Metrics {
     creates: Family<Labels<1>, Histogram>,
     phases: Family<Labels<2>, Histogram>,
     refills: Histogram,
+    operations: Family<Labels<2>, Histogram>,
     refusals: Family<Labels<1>, Counter>,
     failures: Family<Labels<1>, Counter>,
+}
+
+pub struct Stored {
+    pub size_bytes: u64,
+    pub suspended: usize,
+    pub checkpoints: usize,
 }
 
 /// From 25 µs, a phase of a hit, to 52 s, a miss in a long queue.
@@ -39,6 +46,7 @@ impl Default for Metrics {
             creates: Family::new_with_constructor(seconds),
             phases: Family::new_with_constructor(seconds),
             refills: seconds(),
+            operations: Family::new_with_constructor(seconds),
             refusals: Family::default(),
             failures,
         }
@@ -68,6 +76,11 @@ impl Metrics {
         self.refills.observe(time.as_secs_f64());
     }
 
+    pub fn note_operation(&self, name: &'static str, outcome: &'static str, time: Duration) {
+        let labels = [("operation", name), ("outcome", outcome)];
+        self.operations.get_or_create(&labels).observe(time.as_secs_f64());
+    }
+
     pub fn note_failure(&self, kind: &'static str) {
         self.failures.get_or_create(&[("kind", kind)]).inc();
     }
@@ -78,11 +91,13 @@ impl Metrics {
         pools: &[Pool],
         pages: PageCounts,
         (allowed, denied): (u64, u64),
+        Stored { size_bytes, suspended, checkpoints }: Stored,
     ) -> String {
         let mut all = Registry::with_prefix("kindling");
         all.register("create_seconds", "The time to serve a create", self.creates.clone());
         all.register("create_phase_seconds", "Its time for each phase", self.phases.clone());
         all.register("refill_seconds", "The time to warm one VM", self.refills.clone());
+        all.register("operation_seconds", "Suspends, forks and the like", self.operations.clone());
         all.register("create_errors", "Creates that were refused", self.refusals.clone());
         all.register("failures", "Sandboxes and refills that failed", self.failures.clone());
         all.register("page_faults", "Faults served on demand", ConstCounter::new(pages.faults));
@@ -108,11 +123,14 @@ impl Metrics {
         all.register("berths_ready", "Berths ready", by_template(|pool| pool.berths_ready));
         let Status { capacity, slots, .. } = status;
         for (name, help, level) in [
-            ("sandboxes", "Running sandboxes", capacity.sandboxes as u64),
+            ("sandboxes", "Running and paused sandboxes", capacity.sandboxes as u64),
             ("creates_waiting", "Misses that have no VM yet", capacity.waiting as u64),
             ("guest_memory_bytes", "The memory of all guests", capacity.memory_mib << 20),
             ("guest_memory_limit_bytes", "Its limit", capacity.max_memory_mib << 20),
             ("store_free_bytes", "Room in the store", capacity.store_free_mib << 20),
+            ("store_size_bytes", "Its size", size_bytes),
+            ("suspended_sandboxes", "Sandboxes that are only in the store", suspended as u64),
+            ("checkpoints", "Checkpoints in the store", checkpoints as u64),
             ("slots_in_use", "Network slots in use", slots.in_use as u64),
         ] {
             all.register(name, help, ConstGauge::new(level as i64));

@@ -3,15 +3,19 @@
 use std::time::Duration;
 
 use kindling_client::model::{
-    CreateSandbox, DEFAULT_TEMPLATE, Network, Pairs, Pty, RunCommand, TerminalSize,
+    CreateCheckpoint, CreateSandbox, DEFAULT_TEMPLATE, Fork, Network, Pairs, Pty, RunCommand,
+    Sandbox, Source, State, TerminalSize, UpdateSandbox,
 };
 use kindling_gateway::Policy;
 use kindling_wire::{Mode, Program, Size, Spawn};
 use rustix::process::Signal;
 
-use crate::{Error, Limits, Result};
+use crate::journal::{self, Details, Record};
+use crate::{Caller, Config, Error, Limits, Result, Tenure};
 
 const MAX_TTL_S: u64 = 10 * 366 * 24 * 3600;
+
+const MIN_CHECKPOINT_PERIOD_S: u64 = 60;
 
 /// Linux starts no program with a longer argument or variable.
 const MAX_STRING_BYTES: usize = 128 * 1024 - 1;
@@ -19,18 +23,32 @@ const MAX_STRING_BYTES: usize = 128 * 1024 - 1;
 /// A create that makes sense.
 pub struct Order {
     pub template: String,
+    pub checkpoint: Option<String>,
+    pub disk_only: bool,
     pub env: Vec<(String, String)>,
-    pub metadata: Pairs,
-    pub ttl: Option<Duration>,
     pub policy: Policy,
-    pub network: Network,
     pub secrets: Vec<String>,
+    metadata: Pairs,
+    ttl: Option<Duration>,
+    idle_timeout_s: u64,
+    checkpoint_every_s: Option<u64>,
+    network: Network,
+    tenure: Tenure,
 }
 
-pub fn order(request: CreateSandbox, limits: &Limits) -> Result<Order> {
-    require(request.ttl_s.is_none_or(|ttl| (1..=MAX_TTL_S).contains(&ttl)), || {
-        format!("ttl_s must be 1 to {MAX_TTL_S}; leave it out for no expiry")
+/// A request for a checkpoint that makes sense.
+#[derive(Default)]
+pub struct Wish {
+    pub metadata: Pairs,
+    pub ttl: Option<Duration>,
+}
+
+pub fn order(request: CreateSandbox, tenure: Tenure, config: &Config) -> Result<Order> {
+    let (limits, disk_only) = (&config.limits, request.disk_only == Some(true));
+    require(request.template.is_none() || request.checkpoint.is_none(), || {
+        "give only one of template and checkpoint".into()
     })?;
+    require(!disk_only || request.checkpoint.is_some(), || "disk_only needs a checkpoint".into())?;
     let (network, mut secrets) =
         (request.network.unwrap_or_default(), request.secrets.unwrap_or_default());
     count("secrets", secrets.len(), limits)?;
@@ -38,13 +56,122 @@ pub fn order(request: CreateSandbox, limits: &Limits) -> Result<Order> {
     secrets.dedup();
     Ok(Order {
         template: request.template.unwrap_or_else(|| DEFAULT_TEMPLATE.into()),
+        checkpoint: request.checkpoint,
         env: variables(request.env, limits)?,
         metadata: entries("metadata", request.metadata, limits)?,
-        ttl: request.ttl_s.map(Duration::from_secs),
+        ttl: ttl(request.ttl_s)?,
+        idle_timeout_s: idle_timeout(request.idle_timeout_s, config)?,
+        checkpoint_every_s: checkpoint_period(request.checkpoint_every_s)?,
         policy: policy(&network, limits)?,
+        disk_only,
         network,
         secrets,
+        tenure,
     })
+}
+
+impl Order {
+    pub fn record(
+        self,
+        id: String,
+        source: Source,
+        caller: &Caller,
+        size: journal::Size,
+    ) -> Record {
+        let created_at = crate::now();
+        let sandbox = Sandbox {
+            id,
+            state: State::Running,
+            template: self.template,
+            source,
+            metadata: self.metadata,
+            created_at,
+            expires_at: self.ttl.and_then(|ttl| created_at.checked_add(ttl).ok()),
+            parent_id: None,
+            failure: None,
+            tenant: caller.tenant().into(),
+            network: self.network,
+            secrets: self.secrets,
+            idle_timeout_s: self.idle_timeout_s,
+            checkpoint_every_s: self.checkpoint_every_s,
+            checkpoint: self.checkpoint,
+        };
+        let (env, is_disposable) = (self.env, self.tenure == Tenure::Disposable);
+        Record { sandbox, details: Details { env, size, is_disposable, ..Details::default() } }
+    }
+}
+
+pub fn update(mut sandbox: Sandbox, request: UpdateSandbox, config: &Config) -> Result<Sandbox> {
+    if let Some(ttl_s) = request.ttl_s {
+        sandbox.expires_at = ttl(ttl_s)?.and_then(|ttl| crate::now().checked_add(ttl).ok());
+    }
+    if let Some(seconds) = request.idle_timeout_s {
+        sandbox.idle_timeout_s = idle_timeout(seconds, config)?;
+    }
+    if let Some(seconds) = request.checkpoint_every_s {
+        sandbox.checkpoint_every_s = checkpoint_period(seconds)?;
+    }
+    if let Some(metadata) = request.metadata {
+        sandbox.metadata = entries("metadata", metadata, &config.limits)?;
+    }
+    Ok(sandbox)
+}
+
+pub fn checkpoint(request: CreateCheckpoint, limits: &Limits) -> Result<Wish> {
+    Ok(Wish { metadata: entries("metadata", request.metadata, limits)?, ttl: ttl(request.ttl_s)? })
+}
+
+/// Returns the count, and the children's labels.
+pub fn fork(request: Fork, parent: &Sandbox, limits: &Limits) -> Result<(usize, Pairs)> {
+    let (count, most) = (request.count.unwrap_or(1), limits.fork_count);
+    require((1..=most).contains(&count), || {
+        format!("count is {count}, and must be 1 to {most}, which is limits.fork_count")
+    })?;
+    let metadata =
+        parent.metadata.clone().into_iter().chain(request.metadata.into_iter().flatten());
+    Ok((count, inherited("metadata", metadata.collect(), limits)?))
+}
+
+pub fn lay_over(
+    beneath: &[(String, String)],
+    env: Vec<(String, String)>,
+    limits: &Limits,
+) -> Result<Vec<(String, String)>> {
+    let env = inherited("env", beneath.iter().cloned().chain(env).collect(), limits)?;
+    Ok(env.into_iter().collect())
+}
+
+/// What is added to with each generation stays within what one request could carry.
+fn inherited(field: &str, pairs: Pairs, limits: &Limits) -> Result<Pairs> {
+    let (bytes, most) = (pairs.iter().map(|(a, b)| a.len() + b.len()), limits.body_bytes);
+    require(bytes.sum::<usize>() <= most, || {
+        format!("with what it inherits, {field} is over {most} bytes, which is limits.body_bytes")
+    })?;
+    entries(field, Some(pairs), limits)
+}
+
+fn ttl(seconds: Option<u64>) -> Result<Option<Duration>> {
+    require(seconds.is_none_or(|ttl| (1..=MAX_TTL_S).contains(&ttl)), || {
+        format!("ttl_s must be 1 to {MAX_TTL_S}; leave it out for no expiry")
+    })?;
+    Ok(seconds.map(Duration::from_secs))
+}
+
+fn idle_timeout(seconds: Option<u64>, config: &Config) -> Result<u64> {
+    require(seconds.is_none_or(|seconds| seconds <= MAX_TTL_S), || {
+        format!("idle_timeout_s must be at most {MAX_TTL_S}; 0 is never")
+    })?;
+    Ok(seconds.unwrap_or(config.idle_timeout_s.into()))
+}
+
+fn checkpoint_period(seconds: Option<u64>) -> Result<Option<u64>> {
+    let seconds = seconds.filter(|seconds| *seconds > 0);
+    require(seconds.is_none_or(|it| (MIN_CHECKPOINT_PERIOD_S..=MAX_TTL_S).contains(&it)), || {
+        format!(
+            "checkpoint_every_s must be {MIN_CHECKPOINT_PERIOD_S} to {MAX_TTL_S}, or 0 for none"
+        )
+    })?;
+    Ok(seconds)
 }
 
 pub fn policy(network: &Network, limits: &Limits) -> Result<Policy> {

@@ -2,53 +2,70 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use dashmap::DashMap;
-use kindling_client::model::{Capacity, DEFAULT_TEMPLATE, Slots, Status, Tenant};
+use kindling_client::model::{Capacity, DEFAULT_TEMPLATE, Slots, State, Status, Tenant};
+use kindling_gateway::random;
+use kindling_snapfs::write_private;
 use kindling_vmm::Priority;
-use tokio::time::MissedTickBehavior;
+use tokio::sync::Semaphore;
+use tokio::time::{MissedTickBehavior, timeout};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 use crate::admission::Admission;
 use crate::builds::Builds;
 use crate::catalog::Catalog;
-use crate::directory::Entry;
-use crate::journal::Journal;
+use crate::events::Events;
+use crate::metrics::Stored;
+use crate::sandbox::{Entry, Shelf};
 use crate::vm::Instance;
-use crate::{Caller, Config, Error, Shards, Tenants, Workshop, template};
+use crate::{Caller, Config, Error, Result, Shards, Tenants, Workshop, template};
 
 /// For `base`, if nothing sets it. Other templates have no pool unless asked.
 const DEFAULT_POOL_SIZE: usize = 4;
 
 const HOUSEKEEPING: Duration = Duration::from_secs(1);
 
+/// How long a stop waits for operations under way. The next daemon sorts out any that it cuts off.
+const LAST_OPERATIONS: Duration = Duration::from_secs(60);
+
 pub struct Runtime {
     pub tenants: Tenants,
     pub(crate) workshop: Arc<Workshop>,
     pub(crate) admission: Admission,
-    pub(crate) journal: Journal,
     pub(crate) catalog: Catalog,
     pub(crate) builds: Builds,
     pub(crate) directory: DashMap<String, Arc<Entry>>,
+    pub(crate) shelf: Shelf,
+    pub(crate) events: Events,
+    /// For writing snapshots, and for walking through the store.
+    pub(crate) snapshot_turns: Semaphore,
+    pub(crate) survey_turns: Semaphore,
+    pub(crate) is_draining: AtomicBool,
+    /// From then on no operation begins.
+    pub(crate) stopping: CancellationToken,
+    operations: TaskTracker,
     shards: usize,
-    cpu: String,
+    pub(crate) cpu: String,
 }
 
 impl Runtime {
-    /// Loads the templates and the journal, and starts to fill the pools. It blocks at times, so
-    /// it is not for a shard.
+    /// Adopts the last daemon's sandboxes, loads the templates, and starts to fill the pools. It
+    /// blocks at times, so it is not for a shard.
     pub async fn start(workshop: Arc<Workshop>, shards: &Shards) -> anyhow::Result<Arc<Self>> {
         let (config, count) = (&workshop.config, shards.handles().len());
-        let (journal, contents) = Journal::open(&workshop.store.state().journal())?;
+        let estate = std::mem::take(&mut *workshop.estate.lock());
         let names = workshop.store.template_names()?;
         ensure!(!names.is_empty(), "the store holds no template; run `kindling setup`");
         for name in config.pools.keys() {
             ensure!(names.contains(name), "a pool is set for {name:?}, which is no template");
         }
         let mut sizes = BTreeMap::from([(DEFAULT_TEMPLATE.to_owned(), DEFAULT_POOL_SIZE)]);
-        sizes.extend(contents.pools.into_iter().chain(config.pools.clone()));
+        sizes.extend(estate.contents.pools.iter().cloned().chain(config.pools.clone()));
         let runtime = Arc::new(Self {
             tenants: Tenants::open(&workshop.store.state().tenants(), config.quota)?,
             admission: Admission::new(&config.limits, count),
@@ -57,9 +74,16 @@ impl Runtime {
             cpu: kindling_vmm::cpu_model(),
             catalog: Catalog::new(shards.handles(), sizes),
             builds: Builds::new(&config.limits),
+            shelf: Shelf::default(),
+            events: Events::new(),
+            snapshot_turns: Semaphore::new(2 * count),
+            survey_turns: Semaphore::new(2 * count),
+            is_draining: false.into(),
+            stopping: CancellationToken::new(),
+            operations: TaskTracker::new(),
             workshop,
-            journal,
         });
+        runtime.adopt(estate, shards)?;
         for name in names {
             let served = runtime.serve_template(&name, shards).await;
             match served.with_context(|| format!("cannot load the template {name}")) {
@@ -67,13 +91,7 @@ impl Runtime {
                 result => result?,
             }
         }
-        let on_a_shard = shards.handles()[0].enter();
-        for mut sandbox in contents.sandboxes {
-            sandbox.failure.get_or_insert_with(|| "the daemon stopped".into());
-            runtime.enter(sandbox, None);
-        }
-        tokio::spawn(runtime.clone().keep_house());
-        drop(on_a_shard);
+        shards.handles()[0].spawn(runtime.clone().keep_house());
         for scope in runtime.vault().scopes() {
             runtime.drop_if_orphaned(scope).await?;
         }
@@ -108,6 +126,7 @@ impl Runtime {
                 }
             }
             self.forget_failures(self.config().limits.sandboxes);
+            self.expire_checkpoints();
             let workshop = self.workshop.clone();
             let chores = move || {
                 workshop.measure_store()?;
@@ -122,13 +141,54 @@ impl Runtime {
         }
     }
 
-    /// Ends every VM, and waits until they are torn down.
+    /// Begins an operation, which runs to its end whether or not the future is waited for.
+    pub(crate) fn operate<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
+        &self,
+        name: &'static str,
+        operation: F,
+    ) -> impl Future<Output = Result<T>> + use<T, F> {
+        let (workshop, stopping) = (self.workshop.clone(), self.stopping.clone());
+        let task = self.operations.spawn(async move {
+            let began = Instant::now();
+            let outcome =
+                if stopping.is_cancelled() { Err(Error::stopping()) } else { operation.await };
+            let code = outcome.as_ref().map_or_else(Error::code, |_| "ok");
+            workshop.metrics.note_operation(name, code, began.elapsed());
+            outcome
+        });
+        async { task.await.map_err(|error| Error::Host(error.to_string()))? }
+    }
+
+    /// Returns once all that the journal was given would survive a crash of the host.
+    pub(crate) async fn sync_journal(&self) -> Result<()> {
+        let workshop = self.workshop.clone();
+        self.workshop.workers.call(move || workshop.journal.sync_now()).await
+    }
+
+    /// Leaves the sandboxes' VMs to the next daemon, and ends all others.
     pub async fn stop(&self) {
+        self.stopping.cancel();
         for supply in self.catalog.supplies() {
             supply.vms.close();
             supply.berths.close();
         }
+        self.operations.close();
+        let _ = timeout(LAST_OPERATIONS, self.operations.wait()).await;
         self.workshop.close().await;
+    }
+
+    /// It is the same for every daemon on this state folder.
+    pub fn preview_key(&self) -> anyhow::Result<Vec<u8>> {
+        const PREFIX: &str = "hmac-sha256-v1:";
+        let path = self.workshop.store.state().preview_key();
+        if !path.exists() {
+            write_private(&path, &format!("{PREFIX}{}\n", hex::encode(random::<32>())))?;
+        }
+        let text = std::fs::read_to_string(&path).unwrap_or_default();
+        let key = text.trim().strip_prefix(PREFIX).and_then(|key| hex::decode(key).ok());
+        key.filter(|key| key.len() == 32).with_context(|| {
+            format!("{} is no key; remove it, which ends every preview's link", path.display())
+        })
     }
 
     pub fn config(&self) -> &Config {
@@ -155,6 +215,7 @@ impl Runtime {
                 waiting: self.admission.waiting(),
             },
             slots: Slots { in_use: slots.in_use, free: slots.free },
+            drained: self.is_draining.load(Relaxed),
         }
     }
 
@@ -188,6 +249,11 @@ impl Runtime {
             &self.pools(),
             pages,
             self.workshop.gateway.audit().counts(),
+            Stored {
+                size_bytes: self.workshop.store_size_bytes.load(Relaxed),
+                suspended: self.entries(|entry| entry.state() == State::Suspended).len(),
+                checkpoints: self.shelf.matching(|_| true).len(),
+            },
         )
     }
 }

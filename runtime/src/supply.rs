@@ -12,6 +12,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use crate::admission::Admission;
+use crate::journal::Size;
+use crate::snapshot::Blueprint;
 use crate::template::{Loaded, Recipe, warm_up};
 use crate::vm::Instance;
 use crate::workshop::Berth;
@@ -24,7 +26,8 @@ const MAX_BACKGROUND: Duration = Duration::from_secs(3);
 pub struct Supply {
     pub name: String,
     pub recipe: Recipe,
-    pub disk_mib: u32,
+    pub blueprint: Arc<Blueprint>,
+    pub size: Size,
     pub version: TemplateVersion,
     pub vms: Pool<Instance>,
     pub berths: Pool<Berth>,
@@ -41,9 +44,23 @@ impl Supply {
         shards: usize,
     ) -> anyhow::Result<Self> {
         let disk_mib = (snapshot.disk.metadata()?.len() >> 20).try_into()?;
+        let size =
+            Size { vcpus: recipe.shape.vcpus, memory_mib: recipe.shape.memory_mib, disk_mib };
+        let blueprint = Blueprint::read(&snapshot.manifest)?.into();
         let (vms, berths, is_retired) = (Pool::new(shards, 0), Pool::new(shards, 0), false.into());
         let (snapshot, workshop) = (snapshot.into(), workshop.clone());
-        Ok(Self { name, recipe, disk_mib, version, vms, berths, snapshot, workshop, is_retired })
+        Ok(Self {
+            name,
+            recipe,
+            blueprint,
+            size,
+            version,
+            vms,
+            berths,
+            snapshot,
+            workshop,
+            is_retired,
+        })
     }
 
     /// A tenant's template has berths only while it has a pool.
@@ -65,15 +82,17 @@ impl Supply {
         std::iter::from_fn(|| self.vms.take(shard::current())).find(Instance::is_alive)
     }
 
+    pub fn ready_berth(&self) -> Option<Berth> {
+        std::iter::from_fn(|| self.berths.take(shard::current())).find(|berth| !berth.vm.is_lost())
+    }
+
     /// A berth that is ready, one that is being built, or else a new one.
     pub async fn berth(&self, hurry: &Hurry) -> Result<Berth> {
-        let home = shard::current();
-        let mut ready = std::iter::from_fn(|| self.berths.take(home));
-        if let Some(berth) = ready.find(|berth| !berth.vm.is_lost()) {
+        if let Some(berth) = self.ready_berth() {
             return Ok(berth);
         }
         if hurry.is_wanted()
-            && let Some(berth) = self.berths.intercept(home).await
+            && let Some(berth) = self.berths.intercept(shard::current()).await
         {
             return Ok(berth);
         }
@@ -81,12 +100,8 @@ impl Supply {
     }
 
     /// Returns before the agent has answered.
-    pub async fn restore(
-        &self,
-        mut berth: Berth,
-        memory: OwnedSemaphorePermit,
-    ) -> Result<Instance> {
-        berth.memory = Some(memory);
+    pub async fn restore(&self, berth: Berth, memory: OwnedSemaphorePermit) -> Result<Instance> {
+        *berth.memory.lock() = Some(memory);
         berth.vm.set_priority(Priority::Normal);
         Instance::launch(&self.workshop, berth.into(), self.workshop.agent_timeout()).await
     }
@@ -116,8 +131,8 @@ impl Supply {
 
     /// Restores and rehearses a VM in the background, and promotes it, so a hit has nothing to do.
     async fn warm_vm(&self, memory: OwnedSemaphorePermit, hurry: Hurry) -> Result<Instance> {
-        let mut berth = self.berth(&hurry).await?;
-        berth.memory = Some(memory);
+        let berth = self.berth(&hurry).await?;
+        *berth.memory.lock() = Some(memory);
         berth.vm.set_priority(Priority::Background);
         let berth = Arc::new(berth);
         let mut warm = std::pin::pin!(async {

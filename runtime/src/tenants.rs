@@ -92,32 +92,45 @@ impl Caller {
         model::Tenant { name: self.0.name.clone(), quota, usage }
     }
 
-    /// For a template, whose build has been admitted.
-    pub(crate) fn hold_disk(&self, disk_mib: u32) -> Share {
-        self.0.usage.lock().disk_mib += u64::from(disk_mib);
-        Share(self.clone(), Usage { disk_mib: disk_mib.into(), ..Usage::default() })
+    /// For what is there already, whether or not it fits.
+    pub(crate) fn hold(&self, share: Usage) -> Share {
+        add(&mut self.0.usage.lock(), share);
+        Share(self.clone(), share)
     }
 
     pub(crate) fn admit(&self, memory_mib: u32, disk_mib: u32) -> Result<Share> {
-        let share =
-            Usage { sandboxes: 1, memory_mib: memory_mib.into(), disk_mib: disk_mib.into() };
+        self.take(Usage { sandboxes: 1, memory_mib: memory_mib.into(), disk_mib: disk_mib.into() })
+    }
+
+    pub(crate) fn take(&self, share: Usage) -> Result<Share> {
         let (quota, mut usage) = (*self.0.quota.lock(), self.0.usage.lock());
         for (name, most, used, more) in [
             ("sandboxes", quota.sandboxes, usage.sandboxes, share.sandboxes),
             ("memory_mib", quota.memory_mib, usage.memory_mib, share.memory_mib),
             ("disk_mib", quota.disk_mib, usage.disk_mib, share.disk_mib),
         ] {
-            if let Some(most) = most.filter(|most| used + more > u64::from(*most)) {
+            if let Some(most) = most.filter(|most| more > 0 && used + more > u64::from(*most)) {
                 return Err(Error::Limit(format!(
                     "the tenant {} uses {used} of its quota of {most} {name}, and this needs {more}",
                     self.tenant()
                 )));
             }
         }
-        usage.sandboxes += share.sandboxes;
-        usage.memory_mib += share.memory_mib;
-        usage.disk_mib += share.disk_mib;
+        add(&mut usage, share);
         Ok(Share(self.clone(), share))
+    }
+}
+
+fn add(usage: &mut Usage, share: Usage) {
+    usage.sandboxes += share.sandboxes;
+    usage.memory_mib += share.memory_mib;
+    usage.disk_mib += share.disk_mib;
+}
+
+impl Share {
+    pub fn split_off_memory(&mut self) -> Self {
+        let memory_mib = std::mem::take(&mut self.1.memory_mib);
+        Self(self.0.clone(), Usage { memory_mib, ..Usage::default() })
     }
 }
 
@@ -214,6 +227,12 @@ impl Tenants {
 
     pub(crate) fn named(&self, name: &str) -> Option<Caller> {
         self.table.read().accounts.get(name).cloned()
+    }
+
+    /// The tenant of something stored. If its account is gone, only the admin sees that.
+    pub(crate) fn owner(&self, name: &str) -> Caller {
+        let stand_in = || Caller(Arc::new(Account { name: name.into(), ..Account::default() }));
+        if name == ADMIN { self.admin() } else { self.named(name).unwrap_or_else(stand_in) }
     }
 
     pub(crate) fn has(&self, name: &str) -> bool {

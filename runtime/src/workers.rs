@@ -44,6 +44,23 @@ impl Workers {
         crew.handle.spawn_blocking(job).await.context("a worker failed")?
     }
 
+    /// For what a request waits on, and whose result can be dropped on a shard.
+    pub async fn call<T: Send + 'static>(
+        &self,
+        job: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> crate::Result<T> {
+        let token = self.unfinished.token();
+        let done = self.urgent.handle.spawn_blocking(move || (job(), drop(token)).0);
+        Ok(done.await.context("a worker failed")??)
+    }
+
+    pub fn defer<T: Send>(&self, value: T) -> Deferred<T> {
+        Deferred {
+            held: Some((value, self.unfinished.token())),
+            disposal: self.disposal.handle.clone(),
+        }
+    }
+
     /// For clearing up that nobody waits for.
     pub fn later(&self, job: impl FnOnce() + Send + 'static) {
         let token = self.unfinished.token();

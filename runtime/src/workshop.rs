@@ -1,5 +1,6 @@
 //! All that it takes to make a VM on this host: the store, the slots, the gateway and the VMM.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -11,11 +12,13 @@ use kindling_pool::Hurry;
 use kindling_snapfs::pages::Paging;
 use kindling_snapfs::{Snapshot, Store};
 use kindling_vmm::{Choice, Hypervisor, Kind, Memory, Origin, Priority, Program, Shape, Vm};
+use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::sync::OwnedSemaphorePermit;
-use tokio_util::sync::CancellationToken;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::config::MAX_VMS;
+use crate::journal::{Contents, Journal};
 use crate::metrics::Metrics;
 use crate::workers::{Deferred, Workers};
 use crate::{Config, Error, MemoryBackend};
@@ -26,7 +29,24 @@ const UIDS: u32 = 4 * MAX_VMS as u32;
 /// A VM, with its share of the host's memory, which is given back only once the VM is gone.
 pub struct Machine {
     pub vm: Vm,
-    pub memory: Option<OwnedSemaphorePermit>,
+    pub memory: Mutex<Option<OwnedSemaphorePermit>>,
+    /// Cancelled when all that is given back.
+    pub gone: CancellationToken,
+    _last: DropGuard,
+}
+
+impl Machine {
+    pub fn new(vm: Vm) -> Self {
+        let gone = CancellationToken::new();
+        Self { vm, memory: Mutex::default(), _last: gone.clone().drop_guard(), gone }
+    }
+}
+
+/// What the last daemon left. Its VMs, which are by jail, go on if this is dropped.
+#[derive(Default)]
+pub struct Estate {
+    pub contents: Contents,
+    pub vms: HashMap<String, Result<Vm>>,
 }
 
 /// A jail whose VMM waits to be started.
@@ -42,16 +62,19 @@ pub struct Workshop {
     pub(crate) gateway: Gateway,
     pub(crate) workers: Workers,
     pub(crate) store: Store,
-    /// Ends every VM.
+    pub(crate) journal: Journal,
+    pub(crate) estate: Mutex<Estate>,
+    /// Ends every VM that is not kept for the next daemon.
     pub(crate) closing: CancellationToken,
     /// Set when a VM fails, so that housekeeping looks for dead ones in the pools.
     pub(crate) casualty: AtomicBool,
     pub(crate) metrics: Metrics,
     store_free_mib: AtomicU64,
+    pub(crate) store_size_bytes: AtomicU64,
 }
 
 impl Workshop {
-    /// Takes over a store, and clears away whatever its last owner left. This blocks.
+    /// Takes over a store, and clears away the VMs that are no sandbox's. This blocks.
     pub fn open(store: Store, config: Config, agent: &'static [u8]) -> Result<Arc<Self>> {
         config.check()?;
         // Each VM holds about ten descriptors.
@@ -61,17 +84,27 @@ impl Workshop {
 
         let choice = Choice::new(config.vmm.kind());
         let program = Program::find(choice.kind, &store.vmm_dir())?;
-        let hypervisor = Hypervisor::new(program, store.jails_dir())?;
+        let (journal, contents) = Journal::open(&store.state().journal())?;
+        let lasting = contents.sandboxes.iter().filter(|it| !it.details.is_disposable);
+        let wanted = lasting.filter_map(|it| it.details.jail.as_deref()).collect();
+        let (hypervisor, survivors) = Hypervisor::new(program, store.jails_dir(), &wanted)?;
+        let slots = Slots::new(config.first_uid.get()..config.first_uid.get() + UIDS);
+        let vms =
+            survivors.into_iter().map(|it| (it.jail_id.clone(), hypervisor.adopt(it, &slots)));
+        let estate = Estate { vms: vms.collect(), contents }.into();
         store.clear_shared()?;
         store.collect()?;
         Ok(Arc::new(Self {
-            slots: Slots::new(config.first_uid.get()..config.first_uid.get() + UIDS),
+            slots,
+            journal,
+            estate,
             gateway: Gateway::start(store.state(), &config.gateway)?,
             workers: Workers::new()?,
             closing: CancellationToken::new(),
             metrics: Metrics::default(),
             casualty: AtomicBool::new(false),
             store_free_mib: AtomicU64::new(store.state().free_bytes()? >> 20),
+            store_size_bytes: AtomicU64::new(store.state().size_bytes()?),
             config,
             agent,
             choice,
@@ -88,7 +121,7 @@ impl Workshop {
         self.hypervisor.program()
     }
 
-    /// Ends every VM, and waits until all that they held is given back.
+    /// Ends every VM that is not kept, and waits until all that they held is given back.
     pub async fn close(&self) {
         self.closing.cancel();
         self.workers.finish().await;
@@ -121,15 +154,30 @@ impl Workshop {
         origin: Origin,
         hurry: Hurry,
     ) -> Result<Berth> {
+        self.prepare_with(self.program().clone(), shape, origin, hurry).await
+    }
+
+    pub(crate) async fn prepare_with(
+        self: &Arc<Self>,
+        program: Program,
+        shape: Shape,
+        origin: Origin,
+        hurry: Hurry,
+    ) -> Result<Berth> {
         let priority = if hurry.is_wanted() { Priority::Normal } else { Priority::Background };
         let this = self.clone();
         let job = move || {
             ensure!(!this.closing.is_cancelled(), "the daemon is stopping");
-            this.measure_store()?;
-            this.check_store()?;
+            this.check_room(0)?;
             let is_urgent = || hurry.is_wanted();
-            let vm = this.hypervisor.prepare(this.slots.take()?, shape, &origin, &is_urgent)?;
-            Ok(Machine { vm, memory: None })
+            let vm = this.hypervisor.prepare(
+                &program,
+                this.slots.take()?,
+                shape,
+                &origin,
+                &is_urgent,
+            )?;
+            Ok(Machine::new(vm))
         };
         self.workers.run(priority, job).await
     }
@@ -137,6 +185,7 @@ impl Workshop {
     /// This blocks. [`Self::check_store`] goes by the last measure, and does not.
     pub(crate) fn measure_store(&self) -> Result<()> {
         self.store_free_mib.store(self.store.state().free_bytes()? >> 20, Relaxed);
+        self.store_size_bytes.store(self.store.state().size_bytes()?, Relaxed);
         Ok(())
     }
 
@@ -163,14 +212,25 @@ impl Workshop {
         Ok(())
     }
 
+    /// Whether `bytes` fit above the reserve. This blocks.
+    pub(crate) fn check_room(&self, bytes: u64) -> crate::Result<()> {
+        self.measure_store()?;
+        self.check_free(bytes.div_ceil(1 << 20))
+    }
+
     pub(crate) fn check_store(&self) -> crate::Result<()> {
+        self.check_free(0)
+    }
+
+    fn check_free(&self, mib: u64) -> crate::Result<()> {
         let (free, reserve) = (self.store_free_mib(), self.config.limits.store_reserve_mib);
-        if free >= reserve.into() {
+        if free >= u64::from(reserve) + mib {
             return Ok(());
         }
+        let needs = if mib > 0 { format!(", this may take {mib}") } else { String::new() };
         Err(Error::StoreFull(format!(
-            "the store is full: {free} MiB are free, and limits.store_reserve_mib keeps {reserve}; \
-             delete sandboxes or free disk space"
+            "the store is full: {free} MiB are free{needs}, and limits.store_reserve_mib keeps \
+             {reserve}; delete sandboxes or checkpoints, or see `kindling store`"
         )))
     }
 }

@@ -10,7 +10,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result};
 use rustix::fs::XattrFlags;
 
-use crate::{Store, clone_file};
+use crate::{Store, clone_file, entries};
 
 const SHARED: &str = "user.kindling.shared";
 
@@ -44,7 +44,7 @@ impl Cache {
     }
 
     pub fn trim(&self, max_bytes: u64) {
-        trim(list(self.0.clone()), max_bytes, |path| {
+        trim(entries(&self.0), max_bytes, |path| {
             let mut bytes = [0; 8];
             rustix::fs::getxattr(path, SHARED, &mut bytes).map_or(0, |_| u64::from_le_bytes(bytes))
         });
@@ -64,10 +64,6 @@ fn trim(files: impl Iterator<Item = PathBuf>, max_bytes: u64, shared_bytes: impl
     }
 }
 
-fn list(folder: PathBuf) -> impl Iterator<Item = PathBuf> {
-    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
-}
-
 impl Store {
     pub fn cache(&self, tenant: &str) -> Cache {
         Cache(self.cache_dir().join(tenant))
@@ -75,11 +71,19 @@ impl Store {
 
     /// Here each disk counts in full, since the one that it shared with may be gone.
     pub fn trim_caches(&self, max_bytes: u64) {
-        trim(list(self.cache_dir()).flat_map(list), max_bytes, |_| 0);
+        trim(self.cached(), max_bytes, |_| 0);
+    }
+
+    pub fn clear_caches(&self) {
+        self.cached().for_each(|path| drop(fs::remove_file(path)));
+    }
+
+    fn cached(&self) -> impl Iterator<Item = PathBuf> {
+        entries(&self.cache_dir()).flat_map(|tenant| entries(&tenant))
     }
 
     /// The number is the version of what it holds.
-    fn cache_dir(&self) -> PathBuf {
+    pub fn cache_dir(&self) -> PathBuf {
         self.state().store().join("cache/1")
     }
 }

@@ -4,19 +4,23 @@ use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
 use std::ops::Range;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use rustix::fs::SeekFrom;
+use rustix::fs::{OFlags, SeekFrom};
 use rustix::io::Errno;
 use tempfile::NamedTempFile;
 
 /// Makes `to` a private copy of `from`: a reflink where there are any, and sparse otherwise.
 pub fn clone_file(from: &Path, to: &Path) -> Result<File> {
     let copy = || -> io::Result<File> {
-        // A VMM can write in its jail, so a link found there is not followed.
-        let source = File::options().read(true).custom_flags(no_follow()).open(from)?;
+        // A VMM can write in its jail, so what is found there may be a link or a FIFO.
+        let wary = (OFlags::NOFOLLOW | OFlags::NONBLOCK).bits() as i32;
+        let source = File::options().read(true).custom_flags(wary).open(from)?;
+        if !source.metadata()?.is_file() {
+            return Err(io::Error::other("it is no plain file"));
+        }
         let target = File::options().write(true).create_new(true).mode(0o600).open(to)?;
         match rustix::fs::ioctl_ficlone(&target, &source) {
             Err(Errno::OPNOTSUPP | Errno::XDEV | Errno::INVAL | Errno::NOTTY) => {
@@ -27,10 +31,6 @@ pub fn clone_file(from: &Path, to: &Path) -> Result<File> {
         Ok(target)
     };
     copy().with_context(|| format!("cannot copy {} to {}", from.display(), to.display()))
-}
-
-fn no_follow() -> i32 {
-    rustix::fs::OFlags::NOFOLLOW.bits() as i32
 }
 
 fn copy_sparse(mut source: &File, mut target: &File) -> io::Result<()> {
@@ -78,6 +78,16 @@ pub fn write_private(path: &Path, text: &str) -> Result<()> {
         File::open(folder)?.sync_all()
     };
     write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// What a folder holds, which is nothing if it cannot be read.
+pub fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+pub(crate) fn names_in(folder: &Path) -> Result<Vec<String>> {
+    let entries = fs::read_dir(folder).with_context(|| format!("cannot list {}", folder.display()));
+    Ok(entries?.flatten().filter_map(|entry| entry.file_name().into_string().ok()).collect())
 }
 
 /// Removes a folder and all in it. One that is not there counts as removed.

@@ -52,6 +52,11 @@ impl StateDir {
         self.0.join("secrets.key")
     }
 
+    /// It signs previews' links.
+    pub fn preview_key(&self) -> PathBuf {
+        self.0.join("preview.key")
+    }
+
     pub fn audit(&self) -> PathBuf {
         self.0.join("audit.db")
     }

@@ -1,4 +1,4 @@
-//! The store: the kernel, the VMM, the templates, and the jails of running VMs.
+//! The store: the kernel, the VMM, the templates, the snapshots, and the jails of running VMs.
 //!
 //! They share one file system so that a disk can be a reflink and a memory file a hard link.
 
@@ -53,9 +53,13 @@ impl Store {
         ensure!(format == FORMAT, "the store has format {format:?}; it needs a newer kindling");
         let store = Self { lock, root };
         remove_tree(&store.scratch_dir())?;
-        for folder in
-            [store.templates_dir(), store.scratch_dir(), store.jails_dir(), store.vmm_dir()]
-        {
+        for folder in [
+            store.templates_dir(),
+            store.scratch_dir(),
+            store.jails_dir(),
+            store.vmm_dir(),
+            store.snapshots_dir(),
+        ] {
             fs::create_dir_all(&folder)
                 .with_context(|| format!("cannot make {}", folder.display()))?;
         }
@@ -87,7 +91,11 @@ impl Store {
         self.root.join("scratch")
     }
 
-    pub(crate) fn templates_dir(&self) -> PathBuf {
+    pub(crate) fn snapshots_dir(&self) -> PathBuf {
+        self.root.join("snapshots")
+    }
+
+    pub fn templates_dir(&self) -> PathBuf {
         self.state().templates_dir()
     }
 

@@ -11,7 +11,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use btrfsutil::subvolume::Subvolume;
 
-use crate::{Store, clone_file, remove_tree};
+use crate::files::names_in;
+use crate::{Snapshot, Store, clone_file, remove_tree};
 
 #[derive(Clone, Copy)]
 pub enum TemplateFile {
@@ -85,16 +86,6 @@ impl Drop for Stage {
     }
 }
 
-/// The files from which VMs are restored.
-pub struct Snapshot {
-    pub disk: PathBuf,
-    pub working_set: PathBuf,
-    /// These two lie beside the jails, because a hard link cannot leave a subvolume, and clones
-    /// share cached pages only through one inode.
-    pub memory: PathBuf,
-    pub vm_state: PathBuf,
-}
-
 impl Store {
     pub fn template_names(&self) -> Result<Vec<String>> {
         let mut names = names_in(&self.templates_dir())?;
@@ -149,18 +140,13 @@ impl Store {
         let folder = self.shared_folder(version)?;
         remove_tree(&folder)?;
         fs::create_dir_all(&folder)?;
-        let share = |file: TemplateFile| -> Result<PathBuf> {
-            let path = folder.join(file.name());
-            clone_file(&version.file(file), &path)?
+        use TemplateFile::{Manifest, Memory, VmState, WorkingSet};
+        let extras = [Manifest, WorkingSet].into_iter().filter(|it| version.file(*it).exists());
+        for file in [Memory, VmState].into_iter().chain(extras) {
+            clone_file(&version.file(file), &folder.join(file.name()))?
                 .set_permissions(Permissions::from_mode(0o444))?;
-            Ok(path)
-        };
-        Ok(Snapshot {
-            disk: version.file(TemplateFile::Disk),
-            working_set: version.file(TemplateFile::WorkingSet),
-            memory: share(TemplateFile::Memory)?,
-            vm_state: share(TemplateFile::VmState)?,
-        })
+        }
+        Ok(Snapshot { disk: version.file(TemplateFile::Disk), ..Snapshot::in_folder(&folder) })
     }
 
     /// Undoes every [`Self::share`].
@@ -197,11 +183,6 @@ impl Store {
 
 pub fn newest(template: &Path) -> Option<u64> {
     names_in(template).ok()?.iter().filter_map(|version| version.parse().ok()).max()
-}
-
-fn names_in(folder: &Path) -> Result<Vec<String>> {
-    let entries = fs::read_dir(folder).with_context(|| format!("cannot list {}", folder.display()));
-    Ok(entries?.flatten().filter_map(|entry| entry.file_name().into_string().ok()).collect())
 }
 
 fn is_subvolume(path: &Path) -> bool {

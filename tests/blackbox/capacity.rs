@@ -1,10 +1,7 @@
 //! Pools, bursts, and a host that is full.
 
-use std::fs::File;
-
 use futures_util::future::join_all;
 use kindling_client::model::{CreateSandbox, Source};
-use rustix::fs::FallocateFlags;
 use rustix::process::Signal;
 
 use crate::harness::{BARE, Daemon, assert_refused, eventually, host};
@@ -77,12 +74,7 @@ async fn a_full_store_refuses_creates_and_still_deletes() {
     let id = daemon.new_sandbox().await;
 
     let filler = daemon.state().join("store/filler");
-    // Space that earlier tests freed may still be coming back.
-    while let Some(spare) = host::free_mib(daemon.state()).checked_sub(reserve - 2048) {
-        let file = File::options().append(true).create(true).open(&filler).unwrap();
-        let end = file.metadata().unwrap().len();
-        rustix::fs::fallocate(file, FallocateFlags::empty(), end, (spare + 1) << 20).unwrap();
-    }
+    host::fill(&filler, reserve - 2048);
     assert_refused(daemon.create(&CreateSandbox::default()).await, 507, "the store is full");
     daemon.delete(&id).await.unwrap();
     daemon.await_vms(0).await;

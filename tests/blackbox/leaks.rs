@@ -66,6 +66,9 @@ async fn a_hundred_cycles_with_cancelled_creates_leave_nothing() {
                 if cycle % 20 == 0 {
                     daemon.sh(&id, "head -c 8M /dev/zero > /data && sync").await;
                 }
+                if cycle % 4 < 2 {
+                    daemon.pause(&id).await.unwrap();
+                }
                 daemon.delete(&id).await.unwrap();
             }
             Err(_) => cancelled += 1,
@@ -82,7 +85,7 @@ async fn a_hundred_cycles_with_cancelled_creates_leave_nothing() {
 }
 
 #[tokio::test]
-async fn a_restart_after_a_crash_clears_the_old_vms_away() {
+async fn a_restart_after_a_crash_clears_away_the_vms_that_are_no_sandboxes() {
     let mut daemon = Daemon::start(SETTINGS).await;
     let (before, free_mib) = (usage(&daemon).await, settled_free_mib(&daemon).await);
     let (kept, deleted) = (daemon.new_sandbox().await, daemon.new_sandbox().await);
@@ -94,12 +97,15 @@ async fn a_restart_after_a_crash_clears_the_old_vms_away() {
     daemon.end(Signal::KILL);
 
     daemon.serve(SETTINGS).await;
-    eventually(false, async || orphans.iter().any(|pid| host::is_alive(*pid))).await;
-    let new_groups = host::cgroup_parents(daemon.state());
-    assert!(old_groups.iter().all(|group| !group.exists() || new_groups.contains(group)));
+    daemon.await_ready(2, 1).await;
+    daemon.await_vms(5).await;
+    assert_eq!(host::cgroup_parents(daemon.state()), old_groups);
     let listed = daemon.sandboxes(&[]).await.unwrap();
     assert_eq!(listed.iter().map(|sandbox| &sandbox.id).collect::<Vec<_>>(), [&kept, &latest]);
-    assert_eq!(daemon.await_failure(&kept).await, "the daemon stopped");
+    for id in [kept, latest] {
+        daemon.delete(&id).await.unwrap();
+    }
+    eventually(false, async || orphans.iter().any(|pid| host::is_alive(*pid))).await;
     eventually(before, async || usage(&daemon).await).await;
     await_free_space(&daemon, free_mib).await;
 }

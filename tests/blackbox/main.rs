@@ -13,6 +13,7 @@ mod harness;
 mod isolation;
 mod lab;
 mod leaks;
+mod lifecycle;
 mod output;
 mod templates;
 mod tenants;

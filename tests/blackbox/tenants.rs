@@ -38,6 +38,7 @@ async fn every_route_treats_another_tenants_things_as_absent() {
     // With no policy this goes nowhere, and leaves a record.
     owner.exec(&id, &RunCommand::argv(["getent", "ahostsv4", "a.test"])).await.unwrap();
 
+    let checkpoint = owner.checkpoint(&id, &Default::default()).await.unwrap().id;
     let command = owner.commands(&id).await.unwrap().remove(0).id;
     build(&owner, json!({"name": "acmes", "dockerfile": "FROM scratch"})).await.unwrap();
     let reply_to_upload = reply(&owner, "POST", "/v1/uploads", &json!({})).await.1;
@@ -53,7 +54,7 @@ async fn every_route_treats_another_tenants_things_as_absent() {
             let mut probe = |path: String, body| probes.push((method.clone(), path, body));
             match (&*method, path.split('/').nth(2).unwrap_or(path)) {
                 (_, "/healthz") => {}
-                (_, "/metrics" | "pools" | "keys") | ("PUT", "tenants") => {
+                (_, "/metrics" | "pools" | "keys" | "store" | "drain") | ("PUT", "tenants") => {
                     assert_eq!(
                         reply(&other, &method, &path.replace(['{', '}'], ""), &json!({})).await.0,
                         403
@@ -66,6 +67,7 @@ async fn every_route_treats_another_tenants_things_as_absent() {
                         "resize" => json!({"cols": 1, "rows": 1}),
                         "mkdir" => json!({"path": "a"}),
                         "move" => json!({"from": "a", "to": "b"}),
+                        "rollback" => json!({"checkpoint": "SAVED"}),
                         "previews" => json!({"port": 80}),
                         _ => json!({}),
                     };
@@ -79,9 +81,12 @@ async fn every_route_treats_another_tenants_things_as_absent() {
                     probe(path.replace("{name}", "SECRET@TENANT"), json!({}))
                 }
                 ("POST", "templates") => probe(path.clone(), json!({"name": "a", "tar": "UPLOAD"})),
-                ("POST", "uploads") => {}
+                // The end of this test has events.
+                ("POST", "uploads") | ("GET", "events") => {}
+                ("DELETE", "checkpoints") => probe(path.replace("{id}", "SAVED"), json!({})),
                 ("POST", "sandboxes") => {
                     probe(path.clone(), json!({"secrets": ["SECRET"]}));
+                    probe(path.clone(), json!({"checkpoint": "SAVED"}));
                     probe(path.clone(), json!({"template": "SECRET"}));
                     probe(path.clone(), json!({"template": "SECRET@TENANT"}));
                 }
@@ -97,7 +102,7 @@ async fn every_route_treats_another_tenants_things_as_absent() {
                 (
                     "GET",
                     "sandboxes" | "secrets" | "audit" | "tenants" | "templates" | "builds"
-                    | "status",
+                    | "status" | "checkpoints",
                 ) => {
                     let (status, text) = reply(&other, "GET", path, &json!({})).await;
                     assert!(
@@ -114,10 +119,11 @@ async fn every_route_treats_another_tenants_things_as_absent() {
     for (method, path, body) in probes {
         let mut replies = Vec::new();
         for names in [
-            [&*id, &built, upload, "acmes", "acme"],
-            ["sb-0123456789abcdef", "build-0", &no_upload, "absent", "nobody"],
+            [&*id, &built, upload, "acmes", "acme", &checkpoint],
+            ["sb-0123456789abcdef", "build-0", &no_upload, "absent", "nobody", "cp-0"],
         ] {
-            let pairs = || ["ID", "BUILD", "UPLOAD", "SECRET", "TENANT"].into_iter().zip(names);
+            let pairs =
+                || ["ID", "BUILD", "UPLOAD", "SECRET", "TENANT", "SAVED"].into_iter().zip(names);
             let fill = |text: &str| {
                 pairs().fold(text.to_owned(), |text, (slot, name)| text.replace(slot, name))
             };
@@ -143,8 +149,11 @@ async fn every_route_treats_another_tenants_things_as_absent() {
         [names(&owner).await, names(&daemon).await],
         [["acmes", "base"], ["acmes@acme", "base"]]
     );
-    assert_eq!(owner.tenants().await.unwrap()[0].usage.disk_mib, 2 * 4096);
-    assert_ne!(create(&other).await, id);
+    assert_eq!(owner.tenants().await.unwrap()[0].usage.disk_mib, 3 * 4096);
+    let mut events = other.life_events(None).await.unwrap();
+    owner.pause(&id).await.unwrap();
+    let own = create(&other).await;
+    assert!(own != id && events.next().await.unwrap().unwrap().sandbox_id == own);
     assert_eq!(
         (owner.secrets().await.unwrap().len(), daemon.sandboxes(&[]).await.unwrap().len()),
         (2, 2)

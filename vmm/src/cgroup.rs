@@ -48,18 +48,38 @@ struct PriorityFile {
     normal: &'static str,
 }
 
+impl PriorityFile {
+    /// Linux has `cpu.idle` from 5.15. Before that the least weight is the nearest thing.
+    fn open(cpu: &Path) -> Option<Self> {
+        let knobs =
+            [("cpu.idle", "1", "0"), ("cpu.weight", "1", "100"), ("cpu.shares", "2", "1024")];
+        knobs.into_iter().find_map(|(name, background, normal)| {
+            let file = File::options().write(true).open(cpu.join(name)).ok()?;
+            Some(Self { file, background, normal })
+        })
+    }
+}
+
 impl Cgroup {
     /// Makes the parent of all VMs' groups. Links to it are left in `records`, by which the next
-    /// daemon finds it after a crash.
+    /// daemon finds it, and goes on with it if VMs are left.
     pub fn parent(name: &str, records: &Path) -> Result<Self> {
         let unified = cgroup_version()? == 2;
         // On v2 a group with processes can have no children with limits, which rules out our own.
         let base = |controller| if unified { MOUNT.into() } else { own_v1_group(controller) };
-        let parent =
-            Self { folders: CONTROLLERS.map(|c| base(c).join(name)), unified, priority: None };
-        for (folder, controller) in parent.folders.iter().zip(CONTROLLERS) {
-            symlink(folder, record(records, controller))?;
-        }
+        let place = |controller| {
+            let (link, new) = (record(records, controller), base(controller).join(name));
+            let recorded = fs::read_link(&link).ok().filter(|folder| folder.exists());
+            recorded.map_or_else(
+                || {
+                    let _ = fs::remove_file(&link);
+                    symlink(&new, &link).map(|()| new)
+                },
+                Ok,
+            )
+        };
+        let [cpu, memory, pids] = CONTROLLERS.map(place);
+        let parent = Self { folders: [cpu?, memory?, pids?], unified, priority: None };
         parent.make_folders()?;
         if unified {
             delegate(Path::new(MOUNT))
@@ -69,7 +89,7 @@ impl Cgroup {
         Ok(parent)
     }
 
-    /// Removes the groups that `records` leads to. Their processes must have ended.
+    /// Removes the groups that `records` leads to, but for those that still hold a process.
     pub fn remove_recorded(records: &Path) {
         for parent in CONTROLLERS.iter().filter_map(|c| fs::read_link(record(records, c)).ok()) {
             for child in fs::read_dir(&parent).into_iter().flatten().flatten() {
@@ -80,8 +100,7 @@ impl Cgroup {
     }
 
     pub fn child(&self, name: &str, vcpus: u8, memory_mib: u32) -> Result<Self> {
-        let folders = self.folders.each_ref().map(|folder| folder.join(name));
-        let mut child = Self { folders, unified: self.unified, priority: None };
+        let mut child = self.existing_child(name);
         child.make_folders()?;
         let [cpu, memory, pids] = &child.folders;
         // Half a processor more than the guest has, for the VMM's own threads.
@@ -96,14 +115,13 @@ impl Cgroup {
             set(memory, "memory.limit_in_bytes", bytes)?;
         }
         set(pids, "pids.max", MAX_THREADS)?;
-        // Linux has `cpu.idle` from 5.15. Before that the least weight is the nearest thing.
-        let knobs =
-            [("cpu.idle", "1", "0"), ("cpu.weight", "1", "100"), ("cpu.shares", "2", "1024")];
-        child.priority = knobs.into_iter().find_map(|(name, background, normal)| {
-            let file = File::options().write(true).open(cpu.join(name)).ok()?;
-            Some(PriorityFile { file, background, normal })
-        });
+        child.priority = PriorityFile::open(cpu);
         Ok(child)
+    }
+
+    pub fn existing_child(&self, name: &str) -> Self {
+        let folders = self.folders.each_ref().map(|folder| folder.join(name));
+        Self { priority: PriorityFile::open(&folders[0]), folders, unified: self.unified }
     }
 
     pub fn add(&self, pid: u32) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Firecracker: the jailer's command line, and the API calls to boot, snapshot and restore.
+//! Firecracker: the jailer's command line, and the API calls to boot, pause, save and restore.
 //!
 //! Every request is valid for both 1.12 and 1.17.
 
@@ -12,7 +12,7 @@ use bytes::Bytes;
 use firecracker_rs_sdk::models::{
     ActionType, BackendType, BootSource, InstanceActionInfo, MachineConfiguration, MemoryBackend,
     NetworkInterface, SnapshotCreateParams, SnapshotLoadParams, SnapshotType, VM_STATE_PAUSED,
-    Vsock,
+    VM_STATE_RESUMED, Vsock,
 };
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::client::conn::http1::{self, SendRequest};
@@ -51,8 +51,8 @@ pub fn command(program: &Program, jails: &Path, jail: &Jail) -> Command {
 pub async fn start(root: &File, shape: Shape, mode: Mode) -> Result<()> {
     let mut api = Api::connect(root).await?;
     let (backend_type, path) = match mode {
-        Mode::Boot => return boot(api, shape).await,
-        Mode::RestoreMapped => (BackendType::File, names::MEMORY),
+        Mode::BootTemplate | Mode::BootSandbox => return boot(api, shape).await,
+        Mode::RestoreMapped | Mode::RestoreWhole => (BackendType::File, names::MEMORY),
         Mode::RestorePaged => (BackendType::Uffd, names::PAGES),
     };
     let load = SnapshotLoadParams {
@@ -102,17 +102,22 @@ async fn boot(mut api: Api, shape: Shape) -> Result<()> {
     api.call(Method::PUT, "/actions", start).await
 }
 
-/// The first diff since boot is whole, and unlike a full snapshot it leaves unused pages as holes.
-pub async fn snapshot(root: &File) -> Result<()> {
+/// Asking for the state that it is in does no harm.
+pub async fn set_paused(root: &File, is_paused: bool) -> Result<()> {
+    let state = if is_paused { VM_STATE_PAUSED } else { VM_STATE_RESUMED };
+    Api::connect(root).await?.call(Method::PATCH, "/vm", state).await
+}
+
+/// A diff patches `memory` in place. The first since boot is whole, and unlike a full snapshot it
+/// leaves unused pages as holes.
+pub async fn snapshot(root: &File, is_diff: bool, memory: &str, state: &str) -> Result<()> {
     let create = SnapshotCreateParams {
-        mem_file_path: names::MEMORY.into(),
-        snapshot_path: names::VM_STATE.into(),
-        snapshot_type: Some(SnapshotType::Diff),
+        mem_file_path: memory.into(),
+        snapshot_path: state.into(),
+        snapshot_type: Some(if is_diff { SnapshotType::Diff } else { SnapshotType::Full }),
         version: None,
     };
-    let mut api = Api::connect(root).await?;
-    api.call(Method::PATCH, "/vm", VM_STATE_PAUSED).await?;
-    api.call(Method::PUT, "/snapshot/create", create).await
+    Api::connect(root).await?.call(Method::PUT, "/snapshot/create", create).await
 }
 
 /// Asks for the agent's port. The agent speaks only when spoken to, so nothing is read too far.

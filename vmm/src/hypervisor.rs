@@ -1,39 +1,45 @@
-//! Builds jails, each with a VMM that waits in it.
+//! Builds jails, each with a VMM that waits in it, and takes over those of earlier daemons.
 
+use std::collections::HashSet;
+use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicU64, Ordering};
 
-use anyhow::{Context, Result};
-use kindling_netfast::Slot;
-use kindling_snapfs::pages::{PageCounts, PageServer};
+use anyhow::{Context, Result, ensure};
+use kindling_netfast::{Slot, Slots};
+use kindling_snapfs::pages::{PageCounts, PageServer, Service};
 
 use crate::cgroup::Cgroup;
-use crate::jail::Jail;
+use crate::jail::{Jail, kept};
 use crate::process::Process;
 use crate::startup::Startup;
 use crate::vm::{Mode, Vm};
-use crate::{Kind, Memory, Origin, Priority, Program, Shape};
-use crate::{firecracker, names, qemu, socket, sweep};
+use crate::{Kind, Memory, Origin, Priority, Program, Shape, Survivor};
+use crate::{capture, firecracker, names, qemu, socket, sweep};
 
 pub struct Hypervisor {
     program: Program,
     jails: PathBuf,
     cgroup: Cgroup,
     page_server: PageServer,
-    jails_made: AtomicU64,
 }
 
 impl Hypervisor {
-    /// Takes charge of the folder `jails`, and ends whatever still runs there.
-    pub fn new(program: Program, jails: PathBuf) -> Result<Self> {
-        sweep::sweep(&jails).context("cannot clear away the last daemon's VMs")?;
+    /// Takes charge of the folder `jails`, and ends whatever still runs there and is not `wanted`.
+    pub fn new(
+        program: Program,
+        jails: PathBuf,
+        wanted: &HashSet<&str>,
+    ) -> Result<(Self, Vec<Survivor>)> {
+        let survivors = sweep::sweep_except(&jails, wanted)
+            .context("cannot clear away the last daemon's VMs")?;
         let folder = jails.metadata()?;
         let name = format!("kindling-{:x}-{:x}", folder.dev(), folder.ino());
         let cgroup = Cgroup::parent(&name, &jails).context("cannot set up cgroups")?;
-        Ok(Self { program, jails, cgroup, page_server: PageServer::new()?, jails_made: 0.into() })
+        Ok((Self { program, jails, cgroup, page_server: PageServer::new()? }, survivors))
     }
 
+    /// The one for all VMs but those whose snapshot needs an earlier version.
     pub fn program(&self) -> &Program {
         &self.program
     }
@@ -46,29 +52,21 @@ impl Hypervisor {
     /// It runs in the background for as long as `is_urgent` says no.
     pub fn prepare(
         &self,
+        program: &Program,
         slot: Slot,
         shape: Shape,
         origin: &Origin,
         is_urgent: &dyn Fn() -> bool,
     ) -> Result<Vm> {
-        let kind = self.program.kind;
-        let id = format!("vm-{}", self.jails_made.fetch_add(1, Ordering::Relaxed));
+        let (kind, id) = (program.kind, format!("vm-{:016x}", fastrand::u64(..)));
         let jail = Jail::create(&self.jails, kind, id, slot.uid())?;
         let root = jail.open_root()?;
-        let mode = furnish(&jail, kind, origin)?;
+        let mode = furnish(&jail, kind, shape, origin)?;
         let (command, overhead_mib) = match kind {
             Kind::Firecracker => {
-                (firecracker::command(&self.program, &self.jails, &jail), firecracker::OVERHEAD_MIB)
+                (firecracker::command(program, &self.jails, &jail), firecracker::OVERHEAD_MIB)
             }
-            Kind::Qemu => (qemu::command(&self.program, &jail, shape, mode), qemu::OVERHEAD_MIB),
-        };
-        let paged = match origin {
-            Origin::Restore(snapshot, Memory::Userfaultfd(paging))
-                if mode == Mode::RestorePaged =>
-            {
-                Some((snapshot, paging, socket::listen(&root, names::PAGES, jail.uid)?))
-            }
-            _ => None,
+            Kind::Qemu => (qemu::command(program, &jail, shape, mode), qemu::OVERHEAD_MIB),
         };
 
         // Page tables, the host's own and KVM's, grow with the guest.
@@ -78,24 +76,68 @@ impl Hypervisor {
             cgroup.set_priority(Priority::Background)?;
         }
         let process = Process::spawn(command, slot.namespace(), cgroup)?;
-        let paging = paged.map(|(snapshot, paging, listener)| {
-            self.page_server.attach(snapshot, paging, listener, process.pidfd())
-        });
-        let paging = paging.transpose()?;
-        let startup = Startup::new(&process, is_urgent);
+        let mut vm = Vm::new(kind, process, root, jail, slot);
+        self.arm(&mut vm, shape, mode, origin)?;
+        let startup = Startup::new(&vm.process, is_urgent);
         startup
-            .connect(&root, names::CONTROL)
+            .connect(&vm.root, names::CONTROL)
             .and_then(|control| match kind {
                 Kind::Firecracker => Ok(()),
                 Kind::Qemu => qemu::await_ready(&control, &startup),
             })
-            .map_err(|error| process.explain(error))?;
-        Ok(Vm { kind, shape, mode, process, paging, root: root.into(), jail, slot })
+            .map_err(|error| vm.process.explain(error))?;
+        Ok(vm)
     }
 
-    /// Ends the page server and removes the parent cgroup. No VM may be left.
+    /// Has a Firecracker that still waits start from another origin, of the same shape. This
+    /// blocks, but for far less time than a new jail would take.
+    pub fn refit(&self, vm: &mut Vm, origin: &Origin) -> Result<()> {
+        let (shape, _) = vm.start.context("the VM has started")?;
+        ensure!(vm.kind == Kind::Firecracker, "QEMU has opened its files already");
+        let inside = [names::DISK, names::VM_STATE, names::MEMORY, names::PAGES];
+        let beside = [kept::BASE, kept::MANIFEST, kept::PAGING, kept::WORKING_SET];
+        let inside = inside.into_iter().map(|name| vm.jail.root().join(name));
+        for path in inside.chain(beside.map(|name| vm.jail.kept(name))) {
+            let _ = fs::remove_file(path);
+        }
+        let mode = furnish(&vm.jail, vm.kind, shape, origin)?;
+        self.arm(vm, shape, mode, origin)
+    }
+
+    fn arm(&self, vm: &mut Vm, shape: Shape, mode: Mode, origin: &Origin) -> Result<()> {
+        (vm.start, vm.paging) = (Some((shape, mode)), None);
+        if let (Origin::Restore(snapshot, Memory::Userfaultfd(paging)), Mode::RestorePaged) =
+            (origin, mode)
+        {
+            let listener = socket::listen(&vm.root, names::PAGES, vm.jail.uid)?;
+            let (fifo, vmm) = (vm.jail.kept(kept::PAGING), vm.process.pidfd());
+            vm.paging = Some(self.page_server.attach(snapshot, paging, listener, vmm, &fifo)?);
+        }
+        Ok(())
+    }
+
+    /// The VM is [kept](Vm::keep), and may be in the middle of anything: see [`Vm::settle`]. If
+    /// this fails, the VM is ended. This blocks.
+    pub fn adopt(&self, survivor: Survivor, slots: &Slots) -> Result<Vm> {
+        let Survivor { jail_id, kind, pid, pidfd } = survivor;
+        let jail = Jail::adopt(&self.jails, kind, jail_id)?;
+        let process = Process::adopt(pid, pidfd, self.cgroup.existing_child(&jail.id));
+        let namespace = File::open(format!("/proc/{pid}/ns/net")).context("its VMM has ended")?;
+        let (slot, root) = (slots.adopt(jail.uid, namespace)?, jail.open_root()?);
+        let mut vm = Vm::new(kind, process, root, jail, slot);
+        let fifo = vm.jail.kept(kept::PAGING);
+        vm.paging = fifo.exists().then(|| Service::find(&fifo)).transpose()?;
+        capture::clear_drafts(&vm.jail.root());
+        vm.keep(true);
+        Ok(vm)
+    }
+
+    /// Unless VMs were kept, this ends the page server and removes the parent cgroup.
     pub fn close(&self) {
-        self.page_server.stop();
+        match sweep::folders(&self.jails).next() {
+            Some(_) => self.page_server.release(),
+            None => self.page_server.stop(),
+        }
         Cgroup::remove_recorded(&self.jails);
     }
 }
@@ -106,19 +148,34 @@ impl Drop for Hypervisor {
     }
 }
 
-fn furnish(jail: &Jail, kind: Kind, origin: &Origin) -> Result<Mode> {
+fn furnish(jail: &Jail, kind: Kind, shape: Shape, origin: &Origin) -> Result<Mode> {
     match origin {
         Origin::Boot(files) => {
             jail.copy_in(&files.disk, names::DISK)?;
             jail.copy_in(&files.kernel, names::KERNEL)?;
             jail.copy_in(&files.initramfs, names::INITRAMFS)?;
-            Ok(Mode::Boot)
+            let Some(manifest) = &files.manifest else { return Ok(Mode::BootTemplate) };
+            fs::write(jail.kept(kept::MANIFEST), manifest)?;
+            if kind == Kind::Firecracker {
+                File::create(jail.kept(kept::BASE))?.set_len(u64::from(shape.memory_mib) << 20)?;
+            }
+            Ok(Mode::BootSandbox)
         }
         Origin::Restore(snapshot, memory) => {
             jail.copy_in(&snapshot.disk, names::DISK)?;
             jail.link_in(&snapshot.vm_state, names::VM_STATE)?;
-            if kind == Kind::Firecracker && matches!(memory, Memory::Userfaultfd(_)) {
-                return Ok(Mode::RestorePaged);
+            // A template that is being built has neither yet.
+            [(&snapshot.manifest, kept::MANIFEST), (&snapshot.working_set, kept::WORKING_SET)]
+                .into_iter()
+                .filter(|(file, _)| file.exists())
+                .try_for_each(|(file, name)| jail.keep_link(file, name))?;
+            if kind == Kind::Firecracker {
+                jail.keep_link(&snapshot.memory, kept::BASE)?;
+                if matches!(memory, Memory::Userfaultfd(_)) {
+                    return Ok(Mode::RestorePaged);
+                }
+            } else if !snapshot.memory.exists() {
+                return Ok(Mode::RestoreWhole);
             }
             jail.link_in(&snapshot.memory, names::MEMORY)?;
             Ok(Mode::RestoreMapped)

@@ -1,7 +1,7 @@
-//! A jail's folder: all of the file system that one VMM sees.
+//! A jail's folder: all of the file system that one VMM sees, and beside it what is kept about it.
 
 use std::fs::{self, File};
-use std::os::unix::fs::{chown, fchown};
+use std::os::unix::fs::{MetadataExt, chown, fchown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -9,24 +9,51 @@ use kindling_snapfs::{clone_file, remove_tree};
 
 use crate::Kind;
 
+/// The names beside a jail's root, out of the VMM's reach. With them a VM needs neither its
+/// template nor the snapshot that it came from. The next daemon reads them, so they stay for good.
+pub mod kept {
+    /// The memory at the VM's last snapshot.
+    pub const BASE: &str = "base";
+    pub const MANIFEST: &str = "manifest.json";
+    /// The page server holds its other end.
+    pub const PAGING: &str = "paging.fifo";
+    pub const WORKING_SET: &str = "working-set";
+}
+
 /// It is laid out as the jailer wants it, `JAILS/VMM/ID/root`. Dropping it removes it.
 pub struct Jail {
     pub id: String,
     pub uid: u32,
+    /// Then a drop leaves it.
+    pub is_released: bool,
     folder: PathBuf,
 }
 
 impl Jail {
     pub fn create(jails: &Path, kind: Kind, id: String, uid: u32) -> Result<Self> {
-        let jail = Self { folder: jails.join(kind.name()).join(&id), id, uid };
+        let jail = Self::at(jails, kind, id, uid);
         fs::create_dir_all(jail.root())
             .and_then(|()| chown(jail.root(), Some(uid), Some(uid)))
             .context("cannot make a jail")?;
         Ok(jail)
     }
 
+    pub fn adopt(jails: &Path, kind: Kind, id: String) -> Result<Self> {
+        let mut jail = Self::at(jails, kind, id, 0);
+        jail.uid = jail.open_root()?.metadata()?.uid();
+        Ok(jail)
+    }
+
+    fn at(jails: &Path, kind: Kind, id: String, uid: u32) -> Self {
+        Self { folder: jails.join(kind.name()).join(&id), id, uid, is_released: false }
+    }
+
     pub fn root(&self) -> PathBuf {
         self.folder.join("root")
+    }
+
+    pub fn kept(&self, name: &str) -> PathBuf {
+        self.folder.join(name)
     }
 
     pub fn open_root(&self) -> Result<File> {
@@ -34,20 +61,30 @@ impl Jail {
     }
 
     /// Gives the VMM a copy of its own.
-    pub fn copy_in(&self, from: &Path, name: &str) -> Result<()> {
-        Ok(fchown(clone_file(from, &self.root().join(name))?, Some(self.uid), Some(self.uid))?)
+    pub fn copy_in(&self, from: &Path, name: &str) -> Result<File> {
+        let file = clone_file(from, &self.root().join(name))?;
+        Ok(fchown(&file, Some(self.uid), Some(self.uid)).map(|()| file)?)
     }
 
     /// Lets the VMM read a file that others read too.
     pub fn link_in(&self, from: &Path, name: &str) -> Result<()> {
-        fs::hard_link(from, self.root().join(name))
-            .with_context(|| format!("cannot link {}", from.display()))
+        link(from, &self.root().join(name))
     }
+
+    pub fn keep_link(&self, from: &Path, name: &str) -> Result<()> {
+        link(from, &self.kept(name))
+    }
+}
+
+fn link(from: &Path, to: &Path) -> Result<()> {
+    fs::hard_link(from, to).with_context(|| format!("cannot link {}", from.display()))
 }
 
 impl Drop for Jail {
     fn drop(&mut self) {
-        if let Err(error) = remove_tree(&self.folder) {
+        if !self.is_released
+            && let Err(error) = remove_tree(&self.folder)
+        {
             tracing::warn!("{error:#}");
         }
     }

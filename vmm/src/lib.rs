@@ -2,8 +2,9 @@
 //!
 //! [`Hypervisor::prepare`] does all that blocks and returns a [`Vm`] whose VMM waits, so it can be
 //! done ahead of demand on any thread. Starting and talking to a VM is asynchronous. Dropping one
-//! blocks until its process, cgroup and files are gone.
+//! blocks until its process, cgroup and files are gone, unless it is kept for the next daemon.
 
+mod capture;
 mod cgroup;
 mod firecracker;
 mod hypervisor;
@@ -24,11 +25,12 @@ use kindling_snapfs::Snapshot;
 use kindling_snapfs::pages::Paging;
 use serde::{Deserialize, Serialize};
 
+pub use capture::Capture;
 pub use cgroup::{Priority, cgroup_version};
 pub use hypervisor::Hypervisor;
-pub use program::{Choice, Kind, Program, cpu_model, install_firecracker};
-pub use sweep::sweep;
-pub use vm::{Dialer, Vm};
+pub use program::{Choice, Kind, Program, cpu_model, install_firecracker, prune_firecrackers};
+pub use sweep::{Survivor, sweep};
+pub use vm::{Dialer, Usage, Vm};
 
 /// A guest's processors and memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,11 +45,14 @@ pub enum Origin {
     Restore(Arc<Snapshot>, Memory),
 }
 
+#[derive(Clone)]
 pub struct BootFiles {
     /// An ELF for Firecracker, and a bzImage for QEMU.
     pub kernel: PathBuf,
     pub initramfs: PathBuf,
     pub disk: PathBuf,
+    /// Only for a guest that is to be a sandbox: the text of [`Vm::manifest`].
+    pub manifest: Option<String>,
 }
 
 /// Where a restored Firecracker gets its memory. QEMU always maps the file.
@@ -77,6 +82,8 @@ mod names {
     pub const INITRAMFS: &str = "initramfs";
     pub const KERNEL: &str = "kernel";
     pub const MEMORY: &str = "memory";
+    pub const NEXT_MEMORY: &str = "next-memory";
+    pub const NEXT_VM_STATE: &str = "next-vmstate";
     pub const PAGES: &str = "pages.sock";
     pub const VM_STATE: &str = "vmstate";
 }

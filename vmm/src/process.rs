@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::fs::{MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::io::retry_on_intr;
 use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_send_signal};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags};
@@ -23,10 +23,14 @@ const CONSOLE_BYTES: u64 = 64 * 1024;
 pub const PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Process {
-    child: Child,
+    pid: u32,
+    /// An adopted one is not ours to wait for.
+    child: Option<Child>,
     pidfd: OwnedFd,
-    console: File,
+    console: Option<File>,
     cgroup: Cgroup,
+    /// Then a drop leaves it running.
+    pub is_released: bool,
 }
 
 impl Process {
@@ -39,13 +43,38 @@ impl Process {
         let pidfd = rustix::process::pidfd_open(Pid::from_child(&child), PidfdFlags::empty())
             .inspect_err(|_| drop((child.kill(), child.wait())))
             .context("cannot open a pidfd")?;
-        let process = Self { child, pidfd, console, cgroup };
+        let (pid, child, console) = (child.id(), Some(child), Some(console));
+        let process = Self { pid, child, pidfd, console, cgroup, is_released: false };
         // Joining a cgroup takes milliseconds, in which the VMM would run at full priority.
         process.signal(Signal::STOP);
-        let joined = process.cgroup.add(process.child.id());
+        let joined = process.cgroup.add(pid);
         process.signal(Signal::CONT);
         joined.map_err(|error| process.explain(error))?;
         Ok(process)
+    }
+
+    pub fn adopt(pid: u32, pidfd: OwnedFd, cgroup: Cgroup) -> Self {
+        // Whatever the VMM has put there, opening it must not block.
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let console = rustix::fs::open(format!("/proc/{pid}/fd/2"), flags, Mode::empty());
+        let console = console.ok().map(File::from);
+        Self { pid, child: None, pidfd, console, cgroup, is_released: false }
+    }
+
+    pub fn resident_bytes(&self) -> u64 {
+        self.stat(24) * 4096
+    }
+
+    /// The guest's and the VMM's own.
+    pub fn processor_time(&self) -> Duration {
+        Duration::from_millis((self.stat(14) + self.stat(15)) * 10)
+    }
+
+    /// A field of `/proc/PID/stat`, by its number in the manual.
+    fn stat(&self, field: usize) -> u64 {
+        let text = std::fs::read_to_string(format!("/proc/{}/stat", self.pid)).unwrap_or_default();
+        let field = text.rsplit(") ").next().and_then(|rest| rest.split(' ').nth(field - 3));
+        field.and_then(|field| field.parse().ok()).unwrap_or(0)
     }
 
     /// Readable once the process has ended.
@@ -72,12 +101,16 @@ impl Process {
     /// Why the process ended, if it has.
     pub fn obituary(&self) -> Option<String> {
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-        let status = rustix::process::waitid(WaitId::PidFd(self.pidfd()), options).ok()??;
-        let how = match (status.exit_status(), status.terminating_signal()) {
+        let status = match rustix::process::waitid(WaitId::PidFd(self.pidfd()), options) {
+            Err(_) if is_readable(self.pidfd(), Duration::ZERO) => None,
+            result => Some(result.ok()??),
+        };
+        let how = match status.map(|it| (it.exit_status(), it.terminating_signal())) {
             _ if self.cgroup.ran_out_of_memory() => "the VMM ran out of memory".into(),
-            (Some(0), _) => "the guest shut down or crashed".into(),
-            (Some(code), _) => format!("the VMM exited with status {code}"),
-            (None, signal) => format!("the VMM was killed by signal {}", signal.unwrap_or(0)),
+            None => "the VMM ended".into(),
+            Some((Some(0), _)) => "the guest shut down or crashed".into(),
+            Some((Some(code), _)) => format!("the VMM exited with status {code}"),
+            Some((None, signal)) => format!("the VMM was killed by signal {}", signal.unwrap_or(0)),
         };
         Some(format!("{how}{}", self.last_words()))
     }
@@ -85,7 +118,7 @@ impl Process {
     /// The end of the console, ready to be appended to a message.
     pub fn last_words(&self) -> String {
         let mut bytes = vec![0; CONSOLE_BYTES as usize];
-        let _ = self.console.read_at(&mut bytes, 0);
+        let _ = self.console.as_ref().map(|console| console.read_at(&mut bytes, 0));
         // What did not fit was lost, so the end of a full console is old news.
         if bytes.last() != Some(&0) {
             return "; its console is full".into();
@@ -99,12 +132,18 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
+        if self.is_released {
+            return;
+        }
         self.set_priority(Priority::Background);
         self.signal(Signal::KILL);
         if !is_readable(self.pidfd(), PATIENCE) {
             self.set_priority(Priority::Normal);
         }
-        let _ = self.child.wait();
+        match &mut self.child {
+            Some(child) => drop(child.wait()),
+            None => while !is_readable(self.pidfd(), PATIENCE) {},
+        }
     }
 }
 

@@ -6,10 +6,13 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
-use kindling_snapfs::{remove_tree, run_tool};
+use kindling_snapfs::{entries, remove_tree, run_tool};
 use serde::{Deserialize, Serialize};
 
 const QEMU: &str = "qemu-system-x86_64";
+
+/// Each Firecracker has a folder, whose name is this and its version.
+const FOLDER_PREFIX: &str = "firecracker-";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -96,6 +99,22 @@ impl Program {
         Self::at(kind, path)
     }
 
+    /// The VMM that loads what this `version` of the same one saved.
+    pub fn for_snapshot(&self, version: &str, vmm_dir: &Path) -> Result<Self> {
+        let series = parse_version(version).map(|(_, series)| series);
+        match self.kind {
+            _ if version == self.version => Ok(self.clone()),
+            Kind::Qemu if series == Some(self.series) => Ok(self.clone()),
+            Kind::Qemu => bail!("it needs QEMU {version}, and this host has {}", self.version),
+            Kind::Firecracker => {
+                let path = vmm_dir.join(format!("{FOLDER_PREFIX}{version}/firecracker"));
+                let is_there = !version.contains('/') && path.exists();
+                ensure!(is_there, "it needs Firecracker {version}, which is not in the store");
+                Self::at(self.kind, fs::canonicalize(path)?)
+            }
+        }
+    }
+
     fn at(kind: Kind, path: PathBuf) -> Result<Self> {
         let (version, series) = version_of(&path)?;
         match (kind, series) {
@@ -135,11 +154,22 @@ pub fn install_firecracker(vmm_dir: &Path, firecracker: &Path, jailer: &Path) ->
     let version = Program::at(Kind::Firecracker, draft.join("firecracker"))?.version;
     let (jailer_version, _) = version_of(&draft.join("jailer"))?;
     ensure!(version == jailer_version, "Firecracker is {version}, but its jailer {jailer_version}");
-    let name = format!("firecracker-{version}");
+    let name = format!("{FOLDER_PREFIX}{version}");
     remove_tree(&vmm_dir.join(&name))?;
     fs::rename(&draft, vmm_dir.join(&name))?;
     symlink(name, &draft)?;
     Ok(fs::rename(draft, vmm_dir.join("firecracker"))?)
+}
+
+/// Removes the versions that are neither in use nor `needed`.
+pub fn prune_firecrackers(vmm_dir: &Path, needed: impl Fn(&str) -> bool) -> Result<()> {
+    let in_use = fs::read_link(vmm_dir.join("firecracker")).unwrap_or_default();
+    let is_idle = |folder: &PathBuf| {
+        let name = folder.file_name().unwrap_or_default().to_string_lossy();
+        in_use != Path::new(&*name)
+            && name.strip_prefix(FOLDER_PREFIX).is_some_and(|it| !needed(it))
+    };
+    entries(vmm_dir).filter(is_idle).try_for_each(|folder| remove_tree(&folder))
 }
 
 fn version_of(path: &Path) -> Result<(String, (u32, u32))> {

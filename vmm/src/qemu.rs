@@ -1,7 +1,8 @@
 //! QEMU's `microvm` under software emulation, for hosts with no usable KVM.
 //!
-//! A booted guest's memory is a shared file, so a snapshot adds only the devices' state, and a
-//! clone maps the same file privately.
+//! The memory of a guest that boots for a template is a shared file, so its snapshot adds only the
+//! devices' state, and a clone maps the same file privately. Any other guest's state holds all of
+//! its memory.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -9,7 +10,7 @@ use std::os::fd::AsFd;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use kindling_netfast::TAP_NAME;
 use kindling_wire::net::guest_mac_text;
 use serde_json::json;
@@ -30,7 +31,11 @@ const SECCOMP: &str = "on,obsolete=deny,elevateprivileges=allow,spawn=deny,resou
 
 pub fn command(program: &Program, jail: &Jail, shape: Shape, mode: Mode) -> Command {
     let (Shape { vcpus, memory_mib }, uid, mac) = (shape, jail.uid, guest_mac_text());
-    let sharing = if mode == Mode::Boot { "share=on" } else { "share=off,readonly=on,rom=off" };
+    let backend = match mode {
+        Mode::BootTemplate => format!("file,mem-path={MEMORY},share=on"),
+        Mode::RestoreMapped => format!("file,mem-path={MEMORY},share=off,readonly=on,rom=off"),
+        _ => "ram".into(),
+    };
     let user = match program.series {
         series if series < (9, 1) => format!("-runas {uid}:{uid}"),
         _ => format!("-run-with user={uid}:{uid}"),
@@ -40,7 +45,7 @@ pub fn command(program: &Program, jail: &Jail, shape: Shape, mode: Mode) -> Comm
         -sandbox {SECCOMP} -run-with chroot=. {user}
         -machine microvm,acpi=on,rtc=off,pit=off,pic=off,memory-backend=ram
         -accel tcg,tb-size=128 -cpu max,-la57 -smp {vcpus} -m {memory_mib}M
-        -object memory-backend-file,id=ram,size={memory_mib}M,mem-path={MEMORY},{sharing}
+        -object memory-backend-{backend},id=ram,size={memory_mib}M
         -drive id=disk,if=none,file={DISK},format=raw,file.locking=off,werror=report,discard=unmap
         -device virtio-blk-device,drive=disk
         -netdev tap,id=net,ifname={TAP_NAME},script=no,downscript=no
@@ -55,7 +60,7 @@ pub fn command(program: &Program, jail: &Jail, shape: Shape, mode: Mode) -> Comm
         command.env_remove(name);
     }
     command.current_dir(jail.root()).args(options.split_whitespace());
-    if mode == Mode::Boot {
+    if mode.is_boot() {
         // With no legacy timer the kernel has nothing to measure the TSC against.
         let clock = format!("tsc_early_khz={} no_timer_check", tsc_khz());
         let args = format!("{KERNEL_ARGS} {clock} reboot=t KINDLING_CHANNEL=serial");
@@ -82,24 +87,41 @@ pub async fn start(root: &File, mode: Mode) -> Result<UnixStream> {
     // The snapshot was taken with a host attached. Finding one again, the guest notices no change.
     let agent = socket::connect(root, AGENT).context("cannot reach the agent's port")?;
     let mut qmp = Qmp::connect(root).await?;
-    if mode != Mode::Boot {
-        migrate(&mut qmp, "migrate-incoming").await?;
+    if !mode.is_boot() {
+        migrate(&mut qmp, "migrate-incoming", VM_STATE).await?;
     }
     qmp.call("cont", json!({})).await?;
     Ok(agent)
 }
 
-pub async fn snapshot(root: &File) -> Result<()> {
-    let mut qmp = Qmp::connect(root).await?;
-    qmp.call("stop", json!({})).await?;
-    migrate(&mut qmp, "migrate").await
+/// Asking for the state that it is in does no harm.
+pub async fn set_paused(root: &File, is_paused: bool) -> Result<()> {
+    let command = if is_paused { "stop" } else { "cont" };
+    Qmp::connect(root).await?.call(command, json!({})).await.map(drop)
 }
 
-async fn migrate(qmp: &mut Qmp, direction: &str) -> Result<()> {
+pub async fn snapshot(root: &File, state: &str) -> Result<()> {
+    let mut qmp = Qmp::connect(root).await?;
+    qmp.call("migrate-set-parameters", json!({"max-bandwidth": 1u64 << 40})).await?;
+    migrate(&mut qmp, "migrate", state).await
+}
+
+/// A snapshot goes on when whoever asked for it has left, and stops the guest at its end.
+pub async fn cancel_snapshot(root: &File) -> Result<()> {
+    let mut qmp = Qmp::connect(root).await?;
+    qmp.call("migrate_cancel", json!({})).await?;
+    qmp.migration_end().await.map(drop)
+}
+
+async fn migrate(qmp: &mut Qmp, direction: &str, state: &str) -> Result<()> {
     let on = ["x-ignore-shared", "events"].map(|name| json!({"capability": name, "state": true}));
     qmp.call("migrate-set-capabilities", json!({"capabilities": on})).await?;
-    qmp.call(direction, json!({"uri": format!("file:{VM_STATE}")})).await?;
-    qmp.migration_end().await
+    qmp.call(direction, json!({"uri": format!("file:{state}")})).await?;
+    qmp.await_news().await?;
+    let end = qmp.migration_end().await?;
+    let why = end["error-desc"].as_str().unwrap_or_default();
+    ensure!(end["status"] == "completed", "QEMU could not move the VM's state: {why}");
+    Ok(())
 }
 
 /// The rate of the host's time-stamp counter, which an emulated guest reads as its own.

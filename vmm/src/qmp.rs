@@ -13,36 +13,47 @@ const MAX_LINE_BYTES: u64 = 64 * 1024;
 
 pub struct Qmp {
     stream: BufReader<UnixStream>,
-    /// From the latest event, which may come before the reply to the command that caused it.
-    migration_status: Value,
+    /// Whether a migration's status has changed. That may be told before the reply to its cause.
+    has_news: bool,
 }
 
 impl Qmp {
     pub async fn connect(root: &File) -> Result<Self> {
         let stream = socket::connect(root, names::CONTROL).context("cannot reach QEMU")?;
-        let mut qmp = Self { stream: BufReader::new(stream), migration_status: Value::Null };
+        let mut qmp = Self { stream: BufReader::new(stream), has_news: false };
         while qmp.read().await?.get("QMP").is_none() {}
         qmp.call("qmp_capabilities", json!({})).await?;
         Ok(qmp)
     }
 
-    pub async fn call(&mut self, command: &str, arguments: Value) -> Result<()> {
+    pub async fn call(&mut self, command: &str, arguments: Value) -> Result<Value> {
         let request = json!({"execute": command, "arguments": arguments});
         self.stream.write_all(request.to_string().as_bytes()).await?;
         loop {
-            let message = self.read().await?;
+            let mut message = self.read().await?;
             if let Some(error) = message.get("error") {
                 bail!("QEMU refused {command}: {}", error["desc"]);
             }
-            if message.get("return").is_some() {
-                return Ok(());
+            if let Some(value) = message.get_mut("return") {
+                return Ok(value.take());
             }
         }
     }
 
-    pub async fn migration_end(&mut self) -> Result<()> {
-        while self.migration_status != "completed" {
-            ensure!(self.migration_status != "failed", "QEMU could not move the VM's state");
+    /// Waits until no migration is under way, and returns how the last one ended.
+    pub async fn migration_end(&mut self) -> Result<Value> {
+        loop {
+            self.has_news = false;
+            let found = self.call("query-migrate", json!({})).await?;
+            if let None | Some("completed" | "failed" | "cancelled") = found["status"].as_str() {
+                return Ok(found);
+            }
+            self.await_news().await?;
+        }
+    }
+
+    pub async fn await_news(&mut self) -> Result<()> {
+        while !self.has_news {
             self.read().await?;
         }
         Ok(())
@@ -53,9 +64,7 @@ impl Qmp {
         (&mut self.stream).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await?;
         ensure!(!line.is_empty(), "QEMU closed its control socket");
         let message: Value = serde_json::from_slice(&line).context("QEMU is not understood")?;
-        if message["event"] == "MIGRATION" {
-            self.migration_status = message["data"]["status"].clone();
-        }
+        self.has_news |= message["event"] == "MIGRATION";
         Ok(message)
     }
 }

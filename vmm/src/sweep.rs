@@ -1,6 +1,6 @@
-//! Clears away the VMs of a daemon that did not stop cleanly.
+//! Finds the VMs that earlier daemons left, and clears away those that nobody wants.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use kindling_snapfs::remove_tree;
+use kindling_snapfs::{entries, remove_tree};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use crate::Kind;
@@ -17,38 +17,63 @@ use crate::process::is_readable;
 
 const EXIT_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// A VMM that has outlived its daemon.
+pub struct Survivor {
+    pub jail_id: String,
+    pub(crate) kind: Kind,
+    pub(crate) pid: u32,
+    pub(crate) pidfd: OwnedFd,
+}
+
 /// Ends every VMM that lives in `jails`, and removes their cgroups and folders.
 pub fn sweep(jails: &Path) -> Result<()> {
-    let roots: HashSet<_> = [Kind::Firecracker, Kind::Qemu]
-        .iter()
-        .flat_map(|kind| entries(&jails.join(kind.name())))
-        .filter_map(|jail| inode(&jail.join("root")))
+    sweep_except(jails, &HashSet::new()).map(drop)
+}
+
+/// Spares the VMMs whose jails are `wanted`.
+pub fn sweep_except(jails: &Path, wanted: &HashSet<&str>) -> Result<Vec<Survivor>> {
+    let roots: HashMap<_, _> = folders(jails)
+        .filter_map(|(kind, jail)| Some((inode(&jail.join("root"))?, (kind, id_of(&jail)))))
         .collect();
-    let vmms: Vec<_> = entries(Path::new("/proc")).filter_map(|p| as_vmm(&p, &roots)).collect();
-    for vmm in &vmms {
-        let _ = pidfd_send_signal(vmm, Signal::KILL);
+    let vmms = entries(Path::new("/proc")).filter_map(|process| as_vmm(&process, &roots));
+    let (spared, doomed): (Vec<_>, Vec<_>) = vmms.partition(|vmm| wanted.contains(&*vmm.jail_id));
+    for vmm in &doomed {
+        let _ = pidfd_send_signal(&vmm.pidfd, Signal::KILL);
     }
-    for vmm in &vmms {
-        ensure!(is_readable(vmm.as_fd(), EXIT_TIMEOUT), "a VMM of the last daemon does not end");
+    for vmm in &doomed {
+        let has_ended = is_readable(vmm.pidfd.as_fd(), EXIT_TIMEOUT);
+        ensure!(has_ended, "a VMM of the last daemon does not end");
     }
     Cgroup::remove_recorded(jails);
-    remove_tree(jails)?;
-    Ok(fs::create_dir(jails)?)
+    if spared.is_empty() {
+        remove_tree(jails)?;
+        fs::create_dir(jails)?;
+    }
+    let ids: HashSet<_> = spared.iter().map(|vmm| &vmm.jail_id).collect();
+    let mut empty = folders(jails).filter(|(_, jail)| !ids.contains(&id_of(jail)));
+    empty.try_for_each(|(_, jail)| remove_tree(&jail))?;
+    Ok(spared)
+}
+
+/// Every jail's folder.
+pub fn folders(jails: &Path) -> impl Iterator<Item = (Kind, PathBuf)> {
+    let of = |kind: Kind| entries(&jails.join(kind.name())).map(move |jail| (kind, jail));
+    [Kind::Firecracker, Kind::Qemu].into_iter().flat_map(of)
 }
 
 /// A VMM works in its jail from its first instruction, and is the first process of its namespace.
 /// No pid is recorded, so none can be stale, and an operator's shell in a jail is spared.
-fn as_vmm(process: &Path, roots: &HashSet<(u64, u64)>) -> Option<OwnedFd> {
-    let pid = Pid::from_raw(process.file_name()?.to_str()?.parse().ok()?)?;
-    let pidfd = pidfd_open(pid, PidfdFlags::empty()).ok()?;
-    roots.get(&inode(&process.join("cwd"))?)?;
+fn as_vmm(process: &Path, roots: &HashMap<(u64, u64), (Kind, String)>) -> Option<Survivor> {
+    let pid: u32 = process.file_name()?.to_str()?.parse().ok()?;
+    let pidfd = pidfd_open(Pid::from_raw(pid as i32)?, PidfdFlags::empty()).ok()?;
+    let (kind, jail_id) = roots.get(&inode(&process.join("cwd"))?)?.clone();
     let status = fs::read_to_string(process.join("status")).ok()?;
     let pids = status.lines().find_map(|line| line.strip_prefix("NSpid:"))?;
-    pids.ends_with("\t1").then_some(pidfd)
+    pids.ends_with("\t1").then_some(Survivor { jail_id, kind, pid, pidfd })
 }
 
-fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+fn id_of(jail: &Path) -> String {
+    jail.file_name().unwrap_or_default().to_string_lossy().into()
 }
 
 fn inode(path: &Path) -> Option<(u64, u64)> {

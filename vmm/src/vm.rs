@@ -3,21 +3,22 @@
 use std::fs::File;
 use std::future::pending;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use kindling_netfast::{Ports, Slot};
-use kindling_snapfs::{TemplateFile, TemplateVersion, clone_file};
-use rustix::net::RecvFlags;
+use kindling_snapfs::pages::Service;
+use kindling_snapfs::{TemplateFile, TemplateVersion, allocated_bytes, clone_file};
 use rustix::process::Signal;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 
-use crate::jail::Jail;
+use crate::jail::{Jail, kept};
 use crate::process::{Process, is_readable};
 use crate::startup::START_TIMEOUT;
 use crate::{Kind, Priority, Shape, firecracker, names, qemu, socket};
@@ -25,49 +26,138 @@ use crate::{Kind, Priority, Shape, firecracker, names, qemu, socket};
 /// A dying VMM closes its sockets a little before its pidfd says why.
 const LAST_BREATH: Duration = Duration::from_millis(200);
 
+const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(600);
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
-    Boot,
+    BootTemplate,
+    BootSandbox,
     RestoreMapped,
     RestorePaged,
+    /// The state holds the memory.
+    RestoreWhole,
+}
+
+impl Mode {
+    pub fn is_boot(self) -> bool {
+        matches!(self, Self::BootTemplate | Self::BootSandbox)
+    }
+}
+
+/// What a VM costs the host.
+#[derive(Default)]
+pub struct Usage {
+    pub processor_time: Duration,
+    pub memory_bytes: u64,
+    pub disk_bytes: u64,
 }
 
 /// The fields are dropped in order: the process ends before its jail goes and its slot is reused.
 pub struct Vm {
     pub(crate) kind: Kind,
-    pub(crate) shape: Shape,
-    pub(crate) mode: Mode,
+    /// An adopted one has started already.
+    pub(crate) start: Option<(Shape, Mode)>,
+    is_kept: AtomicBool,
     pub(crate) process: Process,
-    /// The session with the page server.
-    pub(crate) paging: Option<std::os::unix::net::UnixStream>,
+    pub(crate) paging: Option<Service>,
     pub(crate) root: Arc<File>,
     pub(crate) jail: Jail,
     pub(crate) slot: Slot,
 }
 
+impl Drop for Vm {
+    fn drop(&mut self) {
+        if self.is_kept() {
+            (self.process.is_released, self.jail.is_released) = (true, true);
+            self.slot.release();
+        }
+    }
+}
+
 impl Vm {
+    pub(crate) fn new(kind: Kind, process: Process, root: File, jail: Jail, slot: Slot) -> Self {
+        let (root, is_kept) = (root.into(), false.into());
+        Self { kind, start: None, is_kept, process, paging: None, root, jail, slot }
+    }
+
+    /// By this the next daemon finds it.
+    pub fn jail_id(&self) -> &str {
+        &self.jail.id
+    }
+
+    /// The manifest of the snapshot that it started from.
+    pub fn manifest(&self) -> PathBuf {
+        self.jail.kept(kept::MANIFEST)
+    }
+
+    /// A VM that is kept goes on when it is dropped.
+    pub fn keep(&self, is_kept: bool) {
+        self.is_kept.store(is_kept, SeqCst);
+    }
+
+    pub fn is_kept(&self) -> bool {
+        self.is_kept.load(SeqCst)
+    }
+
     /// Boots or restores the guest. On QEMU this gives the first stream to the agent.
     pub async fn start(&self) -> Result<Option<UnixStream>> {
+        let (shape, mode) = self.start.context("the VM has started")?;
         let start = async {
             match self.kind {
                 Kind::Firecracker => {
-                    firecracker::start(&self.root, self.shape, self.mode).await.map(|()| None)
+                    firecracker::start(&self.root, shape, mode).await.map(|()| None)
                 }
-                Kind::Qemu => qemu::start(&self.root, self.mode).await.map(Some),
+                Kind::Qemu => qemu::start(&self.root, mode).await.map(Some),
             }
         };
-        self.guard(start).await.context("cannot start the VM")
+        let started = match mode {
+            Mode::RestoreWhole => self.guard_slow(start).await,
+            _ => self.guard(START_TIMEOUT, start).await,
+        };
+        started.context("cannot start the VM")
+    }
+
+    /// Stops the guest's processors, or starts them again. Repeating it does no harm.
+    pub async fn set_paused(&self, is_paused: bool) -> Result<()> {
+        let set = async {
+            match self.kind {
+                Kind::Firecracker => firecracker::set_paused(&self.root, is_paused).await,
+                Kind::Qemu => qemu::set_paused(&self.root, is_paused).await,
+            }
+        };
+        let step = if is_paused { "cannot pause the VM" } else { "cannot resume the VM" };
+        self.guard_slow(set).await.context(step)
+    }
+
+    /// Like [`Self::set_paused`], for a VM that may be in the middle of a snapshot.
+    pub async fn settle(&self, is_paused: bool) -> Result<()> {
+        self.process.signal(Signal::CONT);
+        if self.kind == Kind::Qemu {
+            self.guard_slow(qemu::cancel_snapshot(&self.root)).await?;
+        }
+        self.set_paused(is_paused).await
+    }
+
+    /// This blocks.
+    pub fn usage(&self) -> Usage {
+        Usage {
+            processor_time: self.process.processor_time(),
+            memory_bytes: self.process.resident_bytes(),
+            disk_bytes: allocated_bytes(&self.jail.root().join(names::DISK)),
+        }
     }
 
     /// Pauses a booted guest for good, and writes its state for [`Vm::export`].
     pub async fn snapshot(&self) -> Result<()> {
+        let (memory, state) = (names::MEMORY, names::VM_STATE);
         let snapshot = async {
             match self.kind {
-                Kind::Firecracker => firecracker::snapshot(&self.root).await,
-                Kind::Qemu => qemu::snapshot(&self.root).await,
+                Kind::Firecracker => firecracker::snapshot(&self.root, true, memory, state).await,
+                Kind::Qemu => qemu::snapshot(&self.root, state).await,
             }
         };
-        self.guard(snapshot).await.context("cannot take a snapshot")
+        self.set_paused(true).await?;
+        self.guard_slow(snapshot).await.context("cannot take a snapshot")
     }
 
     /// Copies the snapshot into a template. This blocks.
@@ -114,13 +204,7 @@ impl Vm {
         let unserved = async {
             let Some(session) = &self.paging else { return pending().await };
             readable(session.as_fd()).await;
-            let mut reason = [0; 512];
-            match rustix::net::recv(session, &mut reason, RecvFlags::DONTWAIT | RecvFlags::PEEK) {
-                Ok((len @ 1.., _)) => {
-                    format!("the page server failed: {}", String::from_utf8_lossy(&reason[..len]))
-                }
-                _ => "the page server died, and the guest's memory with it".into(),
-            }
+            session.reason().to_owned()
         };
         let reason = tokio::select! {
             () = readable(self.process.pidfd()) => "the VMM ended".into(),
@@ -134,15 +218,20 @@ impl Vm {
         self.process.last_words()
     }
 
+    /// For a step that may have to write or read all of the guest's memory, or wait for one.
+    pub(crate) async fn guard_slow<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
+        self.guard(SNAPSHOT_TIMEOUT, step).await
+    }
+
     /// Gives up on `step` if the VM is lost or takes too long.
-    async fn guard<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
+    async fn guard<T>(&self, most: Duration, step: impl Future<Output = Result<T>>) -> Result<T> {
         let mut lost = std::pin::pin!(self.lost());
         let error = tokio::select! {
             biased;
-            result = timeout(START_TIMEOUT, step) => match result {
+            result = timeout(most, step) => match result {
                 Ok(Ok(value)) => return Ok(value),
                 Ok(Err(error)) => error,
-                Err(_) => anyhow!("the VMM gave no answer in {} s", START_TIMEOUT.as_secs()),
+                Err(_) => anyhow!("the VMM gave no answer in {} s", most.as_secs()),
             },
             reason = &mut lost => return Err(anyhow!(reason)),
         };

@@ -14,10 +14,10 @@ pub mod tool;
 mod window;
 
 pub use link::{GuestLink, HostLink};
-pub use message::{Claim, Exit, Mode, Program, Size, Spawn, Stream, ToGuest, ToHost};
+pub use message::{Claim, Exit, Mode, Program, Recalled, Size, Spawn, Stream, ToGuest, ToHost};
 
 /// The protocol's version. Agents live on in snapshots, so a host speaks every earlier one.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// The vsock port on which the agent listens.
 pub const VSOCK_PORT: u32 = 1024;
@@ -30,6 +30,13 @@ pub const MAX_CHUNK_BYTES: usize = 60 * 1024;
 
 /// How much of a command's input, or of its output, may be sent before the reader grants more.
 pub const WINDOW_BYTES: u32 = 256 * 1024;
+
+/// How many commands each end remembers, running or not.
+pub const MAX_REMEMBERED: usize = 256;
+
+/// How much output each end keeps: of one command, and of all of a sandbox's.
+pub const MAX_KEPT_BYTES: usize = 1 << 20;
+pub const MAX_SHARED_BYTES: usize = 8 << 20;
 
 /// What a chunk takes from its command's window. The fixed part keeps a flood of tiny
 /// chunks from holding more of the host's memory than a few large ones.

@@ -52,6 +52,15 @@ pub enum ToGuest {
         command: u64,
         size: Size,
     },
+    /// From here on they are of version 3. With this a new host takes over: the agent ends its
+    /// tools, stops sending output, and answers with a `Recalled` for each command, oldest first.
+    Recall(u64),
+    /// Send what is kept of a recalled command's output, and go on from there.
+    Replay {
+        command: u64,
+    },
+    /// The commands so far are not for any later `Recall`.
+    Forget,
 }
 
 /// From the agent.
@@ -84,6 +93,30 @@ pub enum ToHost {
         command: u64,
         bytes: u32,
     },
+    /// It has the token of the `Recall` that it answers.
+    Recalled(u64, Recalled),
+    /// A recalled command has ended. Its `Exit` comes only behind its replay.
+    Ended {
+        command: u64,
+        exit: Exit,
+    },
+    /// The first `skipped` chunks are gone, and the next `count` are from before this.
+    Replaying {
+        command: u64,
+        skipped: u32,
+        count: u32,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Recalled {
+    pub command: u64,
+    pub pid: u32,
+    pub summary: String,
+    pub started_at_us: u64,
+    /// It is interactive for as long as its input is open.
+    pub mode: Mode,
+    pub exit: Option<Exit>,
 }
 
 /// Makes a clone of a snapshot into one particular sandbox.
@@ -103,6 +136,18 @@ pub enum Program {
     Shell(String),
     /// The agent's own program, as a [`crate::tool`].
     Tool,
+}
+
+impl Program {
+    /// Its words or its script, cut at 1,024 characters.
+    pub fn summary(&self) -> String {
+        let words = match self {
+            Self::Argv(words) => &words[..],
+            Self::Shell(script) => std::slice::from_ref(script),
+            Self::Tool => &[],
+        };
+        words.iter().flat_map(|word| " ".chars().chain(word.chars())).skip(1).take(1024).collect()
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

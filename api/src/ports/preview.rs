@@ -32,7 +32,7 @@ pub struct Previews {
 }
 
 impl Previews {
-    pub fn new(base: &str) -> anyhow::Result<Self> {
+    pub fn new(base: &str, key: &[u8]) -> anyhow::Result<Self> {
         let is_origin = |url: &Url| {
             matches!(url.scheme(), "http" | "https")
                 && url.domain().is_some()
@@ -41,8 +41,7 @@ impl Previews {
         let base = Url::parse(base).ok().filter(is_origin).with_context(|| {
             format!("preview_url is {base:?}, and must be like https://preview.example.com")
         })?;
-        let key = hmac::Key::generate(hmac::HMAC_SHA256, &aws_lc_rs::rand::SystemRandom::new());
-        Ok(Self { base, key: key.ok().context("cannot make a key")? })
+        Ok(Self { base, key: hmac::Key::new(hmac::HMAC_SHA256, key) })
     }
 
     pub fn issue(&self, id: &str, port: u16, ttl_s: Option<u64>) -> Result<Preview> {

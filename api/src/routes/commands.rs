@@ -9,7 +9,7 @@ use kindling_client::model::{
     Chunk, CommandDetail, CommandInfo, CommandResult, ErrorBody, Input, List, RunCommand, RunOnce,
     SendSignal, Start, TerminalSize,
 };
-use kindling_runtime::{Caller, Process, Reader, Runtime};
+use kindling_runtime::{Caller, Process, Reader, Runtime, Tenure};
 
 use super::sandboxes::server_timing;
 use crate::auth::Who;
@@ -73,7 +73,7 @@ pub async fn run(
 ) -> Result<Response> {
     let (create, command) = request.split();
     app.runtime.check_command(&command)?;
-    let (sandbox, phases) = app.runtime.create(&caller, create).await?;
+    let (sandbox, phases) = app.runtime.create(&caller, create, Tenure::Disposable).await?;
     let sandbox = Disposable { runtime: app.runtime.clone(), caller, id: sandbox.id };
     let command = app.runtime.spawn(&sandbox.caller, &sandbox.id, command).await?;
     let reply = reply(&app, wants, command, Some(sandbox)).await?;
@@ -102,7 +102,7 @@ pub async fn commands(
     Who(caller): Who,
     Name(id): Name,
 ) -> Result<Json<List<CommandInfo>>> {
-    Ok(Json(app.runtime.commands(&caller, &id)?.into()))
+    Ok(Json(app.runtime.commands(&caller, &id).await?.into()))
 }
 
 /// Show a command, with its latest output
@@ -112,7 +112,8 @@ pub async fn commands(
     (status = "default", description = "An error", body = ErrorBody),
 ))]
 pub async fn command(app: State, Who(caller): Who, Names(id, command): Names) -> Result<Response> {
-    let process = app.runtime.command(&caller, &id, &command)?;
+    let (process, _presence) = app.runtime.command(&caller, &id, &command).await?;
+    process.fetch_output().await;
     buffered::detail(&app, &process).await
 }
 
@@ -129,8 +130,9 @@ pub async fn events(
     Names(id, command): Names,
     LastEventId(after): LastEventId,
 ) -> Result<Response> {
-    let process = app.runtime.command(&caller, &id, &command)?;
-    Ok(sse::log(Some(&process.start).filter(|_| after == 0), process.log.reader(after), ()))
+    let (process, presence) = app.runtime.command(&caller, &id, &command).await?;
+    process.fetch_output().await;
+    Ok(sse::log(Some(&process.start).filter(|_| after == 0), process.log.reader(after), presence))
 }
 
 /// Write to a command's input
@@ -154,7 +156,8 @@ pub async fn stdin(
             .map_err(|error| ApiError::invalid(format!("base64: {error}")))?,
         _ => return Err(ApiError::invalid("give only one of text and base64")),
     };
-    app.runtime.command(&caller, &id, &command)?.control.write(&bytes, input.close).await?;
+    let (process, _presence) = app.runtime.command(&caller, &id, &command).await?;
+    process.control.write(&bytes, input.close).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -170,7 +173,8 @@ pub async fn signal(
     Names(id, command): Names,
     Body(request): Body<SendSignal>,
 ) -> Result<StatusCode> {
-    app.runtime.command(&caller, &id, &command)?.signal(&request).await?;
+    let (process, _presence) = app.runtime.command(&caller, &id, &command).await?;
+    process.signal(&request).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -186,6 +190,7 @@ pub async fn resize(
     Names(id, command): Names,
     Body(size): Body<TerminalSize>,
 ) -> Result<StatusCode> {
-    app.runtime.command(&caller, &id, &command)?.resize(size).await?;
+    let (process, _presence) = app.runtime.command(&caller, &id, &command).await?;
+    process.resize(size).await?;
     Ok(StatusCode::NO_CONTENT)
 }

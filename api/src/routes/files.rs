@@ -49,7 +49,7 @@ impl<S: Send + Sync> FromRequestParts<S> for Target {
 
 impl Target {
     /// `known` are the parameters that the route takes, besides the path and the user.
-    fn open(self, app: &App, known: &[&str]) -> Result<(Files, Options)> {
+    async fn open(self, app: &App, known: &[&str]) -> Result<(Files, Options)> {
         let (mut place, mut options) = (Place::default(), Options::default());
         query::read(self.2, |name, text| {
             match name {
@@ -75,7 +75,7 @@ impl Target {
             Ok(())
         })?;
         Ok((
-            app.runtime.files(&self.0, &self.1, place.user)?,
+            app.runtime.files(&self.0, &self.1, place.user).await?,
             Options { path: place.path, ..options },
         ))
     }
@@ -88,7 +88,7 @@ impl Target {
     (status = "default", description = "An error", body = ErrorBody),
 ))]
 pub async fn read(app: State, target: Target) -> Result<Response> {
-    let (files, options) = target.open(&app, &[])?;
+    let (files, options) = target.open(&app, &[]).await?;
     let (tool, len) = files.read(&options.path).await?;
     Ok(download("application/octet-stream", tool, len))
 }
@@ -111,7 +111,7 @@ fn download(kind: &'static str, tool: ToolRun, len: Option<u64>) -> Response {
 ))]
 pub async fn write(app: State, target: Target, body: axum::body::Body) -> Result<Json<FileInfo>> {
     let pieces = streams::pieces(body);
-    let (files, options) = target.open(&app, &["mode"])?;
+    let (files, options) = target.open(&app, &["mode"]).await?;
     Ok(Json(files.write(&options.path, options.mode, pieces).await?))
 }
 
@@ -122,7 +122,7 @@ pub async fn write(app: State, target: Target, body: axum::body::Body) -> Result
     (status = "default", description = "An error", body = ErrorBody),
 ))]
 pub async fn remove(app: State, target: Target) -> Result<StatusCode> {
-    let (files, options) = target.open(&app, &["recursive"])?;
+    let (files, options) = target.open(&app, &["recursive"]).await?;
     files.remove(&options.path, options.flag).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -133,7 +133,7 @@ pub async fn remove(app: State, target: Target) -> Result<StatusCode> {
     (status = "default", description = "An error", body = ErrorBody),
 ))]
 pub async fn read_tar(app: State, target: Target) -> Result<Response> {
-    let (files, options) = target.open(&app, &[])?;
+    let (files, options) = target.open(&app, &[]).await?;
     Ok(download("application/x-tar", files.pack(&options.path).await?, None))
 }
 
@@ -145,7 +145,7 @@ pub async fn read_tar(app: State, target: Target) -> Result<Response> {
 ))]
 pub async fn write_tar(app: State, target: Target, body: axum::body::Body) -> Result<StatusCode> {
     let pieces = streams::pieces(body);
-    let (files, options) = target.open(&app, &[])?;
+    let (files, options) = target.open(&app, &[]).await?;
     files.unpack(&options.path, pieces).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -157,7 +157,7 @@ pub async fn write_tar(app: State, target: Target, body: axum::body::Body) -> Re
     (status = "default", description = "An error", body = ErrorBody),
 ))]
 pub async fn stat(app: State, target: Target) -> Result<Json<FileInfo>> {
-    let (files, options) = target.open(&app, &["follow"])?;
+    let (files, options) = target.open(&app, &["follow"]).await?;
     Ok(Json(files.stat(&options.path, options.flag).await?))
 }
 
@@ -171,7 +171,8 @@ pub async fn stat(app: State, target: Target) -> Result<Json<FileInfo>> {
     (status = "default", description = "An error", body = ErrorBody),
 ))]
 pub async fn list(app: State, target: Target) -> Result<Json<List<FileInfo>>> {
-    let (files, Options { path, cursor, limit, .. }) = target.open(&app, &["limit", "cursor"])?;
+    let (files, Options { path, cursor, limit, .. }) =
+        target.open(&app, &["limit", "cursor"]).await?;
     Ok(Json(files.list(&path, cursor, limit.unwrap_or(DEFAULT_PAGE)).await?))
 }
 
@@ -187,7 +188,7 @@ pub async fn make_folder(
     Name(id): Name,
     Body(request): Body<MakeFolder>,
 ) -> Result<Json<FileInfo>> {
-    Ok(Json(app.runtime.files(&caller, &id, request.user)?.make_folder(&request.path).await?))
+    Ok(Json(app.runtime.files(&caller, &id, request.user).await?.make_folder(&request.path).await?))
 }
 
 /// Move or rename a file or a folder
@@ -203,7 +204,11 @@ pub async fn move_file(
     Body(request): Body<MoveFile>,
 ) -> Result<Json<FileInfo>> {
     Ok(Json(
-        app.runtime.files(&caller, &id, request.user)?.rename(&request.from, &request.to).await?,
+        app.runtime
+            .files(&caller, &id, request.user)
+            .await?
+            .rename(&request.from, &request.to)
+            .await?,
     ))
 }
 
@@ -217,6 +222,6 @@ pub async fn move_file(
     (status = "default", description = "An error", body = ErrorBody),
 ))]
 pub async fn watch(app: State, target: Target) -> Result<Response> {
-    let (files, options) = target.open(&app, &["recursive"])?;
+    let (files, options) = target.open(&app, &["recursive"]).await?;
     Ok(sse::changes(files.watch(&options.path, options.flag).await?))
 }

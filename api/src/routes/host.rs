@@ -1,14 +1,17 @@
-//! The host: its health, status and pools.
+//! The host: its health, status, pools and store, and draining it.
 
 use axum::Json;
+use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
-use kindling_client::model::{ErrorBody, List, Pool, ResizePool, Status};
+use kindling_client::model::{
+    Drained, ErrorBody, List, Pool, Pruned, ResizePool, Status, StoreUsage,
+};
 
 use crate::State;
 use crate::auth::Who;
 use crate::error::Result;
-use crate::extract::{Body, Name};
+use crate::extract::{Body, Name, Nothing};
 
 /// Check that the daemon answers
 #[utoipa::path(get, path = "/healthz", security(()), responses(
@@ -61,4 +64,41 @@ pub async fn resize_pool(
     body: Body<ResizePool>,
 ) -> Result<Json<Pool>> {
     Ok(Json(app.runtime.resize_pool(&name, body.0.size).await?))
+}
+
+/// Show what fills the store
+#[utoipa::path(get, path = "/v1/store", responses(
+    (status = 200, description = "Its room and its parts", body = StoreUsage),
+    (status = "default", description = "An error", body = ErrorBody),
+))]
+pub async fn store_usage(app: State) -> Result<Json<StoreUsage>> {
+    Ok(Json(app.runtime.store_usage().await?))
+}
+
+/// Remove the builds' cache, rolling checkpoints but each sandbox's last, and unused VMMs
+#[utoipa::path(post, path = "/v1/store/prune", responses(
+    (status = 200, description = "What that freed", body = Pruned),
+    (status = "default", description = "An error", body = ErrorBody),
+))]
+pub async fn prune_store(app: State, _: Body<Nothing>) -> Result<Json<Pruned>> {
+    Ok(Json(app.runtime.prune_store().await?))
+}
+
+/// Suspend every sandbox, and refuse creates and wakes until the daemon restarts
+#[utoipa::path(post, path = "/v1/drain", responses(
+    (status = 200, description = "What was suspended, and what could not be", body = Drained),
+    (status = "default", description = "An error", body = ErrorBody),
+))]
+pub async fn drain(app: State, _: Body<Nothing>) -> Json<Drained> {
+    Json(app.runtime.drain().await)
+}
+
+/// Take creates and wakes again
+#[utoipa::path(delete, path = "/v1/drain", responses(
+    (status = 204, description = "The host is not drained"),
+    (status = "default", description = "An error", body = ErrorBody),
+))]
+pub async fn end_drain(app: State) -> StatusCode {
+    app.runtime.end_drain();
+    StatusCode::NO_CONTENT
 }

@@ -1,9 +1,11 @@
 //! The routes, and the OpenAPI document that is made from them.
 
+mod checkpoints;
 mod commands;
 mod egress;
 mod files;
 mod host;
+mod lifecycle;
 mod sandboxes;
 mod templates;
 mod tenants;
@@ -15,7 +17,7 @@ use axum::http::{Method, StatusCode, Uri};
 use axum::routing::{any, get};
 use axum::{Router, middleware};
 use bytes::Bytes;
-use kindling_client::model::{Chunk, Decision, Exit, FileChange, Lost, Start};
+use kindling_client::model::{Chunk, Decision, Exit, FileChange, LifeEvent, Lost, Start};
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa_axum::router::OpenApiRouter;
@@ -28,7 +30,7 @@ use crate::{App, auth};
 #[derive(OpenApi)]
 #[openapi(
     info(title = "Kindling", description = "A microVM for each AI-agent task"),
-    components(schemas(Start, Chunk, Lost, Exit, Decision, FileChange)),
+    components(schemas(Start, Chunk, Lost, Exit, Decision, FileChange, LifeEvent)),
     paths(ports::by_path::by_path),
     security(("key" = []))
 )]
@@ -39,13 +41,26 @@ pub fn router(app: Arc<App>) -> Router {
         .routes(routes!(host::pools))
         .routes(routes!(host::resize_pool))
         .routes(routes!(host::metrics))
+        .routes(routes!(host::store_usage))
+        .routes(routes!(host::prune_store))
+        .routes(routes!(host::drain, host::end_drain))
         .routes(routes!(tenants::issue_key, tenants::keys))
         .routes(routes!(tenants::revoke_key))
         .routes(routes!(tenants::set_quota))
         // A layer guards the routes above it.
         .route_layer(middleware::from_fn(auth::require_admin))
         .routes(routes!(sandboxes::create, sandboxes::list))
-        .routes(routes!(sandboxes::get, sandboxes::delete))
+        .routes(routes!(sandboxes::get, sandboxes::update, sandboxes::delete))
+        .routes(routes!(sandboxes::usage))
+        .routes(routes!(lifecycle::pause))
+        .routes(routes!(lifecycle::suspend))
+        .routes(routes!(lifecycle::wake))
+        .routes(routes!(lifecycle::fork))
+        .routes(routes!(lifecycle::life_events))
+        .routes(routes!(checkpoints::create_checkpoint, checkpoints::checkpoints_of))
+        .routes(routes!(checkpoints::checkpoints))
+        .routes(routes!(checkpoints::delete_checkpoint))
+        .routes(routes!(checkpoints::rollback))
         .routes(routes!(commands::exec, commands::commands))
         .routes(routes!(commands::command))
         .routes(routes!(commands::events))

@@ -1,21 +1,24 @@
-//! Creating, listing, showing and deleting sandboxes.
+//! Creating, listing, showing, changing and deleting sandboxes.
 
 use axum::Json;
 use axum::extract::RawQuery;
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::StatusCode;
 use axum::response::IntoResponse;
-use kindling_client::model::{self, CreateSandbox, ErrorBody, List, Sandbox};
-use kindling_runtime::{Filter, Phases};
+use kindling_client::model::{
+    self, CreateSandbox, ErrorBody, List, Sandbox, SandboxUsage, UpdateSandbox,
+};
+use kindling_runtime::{Filter, Phases, Tenure};
 
+use crate::State;
 use crate::auth::Who;
 use crate::error::Result;
 use crate::extract::{Body, Name};
+use crate::idempotency::Key;
 use crate::query::{self, DEFAULT_PAGE};
-use crate::{State, idempotency};
 
 /// Create a sandbox
 #[utoipa::path(post, path = "/v1/sandboxes", operation_id = "create_sandbox",
-    params(("Idempotency-Key" = Option<String>, Header, description = "A retry with the same key gets the first result")),
+    params(Key),
     request_body = CreateSandbox, responses(
     (status = 201, description = "The sandbox, ready for commands", body = Sandbox,
         headers(("Server-Timing" = String, description = "Each phase, in milliseconds"))),
@@ -24,13 +27,12 @@ use crate::{State, idempotency};
 pub async fn create(
     app: State,
     Who(caller): Who,
-    headers: HeaderMap,
+    key: Key,
     Body(request): Body<CreateSandbox>,
 ) -> Result<impl IntoResponse> {
-    let (sandbox, phases) = match headers.get("idempotency-key").filter(|key| !key.is_empty()) {
-        Some(key) => idempotency::create(app.0, caller, key.as_bytes(), request).await?,
-        None => app.runtime.create(&caller, request).await?,
-    };
+    let claim = app.replies.claim(&caller, key, &request)?;
+    let create = async move { app.runtime.create(&caller, request, Tenure::Lasting).await };
+    let (sandbox, phases) = claim.once(create).await?;
     Ok((StatusCode::CREATED, server_timing(&phases), Json(sandbox)))
 }
 
@@ -85,6 +87,30 @@ fn filter(query: Option<String>) -> Result<Filter> {
 ))]
 pub async fn get(app: State, Who(caller): Who, Name(id): Name) -> Result<Json<Sandbox>> {
     Ok(Json(app.runtime.sandbox(&caller, &id)?))
+}
+
+/// Change a sandbox's timers or labels, without waking it
+#[utoipa::path(patch, path = "/v1/sandboxes/{id}", operation_id = "update_sandbox",
+    params(("id" = String, Path)), request_body = UpdateSandbox, responses(
+    (status = 200, description = "The sandbox", body = Sandbox),
+    (status = "default", description = "An error", body = ErrorBody),
+))]
+pub async fn update(
+    app: State,
+    Who(caller): Who,
+    Name(id): Name,
+    Body(request): Body<UpdateSandbox>,
+) -> Result<Json<Sandbox>> {
+    Ok(Json(app.runtime.update(&caller, &id, request).await?))
+}
+
+/// Show what a sandbox costs the host, without waking it
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/usage", params(("id" = String, Path)), responses(
+    (status = 200, description = "Its use of processor, memory and disk", body = SandboxUsage),
+    (status = "default", description = "An error", body = ErrorBody),
+))]
+pub async fn usage(app: State, Who(caller): Who, Name(id): Name) -> Result<Json<SandboxUsage>> {
+    Ok(Json(app.runtime.usage(&caller, &id).await?))
 }
 
 /// Delete a sandbox, with its processes and files

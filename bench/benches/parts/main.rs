@@ -12,7 +12,7 @@ use kindling_bench::lab::{Daemon, Setup, Workspace};
 use kindling_client::model::{DEFAULT_TEMPLATE, Sandbox, Source, State};
 use kindling_netfast::Slots;
 use kindling_pool::{Pool, Refill};
-use kindling_runtime::lab::{Change, Journal};
+use kindling_runtime::lab::{Change, Details, Journal, Record};
 use kindling_runtime::{Config, VmmSetting};
 use kindling_snapfs::pages::PageServer;
 use kindling_snapfs::{StateDir, Store, TemplateFile, clone_file};
@@ -85,10 +85,14 @@ fn journal(criterion: &mut Criterion, runtime: &Runtime, store: &Store) {
         tenant: "admin".into(),
         network: Default::default(),
         secrets: Vec::new(),
+        idle_timeout_s: 0,
+        checkpoint_every_s: None,
+        checkpoint: None,
     };
+    let record = Record { sandbox: sandbox.clone(), details: Details::default() };
     let append = || {
         let began = Instant::now();
-        runtime.block_on(journal.record(Change::Created(sandbox.clone().into()))).unwrap();
+        runtime.block_on(journal.record(Change::Created(vec![record.clone()]))).unwrap();
         let took = began.elapsed();
         runtime.block_on(journal.record(Change::Deleted { id: sandbox.id.clone() })).unwrap();
         took

@@ -26,13 +26,9 @@ pub fn faults_and_prefetch(criterion: &mut Criterion, store: &Store) {
     let mut group = criterion.benchmark_group("pages");
     group.throughput(Throughput::Bytes(BYTES as u64)).sample_size(20);
     for (name, prefetched) in [("faults", 0), ("prefetch", BYTES)] {
-        let file = |kind| scratch.path().join(format!("{name}-{kind}"));
-        let snapshot = Snapshot {
-            disk: file("disk"),
-            working_set: file("set"),
-            memory: file("memory"),
-            vm_state: file("state"),
-        };
+        let folder = scratch.path().join(name);
+        fs::create_dir(&folder).unwrap();
+        let snapshot = Snapshot::in_folder(&folder);
         fs::write(&snapshot.memory, vec![1; BYTES]).unwrap();
         let log: Vec<_> = (0..prefetched as u64).step_by(PAGE).flat_map(u64::to_le_bytes).collect();
         WorkingSet::from_log(&log).save(&snapshot.working_set).unwrap();
@@ -48,10 +44,13 @@ pub fn faults_and_prefetch(criterion: &mut Criterion, store: &Store) {
 /// Returns the VMM's socket, and what keeps its session open: a pipe stands in for its pidfd.
 fn attach(server: &PageServer, snapshot: &Snapshot) -> (UnixStream, impl Sized + use<>) {
     let name = format!("kindling-bench-{}", kindling_loadgen::Token::default().text);
+    let fifo = snapshot.memory.with_file_name(&name);
     let address = SocketAddr::from_abstract_name(name).unwrap();
     let (listener, (ended, alive)) =
         (UnixListener::bind_addr(&address).unwrap(), std::io::pipe().unwrap());
-    let session = server.attach(snapshot, &Paging::Prefetch, listener, ended.as_fd()).unwrap();
+    let session =
+        server.attach(snapshot, &Paging::Prefetch, listener, ended.as_fd(), &fifo).unwrap();
+    fs::remove_file(fifo).unwrap();
     (UnixStream::connect_addr(&address).unwrap(), (session, alive))
 }
 

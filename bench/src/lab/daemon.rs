@@ -1,7 +1,7 @@
 //! A private daemon: the real program, on a copy of the state folder.
 
 use std::fs::{self, File};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -10,7 +10,7 @@ use kindling_client::model::{DEFAULT_TEMPLATE, Pool};
 use kindling_loadgen::{Token, Workload};
 use kindling_runtime::Config;
 use kindling_snapfs::pages::WorkingSet;
-use kindling_snapfs::{StateDir, Store, TemplateFile};
+use kindling_snapfs::{StateDir, Store, TemplateFile, entries};
 use kindling_vmm::Choice;
 
 use super::Workspace;
@@ -26,6 +26,7 @@ pub struct Setup {
     pub maps_file: bool,
     pub skips_prefetch: bool,
     pub warm_up: Option<&'static str>,
+    pub memory_mib: Option<u32>,
 }
 
 pub struct Daemon {
@@ -33,6 +34,17 @@ pub struct Daemon {
     pub workload: Workload,
     berths: usize,
     child: Helper,
+    /// Dropped behind the process.
+    jails: Jails,
+}
+
+/// Sandboxes outlive their daemon, so dropping this ends them.
+struct Jails(PathBuf);
+
+impl Drop for Jails {
+    fn drop(&mut self) {
+        let _ = kindling_vmm::sweep(&self.0);
+    }
 }
 
 impl Daemon {
@@ -62,11 +74,17 @@ impl Daemon {
         };
         let client = Client::new(&url, &key)?;
         let (workload, berths) = (Workload::new(client.clone()), base.berths);
-        Ok(Self { client, workload, berths, child })
+        Ok(Self { client, workload, berths, child, jails: Jails(state.store().join("jails")) })
     }
 
     pub fn pid(&self) -> u32 {
         self.child.0.id()
+    }
+
+    /// As a failed snapshot does, this makes each Firecracker's next one a full one.
+    pub fn forget_last_snapshots(&self) -> Result<()> {
+        let bases = entries(&self.jails.0.join("firecracker")).map(|jail| jail.join("base"));
+        Ok(bases.filter(|base| base.exists()).try_for_each(fs::remove_file)?)
     }
 
     pub async fn resize(&self, size: usize) -> Result<()> {
@@ -144,11 +162,18 @@ fn alter_template(state: &StateDir, setup: &Setup) -> Result<()> {
     if setup.skips_prefetch {
         WorkingSet::from_log(&[]).save(&template.file(TemplateFile::WorkingSet))?;
     }
+    let path = template.file(TemplateFile::Manifest);
+    let mut manifest: serde_json::Value = serde_json::from_slice(&fs::read(&path)?)?;
     if let Some(command) = setup.warm_up {
-        let path = template.file(TemplateFile::Manifest);
-        let mut manifest: serde_json::Value = serde_json::from_slice(&fs::read(&path)?)?;
         manifest["recipe"]["warm_up"] = serde_json::json!([command]);
-        fs::write(path, manifest.to_string())?;
     }
+    if let Some(mib) =
+        setup.memory_mib.filter(|mib| manifest["recipe"]["shape"]["memory_mib"] != *mib)
+    {
+        manifest["recipe"]["shape"]["memory_mib"] = mib.into();
+        // Its daemon then makes the snapshot again.
+        manifest["platform"]["cpu"] = "".into();
+    }
+    fs::write(path, manifest.to_string())?;
     Ok(())
 }

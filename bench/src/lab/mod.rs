@@ -8,6 +8,7 @@ mod baseline;
 mod daemon;
 mod footprint;
 mod gateway;
+mod lifecycle;
 mod pressure;
 mod process;
 mod rounds;
@@ -79,6 +80,7 @@ impl<'a> Lab<'a> {
         let mut report = Report::new(pooled.client.status().await?, self.plan.command.clone());
         let stages = async {
             rounds::run(self, &pooled, &baseline, &mut report).await?;
+            lifecycle::run(self, &mut report).await?;
             // With one emulated processor under everything, load measures only that processor.
             if !self.is_slow {
                 gateway::run(self, &mut report).await?;

@@ -5,8 +5,9 @@ mod copy;
 mod egress;
 mod files;
 mod forward;
+mod lifecycle;
 mod pieces;
-mod show;
+pub mod show;
 mod templates;
 mod tenants;
 mod terminal;
@@ -65,7 +66,11 @@ pub async fn run(state: &StateDir, remote: Remote) -> Result<u8> {
         Remote::Preview { id, port, ttl_s } => {
             client.preview(&id, &CreatePreview { port, ttl_s }).await?.url
         }
-        Remote::Rm { ids } => return Ok(remove(&client, &ids).await),
+        Remote::Rm { ids } => return Ok(each(&ids, async |id| client.delete(id).await).await),
+        Remote::Lifecycle(command) => {
+            let (text, status) = lifecycle::run(&client, command).await?;
+            return print(&text).map(|()| status);
+        }
         Remote::Create { sandbox, json } => {
             show::either(json, &client.create(&describe(sandbox)).await?, |new| new.id.clone())?
         }
@@ -96,10 +101,14 @@ pub async fn run(state: &StateDir, remote: Remote) -> Result<u8> {
         }
         Remote::Status { json } => show::either(json, &client.status().await?, show::status)?,
     };
+    print(&text).map(|()| 0)
+}
+
+fn print(text: &str) -> Result<()> {
     if !text.is_empty() {
         writeln!(io::stdout(), "{text}")?;
     }
-    Ok(0)
+    Ok(())
 }
 
 pub fn connect(state: &StateDir, url: Option<String>) -> Result<Client> {
@@ -140,16 +149,20 @@ fn describe(args: SandboxArgs) -> CreateSandbox {
         env: Some(args.env.into_iter().collect()),
         metadata: Some(args.metadata.into_iter().collect()),
         ttl_s: args.ttl_s,
+        checkpoint: args.checkpoint,
+        disk_only: args.disk_only.then_some(true),
+        idle_timeout_s: args.timers.idle_timeout_s,
+        checkpoint_every_s: args.timers.checkpoint_every_s,
         network: Some(args.policy.into()).filter(|network| *network != Network::default()),
         secrets: Some(args.secrets).filter(|secrets| !secrets.is_empty()),
     }
 }
 
 /// One that fails does not stop the rest.
-async fn remove(client: &Client, ids: &[String]) -> u8 {
+async fn each<T>(ids: &[String], act: impl AsyncFn(&str) -> kindling_client::Result<T>) -> u8 {
     let mut status = 0;
     for id in ids {
-        if let Err(error) = client.delete(id).await {
+        if let Err(error) = act(id).await {
             eprintln!("kindling: {error}");
             status = 1;
         }

@@ -40,10 +40,11 @@ pub fn status(status: &Status) -> String {
     let Status { vmm, vmm_version, accelerator, capacity, slots, .. } = status;
     let (used_mib, most_mib) = (capacity.memory_mib, capacity.max_memory_mib);
     let (count, most, waiting) = (capacity.sandboxes, capacity.max_sandboxes, capacity.waiting);
+    let drained = if status.drained { "; the host is drained" } else { "" };
     let rows = [
         ("vmm", format!("{vmm} {vmm_version} on {accelerator}, because {}", status.vmm_reason)),
         ("cpu", format!("{}, {} shards", status.cpu, status.shards)),
-        ("sandboxes", format!("{count} of {most}, {waiting} waiting")),
+        ("sandboxes", format!("{count} of {most}, {waiting} waiting{drained}")),
         ("memory", format!("{used_mib} of {most_mib} MiB, by {}", status.memory_backend)),
         ("store", format!("{} MiB free", capacity.store_free_mib)),
         ("slots", format!("{} in use, {} free", slots.in_use, slots.free)),
@@ -52,13 +53,14 @@ pub fn status(status: &Status) -> String {
 }
 
 /// Control characters are shown escaped, so a label cannot forge a row or drive the terminal.
+pub fn tame(text: &str) -> String {
+    let show = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.into() };
+    text.chars().map(show).collect()
+}
+
 pub fn table<const N: usize>(head: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    let tame = |cell: String| -> String {
-        let show = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.into() };
-        cell.chars().map(show).collect()
-    };
-    let rows: Vec<_> =
-        [head.map(Into::into)].into_iter().chain(rows.map(|r| r.map(tame))).collect();
+    let rows = rows.map(|row| row.map(|cell| tame(&cell)));
+    let rows: Vec<_> = [head.map(Into::into)].into_iter().chain(rows).collect();
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
     let widths: Vec<_> = (0..N - 1).filter_map(width).collect();
     let line = |row: &[String; N]| {

@@ -95,6 +95,14 @@ pub struct RunOnce {
     pub network: Option<Network>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub secrets: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disk_only: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub idle_timeout_s: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub checkpoint_every_s: Option<u64>,
     pub argv: Option<Vec<String>>,
     pub shell: Option<String>,
     pub cwd: Option<String>,
@@ -109,7 +117,18 @@ pub struct RunOnce {
 
 impl RunOnce {
     pub fn join(create: CreateSandbox, command: RunCommand) -> Self {
-        let CreateSandbox { template, env, metadata, ttl_s, network, secrets } = create;
+        let CreateSandbox {
+            template,
+            env,
+            metadata,
+            ttl_s,
+            network,
+            secrets,
+            checkpoint,
+            disk_only,
+            idle_timeout_s,
+            checkpoint_every_s,
+        } = create;
         let RunCommand {
             argv,
             shell,
@@ -130,6 +149,10 @@ impl RunOnce {
             ttl_s,
             network,
             secrets,
+            checkpoint,
+            disk_only,
+            idle_timeout_s,
+            checkpoint_every_s,
             argv,
             shell,
             cwd,
@@ -149,6 +172,10 @@ impl RunOnce {
             ttl_s,
             network,
             secrets,
+            checkpoint,
+            disk_only,
+            idle_timeout_s,
+            checkpoint_every_s,
             argv,
             shell,
             cwd,
@@ -170,7 +197,21 @@ impl RunOnce {
             pty,
             background: None,
         };
-        (CreateSandbox { template, env, metadata, ttl_s, network, secrets }, command)
+        (
+            CreateSandbox {
+                template,
+                env,
+                metadata,
+                ttl_s,
+                network,
+                secrets,
+                checkpoint,
+                disk_only,
+                idle_timeout_s,
+                checkpoint_every_s,
+            },
+            command,
+        )
     }
 }
 

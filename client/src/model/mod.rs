@@ -3,6 +3,8 @@
 mod commands;
 mod egress;
 mod files;
+mod lifecycle;
+mod store;
 mod templates;
 mod tenants;
 
@@ -15,6 +17,8 @@ use utoipa::ToSchema;
 pub use self::commands::*;
 pub use self::egress::*;
 pub use self::files::*;
+pub use self::lifecycle::*;
+pub use self::store::*;
 pub use self::templates::*;
 pub use self::tenants::*;
 
@@ -42,6 +46,18 @@ pub struct CreateSandbox {
     /// The names of the secrets that the gateway may add to its requests.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub secrets: Option<Vec<String>>,
+    /// Start from this checkpoint, and not from a template.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<String>,
+    /// Boot from the checkpoint's disk, without its processes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disk_only: Option<bool>,
+    /// Suspend it after this many seconds without activity: 6 hours unless given, and never if 0.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub idle_timeout_s: Option<u64>,
+    /// While it runs, take a rolling checkpoint this often: 60 or more, or 0 for none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub checkpoint_every_s: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -67,6 +83,12 @@ pub struct Sandbox {
     /// The secrets that its create named.
     #[serde(default)]
     pub secrets: Vec<String>,
+    /// 0 is never.
+    #[serde(default)]
+    pub idle_timeout_s: u64,
+    pub checkpoint_every_s: Option<u64>,
+    /// The checkpoint that it last started from: by its create, a rollback, or a wake after a failure.
+    pub checkpoint: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -133,10 +155,14 @@ pub struct Status {
     /// For a tenant's key, this and `slots` count only that tenant's share.
     pub capacity: Capacity,
     pub slots: Slots,
+    /// Then no sandbox is created or woken.
+    #[serde(default)]
+    pub drained: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Capacity {
+    /// Those that have a VM. For a tenant's key, suspended ones too.
     pub sandboxes: usize,
     pub max_sandboxes: usize,
     /// The memory of all guests, pooled ones included.

@@ -81,6 +81,19 @@ impl Vault {
         self.db.run(save).await.context("cannot save the secret")
     }
 
+    /// Gives `to` its own copies of what `from` has. They share the originals' rate limits.
+    pub async fn copy(&self, from: &Scope, to: &Scope) -> Result<()> {
+        let originals = self.table.read().get(from).cloned().unwrap_or_default();
+        for original in originals.into_values() {
+            let about = model::Secret { scope: to.to_string(), ..original.about.clone() };
+            let copy = Secret::assemble(about, original.tenant.clone(), original.value.clone());
+            let mut copy = copy.map_err(|error| anyhow!(error))?;
+            copy.uses = original.uses.clone();
+            self.put(copy).await?;
+        }
+        Ok(())
+    }
+
     /// Deletes the scope's secret of that name, or with no name all of them. Returns whether there
     /// were any.
     pub async fn delete(&self, scope: Scope, name: Option<String>) -> Result<bool> {

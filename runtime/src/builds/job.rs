@@ -124,8 +124,9 @@ impl Job {
         // Layers unpack to about three times their size.
         let stored = base.layers.iter().fold(0u64, |sum, layer| sum.saturating_add(layer.len));
         let roomy = 4096 + (stored.min(1 << 40) * 3 / (1 << 30) * 1024) as u32;
-        let disk_mib = request.disk_mib.unwrap_or(parent.map_or(roomy, |parent| parent.disk_mib));
-        let least = parent.map_or(0, |parent| parent.disk_mib);
+        let disk_mib =
+            request.disk_mib.unwrap_or(parent.map_or(roomy, |parent| parent.size.disk_mib));
+        let least = parent.map_or(0, |parent| parent.size.disk_mib);
         ensure!(
             disk_mib >= least,
             "disk_mib is less than the {least} of the template that it is from"

@@ -11,7 +11,7 @@ mod rehearsal;
 mod start;
 mod trust;
 
-pub(crate) use boot::Booted;
+pub(crate) use boot::{BOOT_TIMEOUT, Booted, boot_files};
 pub(crate) use build::{Loaded, load, open};
 pub use build::{build, is_current, self_test};
 pub use kernel::Kernel;

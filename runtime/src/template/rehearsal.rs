@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use kindling_pool::Hurry;
-use kindling_wire::{Exit, Spawn};
+use kindling_wire::{Exit, Spawn, ToGuest};
 use tokio::time::timeout;
 
 use super::Recipe;
@@ -16,15 +16,18 @@ use crate::{Error, Output, Result};
 const TIMEOUT: Duration = Duration::from_secs(120);
 const KEPT_OUTPUT_BYTES: usize = 500;
 
-/// With no warm-up of its own, a template gets a little one, if it has a shell.
+/// With no warm-up of its own, a template gets a little one, if it has a shell. The guest then
+/// forgets every command so far.
 pub async fn warm_up(instance: &Instance, recipe: &Recipe, hurry: &Hurry) -> Result<()> {
     if !recipe.warm_up.is_empty() {
-        return rehearse(instance, recipe, &recipe.warm_up, hurry).await;
+        rehearse(instance, recipe, &recipe.warm_up, hurry).await?;
+    } else if let Err(error) = rehearse(instance, recipe, &["ls / || :".into()], hurry).await
+        && !matches!(error, Error::NotStarted(_))
+    {
+        return Err(error);
     }
-    match rehearse(instance, recipe, &["ls / || :".into()], hurry).await {
-        Err(Error::NotStarted(_)) => Ok(()),
-        result => result,
-    }
+    instance.tell(ToGuest::Forget);
+    Ok(())
 }
 
 /// Stops early, and leaves nothing running, once somebody waits for the VM.

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use kindling_wire::{Exit, Mode, Spawn, Stream, WINDOW_BYTES, chunk_cost};
-use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
-use super::session::{Request, Route};
+use super::session::{Request, Route, RouteEnd};
 use super::{Control, Life};
 use crate::Result;
 
@@ -16,16 +16,27 @@ pub enum Output {
     Exit(Exit),
 }
 
+pub enum News {
+    Output(Output),
+    /// These two are only about a recalled command, and as [`kindling_wire::ToHost`] has them.
+    Ended(Exit),
+    Replaying {
+        skipped: u32,
+        count: u32,
+    },
+}
+
 /// The command writes only as fast as this is read. Dropping it leaves the command running.
 pub struct Command {
     pub control: Arc<Control>,
     pid: u32,
-    output: UnboundedReceiver<Output>,
+    output: UnboundedReceiver<News>,
     /// What has been read since the guest was last given room.
     owed: u32,
     exited: bool,
     life: Arc<Life>,
-    _permit: OwnedSemaphorePermit,
+    /// It is held while the command runs.
+    permit: Option<OwnedSemaphorePermit>,
 }
 
 impl Command {
@@ -34,18 +45,28 @@ impl Command {
         (spawn, mode): (Spawn, Mode),
         requests: UnboundedSender<Request>,
         life: Arc<Life>,
-        _permit: OwnedSemaphorePermit,
+        permit: OwnedSemaphorePermit,
     ) -> impl Future<Output = Result<Self>> {
-        let ((started, pid), (sender, output)) = (oneshot::channel(), mpsc::unbounded_channel());
-        let control = Arc::new(Control::new(requests, mode));
-        let route = Route::new(started, sender, control.room.clone());
-        control.send(Request::Spawn { command: control.number, spawn, mode, route });
-        let this = Self { control, pid: 0, output, owed: 0, exited: false, life, _permit };
+        let (started, pid) = oneshot::channel();
+        let (route, end) = Route::new(Some(started));
+        let this = Self::new((fastrand::u64(..), 0, mode), end, requests, life, Some(permit));
+        this.control.send(Request::Spawn { command: this.control.number, spawn, mode, route });
         async move {
             let mut this = this;
             this.pid = pid.await.map_err(|_| this.life.error())??;
             Ok(this)
         }
+    }
+
+    pub(super) fn new(
+        (number, pid, mode): (u64, u32, Mode),
+        RouteEnd { output, room }: RouteEnd,
+        requests: UnboundedSender<Request>,
+        life: Arc<Life>,
+        permit: Option<OwnedSemaphorePermit>,
+    ) -> Self {
+        let control = Arc::new(Control::new(number, requests, room, mode));
+        Self { control, pid, output, owed: 0, exited: false, life, permit }
     }
 
     pub fn id(&self) -> String {
@@ -58,10 +79,20 @@ impl Command {
 
     /// Nothing is lost if this is cancelled.
     pub async fn next(&mut self) -> Result<Output> {
+        loop {
+            if let News::Output(output) = self.news().await? {
+                return Ok(output);
+            }
+        }
+    }
+
+    pub(crate) async fn news(&mut self) -> Result<News> {
         let output = self.output.recv().await.ok_or_else(|| self.life.error())?;
         match &output {
-            Output::Bytes(_, bytes) => self.owed += chunk_cost(bytes.len()),
-            Output::Exit(_) => self.exited = true,
+            News::Output(Output::Bytes(_, bytes)) => self.owed += chunk_cost(bytes.len()),
+            News::Output(Output::Exit(_)) => self.exited = true,
+            News::Ended(_) => drop(self.permit.take()),
+            News::Replaying { .. } => {}
         }
         if self.owed >= WINDOW_BYTES / 4 {
             let bytes = std::mem::take(&mut self.owed);
@@ -74,7 +105,7 @@ impl Command {
 impl Drop for Command {
     fn drop(&mut self) {
         if !self.exited {
-            self.control.send(Request::Detach { command: self.control.number });
+            self.control.detach();
         }
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use kindling_vmm::Dialer;
 use tokio::net::UnixStream;
 use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::session::{Breach, Request, Session};
@@ -20,22 +21,32 @@ const LAST_GAP: Duration = Duration::from_millis(200);
 
 const READ_BYTES: usize = 64 * 1024;
 
+/// What the rest of the daemon knows about the way to the agent.
+pub struct Line {
+    /// A paused guest is neither dialled nor expected to answer.
+    pub is_paused: watch::Sender<bool>,
+    /// The connection is dead, though nothing on it may say so.
+    pub cut: Notify,
+}
+
 /// Returns only if the guest breaks the protocol, with the reason.
 pub async fn serve(
     dialer: Dialer,
+    line: &Line,
     mut first: Option<UnixStream>,
     session: &mut Session<'_>,
     requests: &mut UnboundedReceiver<Request>,
 ) -> String {
     let mut gap = FIRST_GAP;
     loop {
+        let _ = line.is_paused.subscribe().wait_for(|is_paused| !is_paused).await;
         let began = Instant::now();
         let stream = match first.take() {
             None => timeout(CONNECT_TIMEOUT, dialer.dial()).await.ok().and_then(Result::ok),
             stream => stream,
         };
         if let Some(stream) = stream
-            && let Err(breach) = exchange(&stream, session, requests).await
+            && let Err(breach) = exchange(&stream, line, session, requests).await
         {
             return breach.to_string();
         }
@@ -47,6 +58,7 @@ pub async fn serve(
 /// Returns when the connection ends.
 async fn exchange(
     stream: &UnixStream,
+    line: &Line,
     session: &mut Session<'_>,
     requests: &mut UnboundedReceiver<Request>,
 ) -> Result<(), Breach> {
@@ -68,6 +80,7 @@ async fn exchange(
                 // A guest that never stops talking gets no more than its turn.
                 tokio::task::yield_now().await;
             }
+            () = line.cut.notified() => return Ok(()),
             () = &mut unwelcome, if !session.link.welcomed() => return Ok(()),
         }
     }

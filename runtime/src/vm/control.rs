@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kindling_wire::{MAX_CHUNK_BYTES, Size, ToGuest, WINDOW_BYTES, chunk_cost};
+use kindling_wire::{MAX_CHUNK_BYTES, Size, ToGuest, chunk_cost};
 use rustix::process::Signal;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::{Mutex, Semaphore};
@@ -21,10 +21,15 @@ pub struct Control {
 }
 
 impl Control {
-    pub(super) fn new(requests: UnboundedSender<Request>, mode: kindling_wire::Mode) -> Self {
-        let (room, is_terminal) = (Semaphore::new(WINDOW_BYTES as usize), mode.terminal.is_some());
+    pub(super) fn new(
+        number: u64,
+        requests: UnboundedSender<Request>,
+        room: Arc<Semaphore>,
+        mode: kindling_wire::Mode,
+    ) -> Self {
+        let is_terminal = mode.terminal.is_some();
         let input = Mutex::new(mode.is_interactive || is_terminal);
-        Self { number: fastrand::u64(..), requests, room: room.into(), input, is_terminal }
+        Self { number, requests, room, input, is_terminal }
     }
 
     /// It waits while the command has a window's worth that it has not read.
@@ -76,6 +81,16 @@ impl Control {
 
     pub(crate) fn kill(&self) {
         let _ = self.signal(Signal::KILL);
+    }
+
+    /// For a recalled command, once.
+    pub(crate) fn replay(&self) {
+        self.send(Request::Tell(ToGuest::Replay { command: self.number }));
+    }
+
+    /// Nobody will read it again.
+    pub(crate) fn detach(&self) {
+        self.send(Request::Detach { command: self.number });
     }
 
     pub(super) fn send(&self, request: Request) {

@@ -1,65 +1,46 @@
-//! The handle on a running VM, and the task behind it.
+//! The handle on a running VM.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
 use kindling_gateway::{Egress, random};
 use kindling_wire::tool::{self, Tool};
-use kindling_wire::{Claim, Mode, Program, Spawn, ToGuest};
+use kindling_wire::{Claim, Mode, Program, Recalled, Spawn, ToGuest};
+use sha2::{Digest, Sha256};
 use tokio::net::UnixStream;
-use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
-use tokio::sync::{Semaphore, oneshot};
-use tokio::time::MissedTickBehavior;
+use tokio::sync::mpsc::{self, UnboundedSender};
+use tokio::sync::{Notify, Semaphore, oneshot, watch};
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::session::{Request, Session};
-use super::{Command, ToolRun, connection};
+use super::connection::Line;
+use super::owner::Owner;
+use super::session::Request;
+use super::{Command, Life, ToolRun};
 use crate::workshop::Berth;
 use crate::{Error, Result, Workshop};
-
-/// A silent agent is pinged this many times before it is given up.
-const PINGS: u32 = 6;
 
 /// What may run at once: commands; and transfers, watches and connections together.
 const MAX_COMMANDS: usize = 128;
 const MAX_TOOLS: usize = 256;
 
-/// Whether a VM has ended, and why. The first reason given stands.
-#[derive(Default)]
-pub struct Life {
-    reason: OnceLock<String>,
-    ended: CancellationToken,
+pub fn new_sandbox_id() -> String {
+    format!("sb-{}", hex::encode(random::<8>()))
 }
 
-impl Life {
-    pub fn end(&self, reason: impl Into<String>) {
-        self.reason.get_or_init(|| reason.into());
-        self.ended.cancel();
-    }
-
-    pub fn reason(&self) -> Option<&str> {
-        self.reason.get().map(String::as_str)
-    }
-
-    pub async fn ended(&self) -> &str {
-        self.ended.cancelled().await;
-        self.reason().unwrap_or_default()
-    }
-
-    pub(super) fn error(&self) -> Error {
-        Error::SandboxLost(self.reason().unwrap_or("its task ended").into())
-    }
-}
-
-/// Dropping it ends the VM.
+/// Dropping it ends the VM, unless that is kept.
 pub struct Instance {
     /// The id of the sandbox that this VM will be, and its hostname.
     pub id: String,
     pub life: Arc<Life>,
     /// A VM on a slot of the lab's own making has none.
     pub egress: Option<Egress>,
+    pub jail_id: String,
+    /// Cancelled once the VM has been torn down.
+    pub gone: CancellationToken,
     machine_id: String,
+    line: Arc<Line>,
+    patience: Duration,
     /// The task holds the VM, so that a failed sandbox keeps nothing.
     berth: Weak<Berth>,
     /// Bounded by the two below: each sends one spawn, and keeps to its windows.
@@ -86,36 +67,149 @@ impl Instance {
         patience: Duration,
     ) -> Result<Self> {
         let stream = berth.vm.start().await?;
-        let (requests, queue) = mpsc::unbounded_channel();
-        let instance = Self {
-            id: format!("sb-{}", hex::encode(random::<8>())),
-            machine_id: hex::encode(random::<16>()),
-            life: Arc::default(),
-            egress: berth.vm.take_ports().map(|ports| workshop.gateway.attach(ports)),
-            berth: Arc::downgrade(&berth),
-            commands: Arc::new(Semaphore::new(MAX_COMMANDS)),
-            tools: Arc::new(Semaphore::new(MAX_TOOLS)),
-            requests: requests.clone(),
-        };
-        let (workshop, life) = (workshop.clone(), instance.life.clone());
-        let owner =
-            Owner { workshop, berth, life, egress: instance.egress.clone(), requests, patience };
-        tokio::spawn(owner.run(stream, queue));
+        let instance = Self::attach(workshop, berth, new_sandbox_id(), stream, patience);
         instance.claim(Vec::new());
         Ok(instance)
     }
 
     /// The second half.
     pub async fn await_agent(&self) -> Result<()> {
-        self.ping().await.map_err(|error| match error {
-            Error::SandboxLost(why) => Error::Host(format!("the VM did not start: {why}")),
-            error => error,
-        })
+        self.await_answer().await.map_err(Error::at_start)
+    }
+
+    /// For a VM that has just started. Its task runs on this shard.
+    pub(crate) fn attach(
+        workshop: &Arc<Workshop>,
+        berth: Arc<Berth>,
+        id: String,
+        stream: Option<UnixStream>,
+        patience: Duration,
+    ) -> Self {
+        Self::own(workshop, berth, id, (stream, false), patience)
+    }
+
+    /// For a VM of an earlier daemon. It counts as paused until [`Self::settle`].
+    pub(crate) fn adopt(workshop: &Arc<Workshop>, berth: Arc<Berth>, id: String) -> Self {
+        Self::own(workshop, berth, id, (None, true), workshop.agent_timeout())
+    }
+
+    fn own(
+        workshop: &Arc<Workshop>,
+        berth: Arc<Berth>,
+        id: String,
+        (stream, is_paused): (Option<UnixStream>, bool),
+        patience: Duration,
+    ) -> Self {
+        let (requests, queue) = mpsc::unbounded_channel();
+        let instance = Self {
+            machine_id: hex::encode(&Sha256::digest(&id)[..16]),
+            life: Arc::default(),
+            egress: berth.vm.take_ports().map(|ports| workshop.gateway.attach(ports)),
+            jail_id: berth.vm.jail_id().into(),
+            gone: berth.gone.clone(),
+            line: Arc::new(Line { is_paused: watch::Sender::new(is_paused), cut: Notify::new() }),
+            berth: Arc::downgrade(&berth),
+            commands: Arc::new(Semaphore::new(MAX_COMMANDS)),
+            tools: Arc::new(Semaphore::new(MAX_TOOLS)),
+            requests: requests.clone(),
+            id,
+            patience,
+        };
+        let (workshop, life, line) =
+            (workshop.clone(), instance.life.clone(), instance.line.clone());
+        let egress = instance.egress.clone();
+        let owner = Owner { workshop, berth, life, line, egress, requests, patience };
+        tokio::spawn(owner.run(stream, queue));
+        instance
+    }
+
+    /// A ping that a guest cannot hold up for ever by talking of other things.
+    pub(crate) async fn await_answer(&self) -> Result<()> {
+        let late = |_| Error::Guest("the agent talks, but does not answer".into());
+        timeout(2 * self.patience, self.ping()).await.map_err(late)?
+    }
+
+    pub(crate) fn berth(&self) -> Result<Arc<Berth>> {
+        self.berth.upgrade().filter(|_| !self.life.has_ended()).ok_or_else(|| self.life.error())
+    }
+
+    /// From here on the VM outlives the daemon, unless it fails or is stopped.
+    pub(crate) fn keep(&self) -> Result<()> {
+        let berth = self.berth()?;
+        let was_kept = berth.vm.is_kept();
+        berth.vm.keep(true);
+        // Its task may have let go of it just now.
+        self.berth()
+            .map(drop)
+            .inspect_err(|_| berth.vm.keep(was_kept && self.life.failure().is_none()))
+    }
+
+    /// A VM that does not obey has failed, as nobody knows what state it is in.
+    pub(crate) async fn set_paused(&self, is_paused: bool) -> Result<()> {
+        let berth = self.berth()?;
+        if *self.line.is_paused.borrow() == is_paused {
+            return Ok(());
+        }
+        self.obey(is_paused, berth.vm.set_paused(is_paused)).await
+    }
+
+    /// Brings an adopted VM to a known state.
+    pub(crate) async fn settle(&self, is_paused: bool) -> Result<()> {
+        self.obey(is_paused, self.berth()?.vm.settle(is_paused)).await
+    }
+
+    async fn obey(
+        &self,
+        is_paused: bool,
+        order: impl Future<Output = anyhow::Result<()>>,
+    ) -> Result<()> {
+        match self.while_alive(order).await {
+            Ok(()) => _ = self.line.is_paused.send_replace(is_paused),
+            Err(_) if self.life.has_ended() => {}
+            Err(error) => self.stop(Error::SandboxLost(error.to_string())),
+        }
+        self.berth().map(drop)
+    }
+
+    /// A stopped VMM would never finish the step.
+    pub(crate) async fn while_alive<T>(
+        &self,
+        step: impl Future<Output = anyhow::Result<T>>,
+    ) -> Result<T> {
+        tokio::select! {
+            biased;
+            () = self.life.ended() => Err(self.life.error()),
+            result = step => Ok(result?),
+        }
+    }
+
+    /// An attempt at a snapshot drops Firecracker's vsock connections.
+    pub(crate) fn note_snapshot(&self) {
+        if self.berth().is_ok_and(|berth| berth.vm.snapshots_cut_streams()) {
+            self.line.cut.notify_one();
+        }
+    }
+
+    /// It is queued at once. The future gives the commands that the guest had, oldest first.
+    pub(crate) fn recall(&self) -> impl Future<Output = Vec<(Recalled, Command)>> + use<> {
+        let (answer, past) = oneshot::channel();
+        let _ = self.requests.send(Request::Recall(answer));
+        let (requests, life, permits) =
+            (self.requests.clone(), self.life.clone(), self.commands.clone());
+        async move {
+            let revive = |(about, end): (Recalled, _)| {
+                let permit =
+                    permits.clone().try_acquire_owned().ok().filter(|_| about.exit.is_none());
+                let known = (about.command, about.pid, about.mode);
+                (about, Command::new(known, end, requests.clone(), life.clone(), permit))
+            };
+            past.await.unwrap_or_default().into_iter().map(revive).collect()
+        }
     }
 
     /// It asks the kernel too, as the VM's task may not have run since the VM died.
     pub fn is_alive(&self) -> bool {
-        self.life.reason().is_none() && self.berth.upgrade().is_some_and(|it| !it.vm.is_lost())
+        self.berth().is_ok_and(|it| !it.vm.is_lost())
     }
 
     /// Queues a claim. The agent applies it before any later message, so nobody need wait.
@@ -170,10 +264,12 @@ impl Instance {
     }
 
     /// The guest runs no more once this returns. It is torn down in the background.
-    pub fn stop(&self, reason: &str) {
+    pub fn stop(&self, reason: Error) {
+        // Its task may drop the VM as soon as its life has ended.
+        let berth = self.berth.upgrade().inspect(|berth| berth.vm.keep(false));
         self.life.end(reason);
         self.egress.iter().for_each(Egress::close);
-        if let Some(berth) = self.berth.upgrade() {
+        if let Some(berth) = berth {
             berth.vm.freeze();
         }
     }
@@ -181,55 +277,6 @@ impl Instance {
 
 impl Drop for Instance {
     fn drop(&mut self) {
-        self.life.end("it was discarded");
-    }
-}
-
-struct Owner {
-    workshop: Arc<Workshop>,
-    berth: Arc<Berth>,
-    life: Arc<Life>,
-    egress: Option<Egress>,
-    requests: UnboundedSender<Request>,
-    patience: Duration,
-}
-
-impl Owner {
-    async fn run(self, stream: Option<UnixStream>, mut queue: UnboundedReceiver<Request>) {
-        let (vm, heard) = (&self.berth.vm, AtomicBool::new(false));
-        // These outlive `end`, so whoever finds them closed finds the reason too.
-        let mut session = Session::new(&heard);
-        let failure = tokio::select! {
-            biased;
-            _ = self.life.ended() => None,
-            error = connection::serve(vm.dialer(), stream, &mut session, &mut queue) => Some(error),
-            reason = vm.lost() => Some(reason),
-            () = self.silence(&heard) => Some(format!(
-                "the agent gave no answer for {} s{}", self.patience.as_secs(), vm.last_words()
-            )),
-            () = self.workshop.closing.cancelled() => None,
-        };
-        if let Some(failure) = failure {
-            self.life.end(failure);
-            self.workshop.casualty.store(true, Relaxed);
-        }
-        self.life.end("the daemon stopped");
-        self.egress.iter().for_each(Egress::close);
-        vm.freeze();
-    }
-
-    /// Counts ticks rather than time, so a host that was suspended does not fail its guests.
-    async fn silence(&self, heard: &AtomicBool) {
-        let mut ticks = tokio::time::interval(self.patience / PINGS);
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        ticks.tick().await;
-        let mut unanswered = 0;
-        while unanswered < PINGS {
-            ticks.tick().await;
-            unanswered = if heard.swap(false, Relaxed) { 0 } else { unanswered + 1 };
-            if unanswered > 0 {
-                let _ = self.requests.send(Request::Tell(ToGuest::Ping(0)));
-            }
-        }
+        self.life.end(Error::SandboxLost("it was discarded".into()));
     }
 }

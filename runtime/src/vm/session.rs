@@ -8,11 +8,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use kindling_gateway::random;
-use kindling_wire::{HostLink, Mode, Program, Spawn, ToGuest, ToHost, WINDOW_BYTES, chunk_cost};
-use tokio::sync::mpsc::UnboundedSender;
+use kindling_wire::{
+    HostLink, MAX_REMEMBERED, Mode, Program, Recalled, Spawn, ToGuest, ToHost, WINDOW_BYTES,
+    chunk_cost,
+};
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::{Semaphore, oneshot};
 
-use super::Output;
+use super::{News, Output};
 use crate::{Error, Result};
 
 const MAX_REASON_LEN: usize = 1024;
@@ -20,6 +23,7 @@ const MAX_REASON_LEN: usize = 1024;
 pub enum Request {
     Tell(ToGuest),
     Ping(oneshot::Sender<()>),
+    Recall(oneshot::Sender<Past>),
     Spawn {
         command: u64,
         spawn: Spawn,
@@ -40,24 +44,42 @@ pub enum Request {
     },
 }
 
+/// The commands that a guest had before this session, oldest first.
+pub type Past = Vec<(Recalled, RouteEnd)>;
+
 /// Where a command's news goes.
 pub struct Route {
     started: Option<oneshot::Sender<Result<u32>>>,
-    output: UnboundedSender<Output>,
+    output: UnboundedSender<News>,
     window: u32,
     room: Arc<Semaphore>,
     /// Input that has been sent, and whose room the guest has yet to give back.
     sent: u32,
     is_tool: bool,
+    /// How many more of `Ended` and `Replaying` it may be sent, as they take nothing of its window.
+    notices: u8,
+}
+
+pub struct RouteEnd {
+    pub output: UnboundedReceiver<News>,
+    pub room: Arc<Semaphore>,
 }
 
 impl Route {
-    pub fn new(
-        started: oneshot::Sender<Result<u32>>,
-        output: UnboundedSender<Output>,
-        room: Arc<Semaphore>,
-    ) -> Self {
-        Self { started: Some(started), output, window: WINDOW_BYTES, room, sent: 0, is_tool: false }
+    /// One for a recalled command has nobody waiting for its start.
+    pub fn new(started: Option<oneshot::Sender<Result<u32>>>) -> (Self, RouteEnd) {
+        let (output, received) = mpsc::unbounded_channel();
+        let (window, room) = (WINDOW_BYTES, Arc::new(Semaphore::new(WINDOW_BYTES as usize)));
+        let notices = if started.is_some() { 0 } else { 2 };
+        let end = RouteEnd { output: received, room: room.clone() };
+        (Self { started, output, window, room, sent: 0, is_tool: false, notices }, end)
+    }
+
+    fn notify(&mut self, news: News) {
+        if let Some(left) = self.notices.checked_sub(1) {
+            self.notices = left;
+            let _ = self.output.send(news);
+        }
     }
 
     fn refuse(mut self, error: Error) {
@@ -93,13 +115,16 @@ pub struct Session<'a> {
     pings: HashMap<u64, oneshot::Sender<()>>,
     /// Input waits here for room in the link, so that other messages need not queue behind it.
     inputs: VecDeque<(u64, Option<Vec<u8>>)>,
+    /// A recall's token, and what it has brought so far. A pong with that token ends it.
+    recall: Option<(u64, Past, oneshot::Sender<Past>)>,
 }
 
 impl<'a> Session<'a> {
     /// `heard` is set whenever a message arrives.
     pub fn new(heard: &'a AtomicBool) -> Self {
         let link = HostLink::new(u64::from_ne_bytes(random()));
-        Self { link, heard, routes: HashMap::new(), pings: HashMap::new(), inputs: VecDeque::new() }
+        let (routes, pings, inputs) = Default::default();
+        Self { link, heard, routes, pings, inputs, recall: None }
     }
 
     pub fn handle(&mut self, request: Request) -> std::result::Result<(), Breach> {
@@ -109,6 +134,12 @@ impl<'a> Session<'a> {
                 let token = fastrand::u64(1..);
                 self.pings.retain(|_, waiter| !waiter.is_closed());
                 self.pings.insert(token, pong);
+                ToGuest::Ping(token)
+            }
+            Request::Recall(answer) => {
+                let token = fastrand::u64(1..);
+                self.recall = Some((token, Vec::new(), answer));
+                self.link.send(&ToGuest::Recall(token))?;
                 ToGuest::Ping(token)
             }
             Request::Spawn { route, .. } if !self.link.has_room() => {
@@ -172,6 +203,22 @@ impl<'a> Session<'a> {
         Some(route)
     }
 
+    fn note_recalled(&mut self, token: u64, mut recalled: Recalled) {
+        if let Some((own, past, _)) = &mut self.recall
+            && *own == token
+            && past.len() < MAX_REMEMBERED
+            && !self.routes.contains_key(&recalled.command)
+        {
+            let (route, end) = Route::new(None);
+            if recalled.exit.is_some() {
+                route.room.close();
+            }
+            recalled.summary = Program::Shell(recalled.summary).summary();
+            self.routes.insert(recalled.command, route);
+            past.push((recalled, end));
+        }
+    }
+
     /// News of an unknown command is dropped: its reader may just have left.
     fn dispatch(&mut self, message: ToHost) -> std::result::Result<(), Breach> {
         match message {
@@ -179,6 +226,21 @@ impl<'a> Session<'a> {
             ToHost::Pong(token) => {
                 if let Some(pong) = self.pings.remove(&token) {
                     let _ = pong.send(());
+                }
+                if let Some((_, past, answer)) = self.recall.take_if(|it| it.0 == token) {
+                    let _ = answer.send(past);
+                }
+            }
+            ToHost::Recalled(token, recalled) => self.note_recalled(token, recalled),
+            ToHost::Ended { command, exit } => {
+                if let Some(route) = self.routes.get_mut(&command) {
+                    route.room.close();
+                    route.notify(News::Ended(exit));
+                }
+            }
+            ToHost::Replaying { command, skipped, count } => {
+                if let Some(route) = self.routes.get_mut(&command) {
+                    route.notify(News::Replaying { skipped, count });
                 }
             }
             ToHost::Started { command, pid } => {
@@ -196,7 +258,7 @@ impl<'a> Session<'a> {
                 if let Some(route) = self.routes.get_mut(&command) {
                     let left = route.window.checked_sub(chunk_cost(bytes.len()));
                     route.window = left.ok_or(Breach::Overrun)?;
-                    let _ = route.output.send(Output::Bytes(stream, bytes));
+                    let _ = route.output.send(News::Output(Output::Bytes(stream, bytes)));
                 }
             }
             ToHost::Room { command, bytes } => {
@@ -207,7 +269,7 @@ impl<'a> Session<'a> {
             }
             ToHost::Exit { command, exit } => {
                 if let Some(route) = self.close(command) {
-                    let _ = route.output.send(Output::Exit(exit));
+                    let _ = route.output.send(News::Output(Output::Exit(exit)));
                 }
             }
         }
@@ -230,8 +292,7 @@ mod tests {
     fn output_beyond_the_window_fails_the_guest() {
         let heard = AtomicBool::new(false);
         let mut session = Session::new(&heard);
-        let (output, received) = tokio::sync::mpsc::unbounded_channel();
-        let route = Route::new(oneshot::channel().0, output, Semaphore::new(0).into());
+        let (route, end) = Route::new(Some(oneshot::channel().0));
         let spawn = Spawn::new(Program::Shell("yes".into()));
         session.handle(Request::Spawn { command: 1, spawn, mode: Mode::default(), route }).unwrap();
         let room = session.dispatch(ToHost::Room { command: 1, bytes: 1 });
@@ -239,6 +300,24 @@ mod tests {
         let empty = ToHost::Output { command: 1, stream: Stream::Stdout, bytes: Vec::new() };
         let breach = (0..100_000).find_map(|_| session.dispatch(empty.clone()).err());
         assert!(matches!(breach, Some(Breach::Overrun)));
-        assert_eq!(received.len() as u32, WINDOW_BYTES / chunk_cost(0));
+        assert_eq!(end.output.len() as u32, WINDOW_BYTES / chunk_cost(0));
+    }
+
+    #[test]
+    fn a_guest_cannot_make_up_an_endless_past() {
+        let (heard, (answer, mut past)) = (AtomicBool::new(false), oneshot::channel());
+        let mut session = Session::new(&heard);
+        session.handle(Request::Recall(answer)).unwrap();
+        let (token, mode) = (session.recall.as_ref().unwrap().0, Mode::default());
+        for command in 0..1000 {
+            let summary = "x".repeat(5000);
+            let recalled =
+                Recalled { command, pid: 2, summary, started_at_us: 0, mode, exit: None };
+            session.dispatch(ToHost::Recalled(token, recalled)).unwrap();
+            session.dispatch(ToHost::Replaying { command: 0, skipped: 0, count: 0 }).unwrap();
+        }
+        session.dispatch(ToHost::Pong(token)).unwrap();
+        let past = past.try_recv().unwrap();
+        assert_eq!((past.len(), past[0].0.summary.len(), past[0].1.output.len()), (256, 1024, 2));
     }
 }

@@ -11,11 +11,12 @@ use rustix::io::Errno;
 
 use super::session::tame;
 use super::{Command, Control, Output};
-use crate::{Error, Result};
+use crate::{Error, Presence, Result};
 
 const MAX_COMPLAINT_BYTES: usize = 4096;
 
 pub struct ToolRun {
+    pub(crate) presence: Option<Presence>,
     command: Command,
     unread: Bytes,
     complaint: Vec<u8>,
@@ -24,7 +25,7 @@ pub struct ToolRun {
 
 impl ToolRun {
     pub(super) fn new(command: Command) -> Self {
-        Self { command, unread: Bytes::new(), complaint: Vec::new(), exit: None }
+        Self { presence: None, command, unread: Bytes::new(), complaint: Vec::new(), exit: None }
     }
 
     pub fn control(&self) -> Arc<Control> {

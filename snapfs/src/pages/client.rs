@@ -4,9 +4,9 @@ use std::fs::File;
 use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixListener;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ use rustix::net::{
     AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
 
-use super::{PREFETCH, PageCounts, RECORD, REQUEST_FDS, counters};
+use super::{PREFETCH, PREFETCH_ONCE, PageCounts, RECORD, REQUEST_FDS, Service, counters};
 use crate::Snapshot;
 
 const SEND_TIMEOUT: Duration = Duration::from_secs(10);
@@ -25,7 +25,10 @@ const SEND_TIMEOUT: Duration = Duration::from_secs(10);
 /// What the page server does for a VM, besides serving its faults.
 #[derive(Clone)]
 pub enum Paging {
+    /// For a template, whose working set is then held ready for the next VM.
     Prefetch,
+    /// For a sandbox's own snapshot, which few VMs load.
+    PrefetchOnce,
     /// Log the faults to this file, for [`super::WorkingSet::from_log`].
     Record(PathBuf),
 }
@@ -55,22 +58,23 @@ impl PageServer {
         counters::read(&self.counters)
     }
 
-    /// Has the VMM that connects to `listener` served. The socket that is returned becomes
-    /// readable when serving stops, and gives the reason if there is one.
+    /// Has the VMM that connects to `listener` served. It makes a FIFO at `fifo`.
     pub fn attach(
         &self,
         snapshot: &Snapshot,
         paging: &Paging,
         listener: UnixListener,
         vmm_pidfd: BorrowedFd,
-    ) -> Result<UnixStream> {
+        fifo: &Path,
+    ) -> Result<Service> {
         let (mode, pages) = match paging {
             Paging::Prefetch => (PREFETCH, File::open(&snapshot.working_set)),
+            Paging::PrefetchOnce => (PREFETCH_ONCE, File::open(&snapshot.working_set)),
             Paging::Record(log) => (RECORD, File::create(log)),
         };
         let pages = pages.context("cannot open the working set")?;
         let memory = File::open(&snapshot.memory).context("cannot open the memory file")?;
-        let (ours, theirs) = UnixStream::pair()?;
+        let (ours, theirs) = Service::create(fifo)?;
         let fds = [theirs.as_fd(), listener.as_fd(), memory.as_fd(), pages.as_fd(), vmm_pidfd];
 
         let mut running = self.running.lock();
@@ -85,6 +89,11 @@ impl PageServer {
             .insert(Running::start(&self.counters).context("cannot start the page server")?)
             .send(mode, &fds)?;
         Ok(ours)
+    }
+
+    /// Leaves the page server to end with its last VM.
+    pub fn release(&self) {
+        self.running.lock().take();
     }
 
     /// Ends the page server. No VM may be left.

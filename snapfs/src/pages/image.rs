@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result};
 use io_uring::{IoUring, opcode, types};
-use memmap2::Mmap;
+use memmap2::{Advice, Mmap};
 
 use super::WorkingSet;
 use crate::files::data_extents;
@@ -20,18 +20,37 @@ pub struct Image {
     extents: Vec<Range<u64>>,
     runs: Vec<Range<u64>>,
     /// The bytes of `runs`, end to end. Held here, they cannot be evicted between restores.
-    prefetched: Vec<u8>,
+    prefetched: Option<Vec<u8>>,
 }
 
 impl Image {
     pub fn load(memory: &File, working_set: Option<&File>) -> Result<Self> {
+        let image = Self::open(memory, working_set)?;
+        let prefetched = read_runs(memory, &image.runs).context("cannot read the working set")?;
+        Ok(Self { prefetched: Some(prefetched), ..image })
+    }
+
+    /// For a file that is not cached, and that would be read for one VM alone. It holds no copy,
+    /// and reads only what is asked for.
+    pub fn map(memory: &File, working_set: &File) -> Result<Self> {
+        let image = Self::open(memory, Some(working_set))?;
+        let _ = image.mapping.advise(Advice::Random);
+        image.runs.iter().for_each(|run| image.read_ahead(run));
+        Ok(image)
+    }
+
+    fn open(memory: &File, working_set: Option<&File>) -> Result<Self> {
         // SAFETY: a snapshot's memory file is read-only and never changes.
         let mapping = unsafe { Mmap::map(memory) }.context("cannot map the memory file")?;
         let set = working_set.map(|file| WorkingSet::load(file, mapping.len() as u64));
         let set = set.transpose().context("the working set is damaged")?;
         let runs = set.map_or_else(Vec::new, |set| set.runs);
-        let prefetched = read_runs(memory, &runs).context("cannot read the working set")?;
-        Ok(Self { mapping, extents: data_extents(memory)?, runs, prefetched })
+        Ok(Self { mapping, extents: data_extents(memory)?, runs, prefetched: None })
+    }
+
+    fn read_ahead(&self, range: &Range<u64>) {
+        let (start, len) = (range.start as usize, (range.end - range.start) as usize);
+        let _ = self.mapping.advise_range(Advice::WillNeed, start, len);
     }
 
     pub fn len(&self) -> u64 {
@@ -40,11 +59,11 @@ impl Image {
 
     /// The working set, as pairs of a file offset and the bytes there.
     pub fn working_set(&self) -> impl Iterator<Item = (u64, &[u8])> {
-        let mut rest = &self.prefetched[..];
+        let mut rest = self.prefetched.as_deref();
         self.runs.iter().map(move |run| {
-            let bytes;
-            (bytes, rest) = rest.split_at((run.end - run.start) as usize);
-            (run.start, bytes)
+            let (start, end) = (run.start as usize, run.end as usize);
+            let held = rest.as_mut().and_then(|rest| rest.split_off(..end - start));
+            (run.start, held.unwrap_or(&self.mapping[start..end]))
         })
     }
 
@@ -52,6 +71,9 @@ impl Image {
     pub fn data(&self, range: Range<u64>) -> Option<&[u8]> {
         let next = self.extents.partition_point(|extent| extent.end <= range.start);
         let has_data = self.extents.get(next).is_some_and(|extent| extent.start < range.end);
+        if has_data && self.prefetched.is_none() {
+            self.read_ahead(&range);
+        }
         has_data.then(|| &self.mapping[range.start as usize..range.end as usize])
     }
 }
@@ -122,7 +144,10 @@ mod tests {
         set.write_all(&serde_json::to_vec(&WorkingSet::from_log(&log)).unwrap()).unwrap();
         set.rewind().unwrap();
 
+        let mapped = Image::map(&memory, &set).unwrap();
+        set.rewind().unwrap();
         let image = Image::load(&memory, Some(&set)).unwrap();
+        assert!(mapped.working_set().eq(image.working_set()));
         assert_eq!(image.working_set().count(), 300);
         for (offset, bytes) in image.working_set() {
             assert_eq!(bytes, offset.to_le_bytes().repeat(512));

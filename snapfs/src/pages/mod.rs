@@ -2,18 +2,21 @@
 //!
 //! The daemon starts it and hands it one *session* per VM, as a datagram of descriptors. A thread
 //! serves each session until its VMM ends. If serving stops sooner, for whatever reason, the
-//! session's socket closes, and the daemon fails the VM, which would otherwise hang on a fault.
+//! session's FIFO closes, and the daemon fails the VM, which would otherwise hang on a fault. A
+//! page server outlives its daemon for as long as it has a VM.
 
 mod client;
 mod counters;
 mod image;
 mod server;
+mod service;
 mod session;
 mod working_set;
 
 pub use client::{PageServer, Paging};
 pub use counters::PageCounts;
 pub use server::serve;
+pub use service::Service;
 pub use working_set::WorkingSet;
 
 const PAGE_BYTES: u64 = 4096;
@@ -21,6 +24,7 @@ const PAGE_BYTES: u64 = 4096;
 /// A request's one byte: what its fourth descriptor is for.
 const PREFETCH: u8 = 0;
 const RECORD: u8 = 1;
+const PREFETCH_ONCE: u8 = 2;
 
-/// The session's socket, the listener, the memory file, the working set or log, and a pidfd.
+/// The session's FIFO, the listener, the memory file, the working set or log, and a pidfd.
 const REQUEST_FDS: usize = 5;

@@ -6,7 +6,6 @@ use std::io::{IoSliceMut, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
-use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Weak};
 
 use anyhow::Result;
@@ -15,7 +14,7 @@ use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg}
 
 use super::counters::Counters;
 use super::image::Image;
-use super::{RECORD, REQUEST_FDS, session};
+use super::{PREFETCH, RECORD, REQUEST_FDS, session};
 
 /// Serves the requests on `control`. Returns once the daemon and the last VM are gone.
 pub fn serve(control: BorrowedFd, counters: BorrowedFd) -> Result<()> {
@@ -27,31 +26,30 @@ pub fn serve(control: BorrowedFd, counters: BorrowedFd) -> Result<()> {
             if receive(control, &mut mode, &mut fds)? == 0 {
                 return Ok(());
             }
-            // A request that cannot be served is dropped, which its sender sees as a closed socket.
+            // A request that cannot be served is dropped, which its sender sees as a closed FIFO.
             if let Ok(fds) = fds.try_into() {
-                let serve = move || serve_one(images, counters, mode == [RECORD], fds);
+                let serve = move || serve_one(images, counters, mode[0], fds);
                 let _ = std::thread::Builder::new().spawn_scoped(scope, serve);
             }
         }
     })
 }
 
-fn serve_one(images: &Images, counters: &Counters, record: bool, fds: [OwnedFd; REQUEST_FDS]) {
-    let [socket, listener, memory, pages, vmm] = fds;
-    let (memory, pages) = (File::from(memory), File::from(pages));
-    let (image, log) = if record {
-        (Image::load(&memory, None).map(Arc::new), Some(pages))
-    } else {
-        (images.get(memory, pages), None)
+fn serve_one(images: &Images, counters: &Counters, mode: u8, fds: [OwnedFd; REQUEST_FDS]) {
+    let [fifo, listener, memory, pages, vmm] = fds;
+    let (mut fifo, memory, pages) = (File::from(fifo), File::from(memory), File::from(pages));
+    let (image, log) = match mode {
+        RECORD => (Image::load(&memory, None).map(Arc::new), Some(pages)),
+        PREFETCH => (images.get(memory, pages), None),
+        _ => (Image::map(&memory, &pages).map(Arc::new), None),
     };
-    if let Err(error) =
-        image.and_then(|image| session::run(&image, counters, listener.into(), vmm, log))
-    {
-        let _ = UnixStream::from(socket).write_all(format!("{error:#}").as_bytes());
+    let run = |image: Arc<Image>| session::run(&image, counters, listener.into(), vmm, &fifo, log);
+    if let Err(error) = image.and_then(run) {
+        let _ = fifo.write_all(format!("{error:#}").as_bytes());
     }
 }
 
-/// The images in use, by device and inode. Each lasts as long as a session needs it.
+/// The templates' images in use, by device and inode. Each lasts as long as a session needs it.
 #[derive(Default)]
 struct Images(Mutex<HashMap<(u64, u64), Weak<Image>>>);
 

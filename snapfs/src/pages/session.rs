@@ -43,9 +43,17 @@ pub fn run(
     counters: &Counters,
     listener: UnixListener,
     vmm: OwnedFd,
+    fifo: &File,
     log: Option<File>,
 ) -> Result<()> {
-    if !wait_for(listener.as_fd(), &vmm)? {
+    // Until the VMM connects, the daemon may call the session off by closing the FIFO.
+    let mut fds = [
+        PollFd::new(&listener, PollFlags::IN),
+        PollFd::new(&vmm, PollFlags::IN),
+        PollFd::new(fifo, PollFlags::empty()),
+    ];
+    retry_on_intr(|| poll(&mut fds, None))?;
+    if fds[1..].iter().any(|fd| !fd.revents().is_empty()) {
         return Ok(());
     }
     let (stream, _) = listener.accept()?;

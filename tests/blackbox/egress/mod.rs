@@ -2,6 +2,7 @@
 
 mod bypasses;
 mod clients;
+mod lifecycle;
 mod limits;
 mod protocols;
 mod secrets;

@@ -11,9 +11,10 @@ use kindling_client::tls::Trust;
 use rustix::process::Signal;
 use tempfile::TempDir;
 
+use super::program::{outcome, printed};
 use super::{DEADLINE, eventually, host, setting};
 
-/// Dropping it stops the daemon, and checks that it left nothing on the host.
+/// Dropping it deletes its sandboxes and checkpoints, stops it, and checks that nothing is left.
 pub struct Daemon {
     /// A command that ends by becoming the daemon, which its further arguments start.
     pub wrapper: Vec<String>,
@@ -37,10 +38,14 @@ impl Daemon {
     }
 
     pub fn stopped() -> Self {
+        Self::stopped_on(Path::new(&setting("KINDLING_STATE_DIR")).parent().unwrap())
+    }
+
+    pub fn stopped_on(volume: &Path) -> Self {
         let original = PathBuf::from(setting("KINDLING_STATE_DIR"));
-        let state = TempDir::with_prefix_in("test-", original.parent().unwrap()).unwrap();
+        let state = TempDir::with_prefix_in("test-", volume).unwrap();
         let mut copy = Command::new("cp");
-        copy.args(["-a", "--reflink=always"]).arg(original.join("store")).arg(state.path());
+        copy.args(["-a", "--reflink=auto"]).arg(original.join("store")).arg(state.path());
         assert!(copy.status().unwrap().success());
         Self { wrapper: vec!["env".into()], running: None, state }
     }
@@ -77,6 +82,27 @@ impl Daemon {
             child.kill().unwrap();
         }
         child.wait().unwrap().success()
+    }
+
+    /// Kills the daemon and all of its VMs.
+    pub async fn crash_host(&mut self) {
+        self.end(Signal::KILL);
+        let vmms = host::vmms(self.state());
+        vmms.iter().for_each(|vmm| host::signal(*vmm, Signal::KILL));
+        eventually(false, async || vmms.iter().any(|vmm| host::is_alive(*vmm))).await;
+    }
+
+    fn delete_all(&self) {
+        for (list, delete) in
+            [(&["ls"][..], &["rm"][..]), (&["checkpoint", "ls"], &["checkpoint", "rm"])]
+        {
+            let table = printed(&mut self.kindling(list));
+            let mut ids = table.lines().skip(1).filter_map(|row| row.split(' ').next()).peekable();
+            if ids.peek().is_some() {
+                // One may expire meanwhile.
+                outcome(self.kindling(delete).args(ids));
+            }
+        }
     }
 
     pub fn kindling(&self, arguments: &[&str]) -> Command {
@@ -141,15 +167,25 @@ impl Daemon {
 impl Drop for Daemon {
     fn drop(&mut self) {
         let helpers = self.running.as_ref().map(|(child, _)| host::children(child.id()));
+        if self.running.is_some() && !std::thread::panicking() {
+            self.delete_all();
+        }
         let stopped = self.running.is_none() || self.end(Signal::TERM);
+        let (jails, groups) = (host::jails(self.state()), host::cgroup_parents(self.state()));
+        let has_groups = groups.iter().any(|group| group.exists());
+        let _ = kindling_vmm::sweep(&self.state().join("store/jails"));
         // A built template is a read-only subvolume, which the folder's own removal would leave.
         let delete =
             r#"btrfs subvolume delete "$0"/store/templates/*/* "$0"/store/templates/*/.[0-9]*"#;
         let _ = Command::new("sh").args(["-c", delete]).arg(self.state()).output();
         if !std::thread::panicking() {
             assert!(stopped, "the daemon did not stop cleanly");
-            assert_eq!(host::jails(self.state()), [] as [PathBuf; 0]);
-            assert!(host::cgroup_parents(self.state()).iter().all(|group| !group.exists()));
+            assert_eq!(jails, [] as [PathBuf; 0]);
+            assert!(!has_groups);
+            assert_eq!(
+                fs::read_dir(self.state().join("store/snapshots")).into_iter().flatten().count(),
+                0
+            );
             assert!(helpers.into_iter().flatten().all(|pid| !host::is_alive(pid)));
         }
     }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::FallocateFlags;
 use rustix::net::{Shutdown, SocketAddrUnix};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, Signal, pidfd_getfd, pidfd_open};
 
@@ -63,6 +64,16 @@ pub fn page_server(daemon: u32) -> Option<u32> {
     children(daemon).into_iter().find(|pid| status(*pid, "Name") == "kindling-pages")
 }
 
+/// Those of every daemon that the state folder has had.
+pub fn page_servers(state: &Path) -> usize {
+    let mark = format!("KINDLING_STATE_DIR={}\0", state.display());
+    let is_ours = |pid: &u32| {
+        status(*pid, "Name") == "kindling-pages"
+            && fs::read_to_string(format!("/proc/{pid}/environ")).is_ok_and(|it| it.contains(&mark))
+    };
+    numbers_in("/proc").into_iter().filter(is_ours).count()
+}
+
 pub fn jails(state: &Path) -> Vec<PathBuf> {
     ["qemu", "firecracker"]
         .iter()
@@ -107,6 +118,16 @@ pub fn free_mib(path: &Path) -> u64 {
     rustix::fs::syncfs(File::open(path).unwrap()).unwrap();
     let stats = rustix::fs::statvfs(path).unwrap();
     (stats.f_bavail * stats.f_frsize) >> 20
+}
+
+/// Lengthens a file until its file system has less than `mib` free.
+pub fn fill(path: &Path, mib: u64) {
+    let file = File::options().append(true).create(true).open(path).unwrap();
+    // Space that earlier tests freed may still be coming back.
+    while let Some(spare) = free_mib(path).checked_sub(mib) {
+        let end = file.metadata().unwrap().len();
+        rustix::fs::fallocate(&file, FallocateFlags::empty(), end, (spare + 1) << 20).unwrap();
+    }
 }
 
 /// Shuts a VMM's connections between the daemon and the agent. Returns whether there were any.

@@ -5,6 +5,7 @@ pub mod host;
 pub mod internet;
 pub mod program;
 pub mod scan;
+pub mod volume;
 
 use std::fmt::Debug;
 use std::io::Write;

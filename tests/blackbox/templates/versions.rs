@@ -63,9 +63,10 @@ async fn a_rebuild_rolls_the_pool_and_spares_live_sandboxes() {
         daemon.builds().await.unwrap().into_iter().filter_map(|it| it.error).collect();
     assert_eq!(errors, ["the start command exited with 9: \"no port left\"", "it was cancelled"]);
     assert_eq!(from_the_pool(&daemon).await.0, "2");
-    assert_eq!((&*daemon.sh(&old, "head -1 /ask").await, &*versions().await), ("1", "1 2"));
-    daemon.delete(&old).await.unwrap();
     eventually("2".into(), &versions).await;
+    // A sandbox needs nothing of its template, even for a snapshot.
+    daemon.suspend(&old).await.unwrap();
+    assert_eq!(daemon.sh(&old, "head -1 /ask").await, "1");
 
     // As after an upgrade, its snapshot is for another agent.
     assert!(daemon.end(Signal::TERM));
@@ -86,7 +87,9 @@ async fn a_rebuild_rolls_the_pool_and_spares_live_sandboxes() {
     assert_refused(daemon.create(&create).await, 404, "no template \"app\"");
     assert_refused(daemon.delete_template("base").await, 409, "default");
     assert_eq!(daemon.sh(&last, "head -1 /ask").await, "2");
-    daemon.delete(&last).await.unwrap();
     eventually(String::new(), &versions).await;
+    for sandbox in daemon.sandboxes(&[]).await.unwrap() {
+        daemon.delete(&sandbox.id).await.unwrap();
+    }
     daemon.await_vms(0).await;
 }

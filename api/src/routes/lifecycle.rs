@@ -1,0 +1,104 @@
+//! Pausing, suspending, waking and forking sandboxes, and hearing of it.
+
+use axum::Json;
+use axum::extract::RawQuery;
+use axum::http::StatusCode;
+use axum::response::Response;
+use kindling_client::model::{ErrorBody, Fork, List, Sandbox, Wake};
+
+use crate::auth::Who;
+use crate::error::Result;
+use crate::extract::{Body, LastEventId, Name, Nothing};
+use crate::idempotency::Key;
+use crate::{State, query, sse};
+
+/// Stop a sandbox's processors, and keep its memory resident
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/pause", params(("id" = String, Path)), responses(
+    (status = 200, description = "The sandbox. One that was suspended stays so", body = Sandbox),
+    (status = "default", description = "An error", body = ErrorBody),
+))]
+pub async fn pause(
+    app: State,
+    Who(caller): Who,
+    Name(id): Name,
+    _: Body<Nothing>,
+) -> Result<Json<Sandbox>> {
+    Ok(Json(app.runtime.pause(&caller, &id).await?))
+}
+
+/// Save a sandbox's memory and disk in the store, and end its VM
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/suspend", params(("id" = String, Path)), responses(
+    (status = 200, description = "The sandbox, which now survives a crash of the host", body = Sandbox),
+    (status = "default", description = "An error", body = ErrorBody),
+))]
+pub async fn suspend(
+    app: State,
+    Who(caller): Who,
+    Name(id): Name,
+    _: Body<Nothing>,
+) -> Result<Json<Sandbox>> {
+    Ok(Json(app.runtime.suspend(&caller, &id).await?))
+}
+
+/// Wake a paused or suspended sandbox
+///
+/// A command, file or port request does this by itself. Only this route takes a failed sandbox
+/// back to its last checkpoint.
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/wake", params(("id" = String, Path)),
+    request_body = Wake, responses(
+    (status = 200, description = "The sandbox, running", body = Sandbox),
+    (status = "default", description = "An error", body = ErrorBody),
+))]
+pub async fn wake(
+    app: State,
+    Who(caller): Who,
+    Name(id): Name,
+    Body(request): Body<Wake>,
+) -> Result<Json<Sandbox>> {
+    Ok(Json(app.runtime.wake(&caller, &id, request.disk_only == Some(true)).await?))
+}
+
+/// Make live copies of a sandbox, memory included
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/fork", params(("id" = String, Path), Key),
+    request_body = Fork, responses(
+    (status = 201, description = "All of the children", body = List<Sandbox>),
+    (status = "default", description = "An error, and there are none", body = ErrorBody),
+))]
+pub async fn fork(
+    app: State,
+    Who(caller): Who,
+    Name(id): Name,
+    key: Key,
+    Body(request): Body<Fork>,
+) -> Result<(StatusCode, Json<List<Sandbox>>)> {
+    let claim = app.replies.claim(&caller, key, &("fork", &id, &request))?;
+    let fork = async move { app.runtime.fork(&caller, &id, request).await };
+    Ok((StatusCode::CREATED, Json(claim.once(fork).await?.into())))
+}
+
+/// Hear of changes in sandboxes' lives, from now on or behind `Last-Event-ID`
+///
+/// Each event is a `LifeEvent`, and is named by its kind. After `lost`, list the sandboxes again.
+#[utoipa::path(get, path = "/v1/events", params(
+    ("sandbox" = Option<String>, Query, description = "Only this one's"),
+    ("Last-Event-ID" = Option<u64>, Header),
+), responses(
+    (status = 200, description = "The events", content_type = "text/event-stream"),
+    (status = "default", description = "An error", body = ErrorBody),
+))]
+pub async fn life_events(
+    app: State,
+    Who(caller): Who,
+    LastEventId(after): LastEventId,
+    RawQuery(query): RawQuery,
+) -> Result<Response> {
+    let mut sandbox = None;
+    query::read(query, |name, text| match name {
+        "sandbox" => {
+            sandbox = Some(text);
+            Ok(())
+        }
+        _ => Err("expected sandbox".into()),
+    })?;
+    Ok(sse::life(app.runtime.subscribe(caller, sandbox, after)))
+}

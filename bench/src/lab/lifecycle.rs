@@ -1,0 +1,117 @@
+//! Wakes, forks and checkpoints, each beside the yardstick that it is held to.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use futures_util::future::try_join_all;
+use kindling_client::model::{CreateCheckpoint, Fork, RunCommand};
+use kindling_loadgen::Latencies;
+use kindling_vmm::Kind;
+
+use super::Lab;
+use super::daemon::{Daemon, Setup};
+use crate::report::Report;
+
+const CHILDREN: usize = 8;
+
+/// It goes through the guest's cache to its disk, so it changes both.
+const WRITE: &str = "head -c 16M /dev/urandom > /var/tmp/written";
+
+pub async fn run(lab: &Lab<'_>, report: &mut Report) -> Result<()> {
+    let rounds = if lab.is_slow { lab.scale(9, 1) } else { lab.scale(15, 2) };
+    wakes_and_forks(lab, rounds, report).await?;
+    // QEMU's snapshots are all whole.
+    if lab.vmm == Kind::Firecracker {
+        checkpoints(lab, rounds, report).await?;
+    }
+    Ok(())
+}
+
+async fn wakes_and_forks(lab: &Lab<'_>, rounds: usize, report: &mut Report) -> Result<()> {
+    let daemon = lab.start(Setup::default()).await?;
+    let (client, workload) = (&daemon.client, &daemon.workload);
+    let [mut miss, mut suspend, mut wake, mut fork] = <[Latencies; 4]>::default();
+    for round in 0..rounds {
+        (lab.plan.progress)(format!("Wakes and forks, round {} of {rounds}", round + 1));
+        lab.rest().await?;
+        let (id, sample) = workload.hold(Instant::now()).await?;
+        miss.record(sample.first_output);
+
+        lab.rest().await?;
+        let began = Instant::now();
+        client.suspend(&id).await?;
+        suspend.record(began.elapsed());
+        lab.rest().await?;
+        wake.record(workload.run_probe(&id, Instant::now()).await?);
+
+        lab.rest().await?;
+        let began = Instant::now();
+        let children = client.fork(&id, &Fork { count: Some(CHILDREN), metadata: None }).await?;
+        try_join_all(children.iter().map(|child| workload.run_probe(&child.id, began))).await?;
+        fork.record(began.elapsed());
+        daemon.delete_all(children.into_iter().map(|child| child.id).chain([id]).collect()).await?;
+    }
+    for (name, times) in [
+        ("miss_beside_wake.first_output", miss),
+        ("suspend", suspend),
+        ("wake.first_output", wake),
+        ("fork_of_8.first_output", fork),
+    ] {
+        report.add_series(name, &times);
+    }
+    report.method.push(format!(
+        "Wakes and forks: {rounds} rounds with no pool. A command wakes the sandbox. A fork counts \
+         until the last of its {CHILDREN} children has printed."
+    ));
+    lab.stop(daemon);
+    Ok(())
+}
+
+async fn checkpoints(lab: &Lab<'_>, rounds: usize, report: &mut Report) -> Result<()> {
+    let mut guests = Vec::new();
+    for memory_mib in [512, 2048] {
+        (lab.plan.progress)(format!("A guest of {memory_mib} MiB"));
+        let daemon = lab.start(Setup { memory_mib: Some(memory_mib), ..Setup::default() }).await?;
+        let (id, _) = daemon.workload.hold(Instant::now()).await?;
+        // So that the next holds the writes alone.
+        pause_for_checkpoint(&daemon, &id).await?;
+        guests.push((format!("checkpoint_pause_{memory_mib}"), daemon, id, Latencies::default()));
+    }
+    for round in 0..rounds {
+        (lab.plan.progress)(format!("Checkpoints, round {} of {rounds}", round + 1));
+        for (_, daemon, id, times) in &mut guests {
+            let written = daemon.client.exec(id, &RunCommand::shell(WRITE)).await?;
+            ensure!(written.exit.exit_code == 0, "the guest cannot write: {}", written.stderr);
+            lab.rest().await?;
+            times.record(pause_for_checkpoint(daemon, id).await?);
+        }
+    }
+
+    (lab.plan.progress)("Full snapshots".into());
+    let ((_, daemon, id, _), mut full) = (&guests[0], Latencies::default());
+    for round in 0..=rounds.min(3) {
+        daemon.forget_last_snapshots()?;
+        lab.rest().await?;
+        let paused = pause_for_checkpoint(daemon, id).await?;
+        // The first must also fault in all of the memory, which would flatter the diffs.
+        if round > 0 {
+            full.record(paused);
+        }
+    }
+    report.add_series("full_snapshot_pause_512", &full);
+    for (name, daemon, _, times) in guests {
+        report.add_series(&name, &times);
+        lab.stop(daemon);
+    }
+    report.method.push(format!(
+        "Checkpoints: {rounds} rounds, each after the guest wrote a file of 16 MiB. The daemon times \
+         the pause. The full snapshot is of the same guest, with all of its memory resident."
+    ));
+    Ok(())
+}
+
+async fn pause_for_checkpoint(daemon: &Daemon, id: &str) -> Result<Duration> {
+    let checkpoint = daemon.client.checkpoint(id, &CreateCheckpoint::default()).await?;
+    daemon.client.delete_checkpoint(&checkpoint.id).await?;
+    Ok(Duration::from_micros(checkpoint.paused_us))
+}

@@ -1,0 +1,141 @@
+//! The arguments of the commands by which sandboxes last and branch, and of `store`.
+
+use clap::{Args, Subcommand, value_parser};
+
+use crate::args::pair;
+
+#[derive(Subcommand)]
+pub enum Lifecycle {
+    /// Stop sandboxes' processors, and keep their memory resident
+    Pause {
+        #[arg(required = true)]
+        ids: Vec<String>,
+    },
+    /// Save sandboxes in the store, and end their VMs
+    Suspend {
+        #[arg(required = true)]
+        ids: Vec<String>,
+    },
+    /// Wake sandboxes; a failed one goes back to its last checkpoint
+    Wake {
+        #[arg(required = true)]
+        ids: Vec<String>,
+        /// Boot from the snapshot's disk, giving up its processes
+        #[arg(long)]
+        disk_only: bool,
+    },
+    /// Make live copies of a sandbox, and print their ids
+    Fork {
+        /// The sandbox
+        id: String,
+        #[arg(long, short = 'n', value_name = "N", default_value_t = 1)]
+        count: usize,
+        /// Add a label to the children
+        #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
+        metadata: Vec<(String, String)>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Make, list and delete checkpoints, or roll back to one
+    Checkpoint {
+        #[command(subcommand)]
+        action: Option<CheckpointAction>,
+        /// Print JSON
+        #[arg(long, global = true)]
+        json: bool,
+    },
+    /// Change a sandbox's timers or labels
+    Update {
+        /// The sandbox
+        id: String,
+        /// Delete it this long from now; 0 is never
+        #[arg(long, value_name = "SECONDS")]
+        ttl_s: Option<u64>,
+        #[command(flatten)]
+        timers: TimerArgs,
+        /// Replace all of its labels
+        #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
+        metadata: Vec<(String, String)>,
+    },
+    /// Show what sandboxes cost the host
+    Usage {
+        /// [default: all]
+        ids: Vec<String>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print changes in sandboxes' lives as they happen
+    Events {
+        /// Only this sandbox's
+        id: Option<String>,
+        /// Print a line of JSON for each
+        #[arg(long)]
+        json: bool,
+    },
+    /// Suspend every sandbox, as before a reboot, and refuse new ones until the daemon restarts
+    Drain {
+        /// Take requests again
+        #[arg(long)]
+        undo: bool,
+    },
+}
+
+#[derive(Args)]
+pub struct TimerArgs {
+    /// Suspend the sandbox after this long without activity; 0 is never
+    #[arg(long, value_name = "SECONDS")]
+    pub idle_timeout_s: Option<u64>,
+    /// Take a rolling checkpoint this often: 60 or more, or 0 for none
+    #[arg(long, value_name = "SECONDS")]
+    pub checkpoint_every_s: Option<u64>,
+}
+
+#[derive(Subcommand)]
+pub enum CheckpointAction {
+    /// Save a sandbox's memory and disk, and print the checkpoint's id
+    Create {
+        /// The sandbox
+        id: String,
+        /// Delete the checkpoint after this long
+        #[arg(long, value_name = "SECONDS")]
+        ttl_s: Option<u64>,
+        /// Add a label
+        #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
+        metadata: Vec<(String, String)>,
+    },
+    /// List checkpoints, oldest first
+    Ls {
+        /// Only this sandbox's
+        id: Option<String>,
+    },
+    /// Take a sandbox back to one of its checkpoints
+    Rollback {
+        /// The sandbox
+        id: String,
+        checkpoint: String,
+        /// Boot from the checkpoint's disk, without its processes
+        #[arg(long)]
+        disk_only: bool,
+    },
+    /// Delete checkpoints
+    Rm {
+        #[arg(required = true)]
+        checkpoints: Vec<String>,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum StoreAction {
+    /// Show what fills the store
+    Df,
+    /// Remove the builds' cache, rolling checkpoints but each sandbox's last, and unused VMMs
+    Prune,
+    /// Lengthen the store's image; on its host, whether or not the daemon runs
+    Grow {
+        /// The new size
+        #[arg(value_name = "GIB", value_parser = value_parser!(u32).range(1..))]
+        gib: u32,
+    },
+}

@@ -1,0 +1,184 @@
+//! The commands that a VM runs, or ran.
+//!
+//! The agent keeps them too. When the daemon meets a guest that has a past, it asks for the list,
+//! and for a command's output only once somebody wants that.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+
+use jiff::Timestamp;
+use kindling_client::model::{self, CommandInfo, SendSignal, TerminalSize};
+use kindling_wire::{Exit, MAX_REMEMBERED, MAX_SHARED_BYTES};
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use crate::log::Log;
+use crate::vm::{Command, Control, Instance, News, Output};
+use crate::{Result, request};
+
+/// A command that runs, or ran.
+pub struct Process {
+    pub start: model::Start,
+    pub log: Arc<Log>,
+    pub control: Arc<Control>,
+    summary: String,
+    started_at: Timestamp,
+    /// Only one that was recalled has any.
+    backlog: Option<Backlog>,
+}
+
+/// Output that is in the guest, and not yet in the log.
+#[derive(Default)]
+struct Backlog {
+    asked: OnceLock<()>,
+    fetched: CancellationToken,
+    exit: OnceLock<Exit>,
+}
+
+#[derive(Default)]
+pub struct History {
+    /// The oldest is first.
+    all: Mutex<VecDeque<Arc<Process>>>,
+    /// The bytes in all their logs.
+    tally: Arc<AtomicUsize>,
+    /// Cancelled once the guest has told of its past.
+    recalled: Option<CancellationToken>,
+}
+
+impl History {
+    pub fn empty() -> Arc<Self> {
+        Arc::default()
+    }
+
+    pub fn recall(instance: &Instance) -> Arc<Self> {
+        let (done, sandbox) = (CancellationToken::new(), instance.id.clone());
+        let history = Arc::new(Self { recalled: Some(done.clone()), ..Self::default() });
+        let (this, answer) = (history.clone(), instance.recall());
+        tokio::spawn(async move {
+            for (about, command) in answer.await.into_iter().rev() {
+                let time = Timestamp::from_microsecond(about.started_at_us as i64);
+                let mut process =
+                    this.process(&sandbox, &command, about.summary, time.unwrap_or_default());
+                let exit = about.exit.map(OnceLock::from).unwrap_or_default();
+                process.backlog = Some(Backlog { exit, ..Backlog::default() });
+                let process = Arc::new(process);
+                this.all.lock().push_front(process.clone());
+                tokio::spawn(async move { process.follow(command).await });
+            }
+            done.cancel();
+        });
+        history
+    }
+
+    /// Oldest first.
+    pub async fn all(&self) -> Vec<Arc<Process>> {
+        if let Some(recalled) = &self.recalled {
+            recalled.cancelled().await;
+        }
+        self.all.lock().iter().cloned().collect()
+    }
+
+    /// Ended commands give up their output, oldest first, to leave half the room to running ones.
+    pub fn add(
+        &self,
+        sandbox: &str,
+        command: &Command,
+        summary: String,
+        started_at: Timestamp,
+    ) -> Arc<Process> {
+        let process = Arc::new(self.process(sandbox, command, summary, started_at));
+        let mut all = self.all.lock();
+        if all.len() >= MAX_REMEMBERED
+            && let Some(at) = all.iter().position(|old| old.outcome().is_some())
+            && let Some(old) = all.remove(at)
+            && old.backlog.as_ref().is_some_and(|it| it.asked.get().is_none())
+        {
+            old.control.detach();
+        }
+        let is_crowded = |_: &_| self.tally.load(Relaxed) > MAX_SHARED_BYTES / 2;
+        all.iter().take_while(is_crowded).for_each(|old| old.log.shed());
+        all.push_back(process.clone());
+        process
+    }
+
+    fn process(
+        &self,
+        sandbox: &str,
+        command: &Command,
+        summary: String,
+        started_at: Timestamp,
+    ) -> Process {
+        let start = model::Start { id: command.id(), pid: command.pid(), sandbox: sandbox.into() };
+        let (log, control) = (Log::new(self.tally.clone()).into(), command.control.clone());
+        Process { start, log, control, summary, started_at, backlog: None }
+    }
+}
+
+impl Process {
+    /// Fills the log, until the command's end.
+    pub(crate) async fn follow(&self, mut command: Command) {
+        // The chunks of the backlog that are still to come.
+        let mut owed = None;
+        let end = loop {
+            self.log.room().await;
+            match command.news().await {
+                Ok(News::Output(Output::Bytes(stream, bytes))) => {
+                    self.log.write(stream, bytes);
+                    owed = owed.map(|count: u32| count.saturating_sub(1));
+                }
+                Ok(News::Output(Output::Exit(exit))) => break Ok(exit),
+                Ok(News::Ended(exit)) => self.backlog.iter().for_each(|it| _ = it.exit.set(exit)),
+                Ok(News::Replaying { skipped, count }) => {
+                    self.log.skip(skipped.into());
+                    owed = Some(count);
+                }
+                Err(error) => break Err(error),
+            }
+            if owed.take_if(|count| *count == 0).is_some() {
+                self.backlog.iter().for_each(|it| it.fetched.cancel());
+            }
+        };
+        self.log.end(end);
+        self.backlog.iter().for_each(|it| it.fetched.cancel());
+    }
+
+    /// Returns once the log has all that the guest kept.
+    pub async fn fetch_output(&self) {
+        if let Some(backlog) = &self.backlog {
+            backlog.asked.get_or_init(|| self.control.replay());
+            backlog.fetched.cancelled().await;
+        }
+    }
+
+    fn outcome(&self) -> Option<Result<Exit>> {
+        let told = self.backlog.as_ref().and_then(|it| it.exit.get().copied());
+        told.map(Ok).or_else(|| self.log.outcome())
+    }
+
+    pub fn describe(&self) -> CommandInfo {
+        let outcome = self.outcome();
+        CommandInfo {
+            id: self.start.id.clone(),
+            pid: self.start.pid,
+            command: self.summary.clone(),
+            running: outcome.is_none(),
+            started_at: self.started_at,
+            exit: outcome.and_then(Result::ok).map(describe_exit),
+        }
+    }
+
+    pub async fn signal(&self, request: &SendSignal) -> Result<()> {
+        self.control.signal(request::signal(&request.signal)?)?;
+        self.control.settle().await
+    }
+
+    pub async fn resize(&self, size: TerminalSize) -> Result<()> {
+        self.control.resize(request::size(size)?)?;
+        self.control.settle().await
+    }
+}
+
+pub fn describe_exit(Exit { code, signal, timed_out, out_of_memory }: Exit) -> model::Exit {
+    model::Exit { exit_code: code, signal, timed_out, out_of_memory }
+}

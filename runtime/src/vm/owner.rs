@@ -1,0 +1,75 @@
+//! The task that owns a VM: it talks to the agent, and notices when the VM is lost.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use kindling_gateway::Egress;
+use kindling_wire::ToGuest;
+use tokio::net::UnixStream;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
+use tokio::time::MissedTickBehavior;
+
+use super::Life;
+use super::connection::{self, Line};
+use super::session::{Request, Session};
+use crate::workshop::Berth;
+use crate::{Error, Workshop};
+
+/// A silent agent is pinged this many times before it is given up.
+const PINGS: u32 = 6;
+
+pub struct Owner {
+    pub workshop: Arc<Workshop>,
+    pub berth: Arc<Berth>,
+    pub life: Arc<Life>,
+    pub line: Arc<Line>,
+    pub egress: Option<Egress>,
+    pub requests: UnboundedSender<Request>,
+    pub patience: Duration,
+}
+
+impl Owner {
+    pub async fn run(self, stream: Option<UnixStream>, mut queue: UnboundedReceiver<Request>) {
+        let (vm, heard) = (&self.berth.vm, AtomicBool::new(false));
+        // These outlive `end`, so whoever finds them closed finds the reason too.
+        let mut session = Session::new(&heard);
+        let talk = connection::serve(vm.dialer(), &self.line, stream, &mut session, &mut queue);
+        let failure = tokio::select! {
+            biased;
+            () = self.life.ended() => None,
+            error = talk => Some(error),
+            reason = vm.lost() => Some(reason),
+            () = self.silence(&heard) => Some(format!(
+                "the agent gave no answer for {} s{}", self.patience.as_secs(), vm.last_words()
+            )),
+            () = self.workshop.closing.cancelled() => None,
+        };
+        if let Some(failure) = failure {
+            self.life.end(Error::SandboxLost(failure));
+            self.workshop.casualty.store(true, Relaxed);
+            vm.keep(false);
+        }
+        self.life.end(Error::stopping());
+        self.egress.iter().for_each(Egress::close);
+        if !vm.is_kept() {
+            vm.freeze();
+        }
+    }
+
+    /// Counts ticks rather than time, so a host that was suspended does not fail its guests.
+    async fn silence(&self, heard: &AtomicBool) {
+        let mut ticks = tokio::time::interval(self.patience / PINGS);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        ticks.tick().await;
+        let mut unanswered = 0;
+        while unanswered < PINGS {
+            ticks.tick().await;
+            let is_excused = heard.swap(false, Relaxed) || *self.line.is_paused.borrow();
+            unanswered = if is_excused { 0 } else { unanswered + 1 };
+            if unanswered > 0 {
+                let _ = self.requests.send(Request::Tell(ToGuest::Ping(0)));
+            }
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! The files from which VMs are restored, and the folders `snapshots/ID` that hold sandboxes' own.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use crate::files::{entries, names_in};
+use crate::{Store, TemplateFile};
+
+/// All but the disk are read-only and lie beside the jails, because a hard link cannot leave a
+/// subvolume, and clones share cached pages only through one inode.
+pub struct Snapshot {
+    pub disk: PathBuf,
+    pub manifest: PathBuf,
+    /// Absent unless the page server has use for it.
+    pub working_set: PathBuf,
+    /// Absent if the VM's state holds its memory.
+    pub memory: PathBuf,
+    pub vm_state: PathBuf,
+}
+
+impl Snapshot {
+    pub fn in_folder(folder: &Path) -> Self {
+        let path = |file: TemplateFile| folder.join(file.name());
+        Self {
+            disk: path(TemplateFile::Disk),
+            manifest: path(TemplateFile::Manifest),
+            working_set: path(TemplateFile::WorkingSet),
+            memory: path(TemplateFile::Memory),
+            vm_state: path(TemplateFile::VmState),
+        }
+    }
+}
+
+impl Store {
+    pub fn snapshot_dir(&self, id: &str) -> PathBuf {
+        self.snapshots_dir().join(id)
+    }
+
+    pub fn snapshot_ids(&self) -> Result<Vec<String>> {
+        names_in(&self.snapshots_dir())
+    }
+
+    /// Returns once the snapshot would survive a crash of the host.
+    pub fn sync_snapshot(&self, id: &str) -> Result<()> {
+        let folder = self.snapshot_dir(id);
+        let mut paths = entries(&folder).chain([folder.clone(), self.snapshots_dir()]);
+        paths.try_for_each(|path| File::open(path)?.sync_all()).context("cannot sync the snapshot")
+    }
+
+    pub fn make_snapshot_dir(&self, id: &str) -> Result<()> {
+        fs::create_dir(self.snapshot_dir(id)).context("cannot write to the store")
+    }
+}

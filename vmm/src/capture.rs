@@ -1,0 +1,94 @@
+//! Snapshots of a VM that goes on running.
+//!
+//! Firecracker writes only the pages that changed since its last snapshot, even if that one failed.
+//! So the jail keeps a link to the last good memory file, the *base*, and gives it up before each
+//! attempt. With no base, as after a failure or a crash, the next snapshot is a full one.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use kindling_snapfs::{Snapshot, clone_file};
+
+use crate::jail::kept;
+use crate::{Kind, Vm, firecracker, names, qemu};
+
+/// A snapshot under way. Its steps are in order, and those that are not `async` block. Dropping it
+/// blocks too.
+pub struct Capture {
+    is_diff: bool,
+    root: std::path::PathBuf,
+}
+
+impl Vm {
+    /// The most that a snapshot taken now can add to the store.
+    pub fn snapshot_bytes(&self, memory_mib: u32) -> u64 {
+        let all = u64::from(memory_mib) << 20;
+        let is_diff = self.kind == Kind::Firecracker && self.jail.kept(kept::BASE).exists();
+        if is_diff { self.process.resident_bytes().min(all) } else { all }
+    }
+
+    /// Even a failed one leaves the stream to the agent dead.
+    pub fn snapshots_cut_streams(&self) -> bool {
+        self.kind == Kind::Firecracker
+    }
+
+    /// Does all that need not wait for the guest to stop.
+    pub fn prepare_capture(&self) -> Result<Capture> {
+        let base = self.jail.kept(kept::BASE);
+        let capture = Capture { is_diff: base.exists(), root: self.jail.root() };
+        clear_drafts(&capture.root);
+        if capture.is_diff {
+            // Firecracker syncs the file while the guest waits, and would sync the reflink too.
+            self.jail.copy_in(&base, names::NEXT_MEMORY)?.sync_all()?;
+            fs::remove_file(base)?;
+        }
+        Ok(capture)
+    }
+
+    /// The guest must be paused.
+    pub async fn capture(&self, capture: &Capture) -> Result<()> {
+        let (memory, state) = (names::NEXT_MEMORY, names::NEXT_VM_STATE);
+        let write = async {
+            match self.kind {
+                Kind::Firecracker => {
+                    firecracker::snapshot(&self.root, capture.is_diff, memory, state).await
+                }
+                Kind::Qemu => qemu::snapshot(&self.root, state).await,
+            }
+        };
+        self.guard_slow(write).await.context("cannot take a snapshot")
+    }
+
+    /// Puts the memory and the state in `to`. The guest may run again by now. They are copies, as
+    /// the VMM could go on writing to its own files.
+    pub fn finish_capture(&self, capture: Capture, to: &Snapshot) -> Result<()> {
+        let take = |name, to: &Path| -> Result<File> {
+            let file = clone_file(&capture.root.join(name), to)?;
+            Ok(file.set_permissions(Permissions::from_mode(0o444)).map(|()| file)?)
+        };
+        take(names::NEXT_VM_STATE, &to.vm_state)?;
+        if self.kind == Kind::Firecracker {
+            take(names::NEXT_MEMORY, &to.memory)?;
+            self.jail.keep_link(&to.memory, kept::BASE)?;
+        }
+        let working_set = self.jail.kept(kept::WORKING_SET);
+        if working_set.exists() {
+            clone_file(&working_set, &to.working_set)?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Capture {
+    fn drop(&mut self) {
+        clear_drafts(&self.root);
+    }
+}
+
+pub fn clear_drafts(root: &Path) {
+    for name in [names::NEXT_MEMORY, names::NEXT_VM_STATE] {
+        let _ = fs::remove_file(root.join(name));
+    }
+}
