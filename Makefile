@@ -3,7 +3,7 @@
 export PATH := $(PATH):/usr/sbin:/sbin
 
 .PHONY: demo test build packages lint test-unit test-qemu test-firecracker test-install
-.PHONY: test-bench bench bench-parts
+.PHONY: test-package test-faults test-bench bench bench-parts deb
 .NOTPARALLEL:
 
 demo: build
@@ -14,7 +14,7 @@ test: build
 	scripts/fetch-test-tools
 	cargo test --locked --release --workspace --test blackbox --no-run
 	scripts/beside 'scripts/blackbox firecracker' \
-		'$(MAKE) lint test-unit test-qemu test-install test-bench'
+		'$(MAKE) lint test-unit test-qemu test-install test-package test-bench'
 
 packages:
 	scripts/install-packages
@@ -22,10 +22,13 @@ packages:
 build: packages
 	cargo build --locked --release
 
+deb: build
+	scripts/build-deb
+
 lint: packages
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
-	shellcheck --external-sources .ci/run scripts/*
+	shellcheck --external-sources .ci/run scripts/* packaging/postinst packaging/prerm
 	scripts/lint-python
 
 test-unit: packages
@@ -37,6 +40,13 @@ test-qemu test-firecracker: test-%: build
 
 test-install: packages
 	scripts/check-install
+
+test-package: build
+	scripts/check-package
+
+# The long round of fault injection. VMM=firecracker runs it on that.
+test-faults: build
+	KINDLING_TEST_KILLS=100 scripts/blackbox $(or $(VMM),qemu) lifecycle::faults
 
 # Errors fail this, and times never do.
 test-bench: build

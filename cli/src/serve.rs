@@ -60,8 +60,10 @@ pub async fn run(state: &StateDir, args: ServeArgs) -> Result<()> {
     }
     let server = Server::start(listeners, &shards, runtime.clone(), key, tls);
     if let Ok(server) = &server {
+        // This does nothing unless systemd waits for it.
+        let _ = sd_notify::notify(false, &[sd_notify::NotifyState::Ready]);
         stop.asked().await;
-        tracing::info!("stopping");
+        tracing::info!("stopping; sandboxes go on, for the next daemon to adopt");
         server.stop(runtime.stop()).await;
     } else {
         runtime.stop().await;

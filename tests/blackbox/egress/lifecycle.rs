@@ -17,7 +17,7 @@ async fn policy_and_secrets_hold_through_a_wake_a_fork_and_a_restart() {
     let secret =
         json!({"value": "own", "hosts": ["allowed.test"], "scope": format!("sandbox:{id}")});
     daemon.store_secret("api", secret).await;
-    let fetch = "curl -so /dev/null -w '%{http_code}' https://allowed.test/ || true";
+    let fetch = "curl -so /dev/null -w '%{http_code}' https://allowed.test/";
     let assert_fetches = async |daemon: &crate::harness::Daemon, id: &str| {
         assert_eq!(daemon.sh(id, fetch).await, "200");
         assert!(internet.requests().pop().unwrap().contains("Bearer own"));
@@ -47,7 +47,7 @@ async fn policy_and_secrets_hold_through_a_wake_a_fork_and_a_restart() {
     daemon.sh(&child, "exec 3<> /dev/tcp/allowed.test/80; sleep 999 > /dev/null 2>&1 &").await;
     daemon.end(Signal::KILL);
     daemon.serve(BARE).await;
-    assert_eq!(daemon.sh(&id, fetch).await, "000");
+    assert_eq!(daemon.sh(&id, fetch).await, "403");
     daemon.delete(&id).await.unwrap();
     assert_fetches(&daemon, &child).await;
 }

@@ -9,7 +9,7 @@ use kindling_client::{Client, Result};
 use rustix::process::Signal;
 
 use super::{Counter, to};
-use crate::harness::{Daemon, eventually, host};
+use crate::harness::{Daemon, eventually, host, setting};
 
 const SETTINGS: &str = "pools.base = 0\nberths = 1";
 const CHILDREN: usize = 2;
@@ -51,7 +51,7 @@ struct Subject {
 
 #[tokio::test]
 async fn a_daemon_killed_at_any_point_keeps_what_it_acknowledged_and_leaks_nothing() {
-    let kills = std::env::var("KINDLING_TEST_KILLS").map_or(6, |count| count.parse().unwrap());
+    let kills: usize = setting("KINDLING_TEST_KILLS").parse().unwrap();
     let (mut daemon, mut random) = (Daemon::start(SETTINGS).await, fastrand::Rng::with_seed(6));
     let counter = Counter::start(&daemon, &daemon.new_sandbox().await).await;
     let mut subject = Subject { counter, count: 0 };

@@ -119,6 +119,8 @@ async fn what_was_acknowledged_is_on_the_disk_when_the_power_fails() {
     }
     let volume = Volume::new();
     let mut daemon = Daemon::stopped_on(volume.path());
+    // This syncs the copy of the store, as `setup` does its own.
+    host::free_mib(volume.path());
     daemon.serve(BARE).await;
     let mut counter = Counter::start(&daemon, &daemon.new_sandbox().await).await;
     let id = counter.sandbox.clone();
