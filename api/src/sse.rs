@@ -34,7 +34,7 @@ pub fn log(start: Option<&Start>, reader: Reader, held: impl Send + 'static) -> 
             }
             Record::Lost(events) => event(Some(id), "lost", Lost { events }),
             Record::End(Ok(exit)) => return (event(Some(id), "exit", describe_exit(exit)), None),
-            Record::End(Err(error)) => return (failure(Some(id), error), None),
+            Record::End(Err(error)) => return (failure(error), None),
         };
         (text, Some((reader, held)))
     })
@@ -46,7 +46,7 @@ pub fn changes(watch: Watch) -> Response {
             Err(_) => (COMMENT.into(), Some(watch)),
             Ok(Ok(Some(change))) => (event(None, "change", change), Some(watch)),
             Ok(Ok(None)) => (COMMENT.into(), None),
-            Ok(Err(error)) => (failure(None, error), None),
+            Ok(Err(error)) => (failure(error), None),
         }
     })
 }
@@ -82,8 +82,9 @@ where
     (headers, Body::from_stream(body)).into_response()
 }
 
-fn failure(id: Option<u64>, error: Error) -> Vec<u8> {
-    event(id, "error", ApiError::from(error).body())
+/// It has no id: a command that is only interrupted gives the next one to its next output.
+fn failure(error: Error) -> Vec<u8> {
+    event(None, "error", ApiError::from(error).body())
 }
 
 fn event(id: Option<u64>, name: &str, data: impl Serialize) -> Vec<u8> {

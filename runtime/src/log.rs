@@ -14,8 +14,8 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use crate::Result;
 use crate::utf8::Joiner;
+use crate::{Error, Result};
 
 /// How far the writer may be ahead of the fastest reader, in chunks.
 const LEAD: u64 = 2;
@@ -121,10 +121,12 @@ impl Log {
 
     pub(crate) fn end(&self, end: Result<Exit>) {
         let mut state = self.state.lock();
+        // An interrupted command goes on in another log, which has the rest of its character.
+        let goes_on = matches!(end, Err(Error::Interrupted(_)));
         state.end = Some(end);
         for stream in [Stream::Stdout, Stream::Stderr] {
             let rest = state.joiners[stream as usize].finish();
-            if !rest.is_empty() {
+            if !rest.is_empty() && !goes_on {
                 self.add(&mut state, stream, rest);
             }
         }

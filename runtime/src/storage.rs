@@ -50,7 +50,9 @@ impl Runtime {
             let (store, mut checkpoints) = (&this.workshop.store, 0);
             let before = store.state().free_bytes()? >> 20;
             for entry in this.entries(|_| true) {
-                for old in this.rolling(&entry.id).into_iter().rev().skip(1) {
+                let needed = this.last_checkpoint(&entry).map(|it| it.about.id.clone());
+                let older = this.rolling(&entry.id).into_iter().rev().skip(1);
+                for old in older.filter(|it| Some(&it.about.id) != needed.as_ref()) {
                     this.discard_checkpoint(&old);
                     // The last holder would leave this to the background.
                     if Arc::strong_count(&old) == 1 && this.workshop.journal.sync_now().is_ok() {

@@ -52,6 +52,14 @@ pub struct Estate {
 /// A jail whose VMM waits to be started.
 pub type Berth = Deferred<Machine>;
 
+pub struct Promise(Arc<Workshop>, u64);
+
+impl Drop for Promise {
+    fn drop(&mut self) {
+        self.0.promised_bytes.fetch_sub(self.1, Relaxed);
+    }
+}
+
 pub struct Workshop {
     pub(crate) config: Config,
     /// The program that is PID 1 in every guest.
@@ -70,6 +78,8 @@ pub struct Workshop {
     pub(crate) casualty: AtomicBool,
     pub(crate) metrics: Metrics,
     store_free_mib: AtomicU64,
+    /// What the snapshots that are being written may yet take.
+    promised_bytes: AtomicU64,
     pub(crate) store_size_bytes: AtomicU64,
 }
 
@@ -104,6 +114,7 @@ impl Workshop {
             metrics: Metrics::default(),
             casualty: AtomicBool::new(false),
             store_free_mib: AtomicU64::new(store.state().free_bytes()? >> 20),
+            promised_bytes: AtomicU64::new(0),
             store_size_bytes: AtomicU64::new(store.state().size_bytes()?),
             config,
             agent,
@@ -216,6 +227,13 @@ impl Workshop {
     pub(crate) fn check_room(&self, bytes: u64) -> crate::Result<()> {
         self.measure_store()?;
         self.check_free(bytes.div_ceil(1 << 20))
+    }
+
+    /// Like [`Self::check_room`], and nobody else is promised that room meanwhile.
+    pub(crate) fn promise_room(self: Arc<Self>, bytes: u64) -> crate::Result<Promise> {
+        let all = bytes + self.promised_bytes.fetch_add(bytes, Relaxed);
+        let promise = Promise(self, bytes);
+        promise.0.check_room(all).map(|()| promise)
     }
 
     pub(crate) fn check_store(&self) -> crate::Result<()> {

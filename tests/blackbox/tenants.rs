@@ -149,7 +149,7 @@ async fn every_route_treats_another_tenants_things_as_absent() {
         [names(&owner).await, names(&daemon).await],
         [["acmes", "base"], ["acmes@acme", "base"]]
     );
-    assert_eq!(owner.tenants().await.unwrap()[0].usage.disk_mib, 3 * 4096);
+    assert_eq!(owner.tenants().await.unwrap()[0].usage.disk_mib, 3 * 4096 + 512);
     let mut events = other.life_events(None).await.unwrap();
     owner.pause(&id).await.unwrap();
     let own = create(&other).await;

@@ -12,21 +12,54 @@ use anyhow::{Context, Result};
 use kindling_snapfs::{Snapshot, clone_file};
 
 use crate::jail::kept;
+use crate::program::parse_version;
 use crate::{Kind, Vm, firecracker, names, qemu};
+
+/// An older Firecracker marks a receive buffer as changed when the guest offers it, and not when a
+/// packet fills it. So a diff misses what arrives in buffers that were offered before the last one.
+const TRACKS_PACKETS: (u32, u32) = (1, 13);
 
 /// A snapshot under way. Its steps are in order, and those that are not `async` block. Dropping it
 /// blocks too.
 pub struct Capture {
-    is_diff: bool,
+    /// The most that it can add to the store.
+    pub most_bytes: u64,
+    has_base: bool,
+    overlooks_packets: bool,
     root: std::path::PathBuf,
 }
 
+/// How many packets a guest had received at its last snapshot.
+#[derive(Clone, Copy, Default)]
+pub enum Received {
+    #[default]
+    NoSnapshotYet,
+    Packets(u64),
+    Unknown,
+}
+
 impl Vm {
-    /// The most that a snapshot taken now can add to the store.
-    pub fn snapshot_bytes(&self, memory_mib: u32) -> u64 {
-        let all = u64::from(memory_mib) << 20;
-        let is_diff = self.kind == Kind::Firecracker && self.jail.kept(kept::BASE).exists();
-        if is_diff { self.process.resident_bytes().min(all) } else { all }
+    /// It changes nothing.
+    pub fn plan_capture(&self, memory_mib: u32, vmm_version: &str) -> Capture {
+        let mut capture = Capture {
+            most_bytes: u64::from(memory_mib) << 20,
+            has_base: self.kind == Kind::Firecracker && self.jail.kept(kept::BASE).exists(),
+            overlooks_packets: parse_version(vmm_version).is_none_or(|it| it.1 < TRACKS_PACKETS),
+            root: self.jail.root(),
+        };
+        if self.diff_suffices(&capture, self.process.packets_received()) {
+            capture.most_bytes = capture.most_bytes.min(self.process.resident_bytes());
+        }
+        capture
+    }
+
+    fn diff_suffices(&self, capture: &Capture, packets: Option<u64>) -> bool {
+        let none_overlooked = match *self.received.lock() {
+            Received::NoSnapshotYet => true,
+            Received::Packets(then) => packets == Some(then),
+            Received::Unknown => false,
+        };
+        capture.has_base && (none_overlooked || !capture.overlooks_packets)
     }
 
     /// Even a failed one leaves the stream to the agent dead.
@@ -35,16 +68,15 @@ impl Vm {
     }
 
     /// Does all that need not wait for the guest to stop.
-    pub fn prepare_capture(&self) -> Result<Capture> {
-        let base = self.jail.kept(kept::BASE);
-        let capture = Capture { is_diff: base.exists(), root: self.jail.root() };
+    pub fn prepare_capture(&self, capture: &Capture) -> Result<()> {
         clear_drafts(&capture.root);
-        if capture.is_diff {
+        if capture.has_base {
+            let base = self.jail.kept(kept::BASE);
             // Firecracker syncs the file while the guest waits, and would sync the reflink too.
             self.jail.copy_in(&base, names::NEXT_MEMORY)?.sync_all()?;
             fs::remove_file(base)?;
         }
-        Ok(capture)
+        Ok(())
     }
 
     /// The guest must be paused.
@@ -53,7 +85,10 @@ impl Vm {
         let write = async {
             match self.kind {
                 Kind::Firecracker => {
-                    firecracker::snapshot(&self.root, capture.is_diff, memory, state).await
+                    let packets = self.process.packets_received();
+                    let is_diff = self.diff_suffices(capture, packets);
+                    *self.received.lock() = packets.map_or(Received::Unknown, Received::Packets);
+                    firecracker::snapshot(&self.root, is_diff, memory, state).await
                 }
                 Kind::Qemu => qemu::snapshot(&self.root, state).await,
             }

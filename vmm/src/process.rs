@@ -8,6 +8,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use kindling_netfast::TAP_NAME;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::io::retry_on_intr;
@@ -68,6 +69,14 @@ impl Process {
     /// The guest's and the VMM's own.
     pub fn processor_time(&self) -> Duration {
         Duration::from_millis((self.stat(14) + self.stat(15)) * 10)
+    }
+
+    /// What the VMM has read from its TAP, which counts that as sent.
+    pub fn packets_received(&self) -> Option<u64> {
+        let text = std::fs::read_to_string(format!("/proc/{}/net/dev", self.pid)).ok()?;
+        let tap =
+            text.lines().find_map(|line| line.trim().strip_prefix(TAP_NAME)?.strip_prefix(':'))?;
+        tap.split_whitespace().nth(9)?.parse().ok()
     }
 
     /// A field of `/proc/PID/stat`, by its number in the manual.

@@ -178,7 +178,7 @@ fn version_of(path: &Path) -> Result<(String, (u32, u32))> {
         .with_context(|| format!("{} does not tell its version", path.display()))
 }
 
-fn parse_version(text: &str) -> Option<(String, (u32, u32))> {
+pub(crate) fn parse_version(text: &str) -> Option<(String, (u32, u32))> {
     text.split_whitespace().find_map(|word| {
         let version = word.trim_start_matches('v');
         let mut numbers = version.split('.').map(str::parse);

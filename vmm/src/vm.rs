@@ -12,12 +12,14 @@ use anyhow::{Context, Result, anyhow};
 use kindling_netfast::{Ports, Slot};
 use kindling_snapfs::pages::Service;
 use kindling_snapfs::{TemplateFile, TemplateVersion, allocated_bytes, clone_file};
+use parking_lot::Mutex;
 use rustix::process::Signal;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 
+use crate::capture::Received;
 use crate::jail::{Jail, kept};
 use crate::process::{Process, is_readable};
 use crate::startup::START_TIMEOUT;
@@ -58,6 +60,7 @@ pub struct Vm {
     /// An adopted one has started already.
     pub(crate) start: Option<(Shape, Mode)>,
     is_kept: AtomicBool,
+    pub(crate) received: Mutex<Received>,
     pub(crate) process: Process,
     pub(crate) paging: Option<Service>,
     pub(crate) root: Arc<File>,
@@ -76,8 +79,8 @@ impl Drop for Vm {
 
 impl Vm {
     pub(crate) fn new(kind: Kind, process: Process, root: File, jail: Jail, slot: Slot) -> Self {
-        let (root, is_kept) = (root.into(), false.into());
-        Self { kind, start: None, is_kept, process, paging: None, root, jail, slot }
+        let (root, is_kept, received) = (root.into(), false.into(), Mutex::default());
+        Self { kind, start: None, is_kept, received, process, paging: None, root, jail, slot }
     }
 
     /// By this the next daemon finds it.
@@ -129,8 +132,9 @@ impl Vm {
         self.guard_slow(set).await.context(step)
     }
 
-    /// Like [`Self::set_paused`], for a VM that may be in the middle of a snapshot.
+    /// Like [`Self::set_paused`], for an adopted VM, which may be in the middle of a snapshot.
     pub async fn settle(&self, is_paused: bool) -> Result<()> {
+        *self.received.lock() = Received::Unknown;
         self.process.signal(Signal::CONT);
         if self.kind == Kind::Qemu {
             self.guard_slow(qemu::cancel_snapshot(&self.root)).await?;

@@ -164,7 +164,9 @@ mod tests {
         journal.note(Change::Created(["a", "b", "c"].map(example).into()));
         let (mut moved, snapshot) = (example("b"), Some("cp-1".into()));
         let (state, checkpoint) = (State::Suspended, Some("cp-0".into()));
-        let standing = Standing { state, jail: None, snapshot, failure: None, checkpoint };
+        let rewound_at = moved.sandbox.expires_at;
+        let standing =
+            Standing { state, jail: None, snapshot, failure: None, checkpoint, rewound_at };
         moved.stand(standing.clone());
         (moved.sandbox.network, moved.sandbox.idle_timeout_s) = Default::default();
         journal.note(Change::Moved { id: "b".into(), standing });

@@ -35,6 +35,7 @@ const LIFECYCLE: &str = "
     ALTER TABLE sandboxes ADD jail TEXT;
     ALTER TABLE sandboxes ADD snapshot TEXT;
     ALTER TABLE sandboxes ADD is_paused INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE sandboxes ADD rewound_at_us INTEGER;
     CREATE TABLE checkpoints (
         id TEXT PRIMARY KEY,
         about_json TEXT NOT NULL,
@@ -59,6 +60,9 @@ pub struct Details {
     pub jail: Option<String>,
     #[serde(skip)]
     pub snapshot: Option<String>,
+    /// When it last went back to a checkpoint.
+    #[serde(skip)]
+    pub rewound_at: Option<Timestamp>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -76,6 +80,7 @@ pub struct Standing {
     pub snapshot: Option<String>,
     pub failure: Option<String>,
     pub checkpoint: Option<String>,
+    pub rewound_at: Option<Timestamp>,
 }
 
 pub enum Change {
@@ -111,10 +116,11 @@ pub struct Contents {
 }
 
 impl Record {
-    pub fn stand(&mut self, Standing { state, jail, snapshot, failure, checkpoint }: Standing) {
+    pub fn stand(&mut self, standing: Standing) {
+        let Standing { state, jail, snapshot, failure, checkpoint, rewound_at } = standing;
         let Self { sandbox, details } = self;
         (sandbox.state, sandbox.failure, sandbox.checkpoint) = (state, failure, checkpoint);
-        (details.jail, details.snapshot) = (jail, snapshot);
+        (details.jail, details.snapshot, details.rewound_at) = (jail, snapshot, rewound_at);
     }
 }
 
@@ -122,6 +128,14 @@ impl Size {
     /// What a sandbox takes of a quota even while it is suspended.
     pub fn at_rest(self) -> Usage {
         Usage { sandboxes: 1, memory_mib: 0, disk_mib: self.disk_mib.into() }
+    }
+
+    /// What a checkpoint takes of a quota.
+    pub fn saved(self) -> Usage {
+        Usage {
+            disk_mib: u64::from(self.disk_mib) + u64::from(self.memory_mib),
+            ..Usage::default()
+        }
     }
 }
 
@@ -144,9 +158,16 @@ fn parse<T: DeserializeOwned>(row: &Row, column: &str) -> Result<T> {
 
 fn record(row: &Row) -> Result<Record> {
     let (jail, snapshot) = (row.get("jail")?, row.get("snapshot")?);
-    let details = Details { jail, snapshot, ..parse(row, "details_json")? };
+    let time = |column| -> Result<_> {
+        Ok(row.get::<_, Option<i64>>(column)?.map(Timestamp::from_microsecond).transpose()?)
+    };
+    let details = Details {
+        jail,
+        snapshot,
+        rewound_at: time("rewound_at_us")?,
+        ..parse(row, "details_json")?
+    };
     let failure: Option<String> = row.get("failure")?;
-    let expires_at: Option<i64> = row.get("expires_at_us")?;
     let sandbox = Sandbox {
         id: row.get("id")?,
         state: match (&failure, &details.snapshot, row.get("is_paused")?) {
@@ -159,7 +180,7 @@ fn record(row: &Row) -> Result<Record> {
         source: if row.get("from_pool")? { Source::Pool } else { Source::Restore },
         metadata: parse(row, "metadata_json")?,
         created_at: Timestamp::from_microsecond(row.get("created_at_us")?)?,
-        expires_at: expires_at.map(Timestamp::from_microsecond).transpose()?,
+        expires_at: time("expires_at_us")?,
         parent_id: row.get("parent_id")?,
         failure,
         tenant: row.get("tenant")?,
@@ -178,7 +199,8 @@ pub fn apply(db: &Connection, change: &Change) -> rusqlite::Result<()> {
     match change {
         Change::Created(records) => records.iter().try_for_each(|Record { sandbox, details }| {
             run(
-                "INSERT INTO sandboxes VALUES (?, ?, ?, ?, ?, ?, NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL, 0)",
+                "INSERT INTO sandboxes
+                    VALUES (?, ?, ?, ?, ?, ?, NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL, 0, NULL)",
                 params![
                     sandbox.id,
                     sandbox.template,
@@ -210,17 +232,27 @@ pub fn apply(db: &Connection, change: &Change) -> rusqlite::Result<()> {
                 sandbox.id,
             ],
         ),
-        Change::Moved { id, standing: Standing { state, jail, snapshot, failure, checkpoint } } => run(
-            "UPDATE sandboxes SET is_paused = ?, jail = ?, snapshot = ?, failure = ?, checkpoint = ?
-                WHERE id = ?",
-            params![*state == State::Paused, jail, snapshot, failure, checkpoint, id],
+        Change::Moved { id, standing } => run(
+            "UPDATE sandboxes SET is_paused = ?, jail = ?, snapshot = ?, failure = ?,
+                checkpoint = ?, rewound_at_us = ? WHERE id = ?",
+            params![
+                standing.state == State::Paused,
+                standing.jail,
+                standing.snapshot,
+                standing.failure,
+                standing.checkpoint,
+                standing.rewound_at.map(Timestamp::as_microsecond),
+                id,
+            ],
         ),
         Change::Deleted { id } => run("DELETE FROM sandboxes WHERE id = ?", params![id]),
         Change::Checkpointed(about, details) => run(
             "INSERT INTO checkpoints VALUES (?, ?, ?)",
             params![about.id, text(about), text(details)],
         ),
-        Change::CheckpointDeleted { id } => run("DELETE FROM checkpoints WHERE id = ?", params![id]),
+        Change::CheckpointDeleted { id } => {
+            run("DELETE FROM checkpoints WHERE id = ?", params![id])
+        }
         Change::Resized { template, size } => {
             run("REPLACE INTO pools VALUES (?, ?)", params![template, *size as i64])
         }

@@ -35,8 +35,7 @@ impl Runtime {
                 self.workshop.journal.note(Change::CheckpointDeleted { id: about.id });
                 continue;
             }
-            let disk = Usage { disk_mib: details.size.disk_mib.into(), ..Usage::default() };
-            let share = Some(self.tenants.owner(&about.tenant).hold(disk)).into();
+            let share = Some(self.tenants.owner(&about.tenant).hold(details.size.saved())).into();
             let saved = Saved::from_journal(&self.workshop, about.id.clone());
             named.insert(about.id.clone());
             self.shelf.add(Checkpoint { about, details, saved, share }.into());
@@ -66,7 +65,7 @@ impl Runtime {
                 Err(error) => Phase::Failed(format!("{error:#}"), None),
             },
         };
-        let (state, standing) = (phase.state(), phase.standing(record.sandbox.checkpoint.clone()));
+        let (state, standing) = (phase.state(), phase.standing(&record));
         record.stand(standing.clone());
         let share = (state != State::Failed).then(|| owner.hold(record.details.size.at_rest()));
         let entry = Entry::new(owner, Now { record, phase, share });

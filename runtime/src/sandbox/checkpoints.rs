@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use kindling_client::model::{self, CreateCheckpoint, LifeEventKind as Kind, List, Usage};
+use kindling_client::model::{self, CreateCheckpoint, LifeEventKind as Kind, List};
 
 use super::Phase;
 use super::entry::{Entry, Turn};
 use super::shelf::Checkpoint;
-use crate::journal::{Change, Details};
+use crate::journal::{Change, Details, Record};
 use crate::snapshot::Saved;
 use crate::tenants::Share;
 use crate::{Caller, Error, Result, Runtime, request};
@@ -123,6 +123,15 @@ impl Runtime {
         turn.entry.check_exists().and(taken)
     }
 
+    /// The one that loses least: its newest, or the one that it has since been rolled back to.
+    pub(crate) fn last_checkpoint(&self, entry: &Entry) -> Option<Arc<Checkpoint>> {
+        let (all, Record { sandbox, details }) = (self.shelf.of(&entry.id), entry.record());
+        let newest = all.last()?;
+        let origin = all.iter().find(|it| Some(&it.about.id) == sandbox.checkpoint.as_ref());
+        let is_abandoned = Some(newest.about.created_at) < details.rewound_at;
+        Some(origin.filter(|_| is_abandoned).unwrap_or(newest).clone())
+    }
+
     pub(crate) fn discard_checkpoint(&self, checkpoint: &Checkpoint) {
         if self.shelf.remove(&checkpoint.about) {
             self.unrecord(checkpoint);
@@ -145,6 +154,6 @@ impl Runtime {
 }
 
 pub fn disk_for_checkpoint(entry: &Entry) -> Result<Share> {
-    let disk_mib = entry.now.lock().record.details.size.disk_mib.into();
-    entry.owner.take(Usage { disk_mib, ..Usage::default() })
+    let size = entry.now.lock().record.details.size;
+    entry.owner.take(size.saved())
 }

@@ -63,7 +63,7 @@ impl Runtime {
     }
 
     pub(super) fn explain_failure(&self, entry: &Entry, reason: String) -> String {
-        let Some(last) = self.shelf.of(&entry.id).pop() else { return reason };
+        let Some(last) = self.last_checkpoint(entry) else { return reason };
         let (id, time) = (&last.about.id, last.about.created_at);
         format!("{reason}; a wake takes it back to its last checkpoint, {id} of {time:.0}")
     }
@@ -99,7 +99,8 @@ impl Runtime {
             self.workshop.journal.record(Change::Amended(now.record.sandbox.clone().into()))
         };
         entry.changed.send_replace(());
-        recorded.await.map(|()| self.describe(&entry))
+        recorded.await?;
+        self.sync_if_suspended(&entry).await.map(|()| self.describe(&entry))
     }
 
     /// The policy is in force before it is in the journal, so that a full disk cannot keep a
@@ -118,7 +119,13 @@ impl Runtime {
         };
         // A VM that is starting has the old policy until its operation is over.
         entry.turn().await?;
-        recorded.await
+        recorded.await?;
+        self.sync_if_suspended(&entry).await
+    }
+
+    /// A suspended sandbox survives a crash of the host, and so must a change to it.
+    async fn sync_if_suspended(&self, entry: &Entry) -> Result<()> {
+        if entry.state() == State::Suspended { self.sync_journal().await } else { Ok(()) }
     }
 
     /// The sandbox is gone when this returns, and out of the journal when the future ends.

@@ -9,7 +9,7 @@ use kindling_client::model::{LifeEventKind as Kind, State};
 
 use super::Live;
 use super::entry::{Entry, Turn};
-use crate::journal::{Change, Standing};
+use crate::journal::{Change, Record, Standing};
 use crate::snapshot::Saved;
 use crate::{Error, Result, Runtime};
 
@@ -47,14 +47,15 @@ impl Phase {
         if let Self::Running(live) | Self::Paused(live) = self { Some(live) } else { None }
     }
 
-    /// As the journal has it.
-    pub fn standing(&self, checkpoint: Option<String>) -> Standing {
+    /// As the journal has it, for the sandbox of `record`.
+    pub fn standing(&self, record: &Record) -> Standing {
         Standing {
             state: self.state(),
             jail: self.live().map(|live| live.instance.jail_id.clone()),
             snapshot: if let Self::Suspended(saved) = self { Some(saved.id.clone()) } else { None },
             failure: if let Self::Failed(reason, _) = self { Some(reason.clone()) } else { None },
-            checkpoint,
+            checkpoint: record.sandbox.checkpoint.clone(),
+            rewound_at: record.details.rewound_at,
         }
     }
 
@@ -89,19 +90,21 @@ impl Runtime {
         kind: Kind,
         checkpoint: Option<String>,
     ) -> Result<()> {
-        let (last, origin) = {
+        let (last, mut standing) = {
             let now = entry.now.lock();
-            (now.phase.clone(), now.record.sandbox.checkpoint.clone())
+            (now.phase.clone(), next.standing(&now.record))
         };
-        let standing = next.standing(checkpoint.clone().or(origin.clone()));
-        let outcome = match self.write_ahead(entry, &next, standing.clone()).await {
+        if checkpoint.is_some() {
+            (standing.checkpoint, standing.rewound_at) = (checkpoint.clone(), Some(crate::now()));
+        }
+        let outcome = match self.write_ahead(entry, &next, standing.clone(), kind).await {
             // A failure is a fact, whether or not it can be written down.
             Err(_) if kind == Kind::Failed => Ok(()),
             outcome => outcome,
         };
         let mut now = entry.now.lock();
         if let Err(error) = entry.check_exists().and(outcome) {
-            let standing = last.standing(origin);
+            let standing = last.standing(&now.record);
             self.workshop.journal.note(Change::Moved { id: entry.id.clone(), standing });
             next.give_up(Some(&last), error.clone());
             return Err(error);
@@ -122,11 +125,17 @@ impl Runtime {
         Ok(())
     }
 
-    async fn write_ahead(&self, entry: &Entry, next: &Phase, standing: Standing) -> Result<()> {
+    async fn write_ahead(
+        &self,
+        entry: &Entry,
+        next: &Phase,
+        standing: Standing,
+        kind: Kind,
+    ) -> Result<()> {
         next.keep()?;
         self.workshop.journal.record(Change::Moved { id: entry.id.clone(), standing }).await?;
-        match next {
-            Phase::Suspended(_) => self.sync_journal().await,
+        match kind {
+            Kind::Suspended | Kind::RolledBack => self.sync_journal().await,
             _ => Ok(()),
         }
     }

@@ -35,7 +35,7 @@ impl Runtime {
     ) -> Result<Sandbox> {
         let entry = self.entry(caller, id)?;
         let _presence = entry.activity.enter();
-        self.wake_in(entry.turn().await?, disk_only).await
+        self.reply(&self.wake_in(entry.turn().await?, disk_only).await?, Ok(()))
     }
 
     pub async fn roll_back(
@@ -64,13 +64,13 @@ impl Runtime {
     /// Wakes the sandbox if it sleeps. A failed one is not taken back unasked.
     pub(crate) async fn visit(self: &Arc<Self>, entry: &Arc<Entry>) -> Result<Visit> {
         let presence = entry.activity.enter();
+        let mut turn = entry.turn().await?;
         loop {
-            let turn = entry.turn().await?;
             match entry.phase() {
                 Phase::Running(live) => return Ok(Visit { live, presence }),
                 Phase::Failed(reason, _) => return Err(self.lost(entry, reason)),
-                _ => self.wake_in(turn, false).await?,
-            };
+                _ => turn = self.wake_in(turn, false).await?,
+            }
         }
     }
 
@@ -82,16 +82,17 @@ impl Runtime {
         self.operate("suspend", async move { this.reply(&turn, this.suspend_now(&turn).await) })
     }
 
+    /// Gives the turn back, so that nothing comes between a wake and the request that it is for.
     fn wake_in(
         self: &Arc<Self>,
         turn: Turn,
         disk_only: bool,
-    ) -> impl Future<Output = Result<Sandbox>> + use<> {
+    ) -> impl Future<Output = Result<Turn>> + use<> {
         let this = self.clone();
-        self.operate(
-            "wake",
-            async move { this.reply(&turn, this.wake_now(&turn, disk_only).await) },
-        )
+        self.operate("wake", async move {
+            let outcome = this.wake_now(&turn, disk_only).await;
+            turn.entry.check_exists().and(outcome).map(|()| turn)
+        })
     }
 
     async fn pause_now(&self, turn: &Turn) -> Result<()> {
@@ -140,7 +141,7 @@ impl Runtime {
                 self.restart(turn, &saved, Kind::Woken, false, disk_only).await
             }
             Phase::Failed(reason, _) => {
-                let last = self.shelf.of(&turn.entry.id).pop().ok_or(Error::SandboxLost(reason))?;
+                let last = self.last_checkpoint(&turn.entry).ok_or(Error::SandboxLost(reason))?;
                 self.restart(turn, &last.saved, Kind::Woken, true, disk_only).await
             }
         }

@@ -101,24 +101,30 @@ impl Runtime {
     }
 
     async fn checkpoint_in_time(self: &Arc<Self>, entry: &Arc<Entry>) {
-        let (mut changes, mut since) = (entry.changed.subscribe(), Instant::now());
+        let mut changes = entry.changed.subscribe();
         let period = || {
             let every_s = entry.now.lock().record.sandbox.checkpoint_every_s;
             every_s.filter(|_| entry.state() == State::Running).map(Duration::from_secs)
         };
+        // Time that it has run since the last one. Neither naps nor restarts put the next one off.
+        let born = entry.now.lock().record.sandbox.created_at;
+        let last = self.shelf.of(&entry.id).pop().map_or(born, |it| it.about.created_at);
+        let age = Timestamp::now().duration_since(last).try_into().ok();
+        let mut ran: Duration = period().and(age).unwrap_or_default();
         loop {
             let Some(every) = period() else {
                 wait(&mut changes, None).await;
-                since = Instant::now();
                 continue;
             };
-            if since.elapsed() < every {
-                wait(&mut changes, Some(every.saturating_sub(since.elapsed()))).await;
+            if ran < every {
+                let began = Instant::now();
+                wait(&mut changes, Some(every - ran)).await;
+                ran += began.elapsed();
                 continue;
             }
             let (Ok(turn), this) = (entry.turn().await, self.clone()) else { return };
-            since = Instant::now();
             if period().is_some() {
+                ran = Duration::ZERO;
                 let roll = async move { this.roll_checkpoints(turn, every).await };
                 if let Err(error) = self.operate("checkpoint", roll).await {
                     self.warn(entry, "has no new checkpoint", &error);

@@ -1,11 +1,13 @@
 //! Starts a VM from a sandbox's snapshot: for a wake, a rollback, a fork or a create.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use kindling_client::model::Sandbox;
 use kindling_pool::Hurry;
 use kindling_snapfs::pages::Paging;
 use kindling_vmm::{BootFiles, Kind, Memory, Origin, Priority, Program};
+use tokio::time::timeout;
 
 use super::manifest::{Manifest, Needs};
 use super::{Blueprint, Saved};
@@ -17,6 +19,9 @@ use crate::workshop::Berth;
 use crate::{Error, Result, Runtime};
 
 const DISK_REMEDY: &str = "`disk_only` boots from its disk, without its processes";
+
+/// The guest is a tenant's, and may never answer. It holds up other restores only for this long.
+const TURN_TO_ANSWER: Duration = Duration::from_secs(5);
 
 /// A snapshot that is whole, and that this host has what it takes to start from.
 pub struct Loadable {
@@ -62,7 +67,7 @@ impl Runtime {
         has_memory: bool,
     ) -> Result<Arc<Live>> {
         let (Sandbox { id, .. }, recipe) = (&record.sandbox, &from.blueprint.recipe);
-        let _turn = self.turn_to_restore().await?;
+        let turn = self.turn_to_restore().await?;
         let memory = match has_memory {
             true => None,
             false => Some(self.await_memory(recipe.shape.memory_mib).await?),
@@ -73,13 +78,20 @@ impl Runtime {
         };
         *berth.memory.lock() = memory;
         let stream = berth.vm.start().await.map_err(|error| match from.program {
-            Some(_) => Error::Unusable(format!("{error:#}; {DISK_REMEDY}")),
-            None => error.into(),
+            Some(_) if !is_shortage(&error) => Error::Unusable(format!("{error:#}; {DISK_REMEDY}")),
+            _ => error.into(),
         })?;
         let instance = Instance::attach(&self.workshop, berth.into(), id.clone(), stream, patience);
         let live = Live::inherit(instance, from.blueprint.clone(), record);
         live.open_network(&record.sandbox);
-        live.clone().catch_up().await.map_err(Error::at_start)?;
+        let mut answer = std::pin::pin!(live.clone().catch_up());
+        let prompt = timeout(TURN_TO_ANSWER, &mut answer).await;
+        drop(turn);
+        let answered = match prompt {
+            Ok(answered) => answered,
+            Err(_) => answer.await,
+        };
+        answered.map_err(Error::at_start)?;
         if let Some(script) = recipe.service.start.as_ref().filter(|_| from.program.is_none()) {
             // Its files are what matters, so a server that no longer starts fails nothing.
             drop(live.instance.start_command(recipe.spawn(script), Default::default()));
@@ -121,4 +133,12 @@ impl Runtime {
         let (shape, files) = (from.blueprint.recipe.shape, gathered.0.clone());
         Ok(self.workshop.prepare(shape, Origin::Boot(files), Hurry::now()).await?)
     }
+}
+
+/// Then the host is at fault, and not the snapshot. A VMM tells of its errors only in words.
+fn is_shortage(error: &anyhow::Error) -> bool {
+    const SIGNS: [&str; 5] =
+        ["Too many open files", "allocate memory", "out of memory", "No space left", "no answer"];
+    let words = format!("{error:#}");
+    SIGNS.iter().any(|sign| words.contains(sign))
 }

@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kindling_vmm::Capture;
-use kindling_wire::ToGuest;
-use tokio::time::timeout;
 
 use super::Saved;
 use super::manifest::Manifest;
 use crate::sandbox::Live;
 use crate::{Error, Result, Runtime};
+
+/// A guest has so many times `agent_timeout_s` to sync its disk.
+const SYNC_TIMEOUTS: u32 = 4;
 
 impl Runtime {
     /// Also returns how long the guest stood still. Whatever happens, the guest runs afterwards if
@@ -22,13 +23,15 @@ impl Runtime {
     ) -> Result<(Arc<Saved>, Duration)> {
         let (workers, saved) = (&self.workshop.workers, Saved::new(&self.workshop));
         let (berth, blueprint) = (live.instance.berth()?, (*live.blueprint).clone());
-        let (source, to, memory_mib) =
-            (berth.clone(), saved.clone(), blueprint.recipe.shape.memory_mib);
+        let (source, to, about) = (berth.clone(), saved.clone(), live.blueprint.clone());
         // Room comes first: a guest that synced into a full store would see its disk fail.
         let prepare = move || {
-            to.workshop.check_room(source.vm.snapshot_bytes(memory_mib))?;
+            let (memory_mib, version) =
+                (about.recipe.shape.memory_mib, &about.platform.vmm_version);
+            let capture = source.vm.plan_capture(memory_mib, version);
+            to.workshop.check_room(capture.most_bytes)?;
             to.workshop.store.make_snapshot_dir(&to.id)?;
-            source.vm.prepare_capture()
+            source.vm.prepare_capture(&capture).map(|()| capture)
         };
         let capture = workers.call(prepare).await?;
         let paused = self.write_still(live, &capture, &saved, runs_on).await;
@@ -50,16 +53,17 @@ impl Runtime {
         let (instance, berth) = (&live.instance, live.instance.berth()?);
         // The disk must be of use without the memory, so even a paused guest runs for this.
         instance.set_paused(false).await?;
-        instance.tell(ToGuest::Sync);
-        match timeout(self.workshop.agent_timeout(), instance.ping()).await {
-            Ok(synced) => synced?,
-            Err(_) => tracing::warn!(sandbox = instance.id, "its disk was not synced in time"),
+        if !instance.sync_disk(SYNC_TIMEOUTS * self.workshop.agent_timeout()).await? {
+            tracing::warn!(sandbox = instance.id, "its disk was not synced in time");
         }
 
         let _turn = self.snapshot_turns.acquire().await;
+        let (workshop, bytes) = (self.workshop.clone(), capture.most_bytes);
+        let room = self.workshop.workers.call(move || Ok(workshop.promise_room(bytes)?)).await;
         let began = Instant::now();
         instance.set_paused(true).await?;
         let write = async {
+            let _room = room?;
             let written = instance.while_alive(berth.vm.capture(capture)).await;
             instance.note_snapshot();
             written.map_err(name_a_full_store)?;

@@ -1,6 +1,7 @@
 //! Carries a session's bytes, over as many connections as that takes.
 
 use std::io::ErrorKind::WouldBlock;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use kindling_vmm::Dialer;
@@ -22,9 +23,12 @@ const LAST_GAP: Duration = Duration::from_millis(200);
 const READ_BYTES: usize = 64 * 1024;
 
 /// What the rest of the daemon knows about the way to the agent.
+#[derive(Default)]
 pub struct Line {
     /// A paused guest is neither dialled nor expected to answer.
     pub is_paused: watch::Sender<bool>,
+    /// An agent that syncs its disk answers nothing meanwhile.
+    pub is_syncing: AtomicBool,
     /// The connection is dead, though nothing on it may say so.
     pub cut: Notify,
 }

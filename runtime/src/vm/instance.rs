@@ -1,5 +1,6 @@
 //! The handle on a running VM.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
@@ -9,7 +10,7 @@ use kindling_wire::{Claim, Mode, Program, Recalled, Spawn, ToGuest};
 use sha2::{Digest, Sha256};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc::{self, UnboundedSender};
-use tokio::sync::{Notify, Semaphore, oneshot, watch};
+use tokio::sync::{Semaphore, oneshot, watch};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
@@ -107,7 +108,7 @@ impl Instance {
             egress: berth.vm.take_ports().map(|ports| workshop.gateway.attach(ports)),
             jail_id: berth.vm.jail_id().into(),
             gone: berth.gone.clone(),
-            line: Arc::new(Line { is_paused: watch::Sender::new(is_paused), cut: Notify::new() }),
+            line: Arc::new(Line { is_paused: watch::Sender::new(is_paused), ..Line::default() }),
             berth: Arc::downgrade(&berth),
             commands: Arc::new(Semaphore::new(MAX_COMMANDS)),
             tools: Arc::new(Semaphore::new(MAX_TOOLS)),
@@ -127,6 +128,15 @@ impl Instance {
     pub(crate) async fn await_answer(&self) -> Result<()> {
         let late = |_| Error::Guest("the agent talks, but does not answer".into());
         timeout(2 * self.patience, self.ping()).await.map_err(late)?
+    }
+
+    /// Returns whether the guest synced its disk in time. It is not to be cancelled.
+    pub(crate) async fn sync_disk(&self, most: Duration) -> Result<bool> {
+        self.line.is_syncing.store(true, Relaxed);
+        self.tell(ToGuest::Sync);
+        let answer = timeout(most, self.ping()).await;
+        self.line.is_syncing.store(false, Relaxed);
+        answer.map_or(Ok(false), |answer| answer.map(|()| true))
     }
 
     pub(crate) fn berth(&self) -> Result<Arc<Berth>> {

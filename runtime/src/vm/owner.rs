@@ -65,7 +65,9 @@ impl Owner {
         let mut unanswered = 0;
         while unanswered < PINGS {
             ticks.tick().await;
-            let is_excused = heard.swap(false, Relaxed) || *self.line.is_paused.borrow();
+            let is_excused = heard.swap(false, Relaxed)
+                || *self.line.is_paused.borrow()
+                || self.line.is_syncing.load(Relaxed);
             unanswered = if is_excused { 0 } else { unanswered + 1 };
             if unanswered > 0 {
                 let _ = self.requests.send(Request::Tell(ToGuest::Ping(0)));

@@ -42,6 +42,13 @@ async fn a_checkpoint_is_rolled_back_to_and_outlives_its_sandbox() {
             daemon.sh(&id, "echo 3 > /proc/sys/vm/drop_caches; cat /file; cksum < /dev/shm/more");
         assert_eq!(found.await, format!("{count}\n{sum}"));
     }
+    // A failure takes it back to where it was rolled back to, and not to what it left behind.
+    daemon.roll_back(&id, &to(&marks[1].0)).await.unwrap();
+    daemon.await_vms(1).await;
+    host::signal(host::vmms(daemon.state())[0], Signal::KILL);
+    assert!(daemon.await_failure(&id).await.contains(&marks[1].0));
+    daemon.woken(&id).await;
+    assert_eq!(daemon.sh(&id, "cat /file").await, "2");
     daemon.await_vms(1).await;
     assert_eq!(daemon.status().await.unwrap().capacity.memory_mib, 512);
 
