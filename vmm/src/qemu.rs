@@ -103,14 +103,22 @@ pub async fn set_paused(root: &File, is_paused: bool) -> Result<()> {
 pub async fn snapshot(root: &File, state: &str) -> Result<()> {
     let mut qmp = Qmp::connect(root).await?;
     qmp.call("migrate-set-parameters", json!({"max-bandwidth": 1u64 << 40})).await?;
-    migrate(&mut qmp, "migrate", state).await
+    let written = migrate(&mut qmp, "migrate", state).await;
+    finish_migration(&mut qmp).await.and(written)
 }
 
 /// A snapshot goes on when whoever asked for it has left, and stops the guest at its end.
 pub async fn cancel_snapshot(root: &File) -> Result<()> {
     let mut qmp = Qmp::connect(root).await?;
     qmp.call("migrate_cancel", json!({})).await?;
-    qmp.migration_end().await.map(drop)
+    qmp.migration_end().await?;
+    finish_migration(&mut qmp).await
+}
+
+/// QEMU tells of a migration's end a moment before it lets the guest run, and of that not at all.
+async fn finish_migration(qmp: &mut Qmp) -> Result<()> {
+    while qmp.call("query-status", json!({})).await?["status"] == "finish-migrate" {}
+    Ok(())
 }
 
 async fn migrate(qmp: &mut Qmp, direction: &str, state: &str) -> Result<()> {
