@@ -36,15 +36,22 @@ pub fn key_in(headers: &HeaderMap) -> Option<&[u8]> {
 }
 
 pub fn holder(app: &App, headers: &HeaderMap) -> Result<Caller> {
-    let refuse = |message| ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", message);
     let key = key_in(headers).ok_or_else(|| {
         refuse("the request has no API key; send the header `Authorization: Bearer KEY`")
     })?;
+    holder_of(app, key)
+}
+
+pub fn holder_of(app: &App, key: &[u8]) -> Result<Caller> {
     let tenants = &app.runtime.tenants;
     match key.ct_eq(app.admin_key.as_bytes()).into() {
         true => Ok(tenants.admin()),
         false => tenants.holder_of(key).ok_or_else(|| refuse("the API key is wrong, or revoked")),
     }
+}
+
+fn refuse(message: &str) -> ApiError {
+    ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", message)
 }
 
 pub async fn require_admin(Who(caller): Who, request: Request, next: Next) -> Result<Response> {

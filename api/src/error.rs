@@ -1,9 +1,9 @@
 //! The one place where an error gets its status and its code.
 
-use axum::Json;
 use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use kindling_client::model::{ErrorBody, Problem};
 use kindling_runtime::Error;
 
@@ -12,11 +12,11 @@ const MAX_MESSAGE_LEN: usize = 2000;
 
 pub type Result<T> = std::result::Result<T, ApiError>;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct ApiError {
-    status: StatusCode,
-    code: &'static str,
-    message: String,
+    pub status: StatusCode,
+    pub code: &'static str,
+    pub message: String,
 }
 
 impl ApiError {
@@ -67,6 +67,7 @@ impl IntoResponse for ApiError {
             }
             _ => None,
         };
-        (self.status, header, Json(self.body())).into_response()
+        // By the extension, a layer can give it another shape.
+        (self.status, header, Extension(self.clone()), Json(self.body())).into_response()
     }
 }

@@ -6,6 +6,7 @@
 
 mod auth;
 mod buffered;
+mod e2b;
 mod error;
 mod extract;
 mod idempotency;
@@ -33,6 +34,7 @@ struct App {
     /// Bytes of output that all buffered replies together may hold.
     output_budget: Arc<Semaphore>,
     previews: ports::Previews,
+    e2b: e2b::Surface,
     connections: TaskTracker,
 }
 

@@ -26,7 +26,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::error::ApiError;
 use crate::ports::{self, Previews};
-use crate::{App, Tls, routes};
+use crate::{App, Tls, e2b, routes};
 
 const BACKLOG: i32 = 4096;
 
@@ -78,6 +78,7 @@ impl Listeners {
 pub struct Server {
     app: Arc<App>,
     router: Router,
+    e2b: Arc<e2b::Routers>,
     tls: Option<TlsAcceptor>,
     max_connections: usize,
     stopping: CancellationToken,
@@ -97,12 +98,22 @@ impl Server {
             (if tls.is_some() { "https" } else { "http" }, listeners.address.port());
         let own = || format!("{scheme}://localhost:{port}");
         let base = runtime.config().preview_url.clone().unwrap_or_else(own);
-        let previews = Previews::new(&base, &runtime.preview_key()?)?;
+        let key = runtime.preview_key()?;
+        let previews = Previews::new(&base, &key)?;
+        let e2b = e2b::Surface::new(&key, previews.domain().into(), tls.is_some());
         let (replies, connections) = (Default::default(), TaskTracker::new());
-        let app =
-            Arc::new(App { runtime, admin_key, replies, output_budget, previews, connections });
+        let app = Arc::new(App {
+            runtime,
+            admin_key,
+            replies,
+            output_budget,
+            previews,
+            e2b,
+            connections,
+        });
         let server = Self {
             router: routes::router(app.clone()),
+            e2b: e2b::Routers::new(&app).into(),
             app,
             tls: tls.map(|tls| tls.acceptor),
             max_connections: limits.connections,
@@ -156,10 +167,13 @@ impl Server {
     }
 
     async fn serve_http(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
-        let api = TowerToHyperService::new(self.router);
         let service =
             service_fn(|request: Request<Incoming>| match ports::divert(request.headers()) {
-                None => Either::Left(api.call(request)),
+                None => {
+                    let router = self.e2b.pick(request.uri(), request.headers());
+                    let router = router.unwrap_or(&self.router).clone();
+                    Either::Left(TowerToHyperService::new(router).call(request))
+                }
                 Some(preview) => {
                     let (app, request) = (self.app.clone(), request.map(Body::new));
                     Either::Right(Box::pin(async move {

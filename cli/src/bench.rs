@@ -8,8 +8,8 @@ use anyhow::{Context, Result, ensure};
 use kindling_bench::Targets;
 use kindling_bench::lab::{Lab, Plan};
 use kindling_bench::report::{Outcome, Report, compare};
-use kindling_client::model::Template;
-use kindling_loadgen::{Load, Pattern, Probe, Ramp, Span, Tally, Workload};
+use kindling_client::model::{DEFAULT_TEMPLATE, Template};
+use kindling_loadgen::{E2b, Load, Pattern, Probe, Ramp, Server, Span, Tally, Workload};
 use kindling_snapfs::StateDir;
 
 use crate::bench_args::{BenchAction, BenchArgs, LabArgs, LoadArgs};
@@ -62,23 +62,50 @@ fn read_targets(path: &Path) -> Result<Targets> {
     targets.with_context(|| format!("cannot use the targets {}", path.display()))
 }
 
-async fn load(state: &StateDir, args: LoadArgs) -> Result<u8> {
-    let mut workload = Workload::new(remote::connect(state, args.url.clone())?);
-    workload.probe = args.command.clone().map_or(Probe::Echo, Probe::Shell);
-    if !args.template.is_empty() {
-        workload.templates = args.template.clone();
-    }
-    let templates = workload.client.templates().await;
+/// Also returns a report that says what the server is.
+async fn native(
+    state: &StateDir,
+    args: &LoadArgs,
+    mix: &[(String, u32)],
+) -> Result<(Server, Report)> {
+    let client = remote::connect(state, args.url.clone())?;
+    let templates = client.templates().await;
     // Only the admin key may see them.
-    let pools = workload.client.pools().await.unwrap_or_default();
-    let mut report = Report::new(workload.client.status().await?, command_line());
-    for (name, weight) in &workload.templates {
+    let pools = client.pools().await.unwrap_or_default();
+    let mut report = Report::new(client.status().await?, command_line());
+    for (name, weight) in mix {
         let is_absent = |all: &Vec<Template>| all.iter().all(|template| template.name != *name);
         ensure!(!templates.as_ref().is_ok_and(is_absent), "the server has no template {name:?}");
         let pool = pools.iter().find(|pool| pool.template == *name);
         let pool = pool.map(|pool| format!(", a pool of {}", pool.size)).unwrap_or_default();
         report.method.push(format!("Template {name:?}: weight {weight}{pool}."));
     }
+    Ok((Server::Native(client), report))
+}
+
+/// No setting has a default, so that no load goes to a server that nobody named.
+fn e2b(mix: &[(String, u32)]) -> Result<(Server, Report)> {
+    let setting = |name| {
+        let value = std::env::var(name).ok().filter(|value| !value.trim().is_empty());
+        value.with_context(|| format!("--e2b needs {name}"))
+    };
+    let server =
+        E2b::new(&setting("E2B_API_URL")?, &setting("E2B_SANDBOX_URL")?, &setting("E2B_API_KEY")?)?;
+    let mut report = Report::of_a_stranger(command_line());
+    report
+        .method
+        .extend(mix.iter().map(|(name, weight)| format!("Template {name:?}: weight {weight}.")));
+    Ok((Server::E2b(server), report))
+}
+
+async fn load(state: &StateDir, args: LoadArgs) -> Result<u8> {
+    let given = Some(args.template.clone()).filter(|mix| !mix.is_empty());
+    let mix = given.unwrap_or_else(|| vec![(DEFAULT_TEMPLATE.into(), 1)]);
+    let (server, mut report) =
+        if args.e2b { e2b(&mix)? } else { native(state, &args, &mix).await? };
+    let mut workload = Workload::on(server);
+    (workload.templates, workload.probe) =
+        (mix, args.command.clone().map_or(Probe::Echo, Probe::Shell));
     args.out.as_deref().map(make_folder).transpose()?;
 
     let (meter, mut stop, mut tally) = (Meter::new(), Stop::listen()?, Tally::default());

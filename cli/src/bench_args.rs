@@ -52,6 +52,9 @@ pub struct LoadArgs {
     /// The server [default: KINDLING_URL, or the local daemon]
     #[arg(long)]
     pub url: Option<String>,
+    /// Use E2B's API, on the server that E2B_API_URL, E2B_SANDBOX_URL and E2B_API_KEY name
+    #[arg(long, conflicts_with = "url")]
+    pub e2b: bool,
     /// Send this many at once
     #[arg(long, value_name = "N", conflicts_with = "open", value_parser = value_parser!(u16).range(1..=2048))]
     pub burst: Option<u16>,

@@ -24,7 +24,8 @@ pub enum TemplateAction {
 }
 
 #[derive(Args)]
-#[command(group(ArgGroup::new("source").required(true).args(["image", "tar", "dockerfile"])))]
+#[command(group(ArgGroup::new("source").required(true).args(["image", "tar", "dockerfile", "preset"])))]
+#[command(group(ArgGroup::new("recipe").args(["dockerfile", "preset"])))]
 pub struct BuildArgs {
     /// Small letters, digits, "-", "_" and "."
     pub name: String,
@@ -37,11 +38,14 @@ pub struct BuildArgs {
     /// From a Dockerfile
     #[arg(long, value_name = "FILE")]
     pub dockerfile: Option<PathBuf>,
-    /// The folder that it copies from [default: its own]
+    /// From Kindling's own recipe of this name: code-interpreter-v1
+    #[arg(long, conflicts_with_all = ["start", "ready"])]
+    pub preset: bool,
+    /// The folder that the Dockerfile copies from [default: its own]
     #[arg(long, value_name = "DIR", requires = "dockerfile")]
     pub context: Option<PathBuf>,
     /// Set one of its ARGs
-    #[arg(long, value_name = "NAME=VALUE", value_parser = pair, requires = "dockerfile")]
+    #[arg(long, value_name = "NAME=VALUE", value_parser = pair, requires = "recipe")]
     pub build_arg: Vec<(String, String)>,
     #[command(flatten)]
     pub policy: PolicyArgs,

@@ -32,7 +32,12 @@ impl Client {
 
     /// `trust` is called if the URL is `https`.
     pub fn trusting(url: &str, key: &str, trust: impl FnOnce() -> Result<Trust>) -> Result<Self> {
-        Ok(Self(Arc::new(Server::new(url, key, trust)?)))
+        Ok(Self(Arc::new(Server::new(url, Some(key), trust)?)))
+    }
+
+    /// For [`Self::send`] to a server that has another way of logging in.
+    pub fn keyless(url: &str) -> Result<Self> {
+        Ok(Self(Arc::new(Server::new(url, None, Trust::of_host)?)))
     }
 
     /// Sends any request, and returns the reply whatever its status.
@@ -82,12 +87,7 @@ impl Client {
         request: &CreateSandbox,
     ) -> Result<(Sandbox, Vec<(String, f64)>)> {
         let reply = self.submit("POST", "/v1/sandboxes", &[], request).await?;
-        let phases =
-            reply.header("server-timing").unwrap_or_default().split(',').filter_map(|phase| {
-                let (name, ms) = phase.trim().split_once(";dur=")?;
-                Some((name.into(), ms.parse().ok()?))
-            });
-        let phases = phases.collect();
+        let phases = reply.phases();
         Ok((reply.json().await?, phases))
     }
 

@@ -33,12 +33,17 @@ pub struct Server {
     address: String,
     tls: Option<(TlsConnector, ServerName<'static>)>,
     prefix: String,
-    authorization: HeaderValue,
+    host: String,
+    authorization: Option<HeaderValue>,
     idle: Mutex<Vec<(Connection, Instant)>>,
 }
 
 impl Server {
-    pub fn new(url: &str, key: &str, trust: impl FnOnce() -> Result<Trust>) -> Result<Self> {
+    pub fn new(
+        url: &str,
+        key: Option<&str>,
+        trust: impl FnOnce() -> Result<Trust>,
+    ) -> Result<Self> {
         let bad_url =
             || Error::Settings(format!("{url:?} is not a URL like http://127.0.0.1:7070"));
         let uri: Uri = url.trim().parse().map_err(|_| bad_url())?;
@@ -52,10 +57,13 @@ impl Server {
             }
             _ => return Err(bad_url()),
         };
-        let authorization = HeaderValue::try_from(format!("Bearer {}", key.trim()))
+        let authorization = key
+            .map(|key| HeaderValue::try_from(format!("Bearer {}", key.trim())))
+            .transpose()
             .map_err(|_| Error::Settings("the API key has a control character".into()))?;
         Ok(Self {
             address: format!("{host}:{}", uri.port_u16().unwrap_or(port)),
+            host: uri.port().map_or(host.into(), |port| format!("{host}:{port}")),
             tls,
             prefix: uri.path().trim_end_matches('/').into(),
             authorization,
@@ -73,8 +81,9 @@ impl Server {
         let request = Request::builder()
             .method(method)
             .uri(format!("{}{path}", self.prefix))
-            .header(HOST, &self.address)
-            .header(AUTHORIZATION, &self.authorization);
+            .header(HOST, &self.host);
+        let request =
+            self.authorization.iter().fold(request, |it, key| it.header(AUTHORIZATION, key));
         let request = headers
             .iter()
             .fold(request, |request, (name, value)| request.header(*name, *value))
@@ -128,6 +137,16 @@ pub struct Reply {
 impl Reply {
     pub fn header(&self, name: &str) -> Option<&str> {
         self.headers.get(name)?.to_str().ok()
+    }
+
+    /// What the server timed, each in milliseconds.
+    pub fn phases(&self) -> Vec<(String, f64)> {
+        let phases = self.header("server-timing").unwrap_or_default().split(',');
+        let phases = phases.filter_map(|phase| {
+            let (name, ms) = phase.trim().split_once(";dur=")?;
+            Some((name.into(), ms.parse().ok()?))
+        });
+        phases.collect()
     }
 
     /// Turns a refusal into an error.

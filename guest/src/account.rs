@@ -18,7 +18,6 @@ impl Account {
 
     /// `user`, and an optional `:group` behind it, are names or numbers. A number needs no entry.
     pub fn find(user: &str) -> Option<Self> {
-        let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
         Self::parse(user, &read("/etc/passwd"), &read("/etc/group"))
     }
 
@@ -54,6 +53,34 @@ impl Account {
         let valid = uid != u32::MAX && !groups.contains(&u32::MAX);
         valid.then(|| Self { name: name.into(), uid, gid, groups, home: home.into() })
     }
+}
+
+/// The names of the users, and of the groups.
+pub struct Names([String; 2]);
+
+impl Names {
+    pub fn read() -> Self {
+        Self(["/etc/passwd", "/etc/group"].map(read))
+    }
+
+    pub fn user(&self, uid: u32) -> String {
+        name_of(&self.0[0], uid)
+    }
+
+    pub fn group(&self, gid: u32) -> String {
+        name_of(&self.0[1], gid)
+    }
+}
+
+/// One that has no entry goes by its number.
+fn name_of(text: &str, id: u32) -> String {
+    let id = id.to_string();
+    let listed = records(text).find(|fields| fields.get(2) == Some(&&*id));
+    listed.map_or(id, |fields| fields[0].into())
+}
+
+fn read(path: &str) -> String {
+    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
 }
 
 fn records(text: &str) -> impl Iterator<Item = Vec<&str>> {

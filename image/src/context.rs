@@ -54,11 +54,31 @@ impl Context {
             this.0.retain(|path, _| go_on().is_ok() && matches!(ignore.choose(path), Choice::Take));
             go_on()?;
         }
-        // An archive need not list the folders above a file.
+        this.with_implied_folders()
+    }
+
+    /// Each archive is a folder that is named by its number, from 0. Nothing is left out.
+    pub fn gather(archives: impl Iterator<Item = Result<Blob>>) -> Result<Self> {
+        let (mut this, mut bytes) = (Self::default(), 0);
+        for (number, archive) in archives.enumerate() {
+            let folder = PathBuf::from(number.to_string());
+            for (path, item) in Self::index(&archive?, usize::MAX)?.0 {
+                charge(&mut bytes, &path)?;
+                if let Content::Link(target) = &item.content {
+                    charge(&mut bytes, target)?;
+                }
+                this.0.insert(folder.join(path), item);
+            }
+        }
+        this.with_implied_folders()
+    }
+
+    /// An archive need not list the folders above a file.
+    fn with_implied_folders(mut self) -> Result<Self> {
         let mut bytes = 0;
-        for path in this.0.keys().cloned().collect::<Vec<_>>() {
+        for path in self.0.keys().cloned().collect::<Vec<_>>() {
             for folder in path.ancestors().skip(1) {
-                let std::collections::btree_map::Entry::Vacant(slot) = this.0.entry(folder.into())
+                let std::collections::btree_map::Entry::Vacant(slot) = self.0.entry(folder.into())
                 else {
                     break;
                 };
@@ -66,8 +86,8 @@ impl Context {
                 charge(&mut bytes, folder)?;
             }
         }
-        this.0.insert(PathBuf::new(), IMPLIED);
-        Ok(this)
+        self.0.insert(PathBuf::new(), IMPLIED);
+        Ok(self)
     }
 
     pub(crate) fn index(archive: &Blob, most: usize) -> Result<Self> {

@@ -1,4 +1,4 @@
-//! Measures a Kindling server from outside, over HTTP alone.
+//! Measures a Kindling server, or any that has E2B's API, from outside, over HTTP alone.
 //!
 //! *Create* runs from the moment a create request is due until its reply. *First output* runs on
 //! until the client has read a random token that a command printed in the new sandbox.
@@ -6,13 +6,15 @@
 #![forbid(unsafe_code)]
 
 mod arrivals;
+mod e2b;
 mod latencies;
 mod load;
 mod tally;
 mod workload;
 
 pub use arrivals::Arrivals;
+pub use e2b::E2b;
 pub use latencies::Latencies;
 pub use load::{Load, Pattern, Ramp, Span};
 pub use tally::{Sample, Tally, Times};
-pub use workload::{Probe, Token, Workload};
+pub use workload::{Probe, Server, Token, Workload};

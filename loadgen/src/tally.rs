@@ -77,6 +77,13 @@ impl Tally {
         self.hits.create.count() + self.misses.create.count() + self.error_count()
     }
 
+    /// Of hits and misses together.
+    pub fn create(&self) -> Latencies {
+        let mut all = self.hits.create.clone();
+        all.add(&self.misses.create);
+        all
+    }
+
     /// Of hits and misses together, as a client meets them.
     pub fn first_output(&self) -> Latencies {
         let mut all = self.hits.first_output.clone();

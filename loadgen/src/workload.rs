@@ -3,11 +3,11 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use kindling_client::model::{CreateSandbox, DEFAULT_TEMPLATE, Event, RunCommand};
+use kindling_client::model::{CreateSandbox, DEFAULT_TEMPLATE, Event, RunCommand, Source};
 use kindling_client::{Client, Error};
 use tokio::time::timeout;
 
-use crate::Sample;
+use crate::{E2b, Sample};
 
 /// The longest that a request may take before it counts as an error.
 const TIMEOUT: Duration = Duration::from_secs(300);
@@ -16,7 +16,7 @@ const TIMEOUT: Duration = Duration::from_secs(300);
 const TTL_S: u64 = 3600;
 
 /// The metadata key that marks a workload's sandboxes.
-const MARK: &str = "loadgen";
+pub const MARK: &str = "loadgen";
 
 /// What runs in each sandbox. It must print its token, and exit with 0.
 #[derive(Clone)]
@@ -48,9 +48,24 @@ impl Token {
     }
 }
 
+/// The server, by the API that is used.
+#[derive(Clone)]
+pub enum Server {
+    Native(Client),
+    E2b(E2b),
+}
+
+pub struct Created {
+    pub id: String,
+    /// Only E2B's API has one.
+    pub token: String,
+    pub source: Source,
+    pub phases: Vec<(String, f64)>,
+}
+
 #[derive(Clone)]
 pub struct Workload {
-    pub client: Client,
+    pub server: Server,
     /// Each with its weight in the mix.
     pub templates: Vec<(String, u32)>,
     pub probe: Probe,
@@ -61,8 +76,12 @@ pub struct Workload {
 
 impl Workload {
     pub fn new(client: Client) -> Self {
+        Self::on(Server::Native(client))
+    }
+
+    pub fn on(server: Server) -> Self {
         let (templates, mark) = (vec![(DEFAULT_TEMPLATE.into(), 1)], Token::default().text);
-        Self { client, templates, probe: Probe::Echo, base: CreateSandbox::default(), mark }
+        Self { server, templates, probe: Probe::Echo, base: CreateSandbox::default(), mark }
     }
 
     /// Runs one unit. Its times count from `due`, however late it was sent.
@@ -72,18 +91,42 @@ impl Workload {
     }
 
     pub async fn delete(&self, id: &str) -> Result<()> {
-        let deleted = timeout(TIMEOUT, self.client.delete(id)).await;
-        deleted.context("a delete got no reply")?.context("a delete failed")
+        let deleted = timeout(TIMEOUT, self.delete_if_there(id)).await;
+        let was_there = deleted.context("a delete got no reply")?.context("a delete failed")?;
+        ensure!(was_there, "a sandbox was gone before its delete");
+        Ok(())
+    }
+
+    async fn delete_if_there(&self, id: &str) -> Result<bool> {
+        match &self.server {
+            Server::Native(client) => match client.delete(id).await {
+                Err(Error::Refused { status: 404, .. }) => Ok(false),
+                result => Ok(result.map(|()| true)?),
+            },
+            Server::E2b(server) => server.delete(id).await,
+        }
+    }
+
+    async fn create(&self, request: &CreateSandbox) -> Result<Created> {
+        match &self.server {
+            Server::Native(client) => {
+                let (sandbox, phases) = client.create_timed(request).await?;
+                Ok(Created { id: sandbox.id, token: String::new(), source: sandbox.source, phases })
+            }
+            Server::E2b(server) => server.create(request).await,
+        }
     }
 
     /// Like [`Self::once`], but a sandbox that has answered is kept, and its id returned.
     pub async fn hold(&self, due: Instant) -> Result<(String, Sample)> {
         let request = self.request();
-        let created = timeout(TIMEOUT, self.client.create_timed(&request)).await;
-        let (sandbox, phases) = created.context("a create got no reply")??;
-        let (source, create) = (sandbox.source, due.elapsed());
-        match self.run_probe(&sandbox.id, due).await {
-            Ok(first_output) => Ok((sandbox.id, Sample { source, create, first_output, phases })),
+        let created = timeout(TIMEOUT, self.create(&request)).await;
+        let (sandbox, create) = (created.context("a create got no reply")??, due.elapsed());
+        match self.probe_in(&sandbox, due).await {
+            Ok(first_output) => {
+                let Created { id, source, phases, .. } = sandbox;
+                Ok((id, Sample { source, create, first_output, phases }))
+            }
             Err(error) => {
                 // If this fails too, `clean_up` tries again.
                 let _ = self.delete(&sandbox.id).await;
@@ -108,9 +151,16 @@ impl Workload {
         }
     }
 
-    /// Runs the probe to its end, and returns the time from `since` until its token was read.
+    /// Runs the probe to its end in a sandbox of the native API, and returns the time from `since`
+    /// until its token was read.
     pub async fn run_probe(&self, id: &str, since: Instant) -> Result<Duration> {
-        let mut token = Token::default();
+        let (token, phases) = Default::default();
+        self.probe_in(&Created { id: id.into(), token, source: Source::Restore, phases }, since)
+            .await
+    }
+
+    async fn probe_in(&self, sandbox: &Created, since: Instant) -> Result<Duration> {
+        let (mut token, mut time) = (Token::default(), None);
         let command = match &self.probe {
             Probe::Echo => RunCommand::argv(["/bin/echo", &token.text]),
             Probe::Argv(argv) => RunCommand::argv(argv.iter().chain([&token.text])),
@@ -118,22 +168,42 @@ impl Workload {
                 RunCommand::shell(format!("(\n{script}\n) && echo {}", token.text))
             }
         };
-        let read = async {
-            let (mut events, mut time) = (self.client.stream(id, &command).await?, None);
-            while let Some(event) = events.next().await? {
-                match event {
-                    Event::Stdout(bytes) if time.is_none() && token.is_in(&bytes) => {
-                        time = Some(since.elapsed());
-                    }
-                    Event::Exit(exit) => {
-                        ensure!(exit.exit_code == 0, "the command exited with {}", exit.exit_code);
-                    }
-                    _ => {}
-                }
+        let stdout = |bytes: &[u8]| {
+            if time.is_none() && token.is_in(bytes) {
+                time = Some(since.elapsed());
             }
-            time.context("the command did not print its token")
         };
-        timeout(TIMEOUT, read).await.context("a command did not end")?
+        timeout(TIMEOUT, self.run(sandbox, command, stdout))
+            .await
+            .context("a command did not end")??;
+        time.context("the command did not print its token")
+    }
+
+    async fn run(
+        &self,
+        sandbox: &Created,
+        command: RunCommand,
+        mut stdout: impl FnMut(&[u8]),
+    ) -> Result<()> {
+        let mut events = match &self.server {
+            Server::Native(client) => client.stream(&sandbox.id, &command).await?,
+            Server::E2b(server) => {
+                let shell =
+                    ["/bin/bash", "-l", "-c"].map(String::from).into_iter().chain(command.shell);
+                let argv = command.argv.unwrap_or_else(|| shell.collect());
+                return server.run(sandbox, &argv, stdout).await;
+            }
+        };
+        while let Some(event) = events.next().await? {
+            match event {
+                Event::Stdout(bytes) => stdout(&bytes),
+                Event::Exit(exit) => {
+                    ensure!(exit.exit_code == 0, "the command exited with {}", exit.exit_code);
+                }
+                _ => {}
+            }
+        }
+        Ok(())
     }
 
     /// Deletes every sandbox of this workload's that is left, and no other.
@@ -146,15 +216,17 @@ impl Workload {
         // A create that was under way when its request was dropped may land a little later.
         for _ in 0..10 {
             tokio::time::sleep(Duration::from_millis(100)).await;
-            let left = self.client.sandboxes(&filter).await?;
+            let left = match &self.server {
+                Server::Native(client) => {
+                    client.sandboxes(&filter).await?.into_iter().map(|it| it.id).collect()
+                }
+                Server::E2b(server) => server.marked(&self.mark).await?,
+            };
             if left.is_empty() {
                 return Ok(());
             }
-            for sandbox in left {
-                match self.client.delete(&sandbox.id).await {
-                    Err(Error::Refused { status: 404, .. }) => {}
-                    result => result?,
-                }
+            for id in left {
+                self.delete_if_there(&id).await?;
             }
         }
         bail!("sandboxes with the metadata {MARK}={} are left", self.mark)

@@ -94,6 +94,19 @@ impl Runtime {
         self.catalog.table.read().visible(caller).collect()
     }
 
+    pub fn template(&self, caller: &Caller, name: &str) -> Result<Template> {
+        Ok(self.catalog.table.read().find(caller, name)?.1.about.clone())
+    }
+
+    pub fn has_template(&self, caller: &Caller, name: &str) -> bool {
+        self.catalog.table.read().find(caller, name).is_ok()
+    }
+
+    /// The account that a template's commands run as, if it names one.
+    pub fn template_user(&self, caller: &Caller, name: &str) -> Result<Option<String>> {
+        Ok(self.supply(caller, name)?.recipe.defaults.user.clone())
+    }
+
     pub fn pools(&self) -> Vec<Pool> {
         self.catalog.supplies().iter().map(|supply| supply.describe()).collect()
     }

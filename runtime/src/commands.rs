@@ -65,6 +65,19 @@ impl Runtime {
         found.ok_or_else(|| Error::NotFound(format!("the sandbox has no command {command:?}")))
     }
 
+    /// The same, by its pid.
+    pub async fn running_command(
+        self: &Arc<Self>,
+        caller: &Caller,
+        id: &str,
+        pid: u32,
+    ) -> Result<(Arc<Process>, Presence)> {
+        let (all, presence) = self.processes(caller, id).await?;
+        let found = all.into_iter().find(|it| it.start.pid == pid && it.describe().running);
+        let missing = || Error::NotFound(format!("no command runs with the pid {pid}"));
+        found.map(|it| (it, presence)).ok_or_else(missing)
+    }
+
     /// A sandbox that failed under this daemon still has them.
     async fn processes(
         self: &Arc<Self>,

@@ -11,12 +11,14 @@ use crate::request::{self, Order};
 use crate::sandbox::{Live, Newborn};
 use crate::supply::Supply;
 use crate::vm::{Instance, new_sandbox_id};
-use crate::{Caller, Error, Result, Runtime, shard};
+use crate::{Caller, Error, Lease, Result, Runtime, shard};
 
 /// Whether a sandbox outlives the daemon.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(PartialEq)]
 pub enum Tenure {
     Lasting,
+    /// It lasts too. The term begins when it exists.
+    Leased(Lease),
     /// It is for one request, which deletes it.
     Disposable,
 }

@@ -159,14 +159,14 @@ impl Watch {
             Change::Created => ChangeKind::Created,
             Change::Modified => ChangeKind::Modified,
             Change::Attributes => ChangeKind::Attributes,
-            Change::Removed => ChangeKind::Removed,
+            Change::Removed | Change::Renamed => ChangeKind::Removed,
             Change::Lost => ChangeKind::Lost,
         };
         Ok(Some(FileChange { kind, path }))
     }
 }
 
-fn check(field: &str, text: &str) -> Result<()> {
+pub fn check(field: &str, text: &str) -> Result<()> {
     require(!text.is_empty(), || format!("{field} is missing, or empty"))?;
     require(!text.contains('\0'), || format!("{field} holds a NUL character"))?;
     require(text.len() <= MAX_PATH_BYTES, || format!("{field} is over {MAX_PATH_BYTES} bytes"))

@@ -13,6 +13,7 @@ mod commands;
 mod config;
 mod create;
 mod egress;
+mod errands;
 mod error;
 mod events;
 mod files;
@@ -36,9 +37,10 @@ mod vm;
 mod workers;
 mod workshop;
 
-pub use builds::Build;
+pub use builds::{Build, check_template_name};
 pub use config::{Config, Limits, LogFormat, LogLevel, MemoryBackend, TlsFiles, VmmSetting};
 pub use create::{Phases, Tenure};
+pub use errands::{Errands, Listings, Lookout};
 pub use error::{Error, Result};
 pub use events::{News, Subscription};
 pub use files::{Files, Watch};
@@ -46,11 +48,11 @@ pub use history::{Process, describe_exit};
 pub use kindling_gateway::AuditFilter;
 pub use log::{Log, Reader, Record};
 pub use runtime::Runtime;
-pub use sandbox::{Filter, Presence};
+pub use sandbox::{Dossier, Filter, Lease, Presence};
 pub use shard::Shards;
 pub use tenants::{Caller, Tenants, new_key};
 pub use utf8::Joiner;
-pub use vm::{Command, Control, Output, ToolRun};
+pub use vm::{Command, Control, Life, Output, ToolRun};
 pub use workshop::Workshop;
 
 /// To the microsecond, which is what the databases keep.

@@ -97,7 +97,9 @@ impl Order {
             checkpoint: self.checkpoint,
         };
         let (env, is_disposable) = (self.env, self.tenure == Tenure::Disposable);
-        Record { sandbox, details: Details { env, size, is_disposable, ..Details::default() } }
+        let lease = if let Tenure::Leased(lease) = self.tenure { Some(lease) } else { None };
+        let details = Details { env, size, is_disposable, lease, ..Details::default() };
+        Record { sandbox, details }
     }
 }
 

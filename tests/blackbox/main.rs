@@ -7,6 +7,7 @@ mod api;
 mod capacity;
 mod cli;
 mod commands;
+mod e2b;
 mod egress;
 mod failures;
 mod harness;

@@ -62,6 +62,37 @@ pub enum Tool {
     Connect {
         port: u16,
     },
+    /// Done as root for `user`, at whose home the path begins, and whose the new files are.
+    Errand {
+        user: String,
+        path: String,
+        errand: Errand,
+    },
+}
+
+/// Each gives one `Listing`, unless it says otherwise.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Errand {
+    /// Gives `Ready`, and the file.
+    Read,
+    /// Takes the file, and writes it in place.
+    Write,
+    Stat,
+    MakeFolder,
+    Move {
+        to: String,
+    },
+    /// Gives one for each entry, down to this depth.
+    List {
+        depth: u32,
+    },
+    /// Gives nothing.
+    Remove,
+    /// Gives `Ready`, and each `Change`. It answers each byte of input with another `Ready`, once
+    /// it has told of all that came before.
+    Watch {
+        recursive: bool,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -79,6 +110,17 @@ pub enum Reply {
     Ready { len: Option<u64> },
     Entry(Entry),
     Change(Change, String),
+    Listing(Listing),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Listing {
+    /// A link's target is where it leads in the end.
+    pub entry: Entry,
+    /// That of what a link leads to, or else the entry's own.
+    pub target_mode: u32,
+    pub owner: String,
+    pub group: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -100,6 +142,8 @@ pub enum Change {
     Attributes,
     Removed,
     Lost,
+    /// Only an errand tells this apart from `Removed`.
+    Renamed,
 }
 
 /// A record is its length, in four bytes, and itself.

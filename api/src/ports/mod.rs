@@ -2,7 +2,7 @@
 
 pub mod by_path;
 mod preview;
-mod proxy;
+pub mod proxy;
 
 use axum::Json;
 use axum::extract::Request;
@@ -11,7 +11,7 @@ use axum::http::header::{CONNECTION, UPGRADE};
 use axum::response::{IntoResponse, Response};
 use kindling_client::model::{CreatePreview, ErrorBody, Preview};
 
-pub use self::preview::{Previews, divert};
+pub use self::preview::{Previews, confine_cookies, divert};
 use crate::State;
 use crate::auth::Who;
 use crate::error::{ApiError, Result};

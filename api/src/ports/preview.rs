@@ -44,6 +44,11 @@ impl Previews {
         Ok(Self { base, key: hmac::Key::new(hmac::HMAC_SHA256, key) })
     }
 
+    /// What follows a preview's own label in its host name, with any port.
+    pub fn domain(&self) -> &str {
+        self.base.authority()
+    }
+
     pub fn issue(&self, id: &str, port: u16, ttl_s: Option<u64>) -> Result<Preview> {
         let ttl_s =
             Some(ttl_s.unwrap_or(DEFAULT_TTL_S)).filter(|ttl_s| (1..=MAX_TTL_S).contains(ttl_s));
@@ -169,7 +174,7 @@ fn take_cookies(headers: &mut HeaderMap) -> Vec<String> {
 }
 
 /// A sandbox's cookies are for its own host name alone.
-fn confine_cookies(headers: &mut HeaderMap, ours: Option<HeaderValue>) {
+pub fn confine_cookies(headers: &mut HeaderMap, ours: Option<HeaderValue>) {
     let confine = |cookie: &HeaderValue| {
         let is_domain = |part: &[u8]| part.trim_ascii().to_ascii_lowercase().starts_with(b"domain");
         let parts = cookie.as_bytes().split(|byte| *byte == b';').enumerate();

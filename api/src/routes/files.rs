@@ -93,7 +93,7 @@ pub async fn read(app: State, target: Target) -> Result<Response> {
     Ok(download("application/octet-stream", tool, len))
 }
 
-fn download(kind: &'static str, tool: ToolRun, len: Option<u64>) -> Response {
+pub fn download(kind: &'static str, tool: ToolRun, len: Option<u64>) -> Response {
     let headers = [(CONTENT_TYPE, kind), (X_CONTENT_TYPE_OPTIONS, "nosniff")];
     let length = len.map(|len| [(CONTENT_LENGTH, HeaderValue::from(len))]);
     (headers, length, streams::output(tool, len)).into_response()

@@ -72,7 +72,7 @@ pub async fn fork(
     Body(request): Body<Fork>,
 ) -> Result<(StatusCode, Json<List<Sandbox>>)> {
     let claim = app.replies.claim(&caller, key, &("fork", &id, &request))?;
-    let fork = async move { app.runtime.fork(&caller, &id, request).await };
+    let fork = async move { app.runtime.fork(&caller, &id, request, None).await };
     Ok((StatusCode::CREATED, Json(claim.once(fork).await?.into())))
 }
 

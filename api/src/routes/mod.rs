@@ -23,6 +23,8 @@ use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+pub use self::files::download;
+pub use self::sandboxes::server_timing;
 use crate::error::ApiError;
 use crate::ports::{self, by_path::by_path};
 use crate::{App, auth};

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use kindling_client::Client;
 use kindling_client::model::{DEFAULT_TEMPLATE, Pool};
-use kindling_loadgen::{Token, Workload};
+use kindling_loadgen::{E2b, Token, Workload};
 use kindling_runtime::Config;
 use kindling_snapfs::pages::WorkingSet;
 use kindling_snapfs::{StateDir, Store, TemplateFile, entries};
@@ -32,6 +32,7 @@ pub struct Setup {
 pub struct Daemon {
     pub client: Client,
     pub workload: Workload,
+    pub e2b: E2b,
     berths: usize,
     child: Helper,
     /// Dropped behind the process.
@@ -74,7 +75,8 @@ impl Daemon {
         };
         let client = Client::new(&url, &key)?;
         let (workload, berths) = (Workload::new(client.clone()), base.berths);
-        Ok(Self { client, workload, berths, child, jails: Jails(state.store().join("jails")) })
+        let (e2b, jails) = (E2b::new(&url, &url, &key)?, Jails(state.store().join("jails")));
+        Ok(Self { client, workload, e2b, berths, child, jails })
     }
 
     pub fn pid(&self) -> u32 {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use kindling_client::Client;
 use kindling_client::model::{Network, RunCommand, Source};
-use kindling_loadgen::{Latencies, Probe, Sample, Tally, Workload};
+use kindling_loadgen::{Latencies, Probe, Sample, Server, Tally, Workload};
 use kindling_vmm::Kind;
 use tokio::time::sleep;
 
@@ -129,8 +129,11 @@ async fn scenarios(lab: &Lab<'_>, pooled: &Daemon) -> Result<(Vec<Scenario>, Vec
         repeats: REPEATS,
         ..new(name, Some(workload), Source::Pool, 1)
     };
-    let mut all =
-        vec![hit("hit", pooled.workload.clone()), hit("hit_policy", with_policy(pooled).await?)];
+    let mut all = vec![
+        hit("hit", pooled.workload.clone()),
+        hit("hit_policy", with_policy(pooled).await?),
+        hit("hit_e2b", Workload::on(Server::E2b(pooled.e2b.clone()))),
+    ];
     let mut others = vec![("miss", Setup::default())];
     if lab.vmm == Kind::Firecracker {
         others.push(("miss_file", Setup { maps_file: true, ..Setup::default() }));

@@ -110,10 +110,15 @@ fn round(value: f64) -> f64 {
 impl Report {
     pub fn new(status: Status, command: String) -> Self {
         let Status { version: kindling, vmm, vmm_version, accelerator, cpu, shards, .. } = status;
+        let host = Host { kindling, vmm, vmm_version, accelerator, cpu, shards };
+        Self { host, ..Self::of_a_stranger(command) }
+    }
+
+    /// Of a server that does not say what it runs on, nor which creates were hits.
+    pub fn of_a_stranger(command: String) -> Self {
         Self {
             format: FORMAT,
             started_at: format!("{:.0}", jiff::Timestamp::now()),
-            host: Host { kindling, vmm, vmm_version, accelerator, cpu, shards },
             command,
             ..Self::default()
         }
@@ -144,8 +149,13 @@ impl Report {
     }
 
     pub fn add_tally(&mut self, scenario: &str, tally: &Tally) {
-        self.add_times(&format!("{scenario}.hit"), &tally.hits);
-        self.add_times(&format!("{scenario}.miss"), &tally.misses);
+        if self.host == Host::default() {
+            self.add_series(&format!("{scenario}.create"), &tally.create());
+            self.add_series(&format!("{scenario}.first_output"), &tally.first_output());
+        } else {
+            self.add_times(&format!("{scenario}.hit"), &tally.hits);
+            self.add_times(&format!("{scenario}.miss"), &tally.misses);
+        }
         self.add_errors(scenario, tally);
     }
 

@@ -43,6 +43,9 @@ pub fn all(report: &Report) -> Result<Vec<(&'static str, String)>> {
 
 fn caption(title: &str, report: &Report) -> String {
     let host = &report.host;
+    if host.vmm.is_empty() {
+        return format!("{title}: an unknown VMM and hardware");
+    }
     format!("{title}: {} on {}, {}", host.vmm, host.accelerator, host.cpu)
 }
 

@@ -54,6 +54,9 @@ pub fn number(value: f64) -> String {
 
 impl fmt::Display for Host {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        if *self == Self::default() {
+            return out.write_str("A server with E2B's API; its VMM and hardware are not known");
+        }
         let Self { vmm, vmm_version, accelerator, cpu, shards, .. } = self;
         let text = format!("{vmm} {vmm_version} on {accelerator}; {cpu}; shards: {shards}");
         out.write_str(&tame(&text))
@@ -63,7 +66,7 @@ impl fmt::Display for Host {
 impl Report {
     pub(super) fn preamble(&self) -> Vec<String> {
         let caveat = "The guests are emulated: these are not the times of KVM on real hardware.";
-        let caveat = (self.host.accelerator != "kvm").then(|| caveat.into());
+        let caveat = (!matches!(&*self.host.accelerator, "kvm" | "")).then(|| caveat.into());
         [self.host.to_string()].into_iter().chain(caveat).chain(self.method.clone()).collect()
     }
 

@@ -7,6 +7,7 @@ mod files;
 mod forward;
 mod lifecycle;
 mod pieces;
+mod presets;
 pub mod show;
 mod templates;
 mod tenants;

@@ -12,7 +12,7 @@ use kindling_client::model::{Build, BuildTemplate, RegistryAuth, SecretValue, Te
 use kindling_image::{Dockerfile, Ignore, Reference, text_of};
 
 use super::show::{either, table};
-use super::{command, pieces};
+use super::{command, pieces, presets};
 use crate::progress::bytes_bar;
 use crate::template_args::{BuildArgs, TemplateAction};
 
@@ -71,7 +71,7 @@ async fn describe(client: &Client, args: BuildArgs) -> Result<BuildTemplate> {
         Some(path) => Some(upload_archive(client, path).await?),
         None => None,
     };
-    Ok(BuildTemplate {
+    let request = BuildTemplate {
         registry_auth: reference.map(credentials).transpose()?.flatten(),
         name: args.name,
         image: args.image,
@@ -92,7 +92,13 @@ async fn describe(client: &Client, args: BuildArgs) -> Result<BuildTemplate> {
         dockerfile,
         context,
         build_args,
-    })
+    };
+    if !args.preset {
+        return Ok(request);
+    }
+    let (request, files) = presets::complete(request)?;
+    let context = upload(client, None, move |out| Ok(out.write_all(&files)?)).await?;
+    Ok(BuildTemplate { context: Some(context), ..request })
 }
 
 async fn upload_context(client: &Client, folder: PathBuf) -> Result<String> {

@@ -18,7 +18,7 @@ use super::{BUFFER_BYTES, relay, reply};
 /// As many as the kernel follows.
 const MAX_LINKS: usize = 40;
 
-pub fn read(path: &str, out: &mut File) -> Result<()> {
+pub fn read(path: &Path, out: &mut File) -> Result<()> {
     // Opening a FIFO would wait for a writer.
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
     let found = file.metadata()?;
@@ -62,9 +62,13 @@ pub fn write(path: &str, mode: Option<u32>, input: File, out: &mut File) -> Resu
 }
 
 pub fn stat(path: &Path, follow: bool, out: &mut impl Write) -> Result<()> {
+    reply(out, &Reply::Entry(entry(path, follow)?))
+}
+
+pub fn entry(path: &Path, follow: bool) -> Result<Entry> {
     let found = if follow { fs::metadata(path) } else { fs::symlink_metadata(path) }?;
     let text = |path: PathBuf| path.to_string_lossy().into();
-    let entry = Entry {
+    Ok(Entry {
         path: text(std::path::absolute(path)?.components().collect()),
         mode: found.mode(),
         len: found.len(),
@@ -72,8 +76,7 @@ pub fn stat(path: &Path, follow: bool, out: &mut impl Write) -> Result<()> {
         gid: found.gid(),
         modified: (found.mtime(), found.mtime_nsec() as u32),
         target: found.is_symlink().then(|| fs::read_link(path).map(text)).transpose()?,
-    };
-    reply(out, &Reply::Entry(entry))
+    })
 }
 
 pub fn list(path: &str, after: &str, limit: u32, out: &mut File) -> Result<()> {
@@ -99,7 +102,7 @@ pub fn list(path: &str, after: &str, limit: u32, out: &mut File) -> Result<()> {
     Ok(out.flush()?)
 }
 
-pub fn rename(from: &Path, to: &Path, out: &mut File) -> Result<()> {
+pub fn rename(from: &Path, to: &Path, out: &mut impl Write) -> Result<()> {
     let (from, to) = (std::path::absolute(from)?, std::path::absolute(to)?);
     fs::symlink_metadata(&from)?;
     let folder = make_parent(&to)?;
@@ -142,7 +145,7 @@ pub fn remove(path: &Path, recursive: bool) -> Result<()> {
     }?)
 }
 
-fn require_file(found: &Metadata) -> Result<()> {
+pub fn require_file(found: &Metadata) -> Result<()> {
     ensure!(!found.is_dir(), Errno::ISDIR);
     ensure!(found.is_file(), "it is a device, a pipe or a socket");
     Ok(())

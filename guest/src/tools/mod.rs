@@ -1,5 +1,6 @@
 //! The agent's program as a tool: a process that does one job for the host, as the job's user.
 
+mod errand;
 mod files;
 mod port;
 mod watch;
@@ -40,7 +41,7 @@ fn run() -> Result<()> {
     let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     let out = &mut output;
     match read_request(&mut input)? {
-        Tool::Read { path } => files::read(&path, out).with_context(cannot("read", &path)),
+        Tool::Read { path } => files::read(path.as_ref(), out).with_context(cannot("read", &path)),
         Tool::Write { path, mode } => {
             files::write(&path, mode, input, out).with_context(cannot("write", &path))
         }
@@ -61,7 +62,7 @@ fn run() -> Result<()> {
             files::remove(path.as_ref(), recursive).with_context(cannot("remove", &path))
         }
         Tool::Watch { path, recursive } => {
-            watch::run(&path, recursive, out).with_context(cannot("watch", &path))
+            watch::run(path.as_ref(), recursive, None, out).with_context(cannot("watch", &path))
         }
         Tool::Pack { path } => {
             std::fs::read_dir(&path).with_context(cannot("pack", &path))?;
@@ -71,6 +72,7 @@ fn run() -> Result<()> {
         }
         Tool::Unpack { path, how } => unpack(&path, how, input),
         Tool::Connect { port } => port::run(port, input, output),
+        Tool::Errand { user, path, errand } => errand::run(&user, &path, errand, input, out),
     }
 }
 

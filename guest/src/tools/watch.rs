@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::{self, File};
+use std::io::Read;
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
@@ -11,8 +12,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use kindling_archive::DRAFT_PREFIX;
 use kindling_wire::tool::{Change, Reply};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, Reader, WatchFlags};
-use rustix::io::Errno;
+use rustix::io::{Errno, retry_on_intr};
 
 use super::{READY, reply};
 
@@ -31,21 +33,26 @@ struct Watcher<'a> {
     folders: HashMap<i32, PathBuf>,
 }
 
-/// It ends when the folder is gone.
-pub fn run(path: &str, recursive: bool, out: &mut File) -> Result<()> {
+/// It ends when the folder is gone. With `questions` it is an errand, whose paths are relative.
+pub fn run(path: &Path, recursive: bool, questions: Option<File>, out: &mut File) -> Result<()> {
     let (inotify, top) = (inotify::init(CreateFlags::CLOEXEC)?, std::path::absolute(path)?);
     let top_watch = inotify::add_watch(&inotify, &top, EVENTS)?;
     let mut watcher = Watcher { inotify: &inotify, recursive, folders: HashMap::new() };
     watcher.add(&top)?;
     reply(out, &READY)?;
-    let mut report = |change, path: &Path| {
+    let (out, is_errand) = (&*out, questions.is_some());
+    let report = |change, path: &Path| {
         let is_draft = path.iter().any(|name| name.as_bytes().starts_with(DRAFT_PREFIX.as_bytes()));
+        let path = path.strip_prefix(&top).ok().filter(|_| is_errand).unwrap_or(path);
         let change = Reply::Change(change, path.to_string_lossy().into());
-        if is_draft { Ok(()) } else { reply(out, &change) }
+        if is_draft { Ok(()) } else { reply(&mut &*out, &change) }
     };
     let mut buffer = [MaybeUninit::uninit(); 16 * 1024];
     let mut events = Reader::new(&inotify, &mut buffer);
     loop {
+        if let Some(questions) = questions.as_ref().filter(|_| events.is_buffer_empty()) {
+            answer_while_quiet(&inotify, questions, out)?;
+        }
         let event = events.next()?;
         let has = |flags| event.events().intersects(flags);
         let name = event.file_name().map(|name| OsStr::from_bytes(name.to_bytes()));
@@ -71,11 +78,26 @@ pub fn run(path: &str, recursive: bool, out: &mut File) -> Result<()> {
                 if has(ReadFlags::ISDIR) && has(ReadFlags::MOVED_FROM) {
                     watcher.forget(&path);
                 }
-                report(Change::Removed, &path)?;
+                let is_renamed = is_errand && has(ReadFlags::MOVED_FROM);
+                report(if is_renamed { Change::Renamed } else { Change::Removed }, &path)?;
             }
             Some(path) if has(ReadFlags::MODIFY) => report(Change::Modified, &path)?,
             Some(path) => report(Change::Attributes, &path)?,
         }
+    }
+}
+
+/// Returns once there is an event to read.
+fn answer_while_quiet(inotify: &OwnedFd, mut questions: &File, mut out: &File) -> Result<()> {
+    loop {
+        // An event that came before a question is seen, as its descriptor is looked at last.
+        let mut fds = [PollFd::new(questions, PollFlags::IN), PollFd::new(inotify, PollFlags::IN)];
+        retry_on_intr(|| poll(&mut fds, None))?;
+        if !fds[1].revents().is_empty() {
+            return Ok(());
+        }
+        questions.read_exact(&mut [0])?;
+        reply(&mut out, &READY)?;
     }
 }
 

@@ -74,6 +74,10 @@ impl Job {
                 Context::read(&self.plain(blob, scratch.path())?, || progress.add(0))
                     .context("the context")?
             }
+            Source::DockerfileWithParts(parts) => {
+                Context::gather(parts.iter().map(|part| self.plain(part, scratch.path())))
+                    .context("the files to copy")?
+            }
             _ => Context::default(),
         };
         let base_key = Digest::of(format!("{} {disk_mib}", base.identity));

@@ -24,6 +24,7 @@ use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 use self::job::Job;
+pub use self::order::check_template_name;
 use crate::log::Log;
 use crate::{Caller, Error, Limits, Result, Runtime, template};
 
@@ -91,8 +92,18 @@ impl Runtime {
         caller: &Caller,
         request: BuildTemplate,
     ) -> Result<model::Build> {
+        self.build_from_parts(caller, request, Vec::new()).await
+    }
+
+    /// `parts` are uploads that stand in for a context, as its folders `0`, `1` and so on.
+    pub async fn build_from_parts(
+        self: &Arc<Self>,
+        caller: &Caller,
+        request: BuildTemplate,
+        parts: Vec<String>,
+    ) -> Result<model::Build> {
         let (this, who) = (self.clone(), caller.clone());
-        let check = move || Ok(Some(order::check(&this, &who, request)?));
+        let check = move || Ok(Some(order::check(&this, &who, request, &parts)?));
         let order = self.workshop.workers.run(Priority::Normal, check).await?.take();
         let order = order.expect("it is taken once");
         let build = Arc::new(Build {

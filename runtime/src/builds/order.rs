@@ -23,24 +23,20 @@ pub enum Source {
     Image(Reference),
     Tar(Blob, Digest),
     Dockerfile(Option<Blob>),
+    DockerfileWithParts(Vec<Blob>),
 }
 
 /// This blocks.
-pub fn check(runtime: &Runtime, caller: &Caller, request: BuildTemplate) -> Result<Order> {
+pub fn check(
+    runtime: &Runtime,
+    caller: &Caller,
+    request: BuildTemplate,
+    parts: &[String],
+) -> Result<Order> {
     let (limits, invalid) =
         (&runtime.config().limits, |error| Error::Invalid(format!("{error:#}")));
-    let is_plain = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_' | b'.');
     let name = &request.name;
-    require(
-        name.len() <= MAX_NAME_LEN
-            && name.bytes().all(is_plain)
-            && name.starts_with(char::is_alphanumeric),
-        || {
-            String::from(
-                "name must be a small letter or a digit, and up to 63 more of these, \"-\", \"_\" or \".\"",
-            )
-        },
-    )?;
+    check_template_name(name)?;
     within("vcpus", request.vcpus, 1..=32)?;
     within("memory_mib", request.memory_mib, 128..=1 << 20)?;
     within("disk_mib", request.disk_mib, 64..=1 << 22)?;
@@ -80,11 +76,23 @@ pub fn check(runtime: &Runtime, caller: &Caller, request: BuildTemplate) -> Resu
             Dockerfile::parse(text, &request.build_args)
                 .map_err(|error| invalid(error.context("the Dockerfile")))?;
             let context: Result<_> = request.context.as_ref().map(upload).transpose();
-            Source::Dockerfile(context?.map(|(blob, _)| blob))
+            let parts: Vec<_> = parts.iter().map(|id| Ok(upload(id)?.0)).collect::<Result<_>>()?;
+            match parts.is_empty() {
+                true => Source::Dockerfile(context?.map(|(blob, _)| blob)),
+                false => Source::DockerfileWithParts(parts),
+            }
         }
         _ => return Err(Error::Invalid("give exactly one of image, tar and dockerfile".into())),
     };
     Ok(Order { key: key_of(caller, name), source, request })
+}
+
+pub fn check_template_name(name: &str) -> Result<()> {
+    const RULE: &str =
+        r#"name must be a small letter or a digit, and up to 63 more of these, "-", "_" or ".""#;
+    let is_plain = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_' | b'.');
+    let begins_well = name.starts_with(char::is_alphanumeric);
+    require(name.len() <= MAX_NAME_LEN && name.bytes().all(is_plain) && begins_well, || RULE.into())
 }
 
 pub fn check_count(runtime: &Runtime, caller: &Caller, name: &str) -> Result<()> {

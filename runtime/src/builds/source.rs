@@ -97,7 +97,9 @@ impl Job {
             return Ok(blob.clone());
         }
         self.build.say("Decompressing the upload");
-        let file = new_file(&scratch.join("plain"))?;
+        let path = scratch.join("plain");
+        let file = new_file(&path)?;
+        std::fs::remove_file(path)?;
         decompress(blob, &mut self.metered(&file))?;
         Ok(Blob::new(file)?)
     }

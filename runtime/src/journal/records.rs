@@ -7,6 +7,8 @@ use rusqlite::{Connection, Row, params};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::Lease;
+
 pub const MIGRATIONS: [&str; 3] = [SCHEMA, TENANTS, LIFECYCLE];
 
 const SCHEMA: &str = "
@@ -55,6 +57,8 @@ pub struct Details {
     pub env: Vec<(String, String)>,
     pub size: Size,
     pub is_disposable: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lease: Option<Lease>,
     /// Where its VM is, or its snapshot while it is suspended. They have columns of their own.
     #[serde(skip)]
     pub jail: Option<String>,
@@ -88,6 +92,7 @@ pub enum Change {
     Created(Vec<Record>),
     /// Its labels, its timers and its policy.
     Amended(Box<Sandbox>),
+    Detailed(String, Details),
     Moved {
         id: String,
         standing: Standing,
@@ -245,6 +250,9 @@ pub fn apply(db: &Connection, change: &Change) -> rusqlite::Result<()> {
                 id,
             ],
         ),
+        Change::Detailed(id, details) => {
+            run("UPDATE sandboxes SET details_json = ? WHERE id = ?", params![text(details), id])
+        }
         Change::Deleted { id } => run("DELETE FROM sandboxes WHERE id = ?", params![id]),
         Change::Checkpointed(about, details) => run(
             "INSERT INTO checkpoints VALUES (?, ?, ?)",

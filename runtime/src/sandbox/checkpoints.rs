@@ -53,6 +53,15 @@ impl Runtime {
         self.shelf.page(is_wanted, cursor, limit)
     }
 
+    /// Oldest first.
+    pub fn checkpoints_where(
+        &self,
+        caller: &Caller,
+        wanted: impl Fn(&model::Checkpoint) -> bool,
+    ) -> Vec<model::Checkpoint> {
+        self.shelf.page(|it| caller.sees(&it.tenant) && wanted(it), None, usize::MAX).data
+    }
+
     /// Sandboxes that started from it go on. Like a sandbox's delete, it works on a full disk.
     pub async fn delete_checkpoint(&self, caller: &Caller, id: &str) -> Result<()> {
         self.discard_checkpoint(&*self.shelf.find(caller, id)?);

@@ -124,7 +124,7 @@ impl Runtime {
     }
 
     /// A suspended sandbox survives a crash of the host, and so must a change to it.
-    async fn sync_if_suspended(&self, entry: &Entry) -> Result<()> {
+    pub(super) async fn sync_if_suspended(&self, entry: &Entry) -> Result<()> {
         if entry.state() == State::Suspended { self.sync_journal().await } else { Ok(()) }
     }
 
@@ -189,6 +189,7 @@ impl Runtime {
         self.check_open()?;
         for Newborn { record, live, .. } in all.iter_mut() {
             record.details.jail = Some(live.instance.jail_id.clone());
+            record.details.lease.iter_mut().for_each(|lease| lease.begin(lease.term_s));
         }
         let undo = Undo(&self.workshop.journal, all);
         // A run's sandbox ends with its request, and so with the daemon.

@@ -13,18 +13,20 @@ use crate::journal::{Details, Record};
 use crate::snapshot::Loadable;
 use crate::tenants::Share;
 use crate::vm::new_sandbox_id;
-use crate::{Caller, Error, Result, Runtime, request};
+use crate::{Caller, Error, Lease, Result, Runtime, request};
 
 /// A child that has been admitted.
 type Embryo = (Record, Share, Ticket);
 
 impl Runtime {
-    /// The parent stays in the state that it is in, and the children run.
+    /// The parent stays in the state that it is in, and the children run. They get `lease`, or
+    /// else one like the parent's.
     pub async fn fork(
         self: &Arc<Self>,
         caller: &Caller,
         id: &str,
         fork: Fork,
+        lease: Option<Lease>,
     ) -> Result<Vec<Sandbox>> {
         let entry = self.entry(caller, id)?;
         let (_presence, turn, this) = (entry.activity.enter(), entry.turn().await?, self.clone());
@@ -43,9 +45,10 @@ impl Runtime {
                 checkpoint: None,
                 ..parent.sandbox.clone()
             };
-            let Details { env, size, .. } = parent.details.clone();
+            let Details { env, size, lease: inherited, .. } = parent.details.clone();
+            let lease = lease.clone().or(inherited);
             Ok((
-                Record { sandbox, details: Details { env, size, ..Details::default() } },
+                Record { sandbox, details: Details { env, size, lease, ..Details::default() } },
                 share,
                 ticket,
             ))

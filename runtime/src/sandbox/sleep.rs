@@ -7,7 +7,7 @@ use kindling_client::model::{LifeEventKind as Kind, Rollback, Sandbox, Usage};
 use super::entry::{Entry, Turn};
 use super::{Live, Phase, Presence};
 use crate::snapshot::Saved;
-use crate::{Caller, Error, Result, Runtime};
+use crate::{Caller, Error, Lease, Result, Runtime};
 
 /// A request's way into a sandbox that runs.
 pub struct Visit {
@@ -117,6 +117,10 @@ impl Runtime {
         let suspend = async {
             let (saved, _) = self.take_snapshot(&live, false).await?;
             saved.sync().await?;
+            let begin = |lease: &mut Option<Lease>| {
+                lease.iter_mut().for_each(|lease| lease.rested_at = crate::now());
+            };
+            self.change_lease(&turn.entry, begin).await?;
             self.transition(turn, Phase::Suspended(saved), Kind::Suspended, None).await
         };
         match suspend.await {
@@ -169,6 +173,7 @@ impl Runtime {
             let live = self.revive(&from, &record, false).await?;
             *live.ticket.lock() = Some(ticket);
             self.check_open()?;
+            self.change_lease(entry, |lease| lease.iter_mut().for_each(Lease::renew)).await?;
             self.transition(turn, Phase::Running(live), kind, checkpoint).await?;
             let mut now = entry.now.lock();
             now.share = now.share.take().or(share);

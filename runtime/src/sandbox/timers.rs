@@ -1,5 +1,5 @@
-//! The task beside each sandbox: it notes a failure, and acts on expiry, idleness and the period
-//! of rolling checkpoints.
+//! The task beside each sandbox: it notes a failure, and acts on expiry, its lease, idleness and
+//! the period of rolling checkpoints.
 
 use std::future::pending;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use crate::{Error, Runtime};
 /// The wall clock decides expiry, and it may be set meanwhile, so it is read this often.
 const CLOCK_CHECK: Duration = Duration::from_secs(60);
 
-/// How soon a suspend for idleness is tried again.
+/// How soon a suspend that nobody asked for is tried again.
 const RETRY: Duration = Duration::from_secs(60);
 
 impl Runtime {
@@ -26,6 +26,7 @@ impl Runtime {
             tokio::join!(
                 self.watch_vm(&entry),
                 self.expire(&entry),
+                self.end_lease(&entry),
                 self.suspend_when_idle(&entry),
                 self.checkpoint_in_time(&entry),
             )
@@ -78,6 +79,40 @@ impl Runtime {
         }
     }
 
+    async fn end_lease(self: &Arc<Self>, entry: &Arc<Entry>) {
+        let mut changes = entry.changed.subscribe();
+        // Also whether the sandbox is to be suspended then.
+        let left = || {
+            let now = entry.now.lock();
+            let (lease, phase) = (now.record.details.lease.as_ref()?, now.phase.current());
+            let left = lease.ends_at(phase.state())?.duration_since(Timestamp::now());
+            Some((left.try_into().unwrap_or_default(), lease.suspends && phase.live().is_some()))
+        };
+        loop {
+            let time: Option<Duration> = left().map(|(time, _)| time);
+            if time != Some(Duration::ZERO) {
+                wait(&mut changes, time.map(|time| time.min(CLOCK_CHECK))).await;
+                continue;
+            }
+            // A suspend or a wake that is under way decides which limit holds.
+            let Ok(turn) = entry.turn().await else { return };
+            match left() {
+                Some((Duration::ZERO, true)) => self.suspend_unasked(turn, &mut changes).await,
+                Some((Duration::ZERO, false)) => return drop(self.remove(&entry.id)),
+                _ => {}
+            }
+        }
+    }
+
+    async fn suspend_unasked(self: &Arc<Self>, turn: Turn, changes: &mut Receiver<()>) {
+        let entry = turn.entry.clone();
+        if let Err(error) = self.suspend_in(turn).await {
+            self.warn(&entry, "cannot be suspended", &error);
+            changes.mark_unchanged();
+            wait(changes, Some(RETRY)).await;
+        }
+    }
+
     async fn suspend_when_idle(self: &Arc<Self>, entry: &Arc<Entry>) {
         let mut changes = entry.changed.subscribe();
         let left = || {
@@ -91,11 +126,8 @@ impl Runtime {
                 continue;
             }
             let Ok(turn) = entry.turn().await else { return };
-            if left() == Some(Duration::ZERO)
-                && let Err(error) = self.suspend_in(turn).await
-            {
-                self.warn(entry, "cannot be suspended", &error);
-                wait(&mut changes, Some(RETRY)).await;
+            if left() == Some(Duration::ZERO) {
+                self.suspend_unasked(turn, &mut changes).await;
             }
         }
     }

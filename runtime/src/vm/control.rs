@@ -17,7 +17,7 @@ pub struct Control {
     pub(super) room: Arc<Semaphore>,
     /// Held for a whole write, so that two are not mixed. It says whether the input is open.
     input: Mutex<bool>,
-    is_terminal: bool,
+    pub is_terminal: bool,
 }
 
 impl Control {

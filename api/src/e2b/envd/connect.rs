@@ -1,0 +1,162 @@
+//! The Connect protocol's streams, in JSON: each frame is a flag, a length and a message.
+
+use std::convert::Infallible;
+use std::io;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::{FromRequest, FromRequestParts, Request};
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::http::request::Parts;
+use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tokio::time::{Instant, timeout_at};
+use tokio_util::codec::LengthDelimitedCodec;
+use tokio_util::io::StreamReader;
+
+use crate::e2b::errors::{in_connect, unsupported};
+use crate::e2b::names::header;
+use crate::error::{ApiError, Result};
+use crate::{App, extract, streams};
+
+pub const STREAM: &str = "application/connect+json";
+
+const HEAD_BYTES: usize = 5;
+const MESSAGE: u8 = 0;
+const LAST: u8 = 2;
+
+const KEEP_ALIVE: Duration = Duration::from_secs(15);
+
+/// How long the client gives the call.
+#[derive(Clone, Copy)]
+pub struct Patience(pub Option<Duration>);
+
+impl<S: Send + Sync> FromRequestParts<S> for Patience {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        let Some(text) = header(&parts.headers, "connect-timeout-ms") else {
+            return Ok(Self(None));
+        };
+        let ms = text.parse().ok().filter(|ms| *ms < 10u64.pow(10));
+        let ms = ms.ok_or_else(|| ApiError::invalid("Connect-Timeout-Ms is not 1 to 10 digits"))?;
+        Ok(Self((ms > 0).then(|| Duration::from_millis(ms))))
+    }
+}
+
+/// The one message of a request whose reply is a stream.
+pub struct Only<T>(pub T);
+
+impl<T: DeserializeOwned> FromRequest<std::sync::Arc<App>> for Only<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, app: &std::sync::Arc<App>) -> Result<Self> {
+        if request.headers().get(CONTENT_TYPE).is_none_or(|kind| kind != STREAM) {
+            return Err(unsupported(format!("streams other than {STREAM}")));
+        }
+        let most = app.runtime.config().limits.body_bytes;
+        let first =
+            std::pin::pin!(messages(streams::pieces(request.into_body()), most)).next().await;
+        first.unwrap_or_else(|| Err(ApiError::invalid("the request has no message"))).map(Self)
+    }
+}
+
+pub fn messages<T: DeserializeOwned>(
+    pieces: impl Stream<Item = kindling_runtime::Result<Bytes>>,
+    most_bytes: usize,
+) -> impl Stream<Item = Result<T>> {
+    let mut framing = LengthDelimitedCodec::builder();
+    framing.length_field_offset(1).num_skip(0).length_adjustment(HEAD_BYTES as isize);
+    let reader = StreamReader::new(pieces.map_err(io::Error::other));
+    framing.max_frame_length(most_bytes).new_read(reader).map(|frame| match frame {
+        Ok(frame) if frame[0] == MESSAGE => extract::parse(&frame[HEAD_BYTES..]),
+        Ok(_) => Err(unsupported("compressed messages")),
+        Err(error) => Err(ApiError::invalid(format!("a message is cut off or too long: {error}"))),
+    })
+}
+
+/// `idle` is sent whenever nothing else is, often enough for a client whose every read has the
+/// whole call's patience.
+pub fn reply(
+    Patience(patience): Patience,
+    idle: Value,
+    messages: impl Stream<Item = Result<Value>> + Send + 'static,
+) -> Response {
+    let deadline = patience.map(|time| Instant::now() + time);
+    let gap = patience.map_or(KEEP_ALIVE, |time| KEEP_ALIVE.min(time / 3));
+    let idle = frame(MESSAGE, &idle);
+    let frames = stream::unfold(Some(messages.boxed()), move |messages| {
+        let (idle, soon) = (idle.clone(), Instant::now() + gap);
+        async move {
+            let (mut messages, is_late) =
+                (messages?, || deadline.is_some_and(|it| it <= Instant::now()));
+            Some(
+                match timeout_at(deadline.map_or(soon, |it| it.min(soon)), messages.next()).await {
+                    Ok(Some(Err(error))) => (last(error), None),
+                    Ok(None) => (frame(LAST, &json!({})), None),
+                    _ if is_late() => (last(too_late()), None),
+                    Ok(Some(Ok(message))) => (frame(MESSAGE, &message), Some(messages)),
+                    Err(_) => (idle, Some(messages)),
+                },
+            )
+        }
+    });
+    ([(CONTENT_TYPE, STREAM)], Body::from_stream(frames.map(Ok::<_, Infallible>))).into_response()
+}
+
+pub fn refuse_stream(error: ApiError) -> Response {
+    ([(CONTENT_TYPE, STREAM)], last(error)).into_response()
+}
+
+pub fn too_late() -> ApiError {
+    ApiError::new(StatusCode::GATEWAY_TIMEOUT, "deadline_exceeded", "the timeout is over")
+}
+
+pub fn lost(what: &str) -> ApiError {
+    let message = format!("{what} came faster than it was read, and some is lost");
+    ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "data_loss", message)
+}
+
+fn last(error: ApiError) -> Bytes {
+    frame(LAST, &json!({"error": in_connect(error)}))
+}
+
+fn frame(flag: u8, message: &Value) -> Bytes {
+    let text = message.to_string();
+    [&[flag][..], &(text.len() as u32).to_be_bytes(), text.as_bytes()].concat().into()
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn read(bytes: &[u8], step: usize) -> Result<Vec<Value>> {
+        let pieces = bytes.chunks(step).map(|piece| Ok(Bytes::copy_from_slice(piece)));
+        messages(stream::iter(pieces), 1000).try_collect().now_or_never().unwrap()
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn messages_survive_any_split_and_no_cut(texts in prop::collection::vec(".{0,20}", 1..5), step in 1..40usize) {
+            let sent: Vec<_> = texts.iter().map(|text| json!({"text": text})).collect();
+            let bytes: Vec<_> = sent.iter().flat_map(|message| frame(MESSAGE, message)).collect();
+            prop_assert_eq!(read(&bytes, step).unwrap(), sent);
+            prop_assert!(read(&bytes[..bytes.len() - 1], step).is_err());
+        }
+
+        #[test]
+        fn no_bytes_panic(bytes in prop::collection::vec(prop_oneof![Just(0u8), any::<u8>()], 0..40)) {
+            let _ = read(&bytes, 7);
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! The data plane: what E2B's `envd` serves in a guest, here served by the daemon.
+
+mod connect;
+mod files;
+mod filesystem;
+mod process;
+mod watch;
+
+use std::sync::Arc;
+
+use axum::extract::FromRequestParts;
+use axum::http::StatusCode;
+use axum::http::request::Parts;
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use kindling_client::model::Pairs;
+use kindling_runtime::{Caller, Errands};
+
+pub use self::connect::{STREAM, refuse_stream};
+pub use self::watch::Watchers;
+use super::errors::not_running;
+use super::names::{self, Purpose};
+use super::view::View;
+use crate::App;
+use crate::error::{ApiError, Result};
+
+pub const PORT: u16 = 49983;
+
+/// For a template that names no account.
+pub const DEFAULT_USER: &str = "user";
+
+const PROCESS: &str = "/process.Process";
+const FILESYSTEM: &str = "/filesystem.Filesystem";
+
+pub fn router() -> Router<Arc<App>> {
+    let process = [
+        ("Start", post(process::start)),
+        ("Connect", post(process::connect)),
+        ("List", post(process::list)),
+        ("Update", post(process::update)),
+        ("SendInput", post(process::send_input)),
+        ("StreamInput", post(process::stream_input)),
+        ("SendSignal", post(process::send_signal)),
+        ("CloseStdin", post(process::close_stdin)),
+    ];
+    let filesystem = [
+        ("Stat", post(filesystem::stat)),
+        ("MakeDir", post(filesystem::make_dir)),
+        ("Move", post(filesystem::rename)),
+        ("ListDir", post(filesystem::list)),
+        ("Remove", post(filesystem::remove)),
+        ("WatchDir", post(watch::stream)),
+        ("CreateWatcher", post(watch::create)),
+        ("GetWatcherEvents", post(watch::poll)),
+        ("RemoveWatcher", post(watch::remove)),
+    ];
+    let mut router = Router::new()
+        .route("/health", get(health))
+        .route("/envs", get(envs))
+        .route("/files", get(files::download).post(files::upload));
+    let calls =
+        process.map(|it| (PROCESS, it)).into_iter().chain(filesystem.map(|it| (FILESYSTEM, it)));
+    for (service, (method, handler)) in calls {
+        router = router.route(&format!("{service}/{method}"), handler);
+    }
+    router
+}
+
+/// Whether the path is one of the Connect protocol's.
+pub fn is_call(path: &str) -> bool {
+    path.starts_with(PROCESS) || path.starts_with(FILESYSTEM)
+}
+
+/// A sandbox that the request may work in, and that runs or may be woken.
+pub struct Guest {
+    app: Arc<App>,
+    /// The token has done the checking, so this is the admin.
+    caller: Caller,
+    id: String,
+    user: Option<String>,
+}
+
+impl FromRequestParts<Arc<App>> for Guest {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self> {
+        let named = names::addressed(&parts.headers).map(|(_, id)| id);
+        let id = app.e2b.tokens.holder(Purpose::Access, &parts.headers);
+        let id = id.filter(|id| named.is_none_or(|named| named == *id));
+        let id =
+            id.ok_or_else(|| unauthorized("the sandbox's X-Access-Token is missing, or wrong"))?;
+        let user =
+            names::header(&parts.headers, "authorization").and_then(|it| it.strip_prefix("Basic "));
+        let user = user.map(|text| {
+            let text = BASE64_STANDARD.decode(text).ok().and_then(|it| String::from_utf8(it).ok());
+            let name = text.as_deref().and_then(|text| text.rsplit_once(':')).map(|it| it.0.into());
+            name.ok_or_else(|| ApiError::invalid("Authorization names no user"))
+        });
+        Self::new(app, id, user.transpose()?)
+    }
+}
+
+impl Guest {
+    fn new(app: &Arc<App>, id: String, user: Option<String>) -> Result<Self> {
+        reach(app, &id)?;
+        let user = user.filter(|name| !name.is_empty());
+        Ok(Self { app: app.clone(), caller: app.runtime.tenants.admin(), id, user })
+    }
+
+    async fn errands(&self) -> Result<Errands> {
+        let errands =
+            self.app.runtime.errands(&self.caller, &self.id, self.user.clone(), DEFAULT_USER);
+        Ok(errands.await?)
+    }
+}
+
+/// Unlike the native API, a request does not wake a sandbox unless its create asked for that.
+pub fn reach(app: &App, id: &str) -> Result<View> {
+    let view =
+        View::find(app, &app.runtime.tenants.admin(), id).map_err(|it| not_running(it.message))?;
+    if view.is_paused && !view.notes().resumes {
+        Err(not_running("it is paused"))
+    } else {
+        Ok(view)
+    }
+}
+
+fn unauthorized(message: &str) -> ApiError {
+    ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", message)
+}
+
+/// It wakes nothing.
+async fn health(guest: Guest) -> Result<StatusCode> {
+    let is_paused = reach(&guest.app, &guest.id)?.is_paused;
+    if is_paused { Err(not_running("it is paused")) } else { Ok(StatusCode::NO_CONTENT) }
+}
+
+async fn envs(guest: Guest) -> Result<Json<Pairs>> {
+    Ok(Json(reach(&guest.app, &guest.id)?.dossier.env.into_iter().collect()))
+}

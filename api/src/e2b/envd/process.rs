@@ -1,0 +1,227 @@
+//! The service for processes, which it knows by their pids.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::response::Response;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use futures_util::{StreamExt, stream};
+use kindling_client::model::{Pairs, Pty, RunCommand, SendSignal, TerminalSize};
+use kindling_runtime::{Error, Presence, Process, Reader, Record};
+use kindling_wire::{Exit, Stream};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::Guest;
+use super::connect::{self, Only, Patience};
+use crate::e2b::errors::refuse_if_given;
+use crate::error::{ApiError, Result};
+use crate::extract::{Body, Nothing};
+use crate::streams;
+
+/// How the SDKs run a command.
+const SHELL: &str = "/bin/bash -l -c ";
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Start {
+    process: Program,
+    pty: Option<Terminal>,
+    stdin: Option<bool>,
+    tag: Value,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Program {
+    cmd: String,
+    args: Vec<String>,
+    envs: Option<Pairs>,
+    cwd: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Terminal {
+    size: TerminalSize,
+}
+
+/// A call about one process. Each kind of call has some of the rest.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Call {
+    process: Option<Selector>,
+    pty: Option<Terminal>,
+    input: Option<Input>,
+    signal: Option<Value>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Selector {
+    pid: u32,
+    tag: Value,
+}
+
+/// In base64.
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Input {
+    Stdin(String),
+    Pty(String),
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum InputEvent {
+    Start(Call),
+    Data(Call),
+    Keepalive(Nothing),
+}
+
+pub async fn start(guest: Guest, patience: Patience, Only(start): Only<Start>) -> Result<Response> {
+    refuse_if_given([("a process's tag", &start.tag)])?;
+    let (Program { cmd, args, envs, cwd }, errands) = (start.process, guest.errands().await?);
+    let cwd = match cwd.filter(|cwd| !cwd.is_empty()) {
+        Some(cwd) if !cwd.starts_with('/') => match errands.stat(&cwd).await {
+            Err(Error::NotFound(words)) => return Err(ApiError::invalid(format!("cwd {words}"))),
+            found => Some(found?.entry.path),
+        },
+        cwd => cwd,
+    };
+    let request = RunCommand {
+        cwd,
+        env: envs,
+        user: Some(errands.user.clone()),
+        timeout_ms: patience.0.map(|time| time.as_millis() as u64),
+        interactive: Some(start.stdin != Some(false)),
+        pty: start.pty.map(|terminal| Pty::Sized(terminal.size)),
+        ..RunCommand::argv([cmd].into_iter().chain(args))
+    };
+    let (process, reader) = guest.app.runtime.spawn(&guest.caller, &guest.id, request).await?;
+    Ok(follow(&process, reader, patience, None))
+}
+
+/// It gives only the output from now on.
+pub async fn connect(guest: Guest, patience: Patience, Only(call): Only<Call>) -> Result<Response> {
+    let (process, presence) = guest.process(&call).await?;
+    process.fetch_output().await;
+    Ok(follow(&process, process.log.reader(u64::MAX), patience, Some(presence)))
+}
+
+fn follow(
+    process: &Process,
+    reader: Reader,
+    patience: Patience,
+    held: Option<Presence>,
+) -> Response {
+    let stdout = if process.control.is_terminal { "pty" } else { "stdout" };
+    let rest = stream::unfold(Some((reader, held)), move |state| async move {
+        let (mut reader, held) = state?;
+        Some(match reader.next().await.1 {
+            Record::Output(stream, bytes) => {
+                let name = if stream == Stream::Stdout { stdout } else { "stderr" };
+                (Ok(json!({"data": {name: BASE64_STANDARD.encode(bytes)}})), Some((reader, held)))
+            }
+            Record::Lost(_) => (Err(connect::lost("output")), None),
+            Record::End(exit) => (exit.map_err(Into::into).and_then(end), None),
+        })
+    });
+    let events = stream::iter([Ok(json!({"start": {"pid": process.start.pid}}))]).chain(rest);
+    let wrap = |event| json!({"event": event});
+    connect::reply(
+        patience,
+        wrap(json!({"keepalive": {}})),
+        events.map(move |event| event.map(wrap)),
+    )
+}
+
+fn end(exit: Exit) -> Result<Value> {
+    let (code, status) = match exit {
+        Exit { timed_out: true, .. } => return Err(connect::too_late()),
+        Exit { signal: Some(9), .. } => (-1, "signal: killed".into()),
+        Exit { signal: Some(15), .. } => (-1, "signal: terminated".into()),
+        Exit { signal: Some(number), .. } => (-1, format!("signal: {number}")),
+        Exit { code, .. } => (code.into(), format!("exit status {code}")),
+    };
+    let mut end = json!({"exitCode": code, "exited": code >= 0, "status": status});
+    if code != 0 {
+        let cause = if exit.out_of_memory { ", out of memory" } else { "" };
+        end["error"] = format!("{status}{cause}").into();
+    }
+    Ok(json!({"end": end}))
+}
+
+/// Only a command's words are kept, so it has no `envs` or `cwd`.
+pub async fn list(guest: Guest, _: Body<Nothing>) -> Result<Json<Value>> {
+    let all = guest.app.runtime.commands(&guest.caller, &guest.id).await?;
+    let running = all.iter().filter(|it| it.running).map(|it| {
+        let words: Vec<_> = match it.command.strip_prefix(SHELL) {
+            Some(script) => SHELL.split_whitespace().chain([script]).collect(),
+            None => it.command.split(' ').collect(),
+        };
+        json!({"pid": it.pid, "config": {"cmd": words[0], "args": words[1..]}})
+    });
+    Ok(Json(json!({"processes": running.collect::<Vec<_>>()})))
+}
+
+pub async fn update(guest: Guest, Body(call): Body<Call>) -> Result<Json<Value>> {
+    let (process, _presence) = guest.process(&call).await?;
+    if let Some(terminal) = call.pty {
+        process.resize(terminal.size).await?;
+    }
+    Ok(Json(json!({})))
+}
+
+pub async fn send_input(guest: Guest, Body(call): Body<Call>) -> Result<Json<Value>> {
+    let (process, _presence) = guest.process(&call).await?;
+    write(&process, call).await.map(|()| Json(json!({})))
+}
+
+pub async fn stream_input(guest: Guest, body: axum::body::Body) -> Result<Response> {
+    let most = guest.app.runtime.config().limits.body_bytes;
+    let (mut events, mut target) = (connect::messages(streams::pieces(body), most).boxed(), None);
+    while let Some(event) = events.next().await {
+        match (event?, &target) {
+            (InputEvent::Start(call), _) => target = Some(guest.process(&call).await?),
+            (InputEvent::Data(call), Some((process, _))) => write(process, call).await?,
+            (InputEvent::Data(_), None) => return Err(ApiError::invalid("data came before start")),
+            (InputEvent::Keepalive(Nothing {}), _) => {}
+        }
+    }
+    Ok(connect::reply(Patience(None), json!({}), stream::iter([Ok(json!({}))])))
+}
+
+async fn write(process: &Process, call: Call) -> Result<()> {
+    let Some(Input::Stdin(text) | Input::Pty(text)) = call.input else {
+        return Err(ApiError::invalid("input is missing"));
+    };
+    let bytes =
+        BASE64_STANDARD.decode(text).map_err(|it| ApiError::invalid(format!("input: {it}")))?;
+    Ok(process.control.write(&bytes, false).await?)
+}
+
+pub async fn close_stdin(guest: Guest, Body(call): Body<Call>) -> Result<Json<Value>> {
+    let (process, _presence) = guest.process(&call).await?;
+    process.control.write(&[], true).await?;
+    Ok(Json(json!({})))
+}
+
+pub async fn send_signal(guest: Guest, Body(call): Body<Call>) -> Result<Json<Value>> {
+    let (process, _presence) = guest.process(&call).await?;
+    let signal = call.signal.unwrap_or_default();
+    let signal = signal.as_str().map_or(signal.to_string(), |it| it.replace("SIGNAL_", ""));
+    match process.signal(&SendSignal { signal }).await {
+        Err(Error::Conflict(ended)) => Err(Error::NotFound(ended).into()),
+        outcome => Ok(outcome.map(|()| Json(json!({})))?),
+    }
+}
+
+impl Guest {
+    async fn process(&self, call: &Call) -> Result<(Arc<Process>, Presence)> {
+        let Selector { pid, tag } =
+            call.process.as_ref().ok_or_else(|| ApiError::invalid("process is missing"))?;
+        refuse_if_given([("a process's tag", tag)])?;
+        Ok(self.app.runtime.running_command(&self.caller, &self.id, *pid).await?)
+    }
+}

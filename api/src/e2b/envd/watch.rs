@@ -1,0 +1,142 @@
+//! Watches: as a stream, or as a watcher that is asked now and then.
+//!
+//! A watcher's events wait in the guest and in its window, so one that nobody asks costs no more.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use axum::Json;
+use axum::response::Response;
+use futures_util::{StreamExt, stream};
+use kindling_gateway::random;
+use kindling_runtime::{Error, Life, Lookout};
+use kindling_wire::tool::Change;
+use parking_lot::Mutex;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::Guest;
+use super::connect::{self, Only, Patience};
+use crate::e2b::errors::refuse_if_given;
+use crate::error::Result;
+use crate::extract::Body;
+
+/// For a sandbox. Watchers that are never removed must leave room for its transfers.
+const MAX_WATCHERS: usize = 64;
+
+const MAX_REPLY_BYTES: usize = 256 * 1024;
+
+type Watcher = Arc<tokio::sync::Mutex<Lookout>>;
+
+/// By sandbox, and then by id. They end with their VM.
+#[derive(Default)]
+pub struct Watchers(Arc<Mutex<HashMap<String, Own>>>);
+
+struct Own {
+    life: Arc<Life>,
+    watchers: HashMap<String, Watcher>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Watch {
+    path: String,
+    recursive: bool,
+    include_entry: Value,
+    allow_network_mounts: Value,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Which {
+    watcher_id: String,
+}
+
+pub async fn stream(
+    guest: Guest,
+    patience: Patience,
+    Only(watch): Only<Watch>,
+) -> Result<Response> {
+    let changes = stream::try_unfold(watch.begin(&guest).await?, async |mut lookout| {
+        let Some(change) = lookout.next().await? else { return Ok(None) };
+        Ok(Some((json!({"filesystem": describe(change)?}), lookout)))
+    });
+    let events = stream::iter([Ok(json!({"start": {}}))]).chain(changes);
+    Ok(connect::reply(patience, json!({"keepalive": {}}), events))
+}
+
+pub async fn create(guest: Guest, Body(watch): Body<Watch>) -> Result<Json<Value>> {
+    let id = guest.app.e2b.watchers.add(guest.id.clone(), watch.begin(&guest).await?)?;
+    Ok(Json(json!({"watcherId": id})))
+}
+
+pub async fn poll(guest: Guest, Body(which): Body<Which>) -> Result<Json<Value>> {
+    let watcher =
+        guest.app.e2b.watchers.find(&guest.id, |own| own.get(&which.watcher_id).cloned())?;
+    let changes = watcher.lock().await.so_far(MAX_REPLY_BYTES).await?;
+    Ok(Json(json!({"events": changes.into_iter().map(describe).collect::<Result<Vec<_>>>()?})))
+}
+
+pub async fn remove(guest: Guest, Body(which): Body<Which>) -> Result<Json<Value>> {
+    guest.app.e2b.watchers.find(&guest.id, |own| own.remove(&which.watcher_id))?;
+    Ok(Json(json!({})))
+}
+
+impl Watch {
+    async fn begin(self, guest: &Guest) -> Result<Lookout> {
+        refuse_if_given([
+            ("includeEntry", &self.include_entry),
+            ("allowNetworkMounts", &self.allow_network_mounts),
+        ])?;
+        Ok(guest.errands().await?.watch(&self.path, self.recursive).await?)
+    }
+}
+
+impl Watchers {
+    fn add(&self, sandbox: String, lookout: Lookout) -> Result<String> {
+        let (mut all, life) = (self.0.lock(), lookout.life.clone());
+        if all.get(&sandbox).is_none_or(|own| own.life.has_ended()) {
+            all.insert(sandbox.clone(), Own { life: life.clone(), watchers: HashMap::new() });
+            let (all, sandbox) = (self.0.clone(), sandbox.clone());
+            tokio::spawn(async move {
+                life.ended().await;
+                all.lock().retain(|id, own| *id != sandbox || !own.life.has_ended());
+            });
+        }
+        let own = &mut all.get_mut(&sandbox).expect("it is there by now").watchers;
+        if own.len() >= MAX_WATCHERS {
+            let message = format!("the sandbox has {MAX_WATCHERS} watchers, which is the limit");
+            return Err(Error::Limit(message).into());
+        }
+        let id = hex::encode(random::<8>());
+        own.insert(id.clone(), Arc::new(lookout.into()));
+        Ok(id)
+    }
+
+    fn find(
+        &self,
+        sandbox: &str,
+        pick: impl FnOnce(&mut HashMap<String, Watcher>) -> Option<Watcher>,
+    ) -> Result<Watcher> {
+        let missing =
+            || Error::NotFound("there is no such watcher; a pause or a restart ends them".into());
+        Ok(self
+            .0
+            .lock()
+            .get_mut(sandbox)
+            .and_then(|own| pick(&mut own.watchers))
+            .ok_or_else(missing)?)
+    }
+}
+
+fn describe((change, name): (Change, String)) -> Result<Value> {
+    let kind = match change {
+        Change::Created => "EVENT_TYPE_CREATE",
+        Change::Modified => "EVENT_TYPE_WRITE",
+        Change::Attributes => "EVENT_TYPE_CHMOD",
+        Change::Removed => "EVENT_TYPE_REMOVE",
+        Change::Renamed => "EVENT_TYPE_RENAME",
+        Change::Lost => return Err(connect::lost("news of changes")),
+    };
+    Ok(json!({"name": if name.is_empty() { "." } else { &name }, "type": kind}))
+}

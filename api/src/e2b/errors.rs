@@ -1,0 +1,98 @@
+//! Handlers fail as the native ones do, and a layer gives each error its plane's shape.
+
+use std::fmt::Display;
+
+use axum::Json;
+use axum::extract::Request;
+use axum::http::StatusCode;
+use axum::http::header::{CONTENT_TYPE, RETRY_AFTER};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value, json};
+
+use super::envd;
+use crate::error::{ApiError, Result};
+
+/// No SDK retries this status.
+pub fn unsupported(what: impl Display) -> ApiError {
+    let message = format!("Kindling does not support {what}");
+    ApiError::new(StatusCode::NOT_IMPLEMENTED, "unimplemented", message)
+}
+
+/// For fields that ask for what Kindling does not do. An empty one asks for nothing.
+pub fn refuse_if_given<const N: usize>(fields: [(&str, &Value); N]) -> Result<()> {
+    let is_given = |value: &Value| match value {
+        Value::Null | Value::Bool(false) => false,
+        Value::Array(items) => !items.is_empty(),
+        Value::Object(fields) => !fields.is_empty(),
+        _ => true,
+    };
+    fields.iter().find(|(_, value)| is_given(value)).map_or(Ok(()), |it| Err(unsupported(it.0)))
+}
+
+/// For switches that Kindling has only in the on position.
+pub fn refuse_if_off(field: &str, value: Option<bool>) -> Result<()> {
+    if value == Some(false) { Err(unsupported(format!("{field}: false"))) } else { Ok(()) }
+}
+
+/// The SDKs pick an exception by the words "was not found".
+pub fn not_running(why: impl Display) -> ApiError {
+    let message = format!("The sandbox was not found: {why}");
+    ApiError::new(StatusCode::BAD_GATEWAY, "not_running", message)
+}
+
+/// To an SDK, 409 means that the sandbox is paused already.
+pub async fn as_control(mut response: Response) -> Response {
+    let Some(mut error) = response.extensions_mut().remove::<ApiError>() else { return response };
+    match error.code {
+        "sandbox_lost" => error.status = StatusCode::NOT_FOUND,
+        "interrupted" => error.status = StatusCode::SERVICE_UNAVAILABLE,
+        _ => {}
+    }
+    plain(error)
+}
+
+pub async fn as_envd(request: Request, next: Next) -> Response {
+    let is_stream = request.headers().get(CONTENT_TYPE).is_some_and(|it| it == envd::STREAM);
+    let is_call = envd::is_call(request.uri().path());
+    let mut response = next.run(request).await;
+    match response.extensions_mut().remove::<ApiError>().map(for_envd) {
+        None => response,
+        Some(error) if is_call && is_stream => envd::refuse_stream(error),
+        Some(error) if is_call => (error.status, Json(in_connect(error))).into_response(),
+        Some(error) => plain(error),
+    }
+}
+
+fn plain(ApiError { status, message, .. }: ApiError) -> Response {
+    let retry = (status == StatusCode::SERVICE_UNAVAILABLE).then_some([(RETRY_AFTER, "1")]);
+    (status, retry, Json(json!({"code": status.as_u16(), "message": message}))).into_response()
+}
+
+fn for_envd(error: ApiError) -> ApiError {
+    match error.code {
+        "sandbox_lost" => not_running(error.message),
+        "interrupted" => ApiError { status: StatusCode::BAD_GATEWAY, ..error },
+        "conflict" | "not_started" => ApiError { status: StatusCode::BAD_REQUEST, ..error },
+        _ => error,
+    }
+}
+
+/// As the Connect protocol has it.
+pub fn in_connect(error: ApiError) -> Value {
+    let ApiError { status, code, message } = for_envd(error);
+    let code = match status.as_u16() {
+        _ if matches!(code, "already_exists" | "deadline_exceeded" | "data_loss") => code,
+        400 => "invalid_argument",
+        401 => "unauthenticated",
+        403 => "permission_denied",
+        404 => "not_found",
+        408 => "deadline_exceeded",
+        409 => "failed_precondition",
+        413 | 429 | 507 => "resource_exhausted",
+        501 => "unimplemented",
+        502 | 503 => "unavailable",
+        _ => "internal",
+    };
+    json!({"code": code, "message": message})
+}

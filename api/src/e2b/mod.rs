@@ -1,0 +1,129 @@
+//! E2B's API, as a translation onto the runtime: its control plane, the data plane of its `envd`,
+//! and ports by host name. Nothing of E2B's runs in a guest.
+
+mod envd;
+mod errors;
+mod lifecycle;
+mod listing;
+mod names;
+mod network;
+mod ports;
+mod sandboxes;
+mod snapshots;
+mod templates;
+mod view;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::Request;
+use axum::http::{HeaderMap, Method, StatusCode, Uri};
+use axum::middleware::{self, Next};
+use axum::response::Response;
+use axum::routing::{delete, get, post, put};
+
+use self::errors::unsupported;
+use crate::error::{ApiError, Result};
+use crate::{App, State, auth};
+
+/// The first segments of the paths of each plane.
+const CONTROL: [&str; 9] = [
+    "sandboxes",
+    "v2",
+    "v3",
+    "templates",
+    "snapshots",
+    "volumes",
+    "volumecontent",
+    "secrets",
+    "default-templates",
+];
+const ENVD: [&str; 5] = ["process.Process", "filesystem.Filesystem", "files", "health", "envs"];
+
+/// What this surface keeps. Only the tokens outlive the daemon.
+pub struct Surface {
+    tokens: names::Tokens,
+    /// What follows `PORT-ID.` in a port's host name.
+    domain: String,
+    has_tls: bool,
+    watchers: envd::Watchers,
+    drafts: templates::Drafts,
+}
+
+impl Surface {
+    pub fn new(key: &[u8], domain: String, has_tls: bool) -> Self {
+        let (watchers, drafts) = Default::default();
+        Self { tokens: names::Tokens::new(key), domain, has_tls, watchers, drafts }
+    }
+}
+
+pub struct Routers {
+    control: Router,
+    envd: Router,
+    ports: Router,
+}
+
+impl Routers {
+    pub fn new(app: &Arc<App>) -> Self {
+        let finish = |router: Router<Arc<App>>| {
+            router.fallback(no_route).method_not_allowed_fallback(no_route)
+        };
+        let (control, ports) = (finish(control(app)), Router::new().fallback(ports::forward));
+        let [envd, ports] = [finish(envd::router()), ports]
+            .map(|it| it.layer(middleware::from_fn(errors::as_envd)).with_state(app.clone()));
+        let control = control.layer(middleware::map_response(errors::as_control));
+        Self { control: control.with_state(app.clone()), envd, ports }
+    }
+
+    /// The one for this request, if it is E2B's. A sandbox's host name never reaches an API.
+    pub fn pick(&self, uri: &Uri, headers: &HeaderMap) -> Option<&Router> {
+        let first = uri.path().split('/').nth(1).unwrap_or_default();
+        match names::addressed(headers) {
+            Some((envd::PORT, _)) => Some(&self.envd),
+            Some(_) => Some(&self.ports),
+            None if ENVD.contains(&first) => Some(&self.envd),
+            None => CONTROL.contains(&first).then_some(&self.control),
+        }
+    }
+}
+
+fn control(app: &Arc<App>) -> Router<Arc<App>> {
+    Router::new()
+        .route("/sandboxes", post(sandboxes::create).get(listing::running))
+        .route("/v2/sandboxes", post(sandboxes::create).get(listing::all))
+        .route("/sandboxes/{id}", get(sandboxes::info).delete(sandboxes::kill))
+        .route("/sandboxes/{id}/metrics", get(sandboxes::metrics))
+        .route("/sandboxes/{id}/network", put(network::update))
+        .route("/sandboxes/{id}/connect", post(lifecycle::connect))
+        .route("/v2/sandboxes/{id}/connect", post(lifecycle::connect))
+        .route("/sandboxes/{id}/timeout", post(lifecycle::set_timeout))
+        .route("/sandboxes/{id}/paused-retention", put(lifecycle::set_retention))
+        .route("/sandboxes/{id}/pause", post(lifecycle::pause))
+        .route("/sandboxes/{id}/fork", post(lifecycle::fork))
+        .route("/sandboxes/{id}/snapshots", post(snapshots::create))
+        .route("/snapshots", get(snapshots::list))
+        .route("/v3/templates", post(templates::request))
+        .route("/templates/{id}/files/{hash}", get(templates::upload_link))
+        .route("/v2/templates/{id}/builds/{build}", post(templates::start))
+        .route("/templates/{id}/builds/{build}/status", get(templates::status))
+        .route("/templates/aliases/{name}", get(templates::alias))
+        .route("/templates/tags", axum::routing::any(no_route))
+        .route("/templates/{id}", delete(templates::remove))
+        // A layer guards the routes above it.
+        .route_layer(middleware::from_fn_with_state(app.clone(), require_key))
+        .route("/templates/uploads/{tenant}/{ticket}", put(templates::upload))
+}
+
+async fn require_key(app: State, mut request: Request, next: Next) -> Result<Response> {
+    let key = request.headers().get("x-api-key").ok_or_else(|| {
+        let message = "the request has no API key; set E2B_API_KEY";
+        ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", message)
+    })?;
+    let caller = auth::holder_of(&app, key.as_bytes())?;
+    request.extensions_mut().insert(caller);
+    Ok(next.run(request).await)
+}
+
+async fn no_route(method: Method, uri: Uri) -> ApiError {
+    unsupported(format!("{method} {}", uri.path()))
+}

@@ -1,0 +1,129 @@
+//! Sandboxes' ids as E2B writes them, their host names, and their tokens.
+
+use aws_lc_rs::hmac;
+use axum::extract::FromRequestParts;
+use axum::http::HeaderMap;
+use axum::http::header::HOST;
+use axum::http::request::Parts;
+use subtle::ConstantTimeEq;
+
+use crate::error::{ApiError, Result};
+use crate::extract::Name;
+
+/// E2B's ids hold only letters and digits.
+pub fn outward(id: &str) -> String {
+    id.replacen('-', "", 1)
+}
+
+/// A native id is taken too.
+pub fn inward(id: &str) -> String {
+    match id.strip_prefix("sb") {
+        Some(rest) if !rest.starts_with('-') => format!("sb-{rest}"),
+        _ => id.into(),
+    }
+}
+
+/// The native id of the sandbox in the route's path.
+pub struct Id(pub String);
+
+impl<S: Send + Sync> FromRequestParts<S> for Id {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
+        Ok(Self(inward(&Name::from_request_parts(parts, state).await?.0)))
+    }
+}
+
+pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    headers.get(name)?.to_str().ok()
+}
+
+/// The port and the sandbox that a request names: by its host name, or else by two headers.
+pub fn addressed(headers: &HeaderMap) -> Option<(u16, String)> {
+    by_host_name(headers).or_else(|| {
+        let port = header(headers, "e2b-sandbox-port")?.parse().ok()?;
+        Some((port, inward(header(headers, "e2b-sandbox-id")?)))
+    })
+}
+
+pub fn by_host_name(headers: &HeaderMap) -> Option<(u16, String)> {
+    let (label, _) = header(headers, HOST.as_str())?.split_once('.')?;
+    let (port, id) = label.split_once("-sb")?;
+    let is_id = id.len() == 16 && id.bytes().all(|byte| byte.is_ascii_hexdigit());
+    Some((port.parse().ok().filter(|_| is_id)?, format!("sb-{id}")))
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Purpose {
+    /// Commands and files.
+    Access,
+    /// Ports that are not public.
+    Traffic,
+}
+
+/// A token names its sandbox, since an old SDK sends nothing else that does. None is stored.
+pub struct Tokens(hmac::Key);
+
+impl Tokens {
+    pub fn new(key: &[u8]) -> Self {
+        Self(hmac::Key::new(hmac::HMAC_SHA256, key))
+    }
+
+    pub fn issue(&self, purpose: Purpose, id: &str) -> String {
+        let kind = match purpose {
+            Purpose::Access => "access",
+            Purpose::Traffic => "traffic",
+        };
+        let tag = hmac::sign(&self.0, format!("e2b {kind} {id}").as_bytes());
+        format!("{}.{}", outward(id), hex::encode(&tag.as_ref()[..24]))
+    }
+
+    /// The sandbox that the request has this kind of token for.
+    pub fn holder(&self, purpose: Purpose, headers: &HeaderMap) -> Option<String> {
+        let token = header(headers, purpose.header())?;
+        let id = inward(token.split_once('.')?.0);
+        bool::from(self.issue(purpose, &id).as_bytes().ct_eq(token.as_bytes())).then_some(id)
+    }
+}
+
+impl Purpose {
+    pub fn header(self) -> &'static str {
+        match self {
+            Self::Access => "x-access-token",
+            Self::Traffic => "e2b-traffic-access-token",
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ID: &str = "sb-0123456789abcdef";
+
+    fn with(name: &'static str, value: &str) -> HeaderMap {
+        HeaderMap::from_iter([(name.parse().unwrap(), value.parse().unwrap())])
+    }
+
+    #[test]
+    fn a_token_opens_one_sandbox_for_one_purpose() {
+        let tokens = Tokens::new(b"key");
+        let token = tokens.issue(Purpose::Access, ID);
+        let holder =
+            |purpose: Purpose, token: &str| tokens.holder(purpose, &with(purpose.header(), token));
+        assert_eq!(holder(Purpose::Access, &token).as_deref(), Some(ID));
+        assert_eq!(holder(Purpose::Traffic, &token), None);
+        for wrong in [&token.replacen("0123", "3210", 1), &token[..token.len() - 1], ID, ""] {
+            assert_eq!(holder(Purpose::Access, wrong), None);
+        }
+    }
+
+    #[test]
+    fn only_a_whole_id_in_a_host_name_is_a_port() {
+        let named = |host| addressed(&with("host", host));
+        assert_eq!(named("80-sb0123456789abcdef.localhost:7070"), Some((80, ID.into())));
+        for host in ["80-sb-0123456789abcdef.a", "1-sbx.example.com", "a-sb0123456789abcdef.a"] {
+            assert_eq!(named(host), None);
+        }
+    }
+}

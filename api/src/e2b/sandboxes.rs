@@ -1,0 +1,176 @@
+//! Creating, showing, measuring and killing a sandbox.
+
+use std::time::{Duration, Instant};
+
+use axum::Json;
+use axum::extract::RawQuery;
+use axum::http::StatusCode;
+use axum::response::IntoResponse;
+use jiff::Timestamp;
+use kindling_client::model::{CreateSandbox, DEFAULT_TEMPLATE, Pairs};
+use kindling_runtime::{Caller, Lease, Tenure};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::errors::{refuse_if_given, refuse_if_off, unsupported};
+use super::lifecycle::DEFAULT_TIMEOUT_S;
+use super::names::Id;
+use super::view::{Handle, Notes, View};
+use super::{network, snapshots, templates};
+use crate::auth::Who;
+use crate::error::Result;
+use crate::extract::Body;
+use crate::idempotency::Key;
+use crate::routes::server_timing;
+use crate::{App, State, query};
+
+/// A sample's use of the processor is that over this long.
+const SAMPLE_TIME: Duration = Duration::from_millis(250);
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct NewSandbox {
+    #[serde(rename = "templateID")]
+    template: Option<String>,
+    timeout: Option<u32>,
+    metadata: Option<Pairs>,
+    env_vars: Option<Pairs>,
+    auto_pause: Option<bool>,
+    auto_pause_memory: Option<bool>,
+    auto_resume: Option<AutoResume>,
+    paused_retention_seconds: Option<u32>,
+    #[serde(rename = "allow_internet_access")]
+    internet: Option<bool>,
+    network: Option<network::Settings>,
+    cpu_count: Option<u8>,
+    #[serde(rename = "memoryMB")]
+    memory_mb: Option<u32>,
+    /// Every sandbox has a token, which the SDKs use whatever they asked for.
+    secure: Option<bool>,
+    mcp: Value,
+    iam: Value,
+    volume_mounts: Value,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct AutoResume {
+    enabled: bool,
+}
+
+pub async fn create(
+    app: State,
+    Who(caller): Who,
+    key: Key,
+    Body(new): Body<NewSandbox>,
+) -> Result<impl IntoResponse> {
+    let claim = app.replies.claim(&caller, key, &new)?;
+    refuse_if_given([("mcp", &new.mcp), ("iam", &new.iam), ("volumeMounts", &new.volume_mounts)])?;
+    refuse_if_off("autoPauseMemory", new.auto_pause_memory)?;
+    let name = new.template.as_deref().unwrap_or(DEFAULT_TEMPLATE);
+    let (template, checkpoint) = match snapshots::find(&app, &caller, name) {
+        Some(checkpoint) => (None, Some(checkpoint)),
+        None => (Some(templates::key(name)), None),
+    };
+    check_size(&app, &caller, template.as_deref(), (new.cpu_count, new.memory_mb))?;
+
+    let resumes = new.auto_resume.is_some_and(|it| it.enabled);
+    let mut notes = Notes { resumes, is_public: true, ..Notes::default() };
+    let network = new.network.unwrap_or_default().translate(&app, new.internet, &mut notes)?;
+    let lease = Lease {
+        term_s: new.timeout.unwrap_or(DEFAULT_TIMEOUT_S),
+        suspends: new.auto_pause == Some(true),
+        retention_s: new.paused_retention_seconds,
+        notes: json!(notes),
+        ..Lease::default()
+    };
+    let request = CreateSandbox {
+        template,
+        checkpoint,
+        env: new.env_vars,
+        metadata: new.metadata,
+        network: Some(network),
+        idle_timeout_s: Some(0),
+        ..CreateSandbox::default()
+    };
+    let runtime = app.runtime.clone();
+    let create = async move { runtime.create(&caller, request, Tenure::Leased(lease)).await };
+    let (sandbox, phases) = claim.once(create).await?;
+    let mut handle = Handle::new(&app, sandbox, notes.is_public);
+    (handle.cpu_count, handle.memory_mb) = (new.cpu_count, new.memory_mb);
+    Ok((StatusCode::CREATED, server_timing(&phases), Json(handle)))
+}
+
+/// A sandbox has its template's size, which is all that a create may ask for.
+fn check_size(
+    app: &App,
+    caller: &Caller,
+    template: Option<&str>,
+    wanted: (Option<u8>, Option<u32>),
+) -> Result<()> {
+    if wanted == (None, None) {
+        return Ok(());
+    }
+    let template = template.ok_or_else(|| unsupported("a size for a snapshot's sandbox"))?;
+    let found = app.runtime.template(caller, template)?;
+    refuse_resize(wanted, (found.vcpus, found.memory_mib))
+}
+
+pub fn refuse_resize(wanted: (Option<u8>, Option<u32>), (vcpus, mib): (u8, u32)) -> Result<()> {
+    if (wanted.0.unwrap_or(vcpus), wanted.1.unwrap_or(mib)) == (vcpus, mib) {
+        return Ok(());
+    }
+    Err(unsupported(format!(
+        "another size than the template's cpuCount of {vcpus} and memoryMB of {mib}; build a template"
+    )))
+}
+
+pub async fn info(app: State, Who(caller): Who, Id(id): Id) -> Result<Json<Value>> {
+    Ok(Json(View::find(&app, &caller, &id)?.detail(&app)))
+}
+
+pub async fn kill(app: State, Who(caller): Who, Id(id): Id) -> Result<StatusCode> {
+    app.runtime.delete(&caller, &id)?.await;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// No history is kept, so it is one sample that is taken now, or none.
+pub async fn metrics(
+    app: State,
+    Who(caller): Who,
+    Id(id): Id,
+    RawQuery(query): RawQuery,
+) -> Result<Json<Vec<Value>>> {
+    let (now, mut start, mut end) = (Timestamp::now(), i64::MIN, i64::MAX);
+    query::read(query, |name, text| {
+        let second = text.parse().map_err(|_| "it must be a Unix time");
+        match name {
+            "start" => start = second?,
+            "end" => end = second?,
+            _ => return Err("expected start or end".into()),
+        }
+        Ok(())
+    })?;
+    // An end of "now" was cut to whole seconds, and has been on its way since.
+    let second = now.as_second().min(end);
+    if View::find(&app, &caller, &id)?.is_paused || second < start.max(now.as_second() - 2) {
+        return Ok(Json(Vec::new()));
+    }
+    let (before, began) = (app.runtime.usage(&caller, &id).await?, Instant::now());
+    tokio::time::sleep(SAMPLE_TIME).await;
+    let used = app.runtime.usage(&caller, &id).await?;
+    let available_ms = began.elapsed().as_secs_f64() * 1e3 * f64::from(used.vcpus);
+    let busy = used.cpu_ms.saturating_sub(before.cpu_ms) as f64 / available_ms;
+    let (memory, disk) = (u64::from(used.memory_mib) << 20, u64::from(used.disk_mib) << 20);
+    Ok(Json(vec![json!({
+        "timestamp": Timestamp::from_second(second).unwrap_or(now),
+        "timestampUnix": second,
+        "cpuCount": used.vcpus,
+        "cpuUsedPct": busy.min(1.0) * 100.0,
+        "memUsed": used.memory_bytes.min(memory),
+        "memTotal": memory,
+        "memCache": 0,
+        "diskUsed": used.disk_bytes.min(disk),
+        "diskTotal": disk,
+    })]))
+}

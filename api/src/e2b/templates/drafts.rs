@@ -1,0 +1,110 @@
+//! What is remembered between the requests of one build. Each tenant has only its latest.
+
+use std::collections::{HashMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use kindling_client::model::BuildTemplate;
+use kindling_gateway::random;
+use kindling_runtime::{Caller, Error};
+use parking_lot::Mutex;
+use sha2::{Digest, Sha256};
+
+use crate::error::Result;
+
+const MAX_DRAFTS: usize = 32;
+const MAX_UPLOADS: usize = 1024;
+const TICKET_LIFE: Duration = Duration::from_secs(3600);
+
+/// Of a text whose length a client chooses, or that is secret.
+type Hash = [u8; 32];
+
+#[derive(Default)]
+pub struct Drafts(Mutex<HashMap<String, Own>>);
+
+#[derive(Default)]
+struct Own {
+    drafts: VecDeque<(String, Draft)>,
+    tickets: VecDeque<(Hash, Ticket)>,
+    /// By the name that the SDK gave the files.
+    uploads: VecDeque<(Hash, String)>,
+}
+
+struct Ticket {
+    caller: Caller,
+    files: Hash,
+    issued: Instant,
+}
+
+pub struct Draft {
+    pub request: BuildTemplate,
+    /// The runtime's build, once it has started.
+    pub build: Option<String>,
+    /// How many entries of its log have been told, and the id of the last.
+    pub told: (usize, u64),
+}
+
+impl Drafts {
+    pub fn open(&self, caller: &Caller, request: BuildTemplate) -> String {
+        let (id, draft) =
+            (hex::encode(random::<16>()), Draft { request, build: None, told: (0, 0) });
+        self.own(caller, |own| push(&mut own.drafts, (id.clone(), draft), MAX_DRAFTS));
+        id
+    }
+
+    pub fn with<T>(
+        &self,
+        caller: &Caller,
+        id: &str,
+        act: impl FnOnce(&mut Draft) -> T,
+    ) -> Result<T> {
+        let found = self.own(caller, |own| {
+            own.drafts.iter_mut().find(|it| it.0 == id).map(|it| act(&mut it.1))
+        });
+        Ok(found.ok_or_else(|| Error::NotFound(format!("there is no build {id:?}")))?)
+    }
+
+    /// Returns a ticket for one upload.
+    pub fn invite(&self, caller: &Caller, files: &str) -> String {
+        let text = hex::encode(random::<20>());
+        let ticket = Ticket { caller: caller.clone(), files: hash(files), issued: Instant::now() };
+        self.own(caller, |own| push(&mut own.tickets, (hash(&text), ticket), MAX_UPLOADS));
+        text
+    }
+
+    pub fn redeem(&self, tenant: &str, text: &str) -> Result<(Caller, Hash)> {
+        let (mut all, wanted) = (self.0.lock(), hash(text));
+        let take =
+            |own: &mut Own| own.tickets.remove(own.tickets.iter().position(|it| it.0 == wanted)?);
+        let ticket =
+            all.get_mut(tenant).and_then(take).filter(|it| it.1.issued.elapsed() < TICKET_LIFE);
+        let refusal = || Error::Forbidden("this upload's link is wrong, used or expired".into());
+        Ok(ticket.map(|(_, it)| (it.caller, it.files)).ok_or_else(refusal)?)
+    }
+
+    pub fn note_upload(&self, caller: &Caller, files: Hash, upload: String) {
+        self.own(caller, |own| push(&mut own.uploads, (files, upload), MAX_UPLOADS));
+    }
+
+    pub fn upload(&self, caller: &Caller, files: &str) -> Result<String> {
+        let wanted = hash(files);
+        let found = self.own(caller, |own| {
+            own.uploads.iter().rfind(|it| it.0 == wanted).map(|it| it.1.clone())
+        });
+        Ok(found.ok_or_else(|| Error::Invalid(format!("the files {files:?} were not uploaded")))?)
+    }
+
+    fn own<T>(&self, caller: &Caller, act: impl FnOnce(&mut Own) -> T) -> T {
+        act(self.0.lock().entry(caller.tenant().into()).or_default())
+    }
+}
+
+fn hash(text: &str) -> Hash {
+    Sha256::digest(text).into()
+}
+
+fn push<T>(queue: &mut VecDeque<T>, item: T, most: usize) {
+    if queue.len() >= most {
+        queue.pop_front();
+    }
+    queue.push_back(item);
+}

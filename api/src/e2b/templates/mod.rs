@@ -1,0 +1,234 @@
+//! Template builds. E2B asks for one, uploads what each step copies, starts it, and then polls.
+
+mod drafts;
+mod steps;
+
+use axum::Json;
+use axum::extract::RawQuery;
+use axum::http::{HeaderMap, StatusCode};
+use jiff::Timestamp;
+use kindling_client::model::{BuildState, BuildTemplate, Network, RegistryAuth, SecretValue};
+use kindling_runtime::Record;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+pub use self::drafts::Drafts;
+use self::steps::Step;
+use super::errors::{refuse_if_given, unsupported};
+use super::names::header;
+use super::snapshots;
+use crate::auth::Who;
+use crate::error::{ApiError, Result};
+use crate::extract::{Body, Name, Names};
+use crate::{State, query, streams};
+
+const DEFAULT_TAG: &str = "default";
+const READY_TIMEOUT_S: u32 = 600;
+const MAX_LOG_ENTRIES: usize = 100;
+
+/// Kindling has no tags, so each is a template of its own.
+pub fn key(name: &str) -> String {
+    match name.split_once(':') {
+        Some((name, DEFAULT_TAG)) => name.into(),
+        Some((name, tag)) => format!("{name}--{tag}"),
+        None => name.into(),
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct NewBuild {
+    #[serde(alias = "alias")]
+    name: String,
+    tags: Option<Vec<String>>,
+    cpu_count: Option<u8>,
+    #[serde(rename = "memoryMB")]
+    memory_mb: Option<u32>,
+    max_cpu_count: Value,
+    #[serde(rename = "maxMemoryMB")]
+    max_memory_mb: Value,
+    min_free_disk_mb: Value,
+}
+
+pub async fn request(
+    app: State,
+    Who(caller): Who,
+    Body(new): Body<NewBuild>,
+) -> Result<(StatusCode, Json<Value>)> {
+    refuse_if_given([
+        ("maxCpuCount", &new.max_cpu_count),
+        ("maxMemoryMB", &new.max_memory_mb),
+        ("minFreeDiskMb", &new.min_free_disk_mb),
+    ])?;
+    let mut words = new.name.split(':').chain(new.tags.iter().flatten().map(|tag| &**tag));
+    let (name, tag) = (words.next().unwrap_or_default(), words.next().unwrap_or(DEFAULT_TAG));
+    if words.any(|other| other != tag) {
+        return Err(unsupported("more than one tag for a build"));
+    }
+    let key = key(&format!("{name}:{tag}"));
+    kindling_runtime::check_template_name(&key)?;
+    let (vcpus, memory_mib) = (new.cpu_count, new.memory_mb);
+    let request = BuildTemplate { name: key.clone(), vcpus, memory_mib, ..Default::default() };
+    let id = app.e2b.drafts.open(&caller, request);
+    let reply = json!({
+        "templateID": key, "buildID": id, "public": false,
+        "names": [name], "aliases": [name], "tags": [tag],
+    });
+    Ok((StatusCode::ACCEPTED, Json(reply)))
+}
+
+/// Files are always sent again. A step is still cached by what they hold.
+pub async fn upload_link(
+    app: State,
+    Who(caller): Who,
+    Names(_, hash): Names,
+    headers: HeaderMap,
+) -> Result<(StatusCode, Json<Value>)> {
+    let host = header(&headers, "host").ok_or_else(|| ApiError::invalid("Host is missing"))?;
+    let has_tls = app.e2b.has_tls || header(&headers, "x-forwarded-proto") == Some("https");
+    let (scheme, ticket) =
+        (if has_tls { "https" } else { "http" }, app.e2b.drafts.invite(&caller, &hash));
+    let url = format!("{scheme}://{host}/templates/uploads/{}/{ticket}", caller.tenant());
+    Ok((StatusCode::CREATED, Json(json!({"present": false, "url": url}))))
+}
+
+/// The ticket stands in for the API key, which the SDKs do not send here.
+pub async fn upload(
+    app: State,
+    Names(tenant, ticket): Names,
+    body: axum::body::Body,
+) -> Result<()> {
+    let (pieces, drafts) = (streams::pieces(body), &app.e2b.drafts);
+    let (caller, hash) = drafts.redeem(&tenant, &ticket)?;
+    drafts.note_upload(&caller, hash, app.runtime.upload(&caller, pieces).await?.id);
+    Ok(())
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Start {
+    from_image: Option<String>,
+    from_template: Option<String>,
+    from_image_registry: Option<Value>,
+    force: bool,
+    steps: Vec<Step>,
+    start_cmd: Option<String>,
+    ready_cmd: Option<String>,
+}
+
+pub async fn start(
+    app: State,
+    Who(caller): Who,
+    Names(_, id): Names,
+    Body(start): Body<Start>,
+) -> Result<StatusCode> {
+    let drafts = &app.e2b.drafts;
+    let (base, user) = match (start.from_image, start.from_template.as_deref().map(key)) {
+        (Some(image), None) => (image, None),
+        (None, Some(name)) => app.runtime.template_user(&caller, &name).map(|user| (name, user))?,
+        _ => return Err(ApiError::invalid("give exactly one of fromImage and fromTemplate")),
+    };
+    let plan = steps::translate(&base, user, &start.steps)?;
+    let parts =
+        plan.uploads.iter().map(|hash| drafts.upload(&caller, hash)).collect::<Result<_>>()?;
+    let request = BuildTemplate {
+        dockerfile: Some(plan.dockerfile),
+        build_args: plan.arguments,
+        registry_auth: start.from_image_registry.map(credentials).transpose()?,
+        network: Network { passthrough: vec!["*".into()], ..Network::default() },
+        no_cache: start.force || start.steps.iter().any(|step| step.force),
+        start: start.start_cmd,
+        ready: start.ready_cmd,
+        ready_timeout_s: Some(READY_TIMEOUT_S),
+        ..drafts.with(&caller, &id, |draft| draft.request.clone())?
+    };
+    let build = app.runtime.build_from_parts(&caller, request, parts).await?;
+    drafts.with(&caller, &id, |draft| (draft.build, draft.told) = (Some(build.id), (0, 0)))?;
+    Ok(StatusCode::ACCEPTED)
+}
+
+fn credentials(registry: Value) -> Result<RegistryAuth> {
+    let text = |field: &str| registry[field].as_str().map(String::from);
+    if text("type").as_deref() != Some("registry") {
+        return Err(unsupported(
+            "a cloud's own credentials for a registry; give a username and a password",
+        ));
+    }
+    Ok(RegistryAuth {
+        username: text("username"),
+        password: text("password").map(SecretValue),
+        identity_token: None,
+    })
+}
+
+pub async fn status(
+    app: State,
+    Who(caller): Who,
+    Names(template, id): Names,
+    RawQuery(query): RawQuery,
+) -> Result<Json<Value>> {
+    let (mut offset, mut limit) = (0, MAX_LOG_ENTRIES);
+    query::read(query, |name, text| {
+        match name {
+            "logsOffset" => offset = text.parse().map_err(|_| "it must be a count")?,
+            "limit" => limit = query::page_size(&text)?,
+            _ => return Err("expected logsOffset or limit".into()),
+        }
+        Ok(())
+    })?;
+    let mut reply = json!({"templateID": template, "buildID": id, "status": "waiting", "logs": [], "logEntries": []});
+    let (build, told) =
+        app.e2b.drafts.with(&caller, &id, |draft| (draft.build.clone(), draft.told))?;
+    let Some(build) = build else { return Ok(Json(reply)) };
+    let build = app.runtime.find_build(&caller, &build)?;
+    let about = build.describe(&caller);
+    reply["status"] = json!(match about.state {
+        BuildState::Queued => "waiting",
+        BuildState::Building => "building",
+        BuildState::Succeeded => "ready",
+        BuildState::Failed => "error",
+    });
+    if let Some(message) = about.error {
+        reply["reason"] = json!({"message": message});
+    }
+
+    // A log forgets its oldest records, so a count is only good from where the last reply ended.
+    let (skipped, mut last) =
+        if offset >= told.0 { (offset - told.0, told.1) } else { (offset, 0) };
+    let reader = build.log.reader(last);
+    let texts = std::iter::from_fn(|| {
+        let (id, text) = match reader.try_next()? {
+            (id, Record::Output(_, bytes)) => {
+                (id, String::from_utf8_lossy(&bytes).trim_end().into())
+            }
+            (id, Record::Lost(count)) => (id, format!("({count} pieces of the log are lost)")),
+            (_, Record::End(_)) => return None,
+        };
+        last = id;
+        Some(text)
+    });
+    let texts: Vec<String> = texts.skip(skipped).take(limit).collect();
+    if !texts.is_empty() {
+        app.e2b.drafts.with(&caller, &id, |draft| draft.told = (offset + texts.len(), last))?;
+    }
+    let entry = |text| json!({"timestamp": Timestamp::now(), "level": "info", "message": text});
+    reply["logEntries"] = texts.iter().map(entry).collect();
+    Ok(Json(reply))
+}
+
+pub async fn alias(app: State, Who(caller): Who, Name(name): Name) -> Result<Json<Value>> {
+    let id = match snapshots::find(&app, &caller, &name) {
+        Some(checkpoint) => checkpoint,
+        None => app.runtime.template(&caller, &key(&name)).map(|_| key(&name))?,
+    };
+    Ok(Json(json!({"templateID": id, "public": false})))
+}
+
+/// To E2B a snapshot is a template too.
+pub async fn remove(app: State, Who(caller): Who, Name(name): Name) -> Result<StatusCode> {
+    let removed = match snapshots::find(&app, &caller, &name) {
+        Some(checkpoint) => app.runtime.delete_checkpoint(&caller, &checkpoint).await,
+        None => app.runtime.delete_template(&caller, &key(&name)).await,
+    };
+    Ok(removed.map(|()| StatusCode::NO_CONTENT)?)
+}

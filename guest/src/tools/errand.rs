@@ -1,0 +1,142 @@
+//! File tools that act as root on a user's behalf: paths begin at that user's home, and what they
+//! make is that user's.
+
+use std::fs::{self, File};
+use std::io::{BufWriter, ErrorKind, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, chown, fchown};
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use kindling_wire::tool::{Errand, Listing, Reply};
+use rustix::io::Errno;
+
+use super::{files, relay, reply, watch};
+use crate::account::{Account, Names};
+
+pub fn run(user: &str, path: &str, errand: Errand, input: File, out: &mut File) -> Result<()> {
+    let account = Account::find(user).with_context(|| format!("there is no user {user:?}"))?;
+    let path = locate(&account.home, path);
+    let done = perform(&account, &path, errand, input, out);
+    done.with_context(|| format!("{path:?}"))
+}
+
+fn perform(user: &Account, path: &Path, errand: Errand, input: File, out: &mut File) -> Result<()> {
+    let parent = |path: &Path| make_folders(user, path.parent().ok_or(Errno::ISDIR)?);
+    let shown = match errand {
+        Errand::Read => return files::read(path, out),
+        Errand::Watch { recursive } => return watch::run(path, recursive, Some(input), out),
+        Errand::List { depth } => {
+            let mut out = BufWriter::new(out);
+            list(path, depth, &Names::read(), &mut out)?;
+            return Ok(out.flush()?);
+        }
+        Errand::Remove => {
+            let is_gone =
+                fs::symlink_metadata(path).is_err_and(|e| e.kind() == ErrorKind::NotFound);
+            return if is_gone { Ok(()) } else { files::remove(path, true) };
+        }
+        Errand::Stat => path.into(),
+        Errand::Write => {
+            parent(path)?;
+            // Opening a FIFO would wait for a reader.
+            let mut options = File::options();
+            options.write(true).create(true).truncate(true).custom_flags(libc::O_NONBLOCK);
+            let file = options.open(path)?;
+            files::require_file(&file.metadata()?)?;
+            fchown(&file, Some(user.uid), Some(user.gid))?;
+            relay(input, file)?;
+            path.into()
+        }
+        Errand::MakeFolder => {
+            ensure!(!path.is_dir(), Errno::EXIST);
+            make_folders(user, path).map_err(|error| anyhow::anyhow!("{error:#}"))?;
+            path.into()
+        }
+        Errand::Move { to } => {
+            let to = locate(&user.home, &to);
+            fs::symlink_metadata(path)?;
+            parent(&to)?;
+            files::rename(path, &to, &mut std::io::sink())?;
+            to
+        }
+    };
+    reply(out, &describe(&shown, &Names::read())?)
+}
+
+/// From the root, with no `~`, `.` or `..`.
+fn locate(home: &str, path: &str) -> PathBuf {
+    let path = Path::new(path);
+    let mut clean = PathBuf::from("/");
+    for part in Path::new(home).join(path.strip_prefix("~").unwrap_or(path)).components() {
+        match part {
+            Component::Normal(name) => clean.push(name),
+            Component::ParentDir => _ = clean.pop(),
+            _ => {}
+        }
+    }
+    clean
+}
+
+fn make_folders(user: &Account, path: &Path) -> Result<()> {
+    let missing: Vec<_> = path.ancestors().take_while(|folder| !folder.is_dir()).collect();
+    for folder in missing.into_iter().rev() {
+        match fs::create_dir(folder) {
+            Ok(()) => chown(folder, Some(user.uid), Some(user.gid))?,
+            // Another upload may have made it just now.
+            Err(_) if folder.is_dir() => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(())
+}
+
+/// Each folder is followed by what it holds. Links are listed, and not entered.
+fn list(folder: &Path, depth: u32, names: &Names, out: &mut impl Write) -> Result<()> {
+    let mut entries: Vec<_> = fs::read_dir(folder)?.flatten().collect();
+    entries.sort_by_cached_key(fs::DirEntry::file_name);
+    for entry in entries {
+        // It may be gone by now.
+        let Ok(listing) = describe(&entry.path(), names) else { continue };
+        reply(out, &listing)?;
+        if depth > 1
+            && entry.file_type().is_ok_and(|it| it.is_dir())
+            && let Err(error) = list(&entry.path(), depth - 1, names, out)
+            && entry.path().exists()
+        {
+            return Err(error);
+        }
+    }
+    Ok(())
+}
+
+fn describe(path: &Path, names: &Names) -> Result<Reply> {
+    let mut entry = files::entry(path, false)?;
+    let mut target_mode = entry.mode;
+    if entry.target.is_some()
+        && let Ok(target) = fs::canonicalize(path)
+    {
+        target_mode = target.metadata()?.mode();
+        entry.target = Some(target.to_string_lossy().into());
+    }
+    let (owner, group) = (names.user(entry.uid), names.group(entry.gid));
+    Ok(Reply::Listing(Listing { entry, target_mode, owner, group }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_begins_at_home_and_is_cleaned() {
+        for (path, expected) in [
+            ("", "/home/u"),
+            ("a/./b/", "/home/u/a/b"),
+            ("~/a", "/home/u/a"),
+            ("~a", "/home/u/~a"),
+            ("../../../etc", "/etc"),
+            ("/a//~", "/a/~"),
+        ] {
+            assert_eq!(locate("/home/u", path).to_str(), Some(expected));
+        }
+    }
+}

@@ -1,0 +1,61 @@
+"""What the server calls inside a kernel."""
+
+import importlib
+import io
+import json
+import os
+import random
+import sys
+from typing import Any
+
+from IPython.core.getipython import get_ipython
+
+shell: Any = get_ipython()
+hidden: dict[str, str | None] = {}
+
+
+def install() -> None:
+    formatters = shell.display_formatter.formatters
+    for kind in (dict, list):
+        formatters["application/json"].for_type(kind, as_json)
+    shell.events.register("post_run_cell", give_back_env)
+
+
+def as_json(value: object) -> object:
+    try:
+        return json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError, RecursionError):
+        return None
+
+
+def preload() -> None:
+    """What is loaded before the snapshot is loaded in every sandbox."""
+    importlib.import_module("numpy.random")
+    importlib.import_module("pandas")
+    pyplot = importlib.import_module("matplotlib.pyplot")
+    pyplot.plot([0, 1])
+    pyplot.savefig(io.BytesIO(), format="png")
+    pyplot.close()
+
+
+def adjust(is_new_copy: bool, env: dict[str, str]) -> None:
+    os.environ.update(env)
+    if is_new_copy:
+        random.seed()
+        if "numpy.random" in sys.modules:
+            sys.modules["numpy.random"].seed()
+
+
+def borrow_env(env: dict[str, str]) -> None:
+    """Until the end of the next cell."""
+    hidden.update({name: os.environ.get(name) for name in env if name not in hidden})
+    os.environ.update(env)
+
+
+def give_back_env(_result: object) -> None:
+    while hidden:
+        name, value = hidden.popitem()
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

@@ -1,0 +1,139 @@
+//! E2B's API. Its real SDKs run the programs in `tests/e2b`, and need Python and Node.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use kindling_client::Client;
+use kindling_client::model::{Source, State};
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::harness::internet::Internet;
+use crate::harness::program::printed;
+use crate::harness::{BARE, Daemon, eventually, is_in_the_rig, setting};
+
+const NO_SDKS: &str = "it has neither Python nor Node";
+
+fn sdks() -> PathBuf {
+    setting("KINDLING_TEST_SDKS").into()
+}
+
+/// The three settings, and a domain that leads nowhere in case an SDK should ignore them.
+fn point<'a>(command: &'a mut Command, daemon: &Daemon, key: &str) -> &'a mut Command {
+    let urls = ["E2B_API_URL", "E2B_SANDBOX_URL"].map(|name| (name, daemon.url()));
+    command
+        .envs(urls)
+        .env("E2B_API_KEY", key)
+        .env("E2B_DOMAIN", "e2b.invalid")
+        .env_remove("E2B_DEBUG")
+}
+
+fn run(daemon: &Daemon, key: &str, command: &mut Command) {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("e2b");
+    assert!(point(command, daemon, key).current_dir(folder).status().unwrap().success());
+}
+
+fn pytest(set: &str, target: &str) -> Command {
+    let mut command = Command::new(sdks().join(set).join("bin/python"));
+    command.args(["-B", "-m", "pytest", "-qrs", "-pno:cacheprovider", "--timeout=600", target]);
+    command
+}
+
+fn key_of(daemon: &Daemon, tenant: &str) -> String {
+    printed(&mut daemon.kindling(&["key", "issue", tenant]))
+}
+
+async fn run_as_a_tenant(command: impl FnOnce() -> Command) {
+    if !is_in_the_rig(NO_SDKS) {
+        let internet = Internet::start();
+        let daemon = internet.daemon("").await;
+        run(&daemon, &key_of(&daemon, "acme"), &mut command());
+    }
+}
+
+#[tokio::test]
+async fn python_2_21_1_works() {
+    run_as_a_tenant(|| pytest("old", ".")).await;
+}
+
+#[tokio::test]
+async fn the_newest_python_sdk_works() {
+    run_as_a_tenant(|| pytest("new", ".")).await;
+}
+
+#[tokio::test]
+async fn the_newest_node_sdk_works() {
+    let mut node = Command::new("node");
+    node.args(["--test", "sdk.test.mjs"]);
+    run_as_a_tenant(|| node).await;
+}
+
+/// The build has no way out, so its base has the packages that it would fetch.
+#[tokio::test]
+async fn the_code_interpreter_works() {
+    if is_in_the_rig(NO_SDKS) {
+        return;
+    }
+    let (daemon, folder) = (Daemon::start(BARE).await, tempfile::tempdir().unwrap());
+    let (dockerfile, site) =
+        (folder.path().join("Dockerfile"), "/usr/local/lib/python3.13/dist-packages");
+    std::fs::copy(sdks().join("interpreter.tar"), folder.path().join("packages.tar")).unwrap();
+    std::fs::write(&dockerfile, format!("FROM base\nADD --chown=user packages.tar {site}"))
+        .unwrap();
+    printed(daemon.kindling(&["template", "build", "stocked", "--dockerfile"]).arg(dockerfile));
+    let build =
+        ["template", "build", "code-interpreter-v1", "--preset", "--build-arg=BASE=stocked"];
+    printed(&mut daemon.kindling(&build));
+    run(&daemon, &daemon.key(), &mut pytest("new", "interpreter.py"));
+}
+
+async fn call(
+    daemon: &Daemon,
+    method: &str,
+    path: &str,
+    header: (&str, &str),
+    body: Value,
+) -> (u16, Value) {
+    let client = Client::keyless(&daemon.url()).unwrap();
+    let reply = client.send(method, path, &[header], body.to_string()).await.unwrap();
+    (reply.status, reply.json().await.unwrap_or_default())
+}
+
+#[tokio::test]
+async fn a_create_is_a_hit_and_its_token_and_timeout_outlive_the_daemon() {
+    let mut daemon = Daemon::start("pools.base = 1\nberths = 0").await;
+    let keys = ["acme", "rival"].map(|tenant| key_of(&daemon, tenant));
+    let [own, rival] = [&keys[0], &keys[1]].map(|key| ("x-api-key", &**key));
+    daemon.await_ready(1, 0).await;
+    let (_, new) = call(&daemon, "POST", "/sandboxes", own, json!({"autoPause": true})).await;
+    let sandbox = daemon.sandboxes(&[]).await.unwrap().remove(0);
+    assert_eq!((sandbox.source, &*sandbox.tenant), (Source::Pool, "acme"));
+    let path = format!("/sandboxes/{}", new["sandboxID"].as_str().unwrap());
+    for (method, action) in [
+        ("GET", ""),
+        ("GET", "/metrics"),
+        ("PUT", "/network"),
+        ("POST", "/connect"),
+        ("POST", "/pause"),
+        ("POST", "/fork"),
+        ("POST", "/snapshots"),
+        ("DELETE", ""),
+    ] {
+        let (status, _) = call(&daemon, method, &format!("{path}{action}"), rival, json!({})).await;
+        assert_eq!(status, 404, "{method} {action}");
+    }
+    assert_eq!(call(&daemon, "GET", "/v2/sandboxes", rival, json!({})).await.1, json!([]));
+
+    call(&daemon, "POST", &format!("{path}/timeout"), own, json!({"timeout": 3})).await;
+    daemon.end(Signal::KILL);
+    daemon.serve(BARE).await;
+    eventually(State::Suspended, async || daemon.sandbox(&sandbox.id).await.unwrap().state).await;
+    assert_eq!(call(&daemon, "POST", &format!("{path}/connect"), own, json!({})).await.0, 201);
+    let token = ("x-access-token", new["envdAccessToken"].as_str().unwrap());
+    let (_, home) = call(&daemon, "POST", "/filesystem.Filesystem/Stat", token, json!({})).await;
+    assert_eq!(home["entry"]["path"], "/home/user");
+
+    let mut load = daemon.kindling(&["bench", "load", "--e2b", "--count", "1", "--command", "id"]);
+    assert!(printed(point(&mut load, &daemon, &keys[0])).contains("load.first_output"));
+    assert_eq!(daemon.sandboxes(&[]).await.unwrap().len(), 1);
+}

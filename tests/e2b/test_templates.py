@@ -1,0 +1,44 @@
+"""Template builds."""
+
+import pytest
+from conftest import control
+from e2b import BuildException, Template, wait_for_file
+
+
+def test_a_template_is_built_from_steps_and_files(create, tmp_path):
+    for name in ("app/main.txt", "app/deep/a.py", "app/deep/b.md"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+    template = (
+        Template(file_context_path=tmp_path)
+        .from_template("base")
+        .copy("app", "whole")
+        .copy("app/**/*.py", "/opt/some", user="root", mode=0o755)
+        .set_envs({"WORDS": "it's \"two\"\nlines"})
+        .run_cmd("id -un > /etc/builder", user="root")
+        .run_cmd('echo "$WORDS" > words; echo from the step')
+        .set_start_cmd("touch /tmp/up; sleep 9999", wait_for_file("/tmp/up"))
+    )
+    log = []
+    Template.build(template, "made:v1", cpu_count=1, memory_mb=256, on_build_logs=log.append)
+    assert [entry.message for entry in log].count("from the step") == 1
+    assert Template.exists("made:v1") and not Template.exists("made")
+
+    sandbox = create("made:v1")
+    script = "cat words /etc/builder; stat -c '%n %U %a' whole/deep/b.md /opt/some/*/*"
+    assert sandbox.commands.run(f"pgrep -x sleep >/dev/null && {script}").stdout.splitlines() == [
+        "it's \"two\"",
+        "lines",
+        "root",
+        "whole/deep/b.md user 644",
+        "/opt/some/deep/a.py root 755",
+    ]
+    assert sandbox.get_info().memory_mb == 256
+    assert control("DELETE", "/templates/made:v1").status_code == 204
+
+
+def test_a_failed_step_fails_the_build_and_an_upload_needs_its_link():
+    with pytest.raises(BuildException, match="exited with 7"):
+        Template.build(Template().from_template("base").run_cmd("exit 7"), "broken", cpu_count=1)
+    assert not Template.exists("broken")
+    assert control("PUT", "/templates/uploads/admin/guess", content=b"x").status_code == 403
