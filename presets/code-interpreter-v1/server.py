@@ -3,6 +3,7 @@
 import json
 import select
 import socket
+import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import closing
@@ -15,8 +16,10 @@ from context import Context, Event
 
 PORT = 49999
 DEFAULT = "default"
+MAX_CONTEXTS = 16
 
 contexts: dict[str, Context] = {}
+creating = threading.Lock()
 
 
 class Refusal(Exception):
@@ -46,7 +49,10 @@ def create(request: dict[str, Any]) -> dict[str, str]:
     name, cwd = str(uuid.uuid4()), Path.home() / str(request.get("cwd") or "")
     if not cwd.is_dir():
         raise Refusal(HTTPStatus.BAD_REQUEST, f"{cwd} is no folder")
-    contexts[name] = Context(str(cwd))
+    with creating:
+        if len(contexts) >= MAX_CONTEXTS:
+            raise Refusal(HTTPStatus.CONFLICT, f"there are {MAX_CONTEXTS} contexts; remove one")
+        contexts[name] = Context(str(cwd))
     return describe(name)
 
 

@@ -1,6 +1,7 @@
 //! A sandbox's files as root reaches them on a user's behalf, which is E2B's way.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::Stream;
@@ -10,6 +11,9 @@ use crate::files::check;
 use crate::sandbox::Visit;
 use crate::vm::{Life, ToolRun, nonsense};
 use crate::{Caller, Result, Runtime};
+
+/// How long an errand waits for room. An SDK sends all the files of a batch at once.
+const PATIENCE: Duration = Duration::from_secs(120);
 
 pub struct Errands {
     visit: Visit,
@@ -84,7 +88,7 @@ impl Errands {
         let path = if path.is_empty() { "." } else { path };
         check("path", path)?;
         let tool = Tool::Errand { user: self.user.clone(), path: path.into(), errand };
-        let mut run = self.visit.live.instance.tool(&tool, None).await?;
+        let mut run = self.visit.live.instance.tool_within(PATIENCE, &tool, None).await?;
         run.presence = Some(self.visit.presence.clone());
         Ok(run)
     }

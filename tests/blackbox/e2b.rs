@@ -35,7 +35,16 @@ fn run(daemon: &Daemon, key: &str, command: &mut Command) {
 
 fn pytest(set: &str, target: &str) -> Command {
     let mut command = Command::new(sdks().join(set).join("bin/python"));
-    command.args(["-B", "-m", "pytest", "-qrs", "-pno:cacheprovider", "--timeout=600", target]);
+    command.args([
+        "-B",
+        "-m",
+        "pytest",
+        "-qrs",
+        "--tb=short",
+        "-pno:cacheprovider",
+        "--timeout=600",
+        target,
+    ]);
     command
 }
 

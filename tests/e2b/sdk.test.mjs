@@ -48,7 +48,9 @@ test('files, watches and signed URLs', async (t) => {
   assert.deepEqual((await files.list('b')).map((it) => it.path), ['/home/user/b/é'])
   assert.equal(await files.read('b/é'), 'b/é')
   assert.equal(await (await fetch(await sandbox.downloadUrl('b/é'))).text(), 'b/é')
-  assert.equal(await files.exists('c'), false)
+  const batch = Array.from({ length: 300 }, (_, at) => ({ path: `c/${at}`, data: 'x' }))
+  await files.write(batch, { useOctetStream: true, requestTimeoutMs: 300_000 })
+  assert.equal((await files.list('c')).length, 300)
 })
 
 test('a sandbox is listed, paused, resumed, copied and killed', async (t) => {
@@ -77,7 +79,9 @@ test('a template is built, and a sandbox of it has no network', async (t) => {
   const fileContextPath = mkdtempSync(`${tmpdir()}/context-`)
   t.after(() => rmSync(fileContextPath, { recursive: true }))
   writeFileSync(`${fileContextPath}/a.txt`, 'copied')
-  const template = Template({ fileContextPath }).fromTemplate('base').copy('a.txt', '/opt/')
+  const template = Template({ fileContextPath }).fromTemplate('base')
+  // They are uploaded all at once.
+  for (const folder of ['opt', 'a', 'b', 'c', 'd', 'e']) template.copy('a.txt', `/${folder}/`)
   await Template.build(template, 'from-node', { cpuCount: 1, memoryMB: 256 })
   const sandbox = await create(t, 'from-node', { allowInternetAccess: false })
   assert.equal(await sandbox.files.read('/opt/a.txt'), 'copied')

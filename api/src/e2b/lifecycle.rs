@@ -72,8 +72,12 @@ pub async fn set_timeout(
     Id(id): Id,
     Body(Timeout { timeout }): Body<Timeout>,
 ) -> Result<StatusCode> {
-    require_running(View::find(&app, &caller, &id)?)?;
-    let begin = |lease: &mut Option<Lease>| lease.get_or_insert_default().begin(timeout);
+    let view = View::find(&app, &caller, &id)?;
+    if view.is_paused {
+        return Err(Error::NotFound("the sandbox is paused; connect to it first".into()).into());
+    }
+    let begin =
+        |lease: &mut Option<Lease>| lease.get_or_insert_with(|| view.lease()).begin(timeout);
     app.runtime.amend_lease(&caller, &id, begin).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -138,13 +142,8 @@ pub async fn fork(
 ) -> Result<(StatusCode, Json<Vec<Value>>)> {
     let view = View::find(&app, &caller, &id)?;
     let (is_public, term_s) = (view.notes().is_public, timeout.unwrap_or(DEFAULT_TIMEOUT_S));
-    let lease = Lease { term_s, ..view.dossier.lease.unwrap_or_default() };
+    let lease = Lease { term_s, ..view.lease() };
     let forks = app.runtime.fork(&caller, &id, Fork { count, metadata: None }, Some(lease)).await?;
     let show = |child| json!({"sandbox": Handle::new(&app, child, is_public)});
     Ok((StatusCode::CREATED, Json(forks.into_iter().map(show).collect())))
-}
-
-fn require_running(view: View) -> Result<()> {
-    let paused = || Error::NotFound("the sandbox is paused; connect to it first".into());
-    if view.is_paused { Err(paused().into()) } else { Ok(()) }
 }

@@ -48,12 +48,14 @@ pub struct Surface {
     has_tls: bool,
     watchers: envd::Watchers,
     drafts: templates::Drafts,
+    /// For finding the sandbox of a signed URL, which anyone can ask for.
+    search_turn: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Surface {
     pub fn new(key: &[u8], domain: String, has_tls: bool) -> Self {
-        let (watchers, drafts) = Default::default();
-        Self { tokens: names::Tokens::new(key), domain, has_tls, watchers, drafts }
+        let (watchers, drafts, search_turn) = Default::default();
+        Self { tokens: names::Tokens::new(key), domain, has_tls, watchers, drafts, search_turn }
     }
 }
 
@@ -79,10 +81,12 @@ impl Routers {
     pub fn pick(&self, uri: &Uri, headers: &HeaderMap) -> Option<&Router> {
         let first = uri.path().split('/').nth(1).unwrap_or_default();
         match names::addressed(headers) {
-            Some((envd::PORT, _)) => Some(&self.envd),
-            Some(_) => Some(&self.ports),
-            None if ENVD.contains(&first) => Some(&self.envd),
-            None => CONTROL.contains(&first).then_some(&self.control),
+            Some((port, _)) if port != envd::PORT => Some(&self.ports),
+            _ if names::by_host_name(headers).is_some() || ENVD.contains(&first) => {
+                Some(&self.envd)
+            }
+            // An old SDK names envd's port in some calls to the control plane too.
+            _ => CONTROL.contains(&first).then_some(&self.control),
         }
     }
 }

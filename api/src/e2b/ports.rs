@@ -24,7 +24,9 @@ pub async fn forward(app: State, mut request: Request) -> Result<Response> {
     let view = envd::reach(&app, &id)?;
     let has = |purpose| app.e2b.tokens.holder(purpose, headers).as_ref() == Some(&id);
     // The SDKs send no access token with their calls about contexts.
-    let runs_code = port == INTERPRETER_PORT && !request.uri().path().starts_with("/contexts");
+    let is_exempt =
+        request.uri().path().starts_with("/contexts") && names::by_host_name(headers).is_none();
+    let runs_code = port == INTERPRETER_PORT && !is_exempt;
     let notes = view.notes();
     if !has(Purpose::Access) && (runs_code || !(notes.is_public || has(Purpose::Traffic))) {
         let needed = if runs_code { Purpose::Access } else { Purpose::Traffic };

@@ -18,7 +18,10 @@ const ENVD_VERSION: &str = "0.5.7";
 /// The end of a sandbox that has none. The SDKs insist on one.
 const FAR_OFF: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
-/// What is kept in a lease's notes. The default is for a sandbox of the native API.
+/// For this long after its timeout a sandbox counts as paused already. If it runs on, that failed.
+const PAUSING: Duration = Duration::from_secs(60);
+
+/// What is kept in a lease's notes.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Notes {
@@ -51,7 +54,8 @@ impl View {
     /// E2B has no failed sandboxes: they are gone.
     pub fn of(dossier: Dossier) -> Option<Self> {
         let is_pausing = |lease: &Lease| {
-            lease.suspends && lease.ends_at(State::Running) <= Some(Timestamp::now())
+            let (now, end) = (Timestamp::now(), lease.ends_at(State::Running));
+            lease.suspends && end.is_some_and(|end| (now - PAUSING..=now).contains(&end))
         };
         let is_paused = match dossier.sandbox.state {
             State::Failed => return None,
@@ -69,6 +73,12 @@ impl View {
 
     pub fn notes(&self) -> Notes {
         Notes::of(self.dossier.lease.as_ref())
+    }
+
+    /// Its lease; or for a sandbox of the native API, one that changes nothing but for its term.
+    pub fn lease(&self) -> Lease {
+        let new = || Lease { notes: json!(self.notes()), ..Lease::default() };
+        self.dossier.lease.clone().unwrap_or_else(new)
     }
 
     pub fn state(&self) -> &'static str {

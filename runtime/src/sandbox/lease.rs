@@ -1,6 +1,6 @@
 //! Leases: a limit on how long a sandbox runs at a stretch, which is E2B's kind of timeout.
 //!
-//! Unlike `ttl_s`, a lease does not run while its sandbox is suspended.
+//! Unlike `ttl_s`, a lease does not run while its sandbox is paused or suspended.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -46,18 +46,14 @@ impl Lease {
     pub fn ends_at(&self, state: State) -> Option<Timestamp> {
         let (since, seconds) = match state {
             State::Suspended => (self.rested_at, self.retention_s?),
-            State::Failed if self.suspends => return None,
-            _ => (self.since, self.term_s),
+            State::Paused => return None,
+            State::Running | State::Failed => (self.since, self.term_s),
         };
         since.checked_add(Duration::from_secs(seconds.into())).ok()
     }
 
     pub fn begin(&mut self, term_s: u32) {
         (self.since, self.term_s) = (crate::now(), term_s);
-    }
-
-    pub(super) fn renew(&mut self) {
-        self.begin(self.term_s.max(LEAST_TERM_AFTER_WAKE_S));
     }
 }
 
@@ -87,6 +83,12 @@ impl Runtime {
         let entry = self.entry(caller, id)?;
         self.change_lease(&entry, amend).await?;
         self.sync_if_suspended(&entry).await
+    }
+
+    /// It comes before a wake, so that no crash leaves a sandbox running with its term over.
+    pub(super) async fn renew_lease(&self, entry: &Arc<Entry>) -> Result<()> {
+        let renew = |lease: &mut Lease| lease.begin(lease.term_s.max(LEAST_TERM_AFTER_WAKE_S));
+        self.change_lease(entry, |lease| lease.iter_mut().for_each(renew)).await
     }
 
     pub(super) async fn change_lease(

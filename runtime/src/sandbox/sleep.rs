@@ -137,6 +137,7 @@ impl Runtime {
         match turn.entry.phase() {
             Phase::Running(_) => Ok(()),
             Phase::Paused(live) => {
+                self.renew_lease(&turn.entry).await?;
                 self.transition(turn, Phase::Running(live.clone()), Kind::Woken, None).await?;
                 live.instance.set_paused(false).await?;
                 live.catch_up().await
@@ -173,7 +174,7 @@ impl Runtime {
             let live = self.revive(&from, &record, false).await?;
             *live.ticket.lock() = Some(ticket);
             self.check_open()?;
-            self.change_lease(entry, |lease| lease.iter_mut().for_each(Lease::renew)).await?;
+            self.renew_lease(entry).await?;
             self.transition(turn, Phase::Running(live), kind, checkpoint).await?;
             let mut now = entry.now.lock();
             now.share = now.share.take().or(share);
@@ -184,6 +185,9 @@ impl Runtime {
             let (old_berth, live) =
                 (old.instance.berth()?, self.revive(&from, &record, true).await?);
             let berth = live.instance.berth()?;
+            if matches!(last, Phase::Paused(_)) {
+                self.renew_lease(entry).await?;
+            }
             self.transition(turn, Phase::Running(live), kind, checkpoint).await?;
             *berth.memory.lock() = old_berth.memory.lock().take();
             Ok(())

@@ -262,7 +262,24 @@ impl Instance {
     }
 
     pub(crate) async fn tool(&self, tool: &Tool, user: Option<String>) -> Result<ToolRun> {
-        let permit = self.tools.clone().try_acquire_owned().map_err(|_| {
+        self.tool_within(Duration::ZERO, tool, user).await
+    }
+
+    /// It waits that long for room.
+    pub(crate) async fn tool_within(
+        &self,
+        patience: Duration,
+        tool: &Tool,
+        user: Option<String>,
+    ) -> Result<ToolRun> {
+        let permit = match self.tools.clone().try_acquire_owned() {
+            Err(_) if !patience.is_zero() => timeout(patience, self.tools.clone().acquire_owned())
+                .await
+                .ok()
+                .and_then(|it| it.ok()),
+            permit => permit.ok(),
+        };
+        let permit = permit.ok_or_else(|| {
             Error::Busy(format!(
                 "the sandbox has {MAX_TOOLS} transfers, watches and connections, which is the limit"
             ))

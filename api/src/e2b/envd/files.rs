@@ -2,18 +2,18 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use async_compression::tokio::bufread::GzipDecoder;
 use axum::Json;
 use axum::body::Body;
 use axum::extract::FromRequestParts;
+use axum::http::header::{ACCESS_CONTROL_ALLOW_ORIGIN, HeaderName};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, Method};
-use axum::response::Response;
+use axum::response::IntoResponse;
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use bytes::Bytes;
-use futures_util::{Stream, StreamExt, TryStreamExt};
+use futures_util::{Stream, TryStreamExt};
 use jiff::Timestamp;
 use kindling_runtime::{Errands, Error};
 use kindling_wire::MAX_CHUNK_BYTES;
@@ -24,6 +24,7 @@ use subtle::ConstantTimeEq;
 use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::filesystem::name_of;
+use super::form::Form;
 use super::{Guest, unauthorized};
 use crate::e2b::errors::unsupported;
 use crate::e2b::names::{Purpose, header};
@@ -31,8 +32,11 @@ use crate::error::{ApiError, Result};
 use crate::routes::download as send_file;
 use crate::{App, query, streams};
 
-/// Of what the parser of a form may hold, and of the paths in one reply.
-const MAX_HELD_BYTES: usize = 1 << 20;
+/// Of the paths in one reply.
+const MAX_PATHS_BYTES: usize = 4 << 20;
+
+/// A page may use a signed URL. Nothing here goes by a browser's cookies.
+const FROM_ANY_PAGE: [(HeaderName, &str); 1] = [(ACCESS_CONTROL_ALLOW_ORIGIN, "*")];
 
 pub struct Transfer {
     guest: Guest,
@@ -63,61 +67,65 @@ impl FromRequestParts<Arc<App>> for Transfer {
             Some(signature) => {
                 let operation = if parts.method == Method::POST { "write" } else { "read" };
                 let signed = format!("{path}:{operation}:{}:", user.as_deref().unwrap_or_default());
-                signer(app, &signed, expiry, &signature)?
+                signer(app, signed, expiry, &signature).await?
             }
         };
         Ok(Self { guest: Guest::new(app, id, user)?, path })
     }
 }
 
-/// The URL names no sandbox, so each one's token is tried.
-fn signer(app: &App, signed: &str, expiry: Option<i64>, signature: &str) -> Result<String> {
+/// The URL names no sandbox, so each one's token is tried, off the shard.
+async fn signer(
+    app: &Arc<App>,
+    signed: String,
+    expiry: Option<i64>,
+    signature: &str,
+) -> Result<String> {
+    if expiry.is_some_and(|it| it < Timestamp::now().as_second()) {
+        return Err(unauthorized("signature is already expired"));
+    }
+    let wrong = || unauthorized("the signature is wrong, or its sandbox is gone");
     let digest =
         signature.strip_prefix("v1_").and_then(|it| BASE64_STANDARD_NO_PAD.decode(it).ok());
-    let (start, end) =
-        (Sha256::new_with_prefix(signed), expiry.map(|it| format!(":{it}")).unwrap_or_default());
-    let fits = |id: &String| {
-        let own = start
-            .clone()
-            .chain_update(app.e2b.tokens.issue(Purpose::Access, id))
-            .chain_update(&end);
-        digest.as_ref().is_some_and(|digest| own.finalize()[..].ct_eq(digest).into())
+    let digest = digest.filter(|it| it.len() == Sha256::output_size()).ok_or_else(wrong)?;
+    let (app, turn) = (app.clone(), app.e2b.search_turn.clone().lock_owned().await);
+    let search = move || {
+        let (_turn, start) = (turn, Sha256::new_with_prefix(signed));
+        let end = expiry.map(|it| format!(":{it}")).unwrap_or_default();
+        app.runtime.sandbox_ids().into_iter().find(|id| {
+            let token = app.e2b.tokens.issue(Purpose::Access, id);
+            start.clone().chain_update(token).chain_update(&end).finalize()[..]
+                .ct_eq(&digest)
+                .into()
+        })
     };
-    match app.runtime.sandbox_ids().into_iter().find(fits) {
-        None => Err(unauthorized("the signature is wrong, or its sandbox is gone")),
-        Some(_) if expiry.is_some_and(|it| it < Timestamp::now().as_second()) => {
-            Err(unauthorized("signature is already expired"))
-        }
-        Some(id) => Ok(id),
-    }
+    tokio::task::spawn_blocking(search).await.ok().flatten().ok_or_else(wrong)
 }
 
-pub async fn download(Transfer { guest, path }: Transfer) -> Result<Response> {
+pub async fn download(Transfer { guest, path }: Transfer) -> Result<impl IntoResponse> {
     let (tool, len) = guest.errands().await?.read(&path).await?;
-    Ok(send_file("application/octet-stream", tool, len))
+    Ok((FROM_ANY_PAGE, send_file("application/octet-stream", tool, len)))
 }
 
 pub async fn upload(
     transfer: Result<Transfer>,
     headers: HeaderMap,
     body: Body,
-) -> Result<Json<Vec<Value>>> {
+) -> Result<impl IntoResponse> {
     // A refusal too must wait for the body.
     let (pieces, Transfer { guest, path }) = (streams::pieces(body), transfer?);
     let errands = guest.errands().await?;
     let boundary = header(&headers, "content-type").and_then(|it| multer::parse_boundary(it).ok());
     let written = match (boundary, header(&headers, "content-encoding")) {
-        (Some(boundary), None) => {
-            return write_form(&errands, &path, boundary, pieces).await.map(Json);
-        }
+        (Some(boundary), None) => write_form(&errands, &path, Form::new(pieces, &boundary)).await?,
         (None, _) if path.is_empty() => return Err(ApiError::invalid("path is missing, or empty")),
-        (None, None | Some("identity")) => errands.write(&path, pieces).await?,
-        (None, Some("gzip")) => errands.write(&path, gunzip(pieces)).await?,
+        (None, None | Some("identity")) => vec![describe(errands.write(&path, pieces).await?)],
+        (None, Some("gzip")) => vec![describe(errands.write(&path, gunzip(pieces)).await?)],
         (_, Some(other)) => {
             return Err(unsupported(format!("this upload in the encoding {other:?}")));
         }
     };
-    Ok(Json(vec![describe(written)]))
+    Ok((FROM_ANY_PAGE, Json(written)))
 }
 
 fn gunzip(
@@ -130,35 +138,21 @@ fn gunzip(
 }
 
 /// With no `path`, each part's file name is its whole path.
-async fn write_form(
-    errands: &Errands,
-    path: &str,
-    boundary: String,
-    pieces: impl Stream<Item = kindling_runtime::Result<Bytes>> + Send + 'static,
-) -> Result<Vec<Value>> {
-    // The parser holds all that it is given until it finds a boundary, or the end of a head.
-    let held = Arc::new(AtomicUsize::new(0));
-    let given = held.clone();
-    let metered = pieces.map(move |piece| {
-        let len = piece.as_ref().map_or(0, Bytes::len);
-        match given.fetch_add(len, Relaxed) < MAX_HELD_BYTES {
-            true => piece,
-            false => Err(Error::Invalid("a part's head does not end".into())),
-        }
-    });
-    let broken = |error| Error::Invalid(format!("the form cannot be read: {error}"));
-    let (mut form, mut written, mut bytes) =
-        (multer::Multipart::new(metered, boundary), Vec::new(), 0);
-    while let Some(part) = form.next_field().await.map_err(broken)? {
+async fn write_form(errands: &Errands, path: &str, mut form: Form) -> Result<Vec<Value>> {
+    let (mut written, mut bytes) = (Vec::new(), 0);
+    while let Some(part) = form.next_part().await? {
         let name = part.file_name().filter(|_| path.is_empty()).unwrap_or(path).to_owned();
-        bytes += name.len() + 64;
-        if part.name() != Some("file") || name.is_empty() || bytes > MAX_HELD_BYTES {
-            let message =
-                "each part is named \"file\" and has a path, and their paths fit in 1 MiB";
-            return Err(ApiError::invalid(message));
+        if part.name() != Some("file") || name.is_empty() {
+            return Err(ApiError::invalid("each part must be named \"file\", and have a path"));
         }
-        let pieces = part.map_err(broken).inspect(|_| held.store(0, Relaxed));
-        written.push(describe(errands.write(&name, pieces).await?));
+        let listing = errands.write(&name, form.pieces_of(part)).await?;
+        bytes += listing.entry.path.len() + 256;
+        if bytes > MAX_PATHS_BYTES {
+            return Err(ApiError::invalid(format!(
+                "it has too many files; it ended after {name:?}"
+            )));
+        }
+        written.push(describe(listing));
     }
     Ok(written)
 }

@@ -3,6 +3,7 @@
 mod connect;
 mod files;
 mod filesystem;
+mod form;
 mod process;
 mod watch;
 

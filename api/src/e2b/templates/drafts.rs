@@ -1,6 +1,7 @@
 //! What is remembered between the requests of one build. Each tenant has only its latest.
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kindling_client::model::BuildTemplate;
@@ -27,6 +28,7 @@ struct Own {
     tickets: VecDeque<(Hash, Ticket)>,
     /// By the name that the SDK gave the files.
     uploads: VecDeque<(Hash, String)>,
+    lane: Arc<tokio::sync::Mutex<()>>,
 }
 
 struct Ticket {
@@ -79,6 +81,11 @@ impl Drafts {
             all.get_mut(tenant).and_then(take).filter(|it| it.1.issued.elapsed() < TICKET_LIFE);
         let refusal = || Error::Forbidden("this upload's link is wrong, used or expired".into());
         Ok(ticket.map(|(_, it)| (it.caller, it.files)).ok_or_else(refusal)?)
+    }
+
+    /// An SDK sends all of a build's uploads at once, and the runtime takes only a few.
+    pub async fn turn_to_upload(&self, caller: &Caller) -> impl Sized + use<> {
+        self.own(caller, |own| own.lane.clone()).lock_owned().await
     }
 
     pub fn note_upload(&self, caller: &Caller, files: Hash, upload: String) {

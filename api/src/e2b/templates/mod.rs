@@ -7,7 +7,9 @@ use axum::Json;
 use axum::extract::RawQuery;
 use axum::http::{HeaderMap, StatusCode};
 use jiff::Timestamp;
-use kindling_client::model::{BuildState, BuildTemplate, Network, RegistryAuth, SecretValue};
+use kindling_client::model::{
+    BuildState, BuildTemplate, DEFAULT_TEMPLATE, Network, RegistryAuth, SecretValue,
+};
 use kindling_runtime::Record;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -65,6 +67,9 @@ pub async fn request(
     if words.any(|other| other != tag) {
         return Err(unsupported("more than one tag for a build"));
     }
+    if name.contains("--") {
+        return Err(ApiError::invalid("a name cannot hold \"--\", which sets off its tag"));
+    }
     let key = key(&format!("{name}:{tag}"));
     kindling_runtime::check_template_name(&key)?;
     let (vcpus, memory_mib) = (new.cpu_count, new.memory_mb);
@@ -100,6 +105,7 @@ pub async fn upload(
 ) -> Result<()> {
     let (pieces, drafts) = (streams::pieces(body), &app.e2b.drafts);
     let (caller, hash) = drafts.redeem(&tenant, &ticket)?;
+    let _turn = drafts.turn_to_upload(&caller).await;
     drafts.note_upload(&caller, hash, app.runtime.upload(&caller, pieces).await?.id);
     Ok(())
 }
@@ -123,8 +129,14 @@ pub async fn start(
     Body(start): Body<Start>,
 ) -> Result<StatusCode> {
     let drafts = &app.e2b.drafts;
+    let asked = drafts.with(&caller, &id, |draft| draft.request.clone())?;
+    // To a Dockerfile, a bare name is a template's if there is one, unless that is being built.
     let (base, user) = match (start.from_image, start.from_template.as_deref().map(key)) {
-        (Some(image), None) => (image, None),
+        (Some(image), None) if image.contains([':', '/']) => (image, None),
+        (Some(image), None) => (format!("{image}:latest"), None),
+        (None, Some(name)) if name == asked.name && name != DEFAULT_TEMPLATE => {
+            return Err(unsupported("a build from the template that it replaces"));
+        }
         (None, Some(name)) => app.runtime.template_user(&caller, &name).map(|user| (name, user))?,
         _ => return Err(ApiError::invalid("give exactly one of fromImage and fromTemplate")),
     };
@@ -140,7 +152,7 @@ pub async fn start(
         start: start.start_cmd,
         ready: start.ready_cmd,
         ready_timeout_s: Some(READY_TIMEOUT_S),
-        ..drafts.with(&caller, &id, |draft| draft.request.clone())?
+        ..asked
     };
     let build = app.runtime.build_from_parts(&caller, request, parts).await?;
     drafts.with(&caller, &id, |draft| (draft.build, draft.told) = (Some(build.id), (0, 0)))?;
