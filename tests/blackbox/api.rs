@@ -72,7 +72,7 @@ async fn bad_requests_get_clear_errors_and_leak_nothing() {
         ("PUT /v1/pools/base", r#"{"size": 99999}"#, 400, "limits.sandboxes"),
         ("PUT /v1/pools/other", r#"{"size": 1}"#, 404, "other"),
         ("PUT /v1/status", "", 405, "PUT"),
-        ("GET /v2/status", "", 404, "/openapi.json"),
+        ("GET /v0/status", "", 404, "/openapi.json"),
     ] {
         let (method, path) = route.split_once(' ').unwrap();
         let reply = daemon.send(method, path, &[], body).await.unwrap();
