@@ -129,7 +129,8 @@ class Context:
                 break
             yield message
         # The replies say nothing more, and must not pile up.
-        self.client.shell_channel.get_msgs()
+        while self.client.shell_channel.msg_ready():
+            self.client.shell_channel.get_msg()
 
 
 def translate(message: Event) -> Event | None:

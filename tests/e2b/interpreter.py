@@ -11,7 +11,9 @@ DRAW = "import random, numpy; random.random(), numpy.random.random()"
 
 def test_code_keeps_state_and_gives_output_results_errors_and_plots():
     with Sandbox.create(envs={"A": "sandbox"}) as sandbox:
-        first = sandbox.run_code("import os, sys; x = 20; print('out'); print('e', file=sys.stderr)")
+        first = sandbox.run_code(
+            "import os, sys; x = 20; print('out'); print('e', file=sys.stderr)"
+        )
         assert ("".join(first.logs.stdout), "".join(first.logs.stderr)) == ("out\n", "e\n")
         second = sandbox.run_code("{'x': x + 22}")
         assert (second.text, second.results[0].json) == ("{'x': 42}", {"x": 42})
@@ -33,7 +35,9 @@ def test_code_keeps_state_and_gives_output_results_errors_and_plots():
         context = sandbox.create_code_context(cwd="/tmp")
         assert sandbox.run_code("%pwd", context=context).text == "'/tmp'"
         assert sandbox.run_code("x", context=context).error.name == "NameError"
-        assert sandbox.run_code("import os; os._exit(1)", context=context).error.name == "KernelDied"
+        assert (
+            sandbox.run_code("import os; os._exit(1)", context=context).error.name == "KernelDied"
+        )
         sandbox.restart_code_context(context)
         assert sandbox.run_code("1 + 1", context=context).text == "2"
         sandbox.remove_code_context(context)

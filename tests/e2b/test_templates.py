@@ -14,7 +14,7 @@ def test_a_template_is_built_from_steps_and_files(create, tmp_path):
         .from_template("base")
         .copy("app", "whole")
         .copy("app/**/*.py", "/opt/some", user="root", mode=0o755)
-        .set_envs({"WORDS": "it's \"two\"\nlines"})
+        .set_envs({"WORDS": 'it\'s "two"\nlines'})
         .run_cmd("id -un > /etc/builder", user="root")
         .run_cmd('echo "$WORDS" > words; echo from the step')
         .set_start_cmd("touch /tmp/up; sleep 9999", wait_for_file("/tmp/up"))
@@ -27,7 +27,7 @@ def test_a_template_is_built_from_steps_and_files(create, tmp_path):
     sandbox = create("made:v1")
     script = "cat words /etc/builder; stat -c '%n %U %a' whole/deep/b.md /opt/some/*/*"
     assert sandbox.commands.run(f"pgrep -x sleep >/dev/null && {script}").stdout.splitlines() == [
-        "it's \"two\"",
+        'it\'s "two"',
         "lines",
         "root",
         "whole/deep/b.md user 644",

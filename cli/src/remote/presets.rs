@@ -34,7 +34,8 @@ pub fn complete(given: BuildTemplate) -> Result<(BuildTemplate, Vec<u8>)> {
         network: if given.network == Network::default() { open } else { given.network },
         memory_mib: given.memory_mib.or(Some(1024)),
         start: Some("exec python3 /opt/interpreter/server.py".into()),
-        ready: Some(CHECK.into()),
+        // One curl that waits leaves the processor to the kernel.
+        ready: Some(format!("{CHECK} --retry-connrefused --retry 60 --retry-delay 1")),
         ready_timeout_s: Some(900),
         warm_up: [CHECK.into()].into_iter().chain(given.warm_up).collect(),
         ..given
