@@ -174,6 +174,8 @@ impl Runtime {
         }
         self.operations.close();
         let _ = timeout(LAST_OPERATIONS, self.operations.wait()).await;
+        // A delete stops its VM only after its commit.
+        let _ = self.workshop.journal.record(crate::journal::Change::Nothing).await;
         self.workshop.close().await;
     }
 

@@ -25,7 +25,7 @@ const COMMITS_PER_CHECKPOINT: u32 = 1000;
 /// they are made to wait for one at this size.
 const MAX_LOG_PAGES: i64 = 16_384;
 
-type Entry = (Change, oneshot::Sender<crate::Result<()>>);
+type Entry = (Change, Box<dyn FnOnce(crate::Result<()>) + Send>);
 
 /// The queue has no bound of its own: each change belongs to a request or a sandbox.
 pub struct Journal {
@@ -52,9 +52,26 @@ impl Journal {
 
     /// Queues the change at once, in order. The future tells when it is committed.
     pub fn record(&self, change: Change) -> impl Future<Output = crate::Result<()>> + use<> {
-        let (done, committed) = oneshot::channel();
-        let _ = self.changes.send((change, done));
+        let committed = self.queue(change, || ());
         async { committed.await.map_err(|_| Error::Host("the journal has stopped".into()))? }
+    }
+
+    /// `then` ends what the journal names until this change, so it runs only after the commit,
+    /// failed or not. It runs on the writer, even if nobody waits, and must not block.
+    pub fn queue(
+        &self,
+        change: Change,
+        then: impl FnOnce() + Send + 'static,
+    ) -> oneshot::Receiver<crate::Result<()>> {
+        let (done, committed) = oneshot::channel();
+        let finish = move |result| {
+            then();
+            let _ = done.send(result);
+        };
+        if let Err(mpsc::SendError((_, finish))) = self.changes.send((change, Box::new(finish))) {
+            finish(Err(Error::Host("the journal has stopped".into())));
+        }
+        committed
     }
 
     /// Queues a change that nobody waits for.
@@ -64,8 +81,7 @@ impl Journal {
 
     /// Blocks until all that was queued would survive a crash of the host. The writer goes on.
     pub fn sync_now(&self) -> Result<()> {
-        let (done, committed) = oneshot::channel();
-        let _ = self.changes.send((Change::Nothing, done));
+        let committed = self.queue(Change::Nothing, || ());
         committed.blocking_recv().context("the journal has stopped")??;
         // What has left the log was synced on its way out. SQLite keeps no lock on this file.
         let folder = self.log.parent().unwrap_or(&self.log);
@@ -95,9 +111,7 @@ fn write(db: &Connection, queue: &mpsc::Receiver<Entry>, checkpoint_due: &mpsc::
                 _ => Error::Host(format!("cannot write the journal: {error}")),
             }
         });
-        for (_, done) in batch {
-            let _ = done.send(result.clone());
-        }
+        batch.into_iter().for_each(|(_, finish)| finish(result.clone()));
         commits += 1;
         if commits >= COMMITS_PER_CHECKPOINT || result.is_err() {
             let _ = checkpoint_due.try_send(());

@@ -128,7 +128,8 @@ impl Runtime {
         if entry.state() == State::Suspended { self.sync_journal().await } else { Ok(()) }
     }
 
-    /// The sandbox is gone when this returns, and out of the journal when the future ends.
+    /// The sandbox is gone when this returns. When the future ends, it is out of the journal and
+    /// its guest has stopped.
     pub fn delete(
         self: &Arc<Self>,
         caller: &Caller,
@@ -140,13 +141,14 @@ impl Runtime {
 
     pub(super) fn remove(self: &Arc<Self>, id: &str) -> Result<impl Future<Output = ()> + use<>> {
         let (id, entry) = self.directory.remove(id).ok_or_else(|| not_found(id))?;
-        let recorded = self.workshop.journal.record(Change::Deleted { id: id.clone() });
         let mut now = entry.now.lock();
         entry.deleted.cancel();
         let mut had_snapshots = now.phase.state() == State::Suspended;
         let last = std::mem::replace(&mut now.phase, Phase::Failed("it was deleted".into(), None));
-        last.give_up(None, Error::SandboxLost("it was deleted".into()));
+        last.live().and_then(|live| live.ticket.lock().take());
         now.share.take();
+        let end = move || last.give_up(None, Error::SandboxLost("it was deleted".into()));
+        let recorded = self.workshop.journal.queue(Change::Deleted { id: id.clone() }, end);
         drop(now);
         for checkpoint in self.shelf.of(&id) {
             had_snapshots = true;
@@ -181,8 +183,9 @@ impl Runtime {
         impl Drop for Undo<'_> {
             fn drop(&mut self) {
                 for Newborn { record, live, .. } in self.1 {
-                    self.0.note(Change::Deleted { id: record.sandbox.id.clone() });
-                    live.instance.stop(Error::SandboxLost("it was discarded".into()));
+                    let (id, live) = (record.sandbox.id.clone(), live.clone());
+                    let why = Error::SandboxLost("it was discarded".into());
+                    self.0.queue(Change::Deleted { id }, move || live.instance.stop(why));
                 }
             }
         }

@@ -105,8 +105,8 @@ impl Runtime {
         let mut now = entry.now.lock();
         if let Err(error) = entry.check_exists().and(outcome) {
             let standing = last.standing(&now.record);
-            self.workshop.journal.note(Change::Moved { id: entry.id.clone(), standing });
-            next.give_up(Some(&last), error.clone());
+            let (undo, why) = (Change::Moved { id: entry.id.clone(), standing }, error.clone());
+            self.workshop.journal.queue(undo, move || next.give_up(Some(&last), why));
             return Err(error);
         }
         if let Some(live) = next.live() {

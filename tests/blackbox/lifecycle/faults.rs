@@ -9,7 +9,7 @@ use kindling_client::{Client, Result};
 use rustix::process::Signal;
 
 use super::{Counter, to};
-use crate::harness::{Daemon, eventually, host, setting};
+use crate::harness::{BARE, Daemon, eventually, host, setting};
 
 const SETTINGS: &str = "pools.base = 0\nberths = 1";
 const CHILDREN: usize = 2;
@@ -94,6 +94,23 @@ async fn a_daemon_killed_at_any_point_keeps_what_it_acknowledged_and_leaks_nothi
     let note =
         format!("{kills} kills, by operation and whether it was acknowledged: {outcomes:?}... ");
     std::io::stderr().write_all(note.as_bytes()).unwrap();
+}
+
+#[tokio::test]
+async fn a_delete_that_never_reached_the_journal_leaves_its_sandbox_whole() {
+    let mut daemon = Daemon::start(BARE).await;
+    let id = daemon.new_sandbox().await;
+    daemon.sh(&id, "echo whole > /mine").await;
+    let obstacle = rusqlite::Connection::open(daemon.state().join("journal.db")).unwrap();
+    obstacle.execute_batch("BEGIN IMMEDIATE").unwrap();
+    tokio::select! {
+        outcome = daemon.delete(&id) => panic!("it did not wait for the journal: {outcome:?}"),
+        () = eventually(true, async || daemon.sandbox(&id).await.is_err()) => (),
+    }
+    daemon.end(Signal::KILL);
+    drop(obstacle);
+    daemon.serve(BARE).await;
+    assert_eq!(daemon.sh(&id, "cat /mine").await, "whole");
 }
 
 /// It leaves only the subject, running.
