@@ -4,13 +4,13 @@ use futures_util::future::join_all;
 use kindling_client::model::{CreateSandbox, Source};
 use rustix::process::Signal;
 
-use crate::harness::{BARE, Daemon, assert_refused, eventually, host};
+use crate::harness::{BARE, Daemon, assert_refused, eventually, host, repeats};
 
 #[tokio::test]
 async fn a_burst_is_served_whole_and_the_host_then_shrinks_back() {
     let daemon = Daemon::start("pools.base = 4").await;
     daemon.await_ready(4, 2).await;
-    let sandboxes = join_all((0..24).map(async |_| {
+    let sandboxes = join_all((0..repeats(24)).map(async |_| {
         let sandbox = daemon.create(&CreateSandbox::default()).await.unwrap();
         assert_eq!(daemon.sh(&sandbox.id, "echo $HOSTNAME").await, sandbox.id);
         sandbox

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 use futures_util::future::join_all;
 use kindling_client::model::Source;
 
-use crate::harness::{Daemon, host};
+use crate::harness::{Daemon, host, repeats};
 
 async fn assert_right_time(daemon: &Daemon, id: &str) {
     let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
@@ -26,7 +26,7 @@ async fn twenty_sandboxes_share_nothing_and_know_the_time() {
     let daemon = Daemon::start("pools.base = 4").await;
     daemon.await_ready(4, 2).await;
     let (mut ids, mut values) = (Vec::new(), HashSet::new());
-    for _ in 0..20 {
+    for _ in 0..repeats(20) {
         let id = daemon.new_sandbox().await;
         assert_right_time(&daemon, &id).await;
         let script = "od -An -N16 -tx8 /dev/urandom; echo $HOSTNAME; echo $(< /etc/machine-id); \
@@ -36,7 +36,7 @@ async fn twenty_sandboxes_share_nothing_and_know_the_time() {
         values.extend(facts.lines().map(String::from));
         ids.push(id);
     }
-    assert_eq!(values.len(), 20 * 3);
+    assert_eq!(values.len(), ids.len() * 3);
     let read_back = "dd if=/mine iflag=direct bs=4096 status=none";
     assert_eq!(join_all(ids.iter().map(|id| daemon.sh(id, read_back))).await, ids);
     drop(daemon);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use kindling_client::model::CreateSandbox;
 use rustix::process::Signal;
 
-use crate::harness::{Daemon, eventually, host};
+use crate::harness::{Daemon, eventually, host, repeats};
 
 const SETTINGS: &str = "pools.base = 2\nberths = 1";
 
@@ -55,7 +55,8 @@ async fn a_hundred_cycles_with_cancelled_creates_leave_nothing() {
     let daemon = Daemon::start(SETTINGS).await;
     let (before, free_mib) = (usage(&daemon).await, settled_free_mib(&daemon).await);
     let (mut random, mut cancelled) = (fastrand::Rng::with_seed(1), 0);
-    for cycle in 0..100 {
+    let cycles = repeats(100);
+    for cycle in 0..cycles {
         let patience = match cycle % 2 {
             0 => Duration::MAX,
             _ => Duration::from_millis(1 << random.u32(0..9)),
@@ -74,7 +75,7 @@ async fn a_hundred_cycles_with_cancelled_creates_leave_nothing() {
             Err(_) => cancelled += 1,
         }
     }
-    assert!(cancelled >= 5, "only {cancelled} creates were cancelled");
+    assert!(cancelled >= cycles / 20, "only {cancelled} creates were cancelled");
     // A create whose reply crossed its cancellation did make a sandbox.
     eventually(0, async || daemon.status().await.unwrap().capacity.waiting).await;
     for sandbox in daemon.sandboxes(&[]).await.unwrap() {

@@ -36,6 +36,17 @@ pub fn is_in_the_rig(why_not: &str) -> bool {
     is_in_the_rig
 }
 
+/// How often to repeat something: a quarter as often in a brief run, which says so.
+pub fn repeats(full: usize) -> usize {
+    if std::env::var_os("KINDLING_TEST_BRIEF").is_none_or(|it| it.is_empty()) {
+        return full;
+    }
+    let count = full.div_ceil(4);
+    let note = format!("BRIEF: {count} in place of {full}, which the QEMU suite does... ");
+    std::io::stderr().write_all(note.as_bytes()).unwrap();
+    count
+}
+
 /// Waits until `probe` gives `expected`.
 #[track_caller]
 pub fn eventually<T: PartialEq + Debug>(

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::Counter;
 use crate::harness::program::printed;
-use crate::harness::{BARE, Daemon, assert_refused, host};
+use crate::harness::{BARE, Daemon, assert_refused, host, repeats};
 
 #[tokio::test]
 async fn twenty_children_have_their_own_entropy_names_disks_and_tokens() {
@@ -24,7 +24,8 @@ async fn twenty_children_have_their_own_entropy_names_disks_and_tokens() {
     daemon.pause(&parent.id).await.unwrap();
     tokio::time::sleep(Duration::from_secs(3)).await;
 
-    let fork = ["fork", &parent.id, "--count", "20", "--metadata", "b=2", "--json"];
+    let count = repeats(20);
+    let fork = ["fork", &parent.id, "--count", &count.to_string(), "--metadata", "b=2", "--json"];
     let children: Vec<Sandbox> =
         serde_json::from_str(&printed(&mut daemon.kindling(&fork))).unwrap();
     assert_eq!(daemon.state_of(&parent.id).await, State::Paused);
@@ -42,7 +43,7 @@ async fn twenty_children_have_their_own_entropy_names_disks_and_tokens() {
         );
         assert_eq!(child.metadata.values().collect::<Vec<_>>(), ["1", "2"]);
     }
-    assert_eq!(draws.len(), 40);
+    assert_eq!(draws.len(), 2 * count);
     for Sandbox { id, .. } in &children[..3] {
         assert_eq!(counter.within(id).next(&daemon).await, 2);
         assert_eq!(daemon.sh(id, "sync; echo 3 > /proc/sys/vm/drop_caches; cat /mine").await, *id);

@@ -12,7 +12,7 @@ use tokio::time::sleep;
 
 use super::{Counter, kinds};
 use crate::harness::program::printed;
-use crate::harness::{BARE, Daemon, assert_refused, drain, eventually};
+use crate::harness::{BARE, Daemon, assert_refused, drain, eventually, repeats};
 
 const ONE_BERTH: &str = "pools.base = 0\nberths = 1";
 
@@ -57,11 +57,11 @@ async fn the_channel_survives_fifty_pauses_and_twenty_generations_of_snapshots()
             daemon.exec(&id, &RunCommand::argv(["true"])).await.unwrap();
         }
     };
-    pauses(25).await;
+    pauses(repeats(25)).await;
     // It is held up by its reader, so it streams through all that follows.
     let mut stream = daemon.stream(&id, &RunCommand::argv(["seq", "300000"])).await.unwrap();
     let checkpoint = async {
-        pauses(25).await;
+        pauses(repeats(25)).await;
         daemon.delete_checkpoint(&daemon.saved(&id).await).await.unwrap();
     };
     let read = async {
@@ -83,7 +83,7 @@ async fn the_channel_survives_fifty_pauses_and_twenty_generations_of_snapshots()
     sleep(Duration::from_secs(3)).await;
     assert!(daemon.usage(&id).await.unwrap().cpu_ms - before < 750);
 
-    for _ in 0..20 {
+    for _ in 0..repeats(20) {
         let short =
             join_all((0..3).map(async |_| daemon.exec(&id, &RunCommand::argv(["true"])).await));
         let (results, suspended) = tokio::join!(short, daemon.suspend(&id));
