@@ -109,6 +109,13 @@ async fn a_delete_that_never_reached_the_journal_leaves_its_sandbox_whole() {
     }
     daemon.end(Signal::KILL);
     drop(obstacle);
+    // As a child does that the daemon had just forked.
+    let lock = std::fs::File::open(daemon.state().join("lock")).unwrap();
+    lock.lock().unwrap();
+    std::thread::spawn(move || {
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        drop(lock);
+    });
     daemon.serve(BARE).await;
     assert_eq!(daemon.sh(&id, "cat /mine").await, "whole");
 }

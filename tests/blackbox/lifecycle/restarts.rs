@@ -30,13 +30,13 @@ async fn a_new_daemon_adopts_vms_with_their_commands_output_and_exits() {
     for (signal, count) in [(Signal::TERM, 1), (Signal::KILL, 2)] {
         daemon.pause(&paused).await.unwrap();
         daemon.suspend(&suspended).await.unwrap();
+        let run = RunOnce::join(CreateSandbox::default(), RunCommand::shell("sleep 1000"));
+        let _run = daemon.run(&run).await.unwrap();
         // The first half of a character is read before the restart, and the rest comes during it.
-        let script = r"printf 'before \xc3'; sleep 4; printf '\xa9'; echo oh >&2; exit 7";
+        let script = r"printf 'before \xc3'; sleep 8; printf '\xa9'; echo oh >&2; exit 7";
         let mut events = daemon.stream(&running, &RunCommand::shell(script)).await.unwrap();
         let Some(Event::Start(start)) = events.next().await.unwrap() else { panic!("no start") };
         assert!(matches!(events.next().await.unwrap(), Some(Event::Stdout(_))));
-        let run = RunOnce::join(CreateSandbox::default(), RunCommand::shell("sleep 1000"));
-        let _run = daemon.run(&run).await.unwrap();
         let before = daemon.commands(&running).await.unwrap();
         daemon.end(signal);
         assert!(drain(&mut events).await.is_err());
