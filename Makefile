@@ -9,7 +9,7 @@ export PATH := $(PATH):/usr/sbin:/sbin
 demo: build
 	scripts/demo
 
-# The rig uses one core, so all else runs beside it. To end in time, it repeats less.
+# The rig uses one core, so all else runs beside it. To end in time, its run is brief.
 test: build
 	scripts/fetch-test-tools
 	cargo test --locked --release --workspace --test blackbox --no-run
