@@ -1,13 +1,12 @@
 //! `kindling serve`: wires the daemon together, and takes it apart on a signal.
 
 use std::net::{Ipv4Addr, SocketAddr};
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use kindling_api::{Listeners, Server, Tls};
 use kindling_client::model::DEFAULT_TEMPLATE;
 use kindling_runtime::{Config, LogFormat, LogLevel, Runtime, Shards, TlsFiles, Workshop};
-use kindling_snapfs::{StateDir, StateLock, Store};
+use kindling_snapfs::{StateDir, Store};
 use tracing::Level;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::filter::Targets;
@@ -16,8 +15,6 @@ use tracing_subscriber::prelude::*;
 use crate::args::ServeArgs;
 use crate::signals::Stop;
 use crate::{AGENT, config, key, require_root};
-
-const LOCK_PATIENCE: Duration = Duration::from_secs(3);
 
 pub async fn run(state: &StateDir, args: ServeArgs) -> Result<()> {
     let mut config = config::load(&args.host)?;
@@ -30,7 +27,7 @@ pub async fn run(state: &StateDir, args: ServeArgs) -> Result<()> {
     let tls = config.tls.as_ref().map(Tls::load).transpose()?;
     let _log = start_log(&config);
 
-    let store = Store::open(lock_soon(state)?)?;
+    let store = Store::open(state.lock()?)?;
     let shards = Shards::start(config.shards)?;
     let listeners = Listeners::bind(&config.listen, &shards).with_context(|| {
         format!("cannot listen on {} (--listen picks another address)", config.listen)
@@ -104,15 +101,4 @@ fn announce(state: &StateDir, mut address: SocketAddr, tls: Option<&Tls>) -> std
     }
     let scheme = if tls.is_some() { "https" } else { "http" };
     std::fs::write(state.url(), format!("{scheme}://{address}"))
-}
-
-/// A child that a killed daemon had just forked shares its lock, until it runs its own program.
-fn lock_soon(state: &StateDir) -> Result<StateLock> {
-    let began = Instant::now();
-    loop {
-        match state.lock() {
-            Err(_) if began.elapsed() < LOCK_PATIENCE => std::thread::sleep(LOCK_PATIENCE / 300),
-            outcome => return outcome,
-        }
-    }
 }

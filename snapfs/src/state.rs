@@ -3,10 +3,15 @@
 use std::fs::{DirBuilder, File, TryLockError};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 
 use crate::{template, volume};
+
+/// A child that a killed daemon had just forked shares its lock, until it runs its own program.
+const LOCK_PATIENCE: Duration = Duration::from_secs(3);
+const LOCK_RETRY: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Debug)]
 pub struct StateDir(PathBuf);
@@ -109,7 +114,7 @@ impl StateDir {
         Ok(inside.min(volume::free_bytes(&self.0)?))
     }
 
-    /// Makes the folder if need be, and takes it.
+    /// Makes the folder if need be, and takes it. It waits a moment for an owner to let go.
     pub fn lock(&self) -> Result<StateLock> {
         let shown = self.0.display();
         let file = DirBuilder::new()
@@ -118,12 +123,19 @@ impl StateDir {
             .create(&self.0)
             .and_then(|()| File::create(self.0.join("lock")))
             .with_context(|| format!("cannot write to the state folder {shown}"))?;
-        match file.try_lock() {
-            Ok(()) => Ok(StateLock { dir: self.clone(), _file: file }),
-            Err(TryLockError::WouldBlock) => bail!(
-                "another kindling is using the state folder {shown}; stop it, or pass --state-dir"
-            ),
-            Err(TryLockError::Error(error)) => Err(error).context(format!("cannot lock {shown}")),
+        let began = Instant::now();
+        loop {
+            match file.try_lock() {
+                Ok(()) => return Ok(StateLock { dir: self.clone(), _file: file }),
+                Err(TryLockError::WouldBlock) => ensure!(
+                    began.elapsed() < LOCK_PATIENCE,
+                    "another kindling is using the state folder {shown}; stop it, or pass --state-dir"
+                ),
+                Err(TryLockError::Error(error)) => {
+                    return Err(error).context(format!("cannot lock {shown}"));
+                }
+            }
+            std::thread::sleep(LOCK_RETRY);
         }
     }
 }
