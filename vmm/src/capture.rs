@@ -22,8 +22,7 @@ const TRACKS_PACKETS: (u32, u32) = (1, 13);
 /// A snapshot under way. Its steps are in order, and those that are not `async` block. Dropping it
 /// blocks too.
 pub struct Capture {
-    /// The most that it can add to the store.
-    pub most_bytes: u64,
+    memory_bytes: u64,
     has_base: bool,
     overlooks_packets: bool,
     root: std::path::PathBuf,
@@ -41,16 +40,20 @@ pub enum Received {
 impl Vm {
     /// It changes nothing.
     pub fn plan_capture(&self, memory_mib: u32, vmm_version: &str) -> Capture {
-        let mut capture = Capture {
-            most_bytes: u64::from(memory_mib) << 20,
+        Capture {
+            memory_bytes: u64::from(memory_mib) << 20,
             has_base: self.kind == Kind::Firecracker && self.jail.kept(kept::BASE).exists(),
             overlooks_packets: parse_version(vmm_version).is_none_or(|it| it.1 < TRACKS_PACKETS),
             root: self.jail.root(),
-        };
-        if self.diff_suffices(&capture, self.process.packets_received()) {
-            capture.most_bytes = capture.most_bytes.min(self.process.resident_bytes());
         }
-        capture
+    }
+
+    /// The most that it can add to the store. That can grow until the guest is paused.
+    pub fn capture_bytes(&self, capture: &Capture) -> u64 {
+        match self.diff_suffices(capture, self.process.packets_received()) {
+            true => capture.memory_bytes.min(self.process.resident_bytes()),
+            false => capture.memory_bytes,
+        }
     }
 
     fn diff_suffices(&self, capture: &Capture, packets: Option<u64>) -> bool {
@@ -74,6 +77,14 @@ impl Vm {
             let base = self.jail.kept(kept::BASE);
             // Firecracker syncs the file while the guest waits, and would sync the reflink too.
             self.jail.copy_in(&base, names::NEXT_MEMORY)?.sync_all()?;
+        }
+        Ok(())
+    }
+
+    /// It comes last before the pause, so that a snapshot that finds no room leaves the base.
+    pub fn give_up_base(&self) -> Result<()> {
+        let base = self.jail.kept(kept::BASE);
+        if base.try_exists()? {
             fs::remove_file(base)?;
         }
         Ok(())

@@ -29,7 +29,7 @@ impl Runtime {
             let (memory_mib, version) =
                 (about.recipe.shape.memory_mib, &about.platform.vmm_version);
             let capture = source.vm.plan_capture(memory_mib, version);
-            to.workshop.check_room(capture.most_bytes)?;
+            to.workshop.check_room(source.vm.capture_bytes(&capture))?;
             to.workshop.store.make_snapshot_dir(&to.id)?;
             source.vm.prepare_capture(&capture).map(|()| capture)
         };
@@ -58,17 +58,30 @@ impl Runtime {
         }
 
         let _turn = self.snapshot_turns.acquire().await;
-        let (workshop, bytes) = (self.workshop.clone(), capture.most_bytes);
-        let room = self.workshop.workers.call(move || Ok(workshop.promise_room(bytes)?)).await;
+        let (workers, bytes) = (&self.workshop.workers, berth.vm.capture_bytes(capture));
+        let (workshop, source) = (self.workshop.clone(), berth.clone());
+        let reserve = move || {
+            let room = workshop.promise_room(bytes)?;
+            source.vm.give_up_base().map(|()| room)
+        };
+        let room = workers.call(reserve).await;
         let began = Instant::now();
         instance.set_paused(true).await?;
         let write = async {
             let _room = room?;
+            // A last packet can turn a diff into a full snapshot.
+            let _more_room = match berth.vm.capture_bytes(capture).saturating_sub(bytes) {
+                0 => None,
+                more => {
+                    let workshop = self.workshop.clone();
+                    Some(workers.call(move || Ok(workshop.promise_room(more)?)).await?)
+                }
+            };
             let written = instance.while_alive(berth.vm.capture(capture)).await;
             instance.note_snapshot();
             written.map_err(name_a_full_store)?;
             let (berth, saved) = (berth.clone(), saved.clone());
-            self.workshop.workers.call(move || berth.vm.export_disk(&saved.files.disk)).await
+            workers.call(move || berth.vm.export_disk(&saved.files.disk)).await
         };
         let written = write.await;
         if runs_on {
