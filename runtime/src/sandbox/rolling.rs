@@ -14,10 +14,13 @@ const RECENT: usize = 4;
 impl Runtime {
     pub(super) async fn roll_checkpoints(&self, turn: Turn, every: Duration) -> Result<()> {
         let entry = turn.entry.clone();
-        // In a full quota old ones give way, but never the last.
+        // In a full quota old ones give way, but never the one that a failure would go back to.
         let share = loop {
-            match (disk_for_checkpoint(&entry), &self.rolling(&entry.id)[..]) {
-                (Err(_), [oldest, _, ..]) => self.discard_checkpoint(oldest),
+            let needed = self.last_checkpoint(&entry).map(|it| it.about.id.clone());
+            let is_spare = |it: &Arc<Checkpoint>| Some(&it.about.id) != needed.as_ref();
+            match (disk_for_checkpoint(&entry), self.rolling(&entry.id).into_iter().find(is_spare))
+            {
+                (Err(_), Some(oldest)) => self.discard_checkpoint(&oldest),
                 (share, _) => break share?,
             }
         };

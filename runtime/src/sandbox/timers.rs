@@ -85,6 +85,10 @@ impl Runtime {
         let left = || {
             let now = entry.now.lock();
             let (lease, phase) = (now.record.details.lease.as_ref()?, now.phase.current());
+            // They would go with it, and they are kept for just such a failure.
+            if phase.state() == State::Failed && !self.rolling(&entry.id).is_empty() {
+                return None;
+            }
             let left = lease.ends_at(phase.state())?.duration_since(Timestamp::now());
             Some((left.try_into().unwrap_or_default(), lease.suspends && phase.live().is_some()))
         };

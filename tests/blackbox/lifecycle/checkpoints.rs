@@ -1,5 +1,7 @@
 //! Checkpoints: rolling back, creating from one, and how long each lasts.
 
+use std::time::Duration;
+
 use kindling_client::model::LifeEventKind::*;
 use kindling_client::model::{CreateCheckpoint, CreateSandbox, State};
 use rustix::process::Signal;
@@ -102,11 +104,17 @@ async fn a_rolling_checkpoint_saves_a_failed_sandbox_and_goes_with_it() {
     assert!(rolling.rolling);
     assert_eq!(counter.clone().next(&daemon).await, 2);
 
+    // E2B's timeout passes while it is paused, which must not cost it its checkpoint.
+    let (path, key) = (format!("/sandboxes/{}/timeout", id.replace('-', "")), daemon.key());
+    let header = [("x-api-key", &*key)];
+    assert_eq!(daemon.send("POST", &path, &header, r#"{"timeout": 8}"#).await.unwrap().status, 204);
+    daemon.pause(&id).await.unwrap();
+    tokio::time::sleep(Duration::from_secs(8)).await;
     host::signal(host::vmms(daemon.state())[0], Signal::KILL);
     assert!(daemon.await_failure(&id).await.contains(&rolling.id));
     daemon.woken(&id).await;
     assert_eq!(counter.next(&daemon).await, 2);
     daemon.delete(&id).await.unwrap();
-    assert_eq!(kinds(&mut events, 4).await, [Failed, Woken, CheckpointDeleted, Deleted]);
+    assert_eq!(kinds(&mut events, 5).await, [Paused, Failed, Woken, CheckpointDeleted, Deleted]);
     daemon.await_snapshots(0).await;
 }
