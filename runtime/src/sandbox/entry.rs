@@ -57,8 +57,13 @@ impl Entry {
 
     /// Waits for the operations that came earlier.
     pub async fn turn(self: &Arc<Self>) -> Result<Turn> {
-        let guard = self.deleted.run_until_cancelled(self.turns.clone().lock_owned()).await;
-        guard.map(|_guard| Turn { entry: self.clone(), _guard }).ok_or_else(|| not_found(&self.id))
+        let _guard = self.unless_deleted(self.turns.clone().lock_owned()).await?;
+        Ok(Turn { entry: self.clone(), _guard })
+    }
+
+    /// A delete drops `work` where it stands.
+    pub async fn unless_deleted<T>(&self, work: impl Future<Output = T>) -> Result<T> {
+        self.deleted.run_until_cancelled(work).await.ok_or_else(|| not_found(&self.id))
     }
 
     /// For one that nobody else has yet.

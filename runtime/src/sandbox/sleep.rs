@@ -171,7 +171,7 @@ impl Runtime {
             let share = (!has_share).then(|| entry.owner.take(size.at_rest())).transpose()?;
             let memory = Usage { memory_mib: size.memory_mib.into(), ..Usage::default() };
             let ticket = self.admission.admit(entry.owner.take(memory)?, size.memory_mib)?;
-            let live = self.revive(&from, &record, false).await?;
+            let live = entry.unless_deleted(self.revive(&from, &record, false)).await??;
             *live.ticket.lock() = Some(ticket);
             self.check_open()?;
             self.renew_lease(entry).await?;
@@ -182,8 +182,8 @@ impl Runtime {
         };
         let replace = async {
             old.instance.set_paused(true).await?;
-            let (old_berth, live) =
-                (old.instance.berth()?, self.revive(&from, &record, true).await?);
+            let old_berth = old.instance.berth()?;
+            let live = entry.unless_deleted(self.revive(&from, &record, true)).await??;
             let berth = live.instance.berth()?;
             if matches!(last, Phase::Paused(_)) {
                 self.renew_lease(entry).await?;
