@@ -146,3 +146,21 @@ async fn a_create_is_a_hit_and_its_token_and_timeout_outlive_the_daemon() {
     assert!(printed(point(&mut load, &daemon, &keys[0])).contains("load.first_output"));
     assert_eq!(daemon.sandboxes(&[]).await.unwrap().len(), 1);
 }
+
+#[tokio::test]
+async fn what_cannot_be_done_is_refused_in_e2bs_shape() {
+    let daemon = Daemon::start(BARE).await;
+    let (id, key) = (daemon.new_sandbox().await.replace('-', ""), daemon.key());
+    let path = format!("/sandboxes/{id}/network");
+    for (settings, status) in [
+        (json!({"allowPublicTraffic": true}), 501),
+        (json!({"maskRequestHost": "a.test"}), 501),
+        (json!({"allowPublicTraffic": false}), 204),
+    ] {
+        assert_eq!(call(&daemon, "PUT", &path, ("x-api-key", &key), settings).await.0, status);
+    }
+    let to_envd = [("e2b-sandbox-port", "49983"), ("e2b-sandbox-id", &*id)];
+    for path in ["/init", "/metrics"] {
+        assert_eq!(daemon.send("GET", path, &to_envd, "").await.unwrap().status, 501);
+    }
+}

@@ -86,7 +86,8 @@ impl Routers {
                 Some(&self.envd)
             }
             // An old SDK names envd's port in some calls to the control plane too.
-            _ => CONTROL.contains(&first).then_some(&self.control),
+            _ if CONTROL.contains(&first) => Some(&self.control),
+            named => named.map(|_| &self.envd),
         }
     }
 }

@@ -9,7 +9,7 @@ use kindling_runtime::Lease;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::errors::{refuse_if_given, refuse_if_off};
+use super::errors::{refuse_if_given, refuse_if_off, unsupported};
 use super::names::Id;
 use super::view::{Notes, View};
 use crate::auth::Who;
@@ -73,8 +73,12 @@ pub async fn update(
     Id(id): Id,
     Body(settings): Body<Settings>,
 ) -> Result<StatusCode> {
-    let mut notes = View::find(&app, &caller, &id)?.notes();
+    let view = View::find(&app, &caller, &id)?;
+    let mut notes = view.notes();
     let network = settings.translate(&app, None, &mut notes)?;
+    if view.dossier.lease.is_none() && (notes.is_public || notes.host_mask.is_some()) {
+        return Err(unsupported("public ports or a host mask for a sandbox that has no timeout"));
+    }
     app.runtime.set_network(&caller, &id, network).await?;
     let note = |lease: &mut Option<Lease>| lease.iter_mut().for_each(|it| it.notes = json!(notes));
     app.runtime.amend_lease(&caller, &id, note).await?;
