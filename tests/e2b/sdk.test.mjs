@@ -2,9 +2,11 @@
 
 import assert from 'node:assert/strict'
 import { mkdtempSync, rmSync, writeFileSync } from 'node:fs'
+import { get } from 'node:http'
 import { createRequire } from 'node:module'
 import { tmpdir } from 'node:os'
 import { test } from 'node:test'
+import { setTimeout as sleep } from 'node:timers/promises'
 
 for (const setting of ['E2B_API_URL', 'E2B_SANDBOX_URL']) {
   assert.equal(new URL(process.env[setting]).hostname, '127.0.0.1')
@@ -15,6 +17,21 @@ async function create(t, ...options) {
   const sandbox = await Sandbox.create(...options)
   t.after(() => sandbox.kill())
   return sandbox
+}
+
+async function eventually(probe) {
+  const deadline = Date.now() + 120_000
+  while (!(await probe())) {
+    assert.ok(Date.now() < deadline)
+    await sleep(200)
+  }
+}
+
+function statusOfPort(sandbox, port) {
+  const options = { headers: { Host: sandbox.getHost(port) } }
+  return new Promise((resolve, reject) => {
+    get(process.env.E2B_API_URL, options, (it) => resolve(it.resume().statusCode)).on('error', reject)
+  })
 }
 
 test('commands, input and terminals', async (t) => {
@@ -73,6 +90,28 @@ test('a sandbox is listed, paused, resumed, copied and killed', async (t) => {
     assert.equal(await Sandbox.kill(copy.sandboxId), true)
   }
   assert.equal(await Sandbox.deleteSnapshot(snapshotId), true)
+})
+
+test('a sandbox pauses at its timeout, and a request resumes it', async (t) => {
+  const lifecycle = { onTimeout: 'pause', autoResume: true }
+  const sandbox = await create(t, { timeoutMs: 1000, lifecycle })
+  await eventually(async () => (await sandbox.getInfo()).state === 'paused')
+  assert.equal((await sandbox.commands.run('echo up')).stdout, 'up\n')
+})
+
+test('git, a port, and a change of the network', async (t) => {
+  const sandbox = await create(t)
+  await sandbox.git.init('repo')
+  await sandbox.files.write('repo/new', '')
+  assert.equal((await sandbox.git.status('repo')).untrackedCount, 1)
+
+  await sandbox.commands.run('python3 -m http.server', { background: true, timeoutMs: 0 })
+  await eventually(async () => (await statusOfPort(sandbox, 8000)) === 200)
+
+  const visit = () => sandbox.commands.run('curl -sf http://allowed.test/')
+  await visit()
+  await sandbox.updateNetwork({ denyOut: ['0.0.0.0/0'] })
+  await assert.rejects(visit(), { exitCode: 22 })
 })
 
 test('a template is built, and a sandbox of it has no network', async (t) => {

@@ -144,3 +144,9 @@ def test_the_async_client_streams_output_and_changes():
             return lines, change.name, await sandbox.files.read("a")
 
     assert asyncio.run(work()) == (["one\n"], "new", "text")
+
+
+def test_git_sees_a_new_file(sandbox):
+    sandbox.git.init("repo")
+    sandbox.files.write("repo/new", "")
+    assert sandbox.git.status("repo").untracked_count == 1
