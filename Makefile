@@ -2,19 +2,21 @@
 
 export PATH := $(PATH):/usr/sbin:/sbin
 
-.PHONY: demo test build packages lint test-unit test-qemu test-firecracker test-install
+.PHONY: demo test test-all build packages lint test-unit test-qemu test-firecracker test-install
 .PHONY: test-package test-faults test-bench bench bench-parts deb
 .NOTPARALLEL:
 
 demo: build
 	scripts/demo
 
-# The rig uses one core, so all else runs beside it. To end in time, its run is brief.
+# The rig uses one core, so its lane runs beside the QEMU suite's.
 test: build
 	scripts/fetch-test-tools
 	cargo test --locked --release --workspace --test blackbox --no-run
-	scripts/beside 'BRIEF=1 scripts/blackbox firecracker' \
-		'$(MAKE) lint test-unit test-qemu test-install test-package test-bench'
+	scripts/beside 'BRIEF=1 scripts/blackbox firecracker && $(MAKE) test-unit test-package' \
+		'$(MAKE) lint test-qemu test-bench'
+
+test-all: lint test-unit test-qemu test-firecracker test-install test-package test-bench
 
 packages:
 	scripts/install-packages
@@ -27,12 +29,12 @@ deb: build
 
 lint: packages
 	cargo fmt --check
-	cargo clippy --locked --all-targets -- -D warnings
+	cargo clippy --locked --release --all-targets -- -D warnings
 	shellcheck --external-sources .ci/run scripts/* packaging/postinst packaging/prerm
 	scripts/lint-python
 
 test-unit: packages
-	cargo test --locked --release --workspace --exclude kindling-tests
+	cargo test --locked --release --config .cargo/unoptimized.toml --workspace --exclude kindling-tests
 
 # ONLY=word runs the black-box tests whose names hold that word.
 test-qemu test-firecracker: test-%: build

@@ -13,7 +13,9 @@ fn main() {
     for source in ["../archive", "../guest", "../wire", "../Cargo.toml", "../Cargo.lock"] {
         println!("cargo::rerun-if-changed={source}");
     }
-    let target_dir = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets it")).join("agent");
+    // A build, a lint and the tests each have an OUT_DIR, and share the agent above it.
+    let out_dir = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets it"));
+    let target_dir = out_dir.ancestors().nth(2).unwrap_or(&out_dir).join("kindling-agent");
     let status = Command::new(env::var_os("CARGO").expect("cargo sets it"))
         .args(["build", "--locked", "--package=kindling-guest", "--profile=agent"])
         .args(["--target", TARGET, "--target-dir"])
