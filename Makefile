@@ -13,7 +13,7 @@ demo: build
 test: build
 	scripts/fetch-test-tools
 	cargo test --locked --release --workspace --test blackbox --no-run
-	scripts/beside 'BRIEF=1 scripts/blackbox firecracker && $(MAKE) test-unit test-package' \
+	BRIEF=1 scripts/beside 'scripts/blackbox firecracker && $(MAKE) test-unit test-package' \
 		'$(MAKE) lint test-qemu test-bench'
 
 test-all: lint test-unit test-qemu test-firecracker test-install test-package test-bench
