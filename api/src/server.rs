@@ -9,12 +9,11 @@ use axum::Router;
 use axum::body::Body;
 use axum::response::IntoResponse;
 use futures_util::future::Either;
-use hyper::Request;
-use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use kindling_gateway::Drained;
 use kindling_runtime::{Error, Runtime, Shards};
 use socket2::{Domain, Socket, Type};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
@@ -167,8 +166,9 @@ impl Server {
     }
 
     async fn serve_http(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
-        let service =
-            service_fn(|request: Request<Incoming>| match ports::divert(request.headers()) {
+        let service = service_fn(|request| {
+            let request = Drained::wrap(request);
+            match ports::divert(request.headers()) {
                 None => {
                     let router = self.e2b.pick(request.uri(), request.headers());
                     let router = router.unwrap_or(&self.router).clone();
@@ -180,7 +180,8 @@ impl Server {
                         Ok(app.preview(preview, request).await.into_response())
                     }))
                 }
-            });
+            }
+        });
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(IDLE_TIMEOUT)

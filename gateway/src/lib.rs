@@ -39,7 +39,7 @@ use tokio::sync::{OnceCell, Semaphore};
 pub use crate::audit::{Audit, AuditFilter};
 use crate::authority::Authority;
 pub use crate::guest::{Egress, Owner};
-pub use crate::http::remove_hop_headers;
+pub use crate::http::{Drained, remove_hop_headers};
 use crate::policy::Perimeter;
 pub use crate::policy::Policy;
 pub use crate::secrets::{Scope, Secret, Vault};

@@ -1,5 +1,8 @@
 //! The contract of the routes.
 
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+
 use kindling_client::Client;
 use kindling_client::model::{CreateSandbox, List, RunCommand, RunOnce, Sandbox, Source, State};
 use serde_json::{Value, json};
@@ -80,6 +83,30 @@ async fn bad_requests_get_clear_errors_and_leak_nothing() {
     }
     assert_eq!(daemon.sandboxes(&[]).await.unwrap(), []);
     daemon.await_vms(0).await;
+}
+
+#[tokio::test]
+async fn a_reply_that_comes_before_the_body_leaves_the_connection_open() {
+    let daemon = Daemon::start(BARE).await;
+    let mut stream = BufReader::new(TcpStream::connect(&daemon.url()[7..]).unwrap());
+    let mut ask = |text: &str| {
+        stream.get_mut().write_all(text.as_bytes()).unwrap();
+        let mut lines = stream.by_ref().lines().map(Result::unwrap);
+        let start = lines.find_map(|line| Some(line.split_once("HTTP/1.1 ")?.1.to_owned()));
+        start.expect("the connection is closed")
+    };
+    let mut last_body = "";
+    for (path, framing, body) in [
+        (SANDBOXES, "content-length: 2", "{}"),
+        ("/v2/sandboxes", "content-length: 2", "{}"),
+        (SANDBOXES, "transfer-encoding: chunked", "2\r\n{}\r\n0\r\n\r\n"),
+    ] {
+        let head = format!("POST {path} HTTP/1.1\r\nhost: localhost\r\n{framing}\r\n\r\n");
+        assert_eq!(ask(&format!("{last_body}{head}")), "401 Unauthorized");
+        last_body = body;
+    }
+    let health = format!("{last_body}GET /healthz HTTP/1.1\r\nhost: localhost\r\n\r\n");
+    assert_eq!(ask(&health), "200 OK");
 }
 
 #[tokio::test]

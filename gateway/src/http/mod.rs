@@ -1,6 +1,7 @@
 //! A connection that speaks HTTP/1.1 or HTTP/2. Every request on it is judged on its own, and is
 //! parsed and written anew, so the server reads what the gateway read.
 
+mod drained;
 mod headers;
 mod reply;
 mod request;
@@ -15,6 +16,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use tokio_util::sync::CancellationToken;
 
+pub use self::drained::Drained;
 pub use self::headers::{HOP_HEADERS, remove_hop_headers};
 use self::request::Proxy;
 use crate::flow::Flow;
@@ -66,7 +68,7 @@ pub async fn serve(flow: &Arc<Flow>, guest: impl Stream, channel: Channel) {
         .max_send_buf_size(BUFFER_BYTES)
         .max_header_list_size(BUFFER_BYTES as u32)
         .auto_date_header(false);
-    let service = service_fn(|request| proxy.clone().answer(request));
+    let service = service_fn(|request| proxy.clone().answer(Drained::wrap(request)));
     let connection = builder.serve_connection_with_upgrades(TokioIo::new(guest), service);
     let mut connection = std::pin::pin!(connection);
     if is_refused {

@@ -5,7 +5,6 @@ use std::sync::{Arc, OnceLock};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
 use hyper::header::{self, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::http::uri::Authority;
@@ -17,7 +16,7 @@ use tokio::sync::Notify;
 
 use super::reply::{self, Body};
 use super::upstream::{Line, Upstream};
-use super::{Channel, Tasks, headers};
+use super::{Channel, Drained, Tasks, headers};
 use crate::Secret;
 use crate::audit::Entry;
 use crate::flow::Flow;
@@ -76,7 +75,7 @@ impl Proxy {
     /// An error closes the connection, or resets the stream.
     pub async fn answer(
         self: Arc<Self>,
-        request: Request<Incoming>,
+        request: Request<Drained>,
     ) -> hyper::Result<Response<Body>> {
         let guest = &self.flow.guest;
         let permit = guest.open_requests.clone().try_acquire_owned();
@@ -162,7 +161,7 @@ impl Proxy {
 
     async fn forward(
         &self,
-        mut request: Request<Incoming>,
+        mut request: Request<Drained>,
         Cleared { to, authority, mut line, secrets }: Cleared,
         upgrade: Option<OnUpgrade>,
     ) -> hyper::Result<Result<Response<Body>, Refusal>> {

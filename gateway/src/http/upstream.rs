@@ -12,7 +12,7 @@ use hyper::{Request, Response, Uri, Version};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 
-use super::{BUFFER_BYTES, PROTOCOLS, Tasks, headers};
+use super::{BUFFER_BYTES, Drained, PROTOCOLS, Tasks, headers};
 use crate::flow::Flow;
 use crate::policy::{Destination, Traffic};
 use crate::refusal::Refusal;
@@ -27,9 +27,9 @@ pub struct Upstream {
     flow: Arc<Flow>,
     tasks: Tasks,
     is_tls: bool,
-    http1: Mutex<Vec<http1::SendRequest<Incoming>>>,
+    http1: Mutex<Vec<http1::SendRequest<Drained>>>,
     /// Locked while it is dialled, so that a burst of requests makes one connection.
-    http2: tokio::sync::Mutex<Option<http2::SendRequest<Incoming>>>,
+    http2: tokio::sync::Mutex<Option<http2::SendRequest<Drained>>>,
     lacks_http2: AtomicBool,
 }
 
@@ -40,8 +40,8 @@ pub struct Line {
 }
 
 enum Sender {
-    Http1(http1::SendRequest<Incoming>),
-    Http2(http2::SendRequest<Incoming>),
+    Http1(http1::SendRequest<Drained>),
+    Http2(http2::SendRequest<Drained>),
 }
 
 impl Upstream {
@@ -87,9 +87,9 @@ impl Upstream {
     pub async fn send(
         &self,
         line: Line,
-        mut request: Request<Incoming>,
+        mut request: Request<Drained>,
         authority: &Authority,
-    ) -> Result<Response<Incoming>, TrySendError<Request<Incoming>>> {
+    ) -> Result<Response<Incoming>, TrySendError<Request<Drained>>> {
         let mut target = hyper::http::uri::Parts::default();
         let path = request.uri().path_and_query().cloned();
         target.path_and_query = path.or(Some(PathAndQuery::from_static("/")));

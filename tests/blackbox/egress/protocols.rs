@@ -54,6 +54,12 @@ assert 'the rule "203.0.113.10" denies allowed.test:443' in reply, reply
 expect(RESET, lambda: talk(tcp("other.test", 7000), b"\0"))
 reply = get(tcp("denied.test", 7000), "denied.test:7000")
 assert reply.startswith("403") and "gateway.block" in reply, reply
+
+# A refusal that comes before its request's body leaves the connection fit for the next.
+s = tcp("denied.test", 7000)
+head = b"POST / HTTP/1.1\r\nHost: denied.test:7000\r\nContent-Length: 4\r\n\r\n"
+for sent in [head, b"late" + head]:
+    expect(b"HTTP/1.1 403", lambda: talk(s, sent)[:12])
 "#;
     daemon.python(&id, under_any).await;
     let mut heard = internet.heard();
