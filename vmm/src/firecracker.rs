@@ -3,7 +3,6 @@
 //! Every request is valid for both 1.12 and 1.17.
 
 use std::fs::File;
-use std::io;
 use std::path::Path;
 use std::process::Command;
 
@@ -19,12 +18,9 @@ use hyper::client::conn::http1::{self, SendRequest};
 use hyper::{Method, Request};
 use hyper_util::rt::TokioIo;
 use kindling_netfast::TAP_NAME;
-use kindling_wire::VSOCK_PORT;
 use kindling_wire::net::guest_mac_text;
 use serde::Serialize;
 use serde_json::json;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::UnixStream;
 
 use crate::jail::Jail;
 use crate::vm::Mode;
@@ -118,19 +114,6 @@ pub async fn snapshot(root: &File, is_diff: bool, memory: &str, state: &str) -> 
         version: None,
     };
     Api::connect(root).await?.call(Method::PUT, "/snapshot/create", create).await
-}
-
-/// Asks for the agent's port. The agent speaks only when spoken to, so nothing is read too far.
-pub async fn open_vsock(stream: &mut UnixStream) -> io::Result<()> {
-    stream.write_all(format!("CONNECT {VSOCK_PORT}\n").as_bytes()).await?;
-    let (mut reply, mut len) = ([0; 32], 0);
-    while !reply[..len].contains(&b'\n') {
-        match stream.read(&mut reply[len..]).await? {
-            0 => return Err(io::ErrorKind::ConnectionRefused.into()),
-            read => len += read,
-        }
-    }
-    if reply.starts_with(b"OK ") { Ok(()) } else { Err(io::ErrorKind::InvalidData.into()) }
 }
 
 struct Api(SendRequest<Full<Bytes>>);

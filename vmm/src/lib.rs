@@ -6,6 +6,7 @@
 
 mod capture;
 mod cgroup;
+mod dialer;
 mod firecracker;
 mod hypervisor;
 mod jail;
@@ -27,10 +28,11 @@ use serde::{Deserialize, Serialize};
 
 pub use capture::Capture;
 pub use cgroup::{Priority, cgroup_version};
+pub use dialer::Dialer;
 pub use hypervisor::Hypervisor;
 pub use program::{Choice, Kind, Program, cpu_model, install_firecracker, prune_firecrackers};
 pub use sweep::{Survivor, sweep};
-pub use vm::{Dialer, Usage, Vm};
+pub use vm::{Usage, Vm};
 
 /// A guest's processors and memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -23,7 +23,7 @@ use crate::capture::Received;
 use crate::jail::{Jail, kept};
 use crate::process::{Process, is_readable};
 use crate::startup::START_TIMEOUT;
-use crate::{Kind, Priority, Shape, firecracker, names, qemu, socket};
+use crate::{Dialer, Kind, Priority, Shape, firecracker, names, qemu};
 
 /// A dying VMM closes its sockets a little before its pidfd says why.
 const LAST_BREATH: Duration = Duration::from_millis(200);
@@ -186,7 +186,8 @@ impl Vm {
     }
 
     pub fn dialer(&self) -> Dialer {
-        Dialer { kind: self.kind, root: self.root.clone() }
+        let is_just_restored = self.start.is_some_and(|(_, mode)| !mode.is_boot());
+        Dialer { kind: self.kind, root: self.root.clone(), is_just_restored }
     }
 
     pub fn set_priority(&self, priority: Priority) {
@@ -253,23 +254,5 @@ async fn readable(fd: BorrowedFd<'_>) {
     // SAFETY: the registration owns the descriptor, which so stays open.
     if let Ok(fd) = unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) } {
         let _ = fd.readable().await;
-    }
-}
-
-/// Opens streams to a guest's agent.
-#[derive(Clone)]
-pub struct Dialer {
-    kind: Kind,
-    root: Arc<File>,
-}
-
-impl Dialer {
-    /// Fails if the agent does not listen yet. It has no deadline of its own.
-    pub async fn dial(&self) -> std::io::Result<UnixStream> {
-        let mut stream = socket::connect(&self.root, names::AGENT)?;
-        if self.kind == Kind::Firecracker {
-            firecracker::open_vsock(&mut stream).await?;
-        }
-        Ok(stream)
     }
 }

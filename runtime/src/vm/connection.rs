@@ -35,7 +35,7 @@ pub struct Line {
 
 /// Returns only if the guest breaks the protocol, with the reason.
 pub async fn serve(
-    dialer: Dialer,
+    mut dialer: Dialer,
     line: &Line,
     mut first: Option<UnixStream>,
     session: &mut Session<'_>,

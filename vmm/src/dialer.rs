@@ -1,0 +1,84 @@
+//! Opens streams to a guest's agent.
+
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
+
+use kindling_wire::VSOCK_PORT;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+
+use crate::{Kind, names, socket};
+
+/// The agent does not listen here, so the guest's kernel refuses at once.
+const CLOSED_PORT: u32 = VSOCK_PORT - 1;
+
+pub struct Dialer {
+    pub(crate) kind: Kind,
+    pub(crate) root: Arc<File>,
+    /// The guest may not have noticed yet that its connection ended with the snapshot.
+    pub(crate) is_just_restored: bool,
+}
+
+impl Dialer {
+    /// Fails if the agent does not listen yet. It has no deadline of its own.
+    pub async fn dial(&mut self) -> io::Result<UnixStream> {
+        if self.kind == Kind::Qemu {
+            return socket::connect(&self.root, names::AGENT);
+        }
+        // Firecracker before 1.15 numbers its own ports afresh, so the first call can look like the
+        // connection that the guest still has, and get no answer at all. A call to another port
+        // always gets one, and the interrupt that brings it also brings word of the snapshot.
+        if self.is_just_restored {
+            let _ = self.open_vsock(CLOSED_PORT).await;
+            self.is_just_restored = false;
+        }
+        self.open_vsock(VSOCK_PORT).await
+    }
+
+    /// The agent speaks only when spoken to, so nothing is read too far.
+    async fn open_vsock(&self, port: u32) -> io::Result<UnixStream> {
+        let mut stream = socket::connect(&self.root, names::AGENT)?;
+        stream.write_all(format!("CONNECT {port}\n").as_bytes()).await?;
+        let (mut reply, mut len) = ([0; 32], 0);
+        while !reply[..len].contains(&b'\n') {
+            match stream.read(&mut reply[len..]).await? {
+                0 => return Err(io::ErrorKind::ConnectionRefused.into()),
+                read => len += read,
+            }
+        }
+        if reply.starts_with(b"OK ") { Ok(stream) } else { Err(io::ErrorKind::InvalidData.into()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader, Write};
+    use std::os::unix::net::UnixListener;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_restored_guest_is_first_called_at_a_closed_port() {
+        let jail = tempfile::tempdir().unwrap();
+        let listener = UnixListener::bind(jail.path().join(names::AGENT)).unwrap();
+        let answer = |stream: io::Result<_>| {
+            let (mut stream, mut line) = (BufReader::new(stream.unwrap()), String::new());
+            stream.read_line(&mut line).unwrap();
+            if line == "CONNECT 1024\n" {
+                stream.get_mut().write_all(b"OK 1073741824\n").unwrap();
+            }
+            line
+        };
+        let vmm = std::thread::spawn(move || listener.incoming().take(3).map(answer).collect());
+
+        let root = File::open(jail.path()).unwrap().into();
+        let mut dialer = Dialer { kind: Kind::Firecracker, root, is_just_restored: true };
+        dialer.dial().await.unwrap();
+        dialer.dial().await.unwrap();
+        // With too few calls, the listener would wait for ever.
+        drop(dialer.open_vsock(0).await);
+        let calls: String = vmm.join().unwrap();
+        assert_eq!(calls, "CONNECT 1023\nCONNECT 1024\nCONNECT 1024\n");
+    }
+}
