@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
+use std::time::Duration;
 
 use kindling_client::Client;
 use kindling_client::model::{CreateSandbox, List, RunCommand, RunOnce, Sandbox, Source, State};
@@ -107,6 +108,12 @@ async fn a_reply_that_comes_before_the_body_leaves_the_connection_open() {
     }
     let health = format!("{last_body}GET /healthz HTTP/1.1\r\nhost: localhost\r\n\r\n");
     assert_eq!(ask(&health), "200 OK");
+
+    // This body will never come, and the next request must not be taken for it.
+    let unsent = "host: localhost\r\ncontent-length: 999\r\nexpect: 100-continue";
+    assert_eq!(ask(&format!("POST {SANDBOXES} HTTP/1.1\r\n{unsent}\r\n\r\n")), "401 Unauthorized");
+    stream.get_ref().set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+    stream.read_to_end(&mut Vec::new()).expect("the connection is still open");
 }
 
 #[tokio::test]

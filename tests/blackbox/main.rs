@@ -1,5 +1,5 @@
-//! The black-box suite: a real daemon and real microVMs for each test. `make test` runs it once
-//! for each VMM.
+//! The black-box suite: a real daemon and real microVMs for each test. It is the same for both
+//! VMMs.
 //!
 //! No test asserts a speed. A deadline here only turns a hang into a failure.
 

@@ -62,7 +62,7 @@ mod tests {
     async fn a_restored_guest_is_first_called_at_a_closed_port() {
         let jail = tempfile::tempdir().unwrap();
         let listener = UnixListener::bind(jail.path().join(names::AGENT)).unwrap();
-        let answer = |stream: io::Result<_>| {
+        let answer = |stream: io::Result<std::os::unix::net::UnixStream>| {
             let (mut stream, mut line) = (BufReader::new(stream.unwrap()), String::new());
             stream.read_line(&mut line).unwrap();
             if line == "CONNECT 1024\n" {

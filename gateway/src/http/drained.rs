@@ -7,6 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
+use hyper::header::EXPECT;
 use hyper::{Request, Version};
 use tokio::runtime::Handle;
 
@@ -19,12 +20,16 @@ const PATIENCE: Duration = Duration::from_secs(120);
 pub struct Drained {
     body: Option<Incoming>,
     holds_up_connection: bool,
+    /// The client sends nothing until the first read asks for it, and if refused may send its next
+    /// request in place of this body.
+    waits_to_be_asked: bool,
 }
 
 impl Drained {
     pub fn wrap(request: Request<Incoming>) -> Request<Self> {
         let holds_up_connection = request.version() < Version::HTTP_2;
-        request.map(|body| Self { body: Some(body), holds_up_connection })
+        let waits_to_be_asked = request.headers().contains_key(EXPECT);
+        request.map(|body| Self { body: Some(body), holds_up_connection, waits_to_be_asked })
     }
 }
 
@@ -36,6 +41,7 @@ impl Body for Drained {
         mut self: Pin<&mut Self>,
         cx: &mut Context,
     ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        self.waits_to_be_asked = false;
         let Some(body) = &mut self.body else { return Poll::Ready(None) };
         let frame = ready!(Pin::new(body).poll_frame(cx));
         self.holds_up_connection &= matches!(frame, Some(Ok(_)));
@@ -54,6 +60,7 @@ impl Body for Drained {
 impl Drop for Drained {
     fn drop(&mut self) {
         if self.holds_up_connection
+            && !self.waits_to_be_asked
             && let Some(mut body) = self.body.take().filter(|body| !body.is_end_stream())
             && let Ok(runtime) = Handle::try_current()
         {
