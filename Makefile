@@ -30,7 +30,8 @@ deb: build
 lint: packages
 	cargo fmt --check
 	cargo clippy --locked --release --all-targets -- -D warnings
-	shellcheck --external-sources .ci/run scripts/* packaging/postinst packaging/prerm
+	shellcheck --external-sources .ci/run scripts/* packaging/postinst packaging/prerm \
+		presets/docker/start-dockerd
 	scripts/lint-python
 
 test-unit: packages

@@ -113,7 +113,7 @@ impl<S: Send + Sync> FromRequestParts<S> for WantsEvents {
 
 #[cfg(test)]
 mod tests {
-    use kindling_client::model::CreateSandbox;
+    use kindling_client::model::SandboxSpec;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
@@ -125,20 +125,20 @@ mod tests {
         #[test]
         fn a_saved_file_reads_like_a_clean_one(bom in "\u{feff}?", gap in "[ \r\n\t]*", name: String) {
             let text = format!("{bom}{gap}{{{gap}\"template\":{}}}{gap}", serde_json::json!(name));
-            prop_assert_eq!(parse::<CreateSandbox>(text.as_bytes()).unwrap().template, Some(name));
-            prop_assert!(parse::<CreateSandbox>((bom + &gap).as_bytes()).is_ok());
+            prop_assert_eq!(parse::<SandboxSpec>(text.as_bytes()).unwrap().template, Some(name));
+            prop_assert!(parse::<SandboxSpec>((bom + &gap).as_bytes()).is_ok());
         }
 
         #[test]
         fn an_unknown_field_is_named(name in "x[a-z_]{1,12}") {
-            let error = parse::<CreateSandbox>(format!("{{\"{name}\":1}}").as_bytes()).unwrap_err();
+            let error = parse::<SandboxSpec>(format!("{{\"{name}\":1}}").as_bytes()).unwrap_err();
             prop_assert!(error.body().error.message.contains(&name));
         }
 
         #[test]
         fn nothing_may_follow_the_object(rest in "[!-~]+") {
             let text = format!("{{}}{rest}");
-            prop_assert!(parse::<CreateSandbox>(text.as_bytes()).is_err());
+            prop_assert!(parse::<SandboxSpec>(text.as_bytes()).is_err());
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Reads a query's parameters, with errors that name them.
 
+use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 use serde::de::value::{self, StrDeserializer};
 
@@ -15,10 +16,19 @@ pub fn read(
     query: Option<String>,
     mut take: impl FnMut(&str, String) -> Verdict<()>,
 ) -> Result<()> {
-    form_urlencoded::parse(query.unwrap_or_default().as_bytes()).try_for_each(|(name, text)| {
+    let query = query.unwrap_or_default();
+    query.split('&').filter(|pair| !pair.is_empty()).try_for_each(|pair| {
+        let (name, text) = pair.split_once('=').unwrap_or((pair, ""));
+        let name = decode(name);
         let invalid = |why| ApiError::invalid(format!("the parameter {name:?}: {why}"));
-        take(&name, text.into()).map_err(invalid)
+        take(&name, decode(text)).map_err(invalid)
     })
+}
+
+/// Bytes that are not UTF-8 are kept, since a file's name may have them.
+fn decode(text: &str) -> String {
+    let bytes: Vec<u8> = percent_decode_str(&text.replace('+', " ")).collect();
+    kindling_wire::path::escape_invalid(&bytes)
 }
 
 pub fn parse<T: DeserializeOwned>(text: &str) -> Verdict<T> {

@@ -5,15 +5,22 @@
 #![forbid(unsafe_code)]
 
 mod attributes;
+mod mode;
 mod pack;
+mod patterns;
 mod read;
 mod root;
+mod source;
 mod unpack;
 mod whiteout;
 
 pub use attributes::Fidelity;
-pub use pack::{Choice, pack};
+pub use mode::ModeChange;
+pub use pack::{Choice, Packer, pack};
+pub use patterns::{Exclusions, Pattern, absolute, has_wildcards};
 pub use read::{Entry, clean, each_entry};
+pub use root::Root;
+pub use source::CopySource;
 pub use unpack::Unpacker;
 
 /// How the names of half-written files begin.

@@ -10,6 +10,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use tar::{Builder, EntryType, Header};
 
+use crate::ModeChange;
+
+/// The most that Linux allows for a list of attributes, and for one value.
+const MAX_ATTRIBUTE_BYTES: usize = 64 * 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Choice {
     Take,
     /// Leave it out, but ask about what is in it.
@@ -17,26 +23,96 @@ pub enum Choice {
     Skip,
 }
 
-/// `choose` is given each path within `folder`. Links are not followed, and sockets are left out.
+/// Writes a folder's contents, as [`Packer::add_contents`] does.
 pub fn pack(folder: &Path, out: impl Write, choose: impl Fn(&Path) -> Choice) -> Result<()> {
-    let (mut builder, mut first_names) = (Builder::new(out), HashMap::new());
-    let mut pending = children(folder, Path::new(""))?;
-    while let Some(path) = pending.pop() {
-        let (real, choice) = (folder.join(&path), choose(&path));
-        let found = match (&choice, fs::symlink_metadata(&real)) {
-            (Choice::Skip, _) => continue,
-            (_, Err(error)) if error.kind() == io::ErrorKind::NotFound => continue,
-            (_, found) => found.with_context(|| format!("cannot read {real:?}"))?,
-        };
-        if matches!(choice, Choice::Take) && !found.file_type().is_socket() {
-            add(&mut builder, &mut first_names, &real, &path, &found)
-                .with_context(|| format!("cannot pack {real:?}"))?;
-        }
-        if found.is_dir() {
-            pending.extend(children(&real, &path)?);
-        }
+    let mut packer = Packer { attribute_buffer: None, ..Packer::exact(out, None) };
+    packer.add_contents(folder, choose)?;
+    packer.finish()
+}
+
+pub struct Packer<W: Write> {
+    builder: Builder<W>,
+    /// Of files with several hard links, by device and inode.
+    first_names: HashMap<(u64, u64), PathBuf>,
+    mode: Option<ModeChange>,
+    /// Without it, extended attributes are left out.
+    attribute_buffer: Option<Vec<u8>>,
+}
+
+impl<W: Write> Packer<W> {
+    /// It keeps extended attributes, and applies `mode` to each entry.
+    pub fn exact(out: W, mode: Option<ModeChange>) -> Self {
+        let attribute_buffer = Some(vec![0; MAX_ATTRIBUTE_BYTES]);
+        Self { builder: Builder::new(out), first_names: HashMap::new(), mode, attribute_buffer }
     }
-    Ok(builder.into_inner()?.flush()?)
+
+    /// `choose` is given each path within `folder`. Links are not followed, and sockets are left
+    /// out.
+    pub fn add_contents(&mut self, folder: &Path, choose: impl Fn(&Path) -> Choice) -> Result<()> {
+        let mut pending = children(folder, Path::new(""))?;
+        while let Some(path) = pending.pop() {
+            let (real, choice) = (folder.join(&path), choose(&path));
+            let found = match (choice, fs::symlink_metadata(&real)) {
+                (Choice::Skip, _) => continue,
+                (_, Err(error)) if error.kind() == io::ErrorKind::NotFound => continue,
+                (_, found) => found.with_context(|| format!("cannot read {real:?}"))?,
+            };
+            if choice == Choice::Take && !found.file_type().is_socket() {
+                self.add(&real, &path, &found).with_context(|| format!("cannot pack {real:?}"))?;
+            }
+            if found.is_dir() {
+                pending.extend(children(&real, &path)?);
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds one entry under the name `path`. Of a folder it adds no contents.
+    pub fn add(&mut self, real: &Path, path: &Path, found: &Metadata) -> io::Result<()> {
+        let mut header = Header::new_gnu();
+        header.set_metadata(found);
+        header.set_mtime(found.mtime().max(0) as u64);
+        if let Some(change) = &self.mode {
+            header.set_mode(change.apply(found.mode(), found.is_dir()));
+        }
+        if found.is_symlink() {
+            return self.builder.append_link(&mut header, path, fs::read_link(real)?);
+        }
+        self.add_attributes(real)?;
+        if !found.is_file() {
+            header.set_device_major(rustix::fs::major(found.rdev()))?;
+            header.set_device_minor(rustix::fs::minor(found.rdev()))?;
+            return self.builder.append_data(&mut header, path, io::empty());
+        }
+        if found.nlink() > 1 {
+            match self.first_names.entry((found.dev(), found.ino())) {
+                Entry::Vacant(slot) => drop(slot.insert(path.into())),
+                Entry::Occupied(first) => {
+                    header.set_entry_type(EntryType::Link);
+                    header.set_size(0);
+                    return self.builder.append_link(&mut header, path, first.get());
+                }
+            }
+        }
+        // The file may change meanwhile, and must still be as long as its header says.
+        let data = File::open(real)?.chain(io::repeat(0)).take(found.len());
+        self.builder.append_data(&mut header, path, data)
+    }
+
+    fn add_attributes(&mut self, real: &Path) -> io::Result<()> {
+        let Some(buffer) = &mut self.attribute_buffer else { return Ok(()) };
+        let len = rustix::fs::llistxattr(real, &mut buffer[..])?;
+        let (names, mut records) = (String::from_utf8_lossy(&buffer[..len]).into_owned(), vec![]);
+        for name in names.split_terminator('\0') {
+            let len = rustix::fs::lgetxattr(real, name, &mut buffer[..])?;
+            records.push((format!("SCHILY.xattr.{name}"), buffer[..len].to_vec()));
+        }
+        self.builder.append_pax_extensions(records.iter().map(|(key, value)| (&**key, &**value)))
+    }
+
+    pub fn finish(self) -> Result<()> {
+        Ok(self.builder.into_inner()?.flush()?)
+    }
 }
 
 /// The last name is first.
@@ -46,36 +122,4 @@ fn children(real: &Path, path: &Path) -> Result<Vec<PathBuf>> {
     let mut paths = paths.with_context(|| format!("cannot list {real:?}"))?;
     paths.sort_by(|a, b| b.cmp(a));
     Ok(paths)
-}
-
-fn add(
-    builder: &mut Builder<impl Write>,
-    first_names: &mut HashMap<(u64, u64), PathBuf>,
-    real: &Path,
-    path: &Path,
-    found: &Metadata,
-) -> io::Result<()> {
-    let mut header = Header::new_gnu();
-    header.set_metadata(found);
-    header.set_mtime(found.mtime().max(0) as u64);
-    if found.is_symlink() {
-        return builder.append_link(&mut header, path, fs::read_link(real)?);
-    }
-    if !found.is_file() {
-        header.set_device_major(rustix::fs::major(found.rdev()))?;
-        header.set_device_minor(rustix::fs::minor(found.rdev()))?;
-        return builder.append_data(&mut header, path, io::empty());
-    }
-    if found.nlink() > 1 {
-        match first_names.entry((found.dev(), found.ino())) {
-            Entry::Vacant(slot) => drop(slot.insert(path.into())),
-            Entry::Occupied(first) => {
-                header.set_entry_type(EntryType::Link);
-                header.set_size(0);
-                return builder.append_link(&mut header, path, first.get());
-            }
-        }
-    }
-    // The file may change meanwhile, and must still be as long as its header says.
-    builder.append_data(&mut header, path, File::open(real)?.chain(io::repeat(0)).take(found.len()))
 }

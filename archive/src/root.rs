@@ -20,19 +20,28 @@ impl Root {
         Ok(Self(rustix::fs::open(path, FLAGS, Mode::empty())?))
     }
 
-    pub fn folder(&self, path: &Path) -> io::Result<Folder> {
+    /// Opens what a path leads to, for its metadata or its real path.
+    pub fn resolve(&self, path: &Path) -> io::Result<OwnedFd> {
+        self.open_within(path, FLAGS.difference(OFlags::DIRECTORY))
+    }
+
+    pub(crate) fn folder(&self, path: &Path) -> io::Result<Folder> {
+        self.open_within(path, FLAGS).map(Folder)
+    }
+
+    fn open_within(&self, path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
         let (path, how) = (Path::new("/").join(path), ResolveFlags::IN_ROOT);
         loop {
-            match rustix::fs::openat2(&self.0, &path, FLAGS, Mode::empty(), how) {
+            match rustix::fs::openat2(&self.0, &path, flags, Mode::empty(), how) {
                 // A rename anywhere on the machine makes the kernel unsure of a `..`.
                 Err(Errno::AGAIN) => {}
-                result => return Ok(Folder(result?)),
+                result => return Ok(result?),
             }
         }
     }
 
     /// Makes the folder and its parents, where they are missing.
-    pub fn make_folder(&self, path: &Path, owner: Option<(u32, u32)>) -> io::Result<Folder> {
+    pub(crate) fn make_folder(&self, path: &Path, owner: Option<(u32, u32)>) -> io::Result<Folder> {
         let mut missing = Vec::new();
         let (mut at, mut folder) = (path, self.folder(path));
         while folder.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound)

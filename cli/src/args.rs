@@ -205,8 +205,26 @@ pub enum Remote {
 pub enum PoolAction {
     /// List the pools
     Ls,
-    /// Set the size of a template's pool
-    Set { template: String, size: usize },
+    /// Set how many VMs a template's pool keeps, at the template's size or at another
+    Set {
+        template: String,
+        size: usize,
+        #[command(flatten)]
+        sandbox: SizeArgs,
+    },
+}
+
+#[derive(Args)]
+pub struct SizeArgs {
+    /// Processors [default: the template's]
+    #[arg(long, value_name = "N")]
+    pub vcpus: Option<u8>,
+    /// Memory [default: the template's]
+    #[arg(long, value_name = "MIB")]
+    pub memory_mib: Option<u32>,
+    /// Disk, which cannot be less than the template's [default: the template's]
+    #[arg(long, value_name = "MIB")]
+    pub disk_mib: Option<u32>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -268,6 +286,9 @@ pub struct SetupArgs {
     /// The Debian mirror [default: the one in this host's apt sources]
     #[arg(long, value_name = "URL")]
     pub mirror: Option<String>,
+    /// Debian's security archive [default: this host's, or the one beside the mirror]
+    #[arg(long, value_name = "URL")]
+    pub security_mirror: Option<String>,
     /// Use this Firecracker binary rather than fetch the pinned release
     #[arg(long, value_name = "FILE")]
     pub firecracker: Option<PathBuf>,
@@ -277,7 +298,7 @@ pub struct SetupArgs {
     /// Use this guest kernel, a bzImage or an ELF, rather than Debian's
     #[arg(long, value_name = "FILE")]
     pub kernel: Option<PathBuf>,
-    /// Its modules, unless virtio, vsock and ext4 are built in
+    /// Its modules, which it needs unless virtio, vsock and ext4 are built in
     #[arg(long, value_name = "DIR", requires = "kernel")]
     pub modules: Option<PathBuf>,
     /// The size of a new store's image, off btrfs [default: 80% of the free space]
@@ -299,6 +320,8 @@ pub struct SandboxArgs {
     /// Boot from the checkpoint's disk, without its processes
     #[arg(long, requires = "checkpoint")]
     pub disk_only: bool,
+    #[command(flatten)]
+    pub size: SizeArgs,
     /// Set a variable for every command
     #[arg(long, short, value_name = "NAME=VALUE", value_parser = pair)]
     pub env: Vec<(String, String)>,

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, Subcommand};
 use kindling_client::model::Network;
 
-#[derive(Args)]
+#[derive(Clone, Args)]
 pub struct PolicyArgs {
     /// Let it reach a name, *.suffix, address or CIDR, with an optional :port; * is the internet
     #[arg(long, value_name = "RULE", value_delimiter = ',')]

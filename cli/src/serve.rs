@@ -14,7 +14,7 @@ use tracing_subscriber::prelude::*;
 
 use crate::args::ServeArgs;
 use crate::signals::Stop;
-use crate::{AGENT, config, key, require_root};
+use crate::{AGENT, config, key, require_root, setup};
 
 pub async fn run(state: &StateDir, args: ServeArgs) -> Result<()> {
     let mut config = config::load(&args.host)?;
@@ -28,6 +28,7 @@ pub async fn run(state: &StateDir, args: ServeArgs) -> Result<()> {
     let _log = start_log(&config);
 
     let store = Store::open(state.lock()?)?;
+    setup::complete_kernel(&store);
     let shards = Shards::start(config.shards)?;
     let listeners = Listeners::bind(&config.listen, &shards).with_context(|| {
         format!("cannot listen on {} (--listen picks another address)", config.listen)

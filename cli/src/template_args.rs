@@ -38,21 +38,27 @@ pub struct BuildArgs {
     /// From a Dockerfile
     #[arg(long, value_name = "FILE")]
     pub dockerfile: Option<PathBuf>,
-    /// From Kindling's own recipe of this name: code-interpreter-v1
+    /// From Kindling's own recipe of this name: coding, docker or code-interpreter-v1
     #[arg(long, conflicts_with_all = ["start", "ready"])]
     pub preset: bool,
     /// The folder that the Dockerfile copies from [default: its own]
     #[arg(long, value_name = "DIR", requires = "dockerfile")]
     pub context: Option<PathBuf>,
+    /// The stage to build [default: its last]
+    #[arg(long, value_name = "STAGE", requires = "dockerfile")]
+    pub target: Option<String>,
+    /// A secret for `RUN --mount=type=secret`: id=ID,src=FILE or id=ID,env=VARIABLE
+    #[arg(long, value_name = "SECRET", value_parser = build_secret, requires = "dockerfile")]
+    pub build_secret: Vec<(String, SecretSource)>,
     /// Set one of its ARGs
     #[arg(long, value_name = "NAME=VALUE", value_parser = pair, requires = "recipe")]
     pub build_arg: Vec<(String, String)>,
     #[command(flatten)]
     pub policy: PolicyArgs,
-    /// Have the gateway add this secret to the requests of RUN steps
+    /// Have the gateway add this secret to the requests of RUN and ADD
     #[arg(long = "secret", value_name = "NAME", value_delimiter = ',')]
     pub secrets: Vec<String>,
-    /// The registry has no TLS
+    /// Use plain HTTP for a registry that has no TLS
     #[arg(long)]
     pub plain_http: bool,
     /// Run every step again
@@ -88,4 +94,31 @@ pub struct BuildArgs {
     /// Print the build's id, and do not wait
     #[arg(long)]
     pub detach: bool,
+}
+
+#[derive(Clone)]
+pub enum SecretSource {
+    File(PathBuf),
+    Variable(String),
+}
+
+/// As `docker build --secret` takes it. An id alone names a variable.
+fn build_secret(text: &str) -> Result<(String, SecretSource), &'static str> {
+    const FORM: &str = "it must be id=ID,src=FILE or id=ID,env=VARIABLE";
+    let (mut id, mut source, mut is_variable) = (None, None, false);
+    for field in text.split(',') {
+        match field.split_once('=').ok_or(FORM)? {
+            ("id", value) => id = Some(value),
+            ("src" | "source", value) => source = Some(value),
+            ("env", value) => (source, is_variable) = (Some(value), true),
+            ("type", "env") => is_variable = true,
+            ("type", "file") => {}
+            _ => return Err(FORM),
+        }
+    }
+    let id = id.ok_or(FORM)?;
+    Ok(match source {
+        Some(path) if !is_variable => (id.into(), SecretSource::File(path.into())),
+        name => (id.into(), SecretSource::Variable(name.unwrap_or(id).into())),
+    })
 }

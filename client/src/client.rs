@@ -9,9 +9,9 @@ use serde::de::DeserializeOwned;
 
 use crate::http::Server;
 use crate::model::{
-    AuditRecord, Build, BuildTemplate, CommandResult, CreateSandbox, IssueKey, Key, List, Network,
-    Pool, PutSecret, Quota, ResizePool, RunCommand, RunOnce, Sandbox, Secret, Status, Template,
-    Tenant, Upload,
+    AuditRecord, Build, BuildSpec, BuildTemplate, CommandResult, CreateSandbox, IssueKey, Key,
+    List, Network, Pool, PoolSpec, PutSecret, Quota, ResizePool, RunCommand, RunOnce, RunSpec,
+    Sandbox, SandboxSpec, Secret, Status, Template, Tenant, Upload,
 };
 use crate::tls::Trust;
 use crate::{Events, Reply, Result};
@@ -81,6 +81,11 @@ impl Client {
         self.submit("POST", "/v1/sandboxes", &[], request).await?.json().await
     }
 
+    /// [`Self::create`], with every field that the server takes.
+    pub async fn create_with(&self, request: &SandboxSpec) -> Result<Sandbox> {
+        self.submit("POST", "/v1/sandboxes", &[], request).await?.json().await
+    }
+
     /// Also returns each phase of the create that the server timed, in milliseconds.
     pub async fn create_timed(
         &self,
@@ -120,13 +125,23 @@ impl Client {
         self.submit("POST", "/v1/run", STREAM, request).await.map(Events::new)
     }
 
+    /// [`Self::run`], with every field that the server takes.
+    pub async fn run_with(&self, request: &RunSpec) -> Result<Events> {
+        self.submit("POST", "/v1/run", STREAM, request).await.map(Events::new)
+    }
+
     pub async fn pools(&self) -> Result<Vec<Pool>> {
         self.all("/v1/pools").await
     }
 
     pub async fn resize_pool(&self, template: &str, size: usize) -> Result<Pool> {
+        self.resize_pool_with(template, &ResizePool { size }.into()).await
+    }
+
+    /// [`Self::resize_pool`], with every field that the server takes.
+    pub async fn resize_pool_with(&self, template: &str, request: &PoolSpec) -> Result<Pool> {
         let path = format!("/v1/pools/{}", segment(template));
-        self.submit("PUT", &path, &[], &ResizePool { size }).await?.json().await
+        self.submit("PUT", &path, &[], request).await?.json().await
     }
 
     pub async fn templates(&self) -> Result<Vec<Template>> {
@@ -143,6 +158,11 @@ impl Client {
 
     /// Returns once the build is queued.
     pub async fn build_template(&self, request: &BuildTemplate) -> Result<Build> {
+        self.submit("POST", "/v1/templates", &[], request).await?.json().await
+    }
+
+    /// [`Self::build_template`], with every field that the server takes.
+    pub async fn build_template_with(&self, request: &BuildSpec) -> Result<Build> {
         self.submit("POST", "/v1/templates", &[], request).await?.json().await
     }
 

@@ -76,7 +76,7 @@ impl Entry {
             port: self.port,
             decision: if verdict.is_ok() { Decision::Allowed } else { Decision::Denied },
             rule: verdict.map_or_else(|refusal| refusal.rule.as_deref(), Some).map(Into::into),
-            reason: verdict.err().map(|refusal| cut(&refusal.reason)),
+            reason: verdict.err().map(|refusal| cut(&refusal.for_audit())),
             secrets: self.secrets,
             method,
             path,

@@ -104,6 +104,7 @@ async fn addresses_for(guest: &Guest, question: &Query) -> Result<Vec<Ipv4Addr>,
         return Ok(Vec::new());
     }
     let found = match verdict {
+        Ok(_) if guest.proxy_resolves(&host, 0) => Vec::new(),
         Ok(_) => guest.names.resolve(&name).await.map_err(|error| match error {
             LookupError::Unknown => ResponseCode::NXDomain,
             LookupError::Unanswered => ResponseCode::ServFail,

@@ -61,6 +61,13 @@ impl Lease {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Target {
+    Address(IpAddr),
+    /// The destination's name, which `gateway.proxy` resolves.
+    Name,
+}
+
 pub struct Flow {
     pub guest: Arc<Guest>,
     /// Where the guest sent its packets.
@@ -83,9 +90,10 @@ impl Flow {
 
     /// Returns the rule that allows this, if it also leads to an address that may be dialled.
     pub async fn admit(&self, to: &Destination, traffic: Traffic) -> Result<Arc<str>, Refusal> {
-        let (rule, addresses) = self.route(to, traffic).await?;
+        let (rule, targets) = self.route(to, traffic).await?;
         let mut refusal = None;
-        for address in addresses {
+        for target in targets {
+            let Target::Address(address) = target else { return Ok(rule) };
             match self.vet(to, address, &self.guest.policy()) {
                 Ok(()) => return Ok(rule),
                 Err(why) => refusal = refusal.or(Some(why)),
@@ -113,13 +121,29 @@ impl Flow {
     }
 
     pub async fn dial(&self, to: &Destination, traffic: Traffic) -> Result<Socket, Refusal> {
-        let (_, mut addresses) = self.route(to, traffic).await?;
-        addresses.sort_by_key(|address| *address != to.address);
-        let (mut untried, mut attempts) = (addresses.into_iter(), FuturesUnordered::new());
+        self.race(to, self.route(to, traffic).await?.1).await
+    }
+
+    /// For HTTP/1.1 without TLS. Most proxies refuse to tunnel that, and take its requests instead.
+    /// Returns whether the connection is to such a proxy.
+    pub async fn dial_plain_http(&self, to: &Destination) -> Result<(Socket, bool), Refusal> {
+        let (_, targets) = self.route(to, Traffic::Web).await?;
+        match self.guest.shared.proxy.as_ref().filter(|_| targets == [Target::Name]) {
+            Some(proxy) => {
+                let connect = timeout(DIAL_TIMEOUT, self.open(to, proxy.connect()));
+                Ok((connect.await.map_err(|_| no_answer(to))??, true))
+            }
+            None => Ok((self.race(to, targets).await?, false)),
+        }
+    }
+
+    async fn race(&self, to: &Destination, mut targets: Vec<Target>) -> Result<Socket, Refusal> {
+        targets.sort_by_key(|target| *target != Target::Address(to.address.into()));
+        let (mut untried, mut attempts) = (targets.into_iter(), FuturesUnordered::new());
         let race = async {
             let mut refusal = None;
             loop {
-                attempts.extend(untried.next().map(|address| self.connect(to, address)));
+                attempts.extend(untried.next().map(|target| self.connect(to, target)));
                 match timeout(HEAD_START, attempts.next()).await {
                     Ok(Some(Ok(socket))) => return Ok(socket),
                     Ok(Some(Err(why))) => refusal = refusal.or(Some(why)),
@@ -167,12 +191,12 @@ impl Flow {
         }
     }
 
-    /// The rule that allows this, and the addresses to choose from.
+    /// The rule that allows this, and the targets to choose from.
     async fn route(
         &self,
         to: &Destination,
         traffic: Traffic,
-    ) -> Result<(Arc<str>, Vec<IpAddr>), Refusal> {
+    ) -> Result<(Arc<str>, Vec<Target>), Refusal> {
         let grant = {
             let mut state = self.guest.state.lock();
             let grant = state.policy.judge(to, traffic)?;
@@ -191,12 +215,15 @@ impl Flow {
         let addresses = match &to.host {
             Host::Address(address) => vec![*address],
             Host::Name(_) if grant.by_address => vec![to.address.into()],
+            Host::Name(_) if self.guest.proxy_resolves(&to.host, to.port) => {
+                return Ok((grant.rule, vec![Target::Name]));
+            }
             Host::Name(name) => {
                 let failed = |error| Refusal::failed(format!("cannot resolve {name}: {error}"));
                 self.guest.names.resolve(name).await.map_err(failed)?
             }
         };
-        Ok((grant.rule, addresses))
+        Ok((grant.rule, addresses.into_iter().map(Target::Address).collect()))
     }
 
     fn vet(&self, to: &Destination, address: IpAddr, policy: &Policy) -> Result<(), Refusal> {
@@ -207,7 +234,12 @@ impl Flow {
         barred.map_or(Ok(()), |kind| Err(Refusal::barred(to, kind)))
     }
 
-    async fn connect(&self, to: &Destination, address: IpAddr) -> Result<Socket, Refusal> {
+    async fn connect(&self, to: &Destination, target: Target) -> Result<Socket, Refusal> {
+        let proxy = self.guest.shared.proxy.as_ref();
+        let Target::Address(address) = target else {
+            let proxy = proxy.ok_or_else(|| no_address(to))?;
+            return self.open(to, proxy.tunnel(&to.to_string())).await;
+        };
         // Noted before it is vetted, so that no change of policy can fall between the two.
         let policy = {
             let mut state = self.guest.state.lock();
@@ -221,9 +253,21 @@ impl Flow {
             policy
         };
         self.vet(to, address, &policy)?;
+        let socket_address = SocketAddr::new(address, to.port);
+        match proxy.filter(|proxy| proxy.serves_address(&to.host, address, to.port)) {
+            Some(proxy) => self.open(to, proxy.tunnel(&socket_address.to_string())).await,
+            None => self.open(to, TcpStream::connect(socket_address)).await,
+        }
+    }
+
+    async fn open(
+        &self,
+        to: &Destination,
+        connect: impl Future<Output = std::io::Result<TcpStream>>,
+    ) -> Result<Socket, Refusal> {
         let permits = Socket::permits(&self.guest, &self.guest.upstreams)?;
         let failed = |error| Refusal::failed(format!("cannot connect to {to}: {error}"));
-        let stream = TcpStream::connect(SocketAddr::new(address, to.port)).await.map_err(failed)?;
+        let stream = connect.await.map_err(failed)?;
         stream.set_nodelay(true).map_err(failed)?;
         SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE).map_err(failed)?;
         Ok(Socket::upstream(stream, self, permits))

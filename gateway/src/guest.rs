@@ -2,19 +2,21 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::net::SocketAddrV4;
+use std::net::{IpAddr, SocketAddrV4};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use kindling_netfast::Ports;
 use parking_lot::Mutex;
+use tokio::io::DuplexStream;
 use tokio::net::{TcpListener, UdpSocket};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 use crate::audit::Entry;
-use crate::flow::Lease;
-use crate::names::Names;
+use crate::flow::{Flow, Lease};
+use crate::http::{self, Channel};
+use crate::names::{Names, stand_in};
 use crate::pace::Pace;
 use crate::policy::{Destination, Host, Traffic};
 use crate::refusal::Refusal;
@@ -55,11 +57,11 @@ pub struct State {
 }
 
 impl Egress {
-    pub(crate) fn start(shared: Arc<Shared>, ports: Ports) -> Self {
-        let (settings, threads) = (&shared.settings, shared.threads.clone());
+    pub(crate) fn new(shared: Arc<Shared>) -> Self {
+        let settings = &shared.settings;
         let permits =
             |factor| Arc::new(Semaphore::new(factor * settings.connections.get() as usize));
-        let guest = Arc::new(Guest {
+        Self(Arc::new(Guest {
             names: Names::new(settings.dns_per_s.get().into()),
             queries: Pace::new(settings.dns_per_s.get().into()),
             requests: Pace::new(settings.requests_per_s.get().into()),
@@ -72,14 +74,32 @@ impl Egress {
             state: Mutex::default(),
             owner: OnceLock::new(),
             shared,
-        });
-        let served = guest.clone();
-        threads.spawn(async move {
+        }))
+    }
+
+    pub(crate) fn serve(&self, ports: Ports) {
+        let served = self.0.clone();
+        self.0.shared.threads.spawn(async move {
             if let Some(Err(error)) = served.ended.run_until_cancelled(served.serve(ports)).await {
                 tracing::warn!("a guest has no network: {error}");
             }
         });
-        Self(guest)
+    }
+
+    /// A connection that is served as a guest's to this host would be: under its policy, with its
+    /// secrets, and in the audit log. The caller speaks plain HTTP on it, even with `is_tls`.
+    pub fn open_http(&self, host: &str, port: u16, is_tls: bool) -> Option<DuplexStream> {
+        let (host, (own, theirs)) = (Host::parse(host)?, tokio::io::duplex(64 * 1024));
+        let address = match host {
+            Host::Address(IpAddr::V4(address)) => address,
+            _ => stand_in(&host.to_string()),
+        };
+        let flow = Arc::new(Flow::new(&self.0, SocketAddrV4::new(address, port)));
+        let channel = if is_tls { Channel::Tls(host) } else { Channel::Plain };
+        self.0.shared.threads.spawn(async move {
+            flow.reset.run_until_cancelled(http::serve(&flow, own, channel)).await;
+        });
+        Some(theirs)
     }
 
     /// Makes the guest a sandbox's. Until then nothing gets out, and nothing is recorded.
@@ -124,6 +144,11 @@ impl Guest {
 
     pub fn policy(&self) -> Arc<Policy> {
         self.state.lock().policy.clone()
+    }
+
+    /// Whether `gateway.proxy` is left to resolve this host.
+    pub fn proxy_resolves(&self, host: &Host, port: u16) -> bool {
+        self.shared.proxy.as_ref().is_some_and(|proxy| proxy.resolves(host, port))
     }
 
     pub fn sandbox(&self) -> &str {

@@ -24,6 +24,7 @@ mod secrets;
 mod settings;
 mod sniff;
 mod socket;
+mod upstream_proxy;
 
 use std::sync::Arc;
 
@@ -40,10 +41,11 @@ pub use crate::audit::{Audit, AuditFilter};
 use crate::authority::Authority;
 pub use crate::guest::{Egress, Owner};
 pub use crate::http::{Drained, remove_hop_headers};
-use crate::policy::Perimeter;
 pub use crate::policy::Policy;
+use crate::policy::{Host, Perimeter};
 pub use crate::secrets::{Scope, Secret, Vault};
 pub use crate::settings::Settings;
+use crate::upstream_proxy::UpstreamProxy;
 
 /// Lookups that may block a thread at once, for all guests.
 const LOOKUP_THREADS: usize = 512;
@@ -59,6 +61,7 @@ pub struct Gateway {
 struct Shared {
     settings: Settings,
     perimeter: Perimeter,
+    proxy: Option<UpstreamProxy>,
     authority: Authority,
     vault: Vault,
     audit: Audit,
@@ -87,6 +90,7 @@ impl Gateway {
             .context("cannot start the gateway")?;
         let shared = Shared {
             settings: settings.clone(),
+            proxy: settings.upstream_proxy()?,
             trust: OnceCell::new(),
             descriptors: Arc::new(Semaphore::new(descriptors)),
             threads: runtime.handle().clone(),
@@ -105,7 +109,23 @@ impl Gateway {
 
     /// Serves a slot's guest, which has no policy yet. This does not block.
     pub fn attach(&self, ports: Ports) -> Egress {
-        Egress::start(self.shared.clone(), ports)
+        let egress = self.detached();
+        egress.serve(ports);
+        egress
+    }
+
+    /// A way out with no guest behind it, for [`Egress::open_http`].
+    pub fn detached(&self) -> Egress {
+        Egress::new(self.shared.clone())
+    }
+
+    /// The proxy's URL, if the daemon's own request to `host` is to use it. Where a tenant chose the
+    /// host, that is only if a guest's request would leave the name to the proxy too.
+    pub fn proxy_for(&self, host: &str, port: u16, is_tenants: bool) -> Option<String> {
+        let (proxy, host) = (self.shared.proxy.as_ref()?, Host::parse(host)?);
+        let is_used =
+            if is_tenants { proxy.resolves(&host, port) } else { proxy.serves(&host, port) };
+        is_used.then(|| proxy.url.to_string())
     }
 
     /// The certificate that guests must trust, in PEM.

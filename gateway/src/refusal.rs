@@ -58,6 +58,14 @@ impl Refusal {
         Self { status: StatusCode::BAD_GATEWAY, ..Self::forbidden(reason) }
     }
 
+    /// A protocol other than HTTP is only reset, so the record is where its user learns the remedy.
+    pub fn for_audit(&self) -> String {
+        match &self.remedy {
+            Some(Remedy::Allow(rule)) => format!("{}; add \"{rule}\" to allow it", self.reason),
+            _ => self.reason.clone(),
+        }
+    }
+
     pub fn explain(&self, sandbox: &str) -> String {
         let route = format!("(PUT /v1/sandboxes/{sandbox}/network, or `kindling network set`)");
         let remedy = match &self.remedy {

@@ -6,6 +6,7 @@ use anyhow::{Result, anyhow};
 use serde::Deserialize;
 
 use crate::policy::{Perimeter, Rule};
+use crate::upstream_proxy::UpstreamProxy;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -14,6 +15,12 @@ pub struct Settings {
     pub open: Vec<String>,
     /// Addresses that no policy may allow.
     pub block: Vec<String>,
+    /// The URL of the HTTP proxy that public destinations are reached through.
+    pub proxy: Option<String>,
+    /// The proxy is given names, which the gateway then does not resolve or check.
+    pub proxy_resolves: bool,
+    /// Rules for what is dialled directly.
+    pub no_proxy: Vec<String>,
     /// This and the rates are for each sandbox.
     pub connections: NonZeroU32,
     pub requests_per_s: NonZeroU32,
@@ -28,6 +35,9 @@ impl Default for Settings {
         Self {
             open: Vec::new(),
             block: Vec::new(),
+            proxy: None,
+            proxy_resolves: false,
+            no_proxy: Vec::new(),
             connections: number(256),
             requests_per_s: number(1000),
             dns_per_s: number(200),
@@ -39,7 +49,17 @@ impl Default for Settings {
 
 impl Settings {
     pub fn check(&self) -> Result<()> {
-        self.perimeter().map(drop)
+        self.perimeter()?;
+        self.upstream_proxy().map(drop)
+    }
+
+    pub(crate) fn upstream_proxy(&self) -> Result<Option<UpstreamProxy>> {
+        let bypassed =
+            Rule::parse_all("gateway.no_proxy", &self.no_proxy).map_err(|it| anyhow!(it))?;
+        self.proxy
+            .as_ref()
+            .map(|url| UpstreamProxy::new(url, self.proxy_resolves, bypassed))
+            .transpose()
     }
 
     pub(crate) fn perimeter(&self) -> Result<Perimeter> {

@@ -1,6 +1,7 @@
 //! Looks up users in the image's own files, without the image's libc.
 
 use std::fs;
+use std::path::Path;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Account {
@@ -18,7 +19,12 @@ impl Account {
 
     /// `user`, and an optional `:group` behind it, are names or numbers. A number needs no entry.
     pub fn find(user: &str) -> Option<Self> {
-        Self::parse(user, &read("/etc/passwd"), &read("/etc/group"))
+        Self::find_in(Path::new("/"), user)
+    }
+
+    /// The same, in the image whose files are at `root`.
+    pub fn find_in(root: &Path, user: &str) -> Option<Self> {
+        Self::parse(user, &read(root.join("etc/passwd")), &read(root.join("etc/group")))
     }
 
     fn parse(user: &str, passwd: &str, group: &str) -> Option<Self> {
@@ -79,7 +85,7 @@ fn name_of(text: &str, id: u32) -> String {
     listed.map_or(id, |fields| fields[0].into())
 }
 
-fn read(path: &str) -> String {
+fn read(path: impl AsRef<Path>) -> String {
     String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
 }
 

@@ -14,6 +14,9 @@ use crate::sys::ioctl;
 const RNDADDENTROPY: libc::c_ulong = 0x4008_5203;
 const RNDRESEEDCRNG: libc::c_ulong = 0x5207;
 
+const IPV6_HOSTS: &str =
+    "::1 localhost ip6-localhost ip6-loopback\nff02::1 ip6-allnodes\nff02::2 ip6-allrouters\n";
+
 #[repr(C)]
 struct Entropy {
     bits: libc::c_int,
@@ -46,8 +49,7 @@ impl Identity {
             let name = &claim.hostname;
             rustix::system::sethostname(name.as_bytes()).context("cannot set the hostname")?;
             replace_file("/etc/hostname", &format!("{name}\n"))?;
-            let hosts =
-                format!("127.0.0.1 localhost\n127.0.1.1 {name}\n::1 localhost ip6-localhost\n");
+            let hosts = format!("127.0.0.1 localhost\n127.0.1.1 {name}\n{IPV6_HOSTS}");
             replace_file("/etc/hosts", &hosts)?;
         }
         if claim.machine_id != self.machine_id {

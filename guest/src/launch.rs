@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
-use kindling_wire::{Mode, Program, Spawn};
+use kindling_wire::{Mode, Program, Spawn, path};
 use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Gid, Uid, chdir, ioctl_tiocsctty, setsid};
@@ -15,7 +15,7 @@ use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
 use crate::account::Account;
-use crate::{sys, terminal, tools, trust};
+use crate::{profile, sys, terminal, tools, trust};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const SHELLS: [&str; 4] = ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh"];
@@ -112,6 +112,9 @@ impl Plan {
         env.extend(trust::VARIABLES);
         env.extend(mode.terminal.map(|_| ("TERM", "xterm-256color")));
         env.extend(sandbox_env.iter().chain(&spawn.env).map(|(name, value)| (&**name, &**value)));
+        if env["PATH"] != DEFAULT_PATH {
+            env.insert(profile::SAVED_PATH, env["PATH"]);
+        }
         let argv = match &spawn.program {
             Program::Argv(argv) => argv.iter().map(String::as_str).collect(),
             Program::Shell(script) => {
@@ -120,7 +123,7 @@ impl Plan {
             }
             Program::Tool => {
                 // The image's variables are for the image's C library.
-                env.clear();
+                env = BTreeMap::from([("HOME", &*account.home)]);
                 vec![tools::NAME]
             }
         };
@@ -137,7 +140,7 @@ impl Plan {
             )
         };
         let home = Path::new(&account.home);
-        let cwd = spawn.cwd.as_ref().map_or(home.to_owned(), |cwd| home.join(cwd));
+        let cwd = spawn.cwd.as_ref().map_or(home.to_owned(), |cwd| home.join(path::from_text(cwd)));
         let groups = account.groups.iter().map(|&gid| Gid::from_raw(gid)).collect();
         let ids = (Uid::from_raw(account.uid), Gid::from_raw(account.gid), groups);
         Ok(Self {

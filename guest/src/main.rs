@@ -9,10 +9,15 @@ mod cgroup;
 mod channel;
 mod claim;
 mod command;
+mod devices;
+mod disks;
 mod input;
 mod launch;
+mod modules;
 mod network;
+mod profile;
 mod sys;
+mod system;
 mod terminal;
 mod tools;
 mod transcript;
@@ -21,11 +26,18 @@ mod trust;
 use std::process::ExitCode;
 
 fn main() -> anyhow::Result<ExitCode> {
-    if std::env::args_os().next().is_some_and(|name| name == tools::NAME) {
-        return Ok(tools::main());
+    match std::env::args_os().next() {
+        Some(name) if name == tools::NAME => return Ok(tools::main()),
+        Some(name) if name == modules::LOADER => return modules::main(),
+        _ => {}
     }
     anyhow::ensure!(std::process::id() == 1, "the agent runs only as PID 1 of a Kindling guest");
-    boot::prepare()?;
+    let authority = boot::prepare()?;
+    let agent = agent::Agent::new()?;
+    // The thread must inherit the agent's blocked signals, so it starts second.
+    if let Some(Err(error)) = authority.map(trust::watch_for_java) {
+        eprintln!("a JDK with a trust store of its own will not trust the gateway: {error:#}");
+    }
     // An error goes to the console. The kernel then panics, and the host reports both.
-    agent::Agent::new()?.run().map(|()| ExitCode::SUCCESS)
+    agent.run().map(|()| ExitCode::SUCCESS)
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::io;
+use std::mem::offset_of;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
@@ -32,6 +33,52 @@ pub fn vsock_listener(port: u32) -> io::Result<OwnedFd> {
     check(unsafe { libc::bind(socket.as_raw_fd(), (&raw const address).cast(), len) })?;
     rustix::net::listen(&socket, 4)?;
     Ok(socket)
+}
+
+/// Holds each `execve` of a file on one file system until it is allowed.
+pub struct Fanotify(OwnedFd);
+
+impl Fanotify {
+    pub fn hold_programs_on(file_system: BorrowedFd) -> io::Result<Self> {
+        let flags = libc::FAN_CLASS_CONTENT | libc::FAN_CLOEXEC | libc::FAN_UNLIMITED_MARKS;
+        let opened_as = (libc::O_RDONLY | libc::O_CLOEXEC) as libc::c_uint;
+        // SAFETY: the call takes only flags, and the descriptor is new.
+        let this =
+            Self(unsafe { OwnedFd::from_raw_fd(check(libc::fanotify_init(flags, opened_as))?) });
+        this.mark(libc::FAN_MARK_FILESYSTEM, 0, file_system).map(|()| this)
+    }
+
+    /// Lasts until the file is changed, or leaves the kernel's cache.
+    pub fn ignore(&self, file: BorrowedFd) -> io::Result<()> {
+        self.mark(libc::FAN_MARK_IGNORED_MASK | libc::FAN_MARK_EVICTABLE, 0, file)
+    }
+
+    pub fn ignore_children(&self, folder: BorrowedFd) -> io::Result<()> {
+        self.mark(libc::FAN_MARK_IGNORE_SURV, libc::FAN_EVENT_ON_CHILD, folder)
+    }
+
+    fn mark(&self, flags: libc::c_uint, events: u64, file: BorrowedFd) -> io::Result<()> {
+        let (flags, events) = (libc::FAN_MARK_ADD | flags, libc::FAN_OPEN_EXEC_PERM | events);
+        let (own, file) = (self.0.as_raw_fd(), file.as_raw_fd());
+        // SAFETY: with a null path, the call marks the file that the descriptor is for.
+        check(unsafe { libc::fanotify_mark(own, flags, events, file, std::ptr::null()) }).map(drop)
+    }
+
+    /// Waits for a program that is being held.
+    pub fn next_program(&self) -> io::Result<OwnedFd> {
+        use libc::fanotify_event_metadata as Event;
+        let mut event = [0; size_of::<Event>()];
+        rustix::io::retry_on_intr(|| rustix::io::read(&self.0, &mut event))?;
+        let fd = event[offset_of!(Event, fd)..].first_chunk().map(|fd| i32::from_ne_bytes(*fd));
+        let fd = fd.filter(|fd| *fd >= 0).ok_or(io::ErrorKind::InvalidData)?;
+        // SAFETY: the kernel opened this descriptor for the reader of the event.
+        Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+    }
+
+    pub fn allow(&self, program: BorrowedFd) -> io::Result<()> {
+        let response = [program.as_raw_fd().to_ne_bytes(), libc::FAN_ALLOW.to_ne_bytes()].concat();
+        Ok(rustix::io::write(&self.0, &response).map(drop)?)
+    }
 }
 
 /// Turns SIGCHLD into a readable descriptor.

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use anyhow::{Error, Result, bail, ensure};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
 const BUFFER_BYTES: usize = 128 * 1024;
@@ -111,7 +111,7 @@ pub(crate) fn reader(blob: &Blob) -> io::Result<Box<dyn Read>> {
 }
 
 /// A SHA-256, in hex.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Digest(String);
 

@@ -6,12 +6,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use kindling_archive::{Choice, clean, each_entry};
+use kindling_archive::{Choice, CopySource, ModeChange, Pattern, clean, each_entry, has_wildcards};
 use tar::{Builder, EntryType, Header};
 
-use crate::ignore::glob;
-use crate::manifest::absolute;
-use crate::{Blob, Digest, Hashing, Ignore, blob};
+use crate::{Blob, Digest, Hashing, blob, ignore, text_of};
 
 /// The most memory that the names take, counting this much for each besides.
 const MAX_INDEX_BYTES: usize = 128 << 20;
@@ -30,6 +28,8 @@ struct Item {
 enum Content {
     Folder,
     File(Blob),
+    /// A file that is not in the archive, and never on the host's disk.
+    Bytes(Arc<[u8]>),
     Link(Arc<Path>),
 }
 
@@ -39,21 +39,35 @@ const IMPLIED: Item = Item { content: Content::Folder, mode: 0o755, modified: 0 
 pub struct Context(BTreeMap<PathBuf, Item>);
 
 /// What one source of a `COPY` stands for.
+#[derive(Clone)]
 pub struct Selection {
     /// A folder's contents, or one file.
     items: Vec<(PathBuf, Item)>,
+    /// A user's and a group's number.
+    pub owner: (u32, u32),
     pub is_file: bool,
 }
 
 impl Context {
-    /// `archive` is not compressed. Its `.dockerignore` is applied, for as long as `go_on` allows.
-    pub fn read(archive: &Blob, mut go_on: impl FnMut() -> io::Result<()>) -> Result<Self> {
+    /// `archive` is not compressed. `ignored` takes the place of its own ignore file, which is
+    /// applied for as long as `go_on` allows.
+    pub fn read(
+        archive: &Blob,
+        ignored: Option<&str>,
+        mut go_on: impl FnMut() -> io::Result<()>,
+    ) -> Result<Self> {
         let mut this = Self::index(archive, usize::MAX)?;
-        if let Some(file) = this.file(Ignore::FILE.as_ref()) {
-            let ignore = Ignore::parse(&file.bytes()?)?;
-            this.0.retain(|path, _| go_on().is_ok() && matches!(ignore.choose(path), Choice::Take));
-            go_on()?;
-        }
+        let names = [&format!("Dockerfile{}", ignore::FILE), ignore::FILE];
+        let own = names.into_iter().find_map(|name| Some((name, this.file(name.as_ref())?)));
+        let exclusions = match (ignored, own) {
+            (Some(text), _) => ignore::parse(text).context("dockerignore")?,
+            (None, Some((name, file))) => text_of(&file.bytes()?)
+                .and_then(|text| ignore::parse(&text))
+                .context(name.to_owned())?,
+            (None, None) => Default::default(),
+        };
+        this.0.retain(|path, _| go_on().is_ok() && exclusions.choose(path) == Choice::Take);
+        go_on()?;
         this.with_implied_folders()
     }
 
@@ -153,32 +167,50 @@ impl Context {
     }
 
     /// A pattern may match nothing, and a plain name may not.
-    pub fn select(&self, source: &str) -> Result<Vec<Selection>> {
-        let plain = PathBuf::from(&absolute("/", source)[1..]);
-        if self.follow(&plain).is_some() || !source.contains(['*', '?', '[']) {
-            return Ok(vec![self.selection(&plain, &mut 0)?]);
+    pub fn select(&self, source: &CopySource) -> Result<Vec<Selection>> {
+        if let Some(required) = &source.required {
+            self.find(required.as_ref())?;
         }
-        let pattern = glob(&source.replace("**", "*"))?;
-        let matches =
-            self.0.keys().filter(|path| path.file_name().is_some() && pattern.is_match(path));
+        let plain = Path::new(&source.path);
+        let paths = match self.follow(plain).is_some() || !has_wildcards(&source.path) {
+            true => vec![plain],
+            false => {
+                let pattern = Pattern::parse(&source.path.replace("**", "*"))?;
+                self.0.keys().map(PathBuf::as_path).filter(|path| pattern.matches(path)).collect()
+            }
+        };
         // Links can make many matches stand for one large folder.
         let mut bytes = 0;
-        matches.map(|path| self.selection(path, &mut bytes)).collect()
+        let selections = paths.into_iter().map(|path| self.selection(path, source, &mut bytes));
+        selections.filter_map(Result::transpose).collect()
     }
 
-    fn selection(&self, path: &Path, bytes: &mut usize) -> Result<Selection> {
-        let missing =
-            || format!("{path:?} is not in the build's context, or {} leaves it out", Ignore::FILE);
-        let (top, item) = self.follow(path).with_context(missing)?;
+    fn find(&self, path: &Path) -> Result<(&PathBuf, &Item)> {
+        self.follow(path).with_context(|| {
+            format!("{path:?} is not in the build's context, or {} leaves it out", ignore::FILE)
+        })
+    }
+
+    /// A file that `source` excludes gives none.
+    fn selection(
+        &self,
+        path: &Path,
+        source: &CopySource,
+        bytes: &mut usize,
+    ) -> Result<Option<Selection>> {
+        let (top, item) = self.find(path)?;
+        let is_taken = |path: &Path| source.choose(path) == Choice::Take;
         if let (Content::File(_), Some(name)) = (&item.content, path.file_name()) {
-            return Ok(Selection { items: vec![(name.into(), item.clone())], is_file: true });
+            return Ok(is_taken(name.as_ref()).then(|| Selection::of(name.as_ref(), item.clone())));
         }
-        let below = self.0.range(top.clone()..).skip(1);
-        let items = below
-            .map_while(|(path, item)| Some((path.strip_prefix(top).ok()?.into(), item.clone())));
-        let items: Vec<(PathBuf, Item)> = items.collect();
-        items.iter().try_for_each(|(path, _)| charge(bytes, path))?;
-        Ok(Selection { items, is_file: false })
+        let (below, mut items) = (self.0.range(top.clone()..).skip(1), Vec::new());
+        for (path, item) in
+            below.map_while(|(path, item)| Some((path.strip_prefix(top).ok()?, item)))
+        {
+            charge(bytes, path)?;
+            items.extend(is_taken(path).then(|| (path.into(), item.clone())));
+        }
+        Ok(Some(Selection { items, owner: (0, 0), is_file: false }))
     }
 }
 
@@ -187,12 +219,31 @@ fn charge(bytes: &mut usize, path: &Path) -> Result<()> {
     ensure!(
         *bytes <= MAX_INDEX_BYTES,
         "it holds too many files; leave some out with {}",
-        Ignore::FILE
+        ignore::FILE
     );
     Ok(())
 }
 
+fn now() -> u64 {
+    jiff::Timestamp::now().as_second().unsigned_abs()
+}
+
 impl Selection {
+    fn of(name: &Path, item: Item) -> Self {
+        Self { items: vec![(name.into(), item)], owner: (0, 0), is_file: true }
+    }
+
+    pub fn of_bytes(name: &str, bytes: &[u8], mode: u32) -> Self {
+        Self::of(
+            name.as_ref(),
+            Item { content: Content::Bytes(bytes.into()), mode, modified: now() },
+        )
+    }
+
+    pub fn of_blob(name: &str, blob: Blob, mode: u32) -> Self {
+        Self::of(name.as_ref(), Item { content: Content::File(blob), mode, modified: now() })
+    }
+
     /// The file, if it is a tar archive, which `ADD` unpacks.
     pub fn archive(&self) -> Option<Blob> {
         let [(_, Item { content: Content::File(blob), .. })] = &self.items[..] else { return None };
@@ -215,8 +266,12 @@ impl Selection {
     }
 
     /// Writes it as tar.
-    pub fn write(&self, mode: Option<u32>, out: &mut dyn Write) -> Result<()> {
-        self.write_with(out, |header| mode.into_iter().for_each(|mode| header.set_mode(mode)))
+    pub fn write(&self, change: Option<&ModeChange>, out: &mut dyn Write) -> Result<()> {
+        self.write_with(out, |header| {
+            if let (Some(change), Ok(mode)) = (change, header.mode()) {
+                header.set_mode(change.apply(mode, header.entry_type().is_dir()));
+            }
+        })
     }
 
     fn write_with(&self, out: &mut dyn Write, adjust: impl Fn(&mut Header)) -> Result<()> {
@@ -225,6 +280,7 @@ impl Selection {
             let (kind, len) = match &item.content {
                 Content::Folder => (EntryType::Directory, 0),
                 Content::File(blob) => (EntryType::Regular, blob.len),
+                Content::Bytes(bytes) => (EntryType::Regular, bytes.len() as u64),
                 Content::Link(_) => (EntryType::Symlink, 0),
             };
             let mut header = Header::new_gnu();
@@ -232,10 +288,13 @@ impl Selection {
             header.set_size(len);
             header.set_mode(item.mode);
             header.set_mtime(item.modified);
+            header.set_uid(self.owner.0.into());
+            header.set_gid(self.owner.1.into());
             adjust(&mut header);
             match &item.content {
                 Content::Folder => builder.append_data(&mut header, path, io::empty()),
                 Content::File(blob) => builder.append_data(&mut header, path, blob.clone()),
+                Content::Bytes(bytes) => builder.append_data(&mut header, path, &bytes[..]),
                 Content::Link(target) => builder.append_link(&mut header, path, target),
             }?;
         }

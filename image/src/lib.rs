@@ -6,8 +6,8 @@
 
 mod blob;
 mod context;
-mod dockerfile;
-mod ignore;
+pub mod dockerfile;
+pub mod ignore;
 mod manifest;
 mod reference;
 mod registry;
@@ -15,11 +15,9 @@ mod saved;
 
 pub use blob::{Blob, Digest, Hashing, decompress};
 pub use context::{Context, Selection};
-pub use dockerfile::{Action, Dockerfile, Step};
-pub use ignore::Ignore;
-pub use manifest::{Defaults, Image, Layer};
+pub use manifest::{BuildSettings, Defaults, Image, ImageConfig, Layer};
 pub use reference::Reference;
-pub use registry::{Guard, Registry};
+pub use registry::{Guard, Mirror, PullOptions, Registry};
 pub use saved::read_saved;
 
 /// Reads text as editors save it: with or without a BOM, in UTF-8 or UTF-16.

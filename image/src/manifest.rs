@@ -3,6 +3,7 @@
 use std::io::Write;
 
 use anyhow::{Context, Result, bail, ensure};
+use kindling_archive::absolute;
 use serde::{Deserialize, Serialize};
 
 use crate::{Blob, Digest, Hashing, decompress};
@@ -20,8 +21,23 @@ pub struct Defaults {
     pub user: Option<String>,
 }
 
-pub struct Image {
+/// What an image gives a Dockerfile that starts from it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BuildSettings {
+    /// From `SHELL`.
+    pub shell: Option<Vec<String>>,
+    /// The instructions that `ONBUILD` left.
+    pub on_build: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ImageConfig {
     pub defaults: Defaults,
+    pub for_builds: BuildSettings,
+}
+
+pub struct Image {
+    pub config: ImageConfig,
     /// The lowest is first.
     pub layers: Vec<Layer>,
 }
@@ -73,11 +89,23 @@ struct Platform {
 impl Platform {
     fn name(&self) -> String {
         let (os, architecture) = (self.os.as_deref(), self.architecture.as_deref());
-        format!("{}/{}", os.unwrap_or("linux"), architecture.unwrap_or("amd64"))
+        let name = format!("{}/{}", os.unwrap_or("linux"), architecture.unwrap_or("amd64"));
+        if is_own_platform(&name) { PLATFORM.into() } else { name }
     }
 }
 
 pub const PLATFORM: &str = "linux/amd64";
+
+/// Whether it is one of Docker's spellings of [`PLATFORM`].
+pub fn is_own_platform(text: &str) -> bool {
+    let text = text.to_lowercase();
+    let is_own = |name| matches!(name, "amd64" | "x86_64" | "x86-64");
+    match text.split('/').collect::<Vec<_>>()[..] {
+        ["" | "linux"] => true,
+        [name] | ["linux", name] | ["linux", name, "" | "v1" | "v2" | "v3" | "v4"] => is_own(name),
+        _ => false,
+    }
+}
 
 #[derive(Deserialize)]
 struct Config {
@@ -93,6 +121,8 @@ struct Settings {
     env: Option<Vec<String>>,
     working_dir: Option<String>,
     user: Option<String>,
+    shell: Option<Vec<String>>,
+    on_build: Option<Vec<String>>,
 }
 
 #[derive(Deserialize)]
@@ -161,32 +191,20 @@ pub fn assemble(config: &[u8], mut layers: Vec<Layer>) -> Result<Image> {
     let (listed, held) = (digests.len(), layers.len());
     ensure!(listed == held, "its config lists {listed} layers, and its manifest {held}");
     layers.iter_mut().zip(digests).for_each(|(layer, digest)| layer.plain_digest = Some(digest));
-    let Settings { env, working_dir, user } = config.unwrap_or_default();
+    let Settings { env, working_dir, user, shell, on_build } = config.unwrap_or_default();
     let pair = |text: String| text.split_once('=').map(|(name, value)| (name.into(), value.into()));
     let defaults = Defaults {
         env: env.into_iter().flatten().filter_map(pair).collect(),
         workdir: working_dir.filter(|path| !path.is_empty()).map(|path| absolute("/", &path)),
         user: user.and_then(account),
     };
-    Ok(Image { defaults, layers })
+    let (shell, on_build) = (shell.filter(|it| !it.is_empty()), on_build.unwrap_or_default());
+    let config = ImageConfig { defaults, for_builds: BuildSettings { shell, on_build } };
+    Ok(Image { config, layers })
 }
 
 /// Docker puts a number with no entry in root's group, which is what an empty group asks for.
 pub fn account(user: String) -> Option<String> {
     let group = if user.parse::<u32>().is_ok() { ":" } else { "" };
     (!user.is_empty()).then(|| user + group)
-}
-
-/// `path` as seen from the folder `base`, with no `.` or `..` in it.
-pub fn absolute(base: &str, path: &str) -> String {
-    let base = if path.starts_with('/') { "" } else { base };
-    let mut names = Vec::new();
-    for name in base.split('/').chain(path.split('/')) {
-        match name {
-            "" | "." => {}
-            ".." => drop(names.pop()),
-            name => names.push(name),
-        }
-    }
-    format!("/{}", names.join("/"))
 }

@@ -20,6 +20,10 @@ pub struct Reference {
 }
 
 impl Reference {
+    pub(crate) fn is_on_hub(&self) -> bool {
+        self.registry == HUB
+    }
+
     /// The host that serves it.
     pub fn host(&self) -> String {
         let prefix = if self.registry == HUB { "registry-1." } else { "" };

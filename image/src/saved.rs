@@ -62,7 +62,7 @@ pub async fn read_saved(archive: Blob) -> Result<Image> {
         _ => {
             let layer =
                 Layer { digest: None, plain_digest: None, len: archive.len, blob: Some(archive) };
-            Ok(Image { defaults: Default::default(), layers: vec![layer] })
+            Ok(Image { config: Default::default(), layers: vec![layer] })
         }
     }
 }

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use kindling_client::model::{DEFAULT_TEMPLATE, Pool, Template, Usage};
+use kindling_client::model::{DEFAULT_TEMPLATE, Pool, PoolSpec, Template, Usage};
 use kindling_snapfs::{TemplateFile, TemplateVersion};
 use kindling_vmm::Priority;
 use parking_lot::RwLock;
@@ -14,6 +14,7 @@ use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 
 use crate::journal::Change;
+use crate::sizes::{SizeRequest, Sizes, sized_name, split_name};
 use crate::supply::Supply;
 use crate::template::{Loaded, Recipe};
 use crate::tenants::Share;
@@ -21,6 +22,7 @@ use crate::{Caller, Error, Result, Runtime};
 
 pub struct Catalog {
     table: RwLock<Table>,
+    pub sizes: Sizes,
     shards: Vec<Handle>,
     /// For VMs, and for berths. Half the cores at most refill at once, so requests find some free.
     turns: [Semaphore; 2],
@@ -28,7 +30,8 @@ pub struct Catalog {
 
 struct Table {
     listings: BTreeMap<String, Listing>,
-    sizes: BTreeMap<String, usize>,
+    /// By a template's key, or by the name of one of its other sizes.
+    pool_sizes: BTreeMap<String, usize>,
 }
 
 struct Listing {
@@ -39,19 +42,32 @@ struct Listing {
 }
 
 impl Catalog {
-    pub fn new(shards: &[Handle], sizes: BTreeMap<String, usize>) -> Self {
-        let table = RwLock::new(Table { listings: BTreeMap::new(), sizes });
+    pub fn new(shards: &[Handle], pool_sizes: BTreeMap<String, usize>) -> Self {
+        let table = RwLock::new(Table { listings: BTreeMap::new(), pool_sizes });
         let turns = [(); 2].map(|()| Semaphore::new(shards.len().div_ceil(2)));
-        Self { table, shards: shards.into(), turns }
+        Self { table, sizes: Sizes::default(), shards: shards.into(), turns }
     }
 
+    /// Those of the templates, and then those of their other sizes.
     pub fn supplies(&self) -> Vec<Arc<Supply>> {
-        self.table
-            .read()
-            .listings
-            .values()
-            .filter_map(|it| it.supply.as_ref().ok().cloned())
-            .collect()
+        let of_templates = |table: &Table| -> Vec<_> {
+            table.listings.values().filter_map(|it| it.supply.as_ref().ok().cloned()).collect()
+        };
+        let of_templates = of_templates(&self.table.read());
+        [of_templates, self.sizes.supplies()].concat()
+    }
+
+    /// The other sizes of a template that have a pool.
+    pub fn pooled_sizes(&self, template: &str) -> Vec<SizeRequest> {
+        let table = self.table.read();
+        let pooled =
+            table.pool_sizes.iter().filter(|(_, size)| **size > 0).map(|it| split_name(it.0));
+        pooled.filter_map(|(own, size)| size.filter(|_| own == template)).collect()
+    }
+
+    /// For tasks that must outlive the thread that starts them.
+    pub fn shard(&self) -> &Handle {
+        &self.shards[0]
     }
 }
 
@@ -111,19 +127,32 @@ impl Runtime {
         self.catalog.supplies().iter().map(|supply| supply.describe()).collect()
     }
 
-    pub async fn resize_pool(&self, template: &str, size: usize) -> Result<Pool> {
+    /// `name` is a template's, or a pool's as it is listed.
+    pub async fn resize_pool(self: &Arc<Self>, name: &str, request: PoolSpec) -> Result<Pool> {
+        let (PoolSpec { size, vcpus, memory_mib, disk_mib }, admin) =
+            (request, self.tenants.admin());
         self.check_pool_size(size)?;
+        let (template, named_size) = split_name(name);
+        let wanted = named_size.unwrap_or(SizeRequest { vcpus, memory_mib, disk_mib });
+        let template = self.supply(&admin, template)?;
+        let name = match wanted.apply_to(template.size) {
+            own if own == template.size => template.name.clone(),
+            other => sized_name(&template.name, other),
+        };
+        if size > 0 {
+            self.supply_of_size(&admin, template, wanted.check(&self.config().limits)?).await?;
+        }
         let (supply, recorded) = {
             let mut table = self.catalog.table.write();
-            let supply = table.find(&self.tenants.admin(), template)?.1.supply.clone()?;
-            table.sizes.insert(template.into(), size);
-            supply.resize(size);
-            (
-                supply,
-                self.workshop.journal.record(Change::Resized { template: template.into(), size }),
-            )
+            table.pool_sizes.insert(name.clone(), size);
+            let own = table.listings.get(&name).and_then(|it| it.supply.clone().ok());
+            let supply = own
+                .or_else(|| self.catalog.sizes.supplies().into_iter().find(|it| it.name == name));
+            supply.iter().for_each(|supply| supply.resize(size));
+            (supply, self.workshop.journal.record(Change::Resized { template: name.clone(), size }))
         };
-        recorded.await.map(|()| supply.describe())
+        let unmade = Pool { template: name, size, ready: 0, berths_ready: 0, error: None };
+        recorded.await.map(|()| supply.map_or(unmade, |supply| supply.describe()))
     }
 
     pub(crate) fn check_pool_size(&self, size: usize) -> Result<()> {
@@ -139,7 +168,8 @@ impl Runtime {
         if !caller.is_admin() && !key.contains('@') {
             return Err(Error::admin_only("changes to shared templates"));
         }
-        if key == DEFAULT_TEMPLATE || self.config().pools.contains_key(&key) {
+        let is_configured = self.config().pools.keys().any(|pool| split_name(pool).0 == key);
+        if key == DEFAULT_TEMPLATE || is_configured {
             return Err(Error::Conflict(format!(
                 "{name} is the default template, or the configuration gives it a pool"
             )));
@@ -152,9 +182,11 @@ impl Runtime {
             let version = this.workshop.store.delete_template(&key)?;
             let mut table = this.catalog.table.write();
             let supply = table.listings.remove(&key).map(|old| old.supply);
-            table.sizes.remove(&key);
-            this.workshop.journal.note(Change::Resized { template: key, size: 0 });
+            for (pool, _) in table.pool_sizes.extract_if(.., |pool, _| split_name(pool).0 == key) {
+                this.workshop.journal.note(Change::Resized { template: pool, size: 0 });
+            }
             drop((table, turn));
+            this.catalog.sizes.remove_of(&key, None);
             match (supply, version) {
                 (Some(Ok(supply)), _) => supply.retire(),
                 (_, Some(version)) => this.workshop.store.remove_version(&version)?,
@@ -171,14 +203,27 @@ impl Runtime {
 
     /// Serves a version from now on. The one before it goes, and its sandboxes go on.
     pub(crate) fn install(self: &Arc<Self>, key: &str, loaded: Loaded) -> anyhow::Result<()> {
-        let supply =
-            Arc::new(Supply::new(&self.workshop, key.into(), loaded, self.catalog.shards.len())?);
-        self.list(key, &supply.version, Ok(supply.clone()))?;
-        for shard in &self.catalog.shards {
+        let supply = self.start_supply(key, loaded)?;
+        self.list(key, &supply.version, Ok(supply.clone())).inspect_err(|_| supply.retire())?;
+        self.catalog.sizes.remove_of(key, Some(supply.version.number()));
+        self.make_pooled_sizes(&supply);
+        Ok(())
+    }
+
+    /// Its pools fill until it is retired.
+    pub(crate) fn start_supply(
+        self: &Arc<Self>,
+        name: &str,
+        loaded: Loaded,
+    ) -> anyhow::Result<Arc<Supply>> {
+        let shards = &self.catalog.shards;
+        let supply = Arc::new(Supply::new(&self.workshop, name.into(), loaded, shards.len())?);
+        supply.resize(self.catalog.table.read().pool_sizes.get(name).copied().unwrap_or(0));
+        for shard in shards {
             let (this, supply) = (self.clone(), supply.clone());
             shard.spawn(async move { supply.fill(&this.admission, &this.catalog.turns).await });
         }
-        Ok(())
+        Ok(supply)
     }
 
     /// This blocks.
@@ -203,7 +248,7 @@ impl Runtime {
         let disk = Usage { disk_mib: disk_mib.into(), ..Usage::default() };
         let _disk = tenant.and_then(|name| self.tenants.named(name)).map(|it| it.hold(disk));
         let mut table = self.catalog.table.write();
-        supply.iter().for_each(|new| new.resize(table.sizes.get(key).copied().unwrap_or(0)));
+        supply.iter().for_each(|new| new.resize(table.pool_sizes.get(key).copied().unwrap_or(0)));
         let old = table.listings.insert(key.into(), Listing { about, supply, _disk });
         drop(table);
         old.iter().flat_map(|old| &old.supply).for_each(|old| old.retire());

@@ -30,6 +30,7 @@ impl Runtime {
         let is_unset = |(name, _): &(String, _)| live.env.iter().all(|(own, _)| own != name);
         spawn.env.splice(..0, beneath.filter(is_unset));
         spawn.cwd = spawn.cwd.map(|cwd| live.locate(&cwd)).or_else(|| defaults.workdir.clone());
+        live.instance.check_path(spawn.cwd.as_deref().unwrap_or_default()).await?;
         spawn.user = spawn.user.or_else(|| defaults.user.clone());
         let (summary, started_at) = (spawn.program.summary(), crate::now());
         // A task of its own, so that a command whose client has left is on the list all the same.

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use kindling_client::model::Quota;
+use kindling_image::{Mirror, Reference};
 use kindling_vmm::Kind;
 use serde::Deserialize;
 
@@ -33,6 +34,8 @@ pub struct Config {
     pub idle_timeout_s: u32,
     pub log_level: LogLevel,
     pub log_format: LogFormat,
+    /// By registry, as an image's name has it. They are tried in order, before the registry.
+    pub mirrors: BTreeMap<String, Vec<Mirror>>,
     pub limits: Limits,
     /// For each tenant that has none of its own.
     pub quota: Quota,
@@ -65,6 +68,7 @@ impl Default for Config {
             idle_timeout_s: 6 * 3600,
             log_level: LogLevel::Info,
             log_format: LogFormat::Text,
+            mirrors: BTreeMap::new(),
             limits: Limits::default(),
             quota: Quota::default(),
             gateway: Default::default(),
@@ -84,6 +88,13 @@ pub struct Limits {
     /// The host's memory unless given.
     pub memory_mib: Option<u32>,
     pub memory_overcommit: f64,
+    /// The most that a create or a build may ask for.
+    pub sandbox_vcpus: u8,
+    pub sandbox_memory_mib: u32,
+    pub sandbox_disk_mib: u32,
+    /// A tenant's other sizes of templates, less those that have a pool.
+    pub sizes: usize,
+    pub size_idle_s: u32,
     pub store_reserve_mib: u32,
     /// Twice the number of shards unless given.
     pub restores: Option<NonZeroUsize>,
@@ -109,6 +120,11 @@ impl Default for Limits {
             checkpoints: 4096,
             memory_mib: None,
             memory_overcommit: 1.5,
+            sandbox_vcpus: 32,
+            sandbox_memory_mib: 1 << 20,
+            sandbox_disk_mib: 1 << 22,
+            sizes: 8,
+            size_idle_s: 3600,
             store_reserve_mib: 1024,
             restores: None,
             waiting_creates: 256,
@@ -179,6 +195,10 @@ impl Config {
             ("limits.sandboxes", limits.sandboxes, 1..=MAX_VMS),
             ("limits.all_sandboxes", limits.all_sandboxes, 1..=1 << 20),
             ("limits.fork_count", limits.fork_count, 1..=MAX_VMS),
+            ("limits.sandbox_vcpus", limits.sandbox_vcpus.into(), 1..=32),
+            ("limits.sandbox_memory_mib", limits.sandbox_memory_mib as usize, 128..=1 << 20),
+            ("limits.sandbox_disk_mib", limits.sandbox_disk_mib as usize, 64..=1 << 22),
+            ("limits.sizes", limits.sizes, 1..=1024),
             ("limits.restores", given(limits.restores), 1..=1024),
             ("limits.waiting_creates", limits.waiting_creates, 0..=MAX_VMS),
             ("limits.connections", limits.connections, 1..=1 << 20),
@@ -196,6 +216,13 @@ impl Config {
             factor > 0.0 && factor <= 100.0,
             "limits.memory_overcommit is {factor}, and must be above 0 and at most 100"
         );
+        for registry in self.mirrors.keys() {
+            let named = format!("{registry}/image").parse::<Reference>();
+            ensure!(
+                named.is_ok_and(|image| image.registry == *registry),
+                "mirrors has {registry:?}, which is no registry as an image's name has it"
+            );
+        }
         self.gateway.check()
     }
 }

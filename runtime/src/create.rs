@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kindling_client::model::{CreateSandbox, Sandbox, Source};
+use kindling_client::model::{Sandbox, SandboxSpec, Source};
 use kindling_pool::Hurry;
 use serde::Serialize;
 
 use crate::request::{self, Order};
 use crate::sandbox::{Live, Newborn};
+use crate::sizes::SizeRequest;
 use crate::supply::Supply;
 use crate::vm::{Instance, new_sandbox_id};
 use crate::{Caller, Error, Lease, Result, Runtime, shard};
@@ -28,7 +29,7 @@ impl Runtime {
     pub async fn create(
         self: &Arc<Self>,
         caller: &Caller,
-        request: CreateSandbox,
+        request: SandboxSpec,
         tenure: Tenure,
     ) -> Result<(Sandbox, Phases)> {
         let created = self.try_create(caller, request, tenure).await;
@@ -42,7 +43,7 @@ impl Runtime {
     async fn try_create(
         self: &Arc<Self>,
         caller: &Caller,
-        request: CreateSandbox,
+        request: SandboxSpec,
         tenure: Tenure,
     ) -> Result<(Sandbox, Phases)> {
         let mut phases = Phases::new();
@@ -64,9 +65,18 @@ impl Runtime {
     }
 
     /// From a template.
-    async fn draw(&self, caller: &Caller, order: Order, phases: &mut Phases) -> Result<Newborn> {
-        let supply = self.supply(caller, &order.template)?;
+    async fn draw(
+        self: &Arc<Self>,
+        caller: &Caller,
+        order: Order,
+        phases: &mut Phases,
+    ) -> Result<Newborn> {
+        let mut supply = self.supply(caller, &order.template)?;
         self.check_secrets(caller, &order.secrets)?;
+        if order.size != SizeRequest::default() {
+            supply = Box::pin(self.supply_of_size(caller, supply, order.size)).await?;
+            phases.end("size");
+        }
         let (share, ticket) = self.admit(caller, supply.size, 1)?;
         phases.end("admit");
 
@@ -109,14 +119,17 @@ impl Runtime {
     ) -> Result<Newborn> {
         let checkpoint = self.shelf.find(caller, id)?;
         self.check_secrets(caller, &order.secrets)?;
+        let size = checkpoint.details.size;
+        request::require(order.size.apply_to(size) == size, || {
+            "a sandbox from a checkpoint has that checkpoint's size".into()
+        })?;
         order.template = checkpoint.about.template.clone();
         order.env = request::lay_over(&checkpoint.details.env, order.env, &self.config().limits)?;
-        let (share, ticket) = self.admit(caller, checkpoint.details.size, 1)?;
+        let (share, ticket) = self.admit(caller, size, 1)?;
         phases.end("admit");
 
         let from = self.inspect(&checkpoint.saved, order.disk_only).await?;
-        let record =
-            order.record(new_sandbox_id(), Source::Restore, caller, checkpoint.details.size);
+        let record = order.record(new_sandbox_id(), Source::Restore, caller, size);
         let live = self.revive(&from, &record, false).await?;
         phases.end("restore");
         *live.ticket.lock() = Some(ticket);
@@ -134,7 +147,7 @@ pub struct Phases {
 
 impl Phases {
     fn new() -> Self {
-        Self { last: Instant::now(), ended: Vec::with_capacity(7) }
+        Self { last: Instant::now(), ended: Vec::with_capacity(8) }
     }
 
     fn end(&mut self, name: &'static str) {

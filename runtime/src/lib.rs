@@ -27,6 +27,7 @@ mod request;
 mod runtime;
 mod sandbox;
 mod shard;
+mod sizes;
 mod snapshot;
 mod storage;
 mod supply;

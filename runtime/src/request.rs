@@ -3,14 +3,15 @@
 use std::time::Duration;
 
 use kindling_client::model::{
-    CreateCheckpoint, CreateSandbox, DEFAULT_TEMPLATE, Fork, Network, Pairs, Pty, RunCommand,
-    Sandbox, Source, State, TerminalSize, UpdateSandbox,
+    CreateCheckpoint, DEFAULT_TEMPLATE, Fork, Network, Pairs, Pty, RunCommand, Sandbox,
+    SandboxSpec, Source, State, TerminalSize, UpdateSandbox,
 };
 use kindling_gateway::Policy;
 use kindling_wire::{Mode, Program, Size, Spawn};
 use rustix::process::Signal;
 
 use crate::journal::{self, Details, Record};
+use crate::sizes::SizeRequest;
 use crate::{Caller, Config, Error, Limits, Result, Tenure};
 
 const MAX_TTL_S: u64 = 10 * 366 * 24 * 3600;
@@ -25,6 +26,7 @@ pub struct Order {
     pub template: String,
     pub checkpoint: Option<String>,
     pub disk_only: bool,
+    pub size: SizeRequest,
     pub env: Vec<(String, String)>,
     pub policy: Policy,
     pub secrets: Vec<String>,
@@ -43,7 +45,7 @@ pub struct Wish {
     pub ttl: Option<Duration>,
 }
 
-pub fn order(request: CreateSandbox, tenure: Tenure, config: &Config) -> Result<Order> {
+pub fn order(request: SandboxSpec, tenure: Tenure, config: &Config) -> Result<Order> {
     let (limits, disk_only) = (&config.limits, request.disk_only == Some(true));
     require(request.template.is_none() || request.checkpoint.is_none(), || {
         "give only one of template and checkpoint".into()
@@ -54,7 +56,9 @@ pub fn order(request: CreateSandbox, tenure: Tenure, config: &Config) -> Result<
     count("secrets", secrets.len(), limits)?;
     secrets.sort();
     secrets.dedup();
+    let SandboxSpec { vcpus, memory_mib, disk_mib, .. } = request;
     Ok(Order {
+        size: SizeRequest { vcpus, memory_mib, disk_mib }.check(limits)?,
         template: request.template.unwrap_or_else(|| DEFAULT_TEMPLATE.into()),
         checkpoint: request.checkpoint,
         env: variables(request.env, limits)?,

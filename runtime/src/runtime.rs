@@ -22,6 +22,7 @@ use crate::catalog::Catalog;
 use crate::events::Events;
 use crate::metrics::Stored;
 use crate::sandbox::{Entry, Shelf};
+use crate::sizes::split_name;
 use crate::vm::Instance;
 use crate::{Caller, Config, Error, Result, Shards, Tenants, Workshop, template};
 
@@ -59,10 +60,19 @@ impl Runtime {
     pub async fn start(workshop: Arc<Workshop>, shards: &Shards) -> anyhow::Result<Arc<Self>> {
         let (config, count) = (&workshop.config, shards.handles().len());
         let estate = std::mem::take(&mut *workshop.estate.lock());
-        let names = workshop.store.template_names()?;
+        let stored = workshop.store.template_names()?.into_iter();
+        let (other_sizes, names): (Vec<_>, Vec<_>) =
+            stored.partition(|it| split_name(it).1.is_some());
         ensure!(!names.is_empty(), "the store holds no template; run `kindling setup`");
         for name in config.pools.keys() {
-            ensure!(names.contains(name), "a pool is set for {name:?}, which is no template");
+            let (template, size) = split_name(name);
+            ensure!(
+                names.contains(&template.into()),
+                "a pool is set for {name:?}, which is no template"
+            );
+            size.unwrap_or_default()
+                .check(&config.limits)
+                .with_context(|| format!("the pool {name:?}"))?;
         }
         let mut sizes = BTreeMap::from([(DEFAULT_TEMPLATE.to_owned(), DEFAULT_POOL_SIZE)]);
         sizes.extend(estate.contents.pools.iter().cloned().chain(config.pools.clone()));
@@ -84,6 +94,11 @@ impl Runtime {
             workshop,
         });
         runtime.adopt(estate, shards)?;
+        for name in other_sizes {
+            if let Err(error) = runtime.load_size(&name) {
+                tracing::warn!("cannot load {name}: {error:#}");
+            }
+        }
         for name in names {
             let served = runtime.serve_template(&name, shards).await;
             match served.with_context(|| format!("cannot load the template {name}")) {
@@ -127,6 +142,9 @@ impl Runtime {
             }
             self.forget_failures(self.config().limits.sandboxes);
             self.expire_checkpoints();
+            self.catalog
+                .sizes
+                .evict_unused_for(Duration::from_secs(self.config().limits.size_idle_s.into()));
             let workshop = self.workshop.clone();
             let chores = move || {
                 workshop.measure_store()?;

@@ -42,8 +42,8 @@ impl Runtime {
         self.workshop.workers.call(survey).await
     }
 
-    /// Removes the builds' cache, each sandbox's rolling checkpoints but its last, and the
-    /// Firecrackers that nothing needs.
+    /// Removes the builds' cache, the sizes that have no pool, each sandbox's rolling checkpoints
+    /// but its last, and the Firecrackers that nothing needs.
     pub async fn prune_store(self: &Arc<Self>) -> Result<Pruned> {
         let (_turn, this) = (self.survey_turns.acquire().await, self.clone());
         let prune = move || {
@@ -62,6 +62,7 @@ impl Runtime {
                 }
             }
             store.clear_caches();
+            this.catalog.sizes.evict_unused_for(std::time::Duration::ZERO);
             if let Some(needed) = this.needed_vmms() {
                 prune_firecrackers(&store.vmm_dir(), |version| needed.contains(version))?;
             }

@@ -181,7 +181,11 @@ impl Drop for Supply {
         let (workshop, version) = (self.workshop.clone(), self.version.clone());
         if *self.is_retired.get_mut() {
             // What cannot be removed now goes at the next start.
-            self.workshop.workers.later(move || drop(workshop.store.remove_version(&version)));
+            let size = self.recipe.resized_from.map(|_| self.name.clone());
+            self.workshop.workers.later(move || {
+                let _ = workshop.store.remove_version(&version);
+                size.inspect(|name| workshop.store.forget_template(name));
+            });
         }
     }
 }

@@ -68,10 +68,10 @@ impl Workers {
     }
 
     /// Runs `work` on a thread and a runtime of its own, so that it may block.
-    pub async fn build(
+    pub async fn build<T: Send + 'static>(
         &self,
-        work: impl AsyncFnOnce() -> Result<()> + Send + 'static,
-    ) -> Result<()> {
+        work: impl AsyncFnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let job = || Builder::new_current_thread().enable_all().build()?.block_on(work());
         self.builders.handle.spawn_blocking(job).await.context("a builder failed")?
     }

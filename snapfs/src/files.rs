@@ -1,9 +1,9 @@
 //! Small jobs on files that the rest of the store is built from.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Seek, Write};
 use std::ops::Range;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -58,11 +58,22 @@ pub(crate) fn data_extents(file: &File) -> io::Result<Vec<Range<u64>>> {
 
 /// Makes a sparse ext4 image of `len` bytes, which holds `tree` or is empty.
 pub fn make_disk(image: &Path, len: u64, tree: Option<&Path>) -> Result<()> {
+    make_ext4(image, len, tree, &[])
+}
+
+/// Makes an ext4 image of `tree` with no journal, for guests to mount read-only.
+pub fn make_read_only_disk(image: &Path, tree: &Path) -> Result<()> {
+    let len = (crate::allocated_bytes(tree) * 2).next_multiple_of(1 << 20) + (64 << 20);
+    make_ext4(image, len, Some(tree), &["-O", "^has_journal"])?;
+    Ok(fs::set_permissions(image, Permissions::from_mode(0o444))?)
+}
+
+fn make_ext4(image: &Path, len: u64, tree: Option<&Path>, options: &[&str]) -> Result<()> {
     File::create_new(image)?.set_len(len)?;
     // The file is new, so what these options leave unwritten reads as zeros.
     let sparse = "lazy_itable_init=1,lazy_journal_init=1,nodiscard";
     let mut mkfs = Command::new("mkfs.ext4");
-    mkfs.args(["-q", "-m", "0", "-b", "4096", "-E", sparse]);
+    mkfs.args(["-q", "-m", "0", "-b", "4096", "-E", sparse]).args(options);
     run_tool(mkfs.args(tree.iter().flat_map(|tree| [Path::new("-d"), tree])).arg(image)).map(drop)
 }
 

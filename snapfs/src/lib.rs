@@ -15,7 +15,9 @@ mod volume;
 
 pub use cache::Cache;
 pub use database::{Database, open_database};
-pub use files::{clone_file, entries, make_disk, remove_tree, run_tool, write_private};
+pub use files::{
+    clone_file, entries, make_disk, make_read_only_disk, remove_tree, run_tool, write_private,
+};
 pub use snapshot::Snapshot;
 pub use space::allocated_bytes;
 pub use state::{StateDir, StateLock};

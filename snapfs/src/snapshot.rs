@@ -17,6 +17,8 @@ pub struct Snapshot {
     pub working_set: PathBuf,
     /// Absent if the VM's state holds its memory.
     pub memory: PathBuf,
+    /// Absent if the guest has no disk of kernel modules.
+    pub modules: PathBuf,
     pub vm_state: PathBuf,
 }
 
@@ -28,6 +30,7 @@ impl Snapshot {
             manifest: path(TemplateFile::Manifest),
             working_set: path(TemplateFile::WorkingSet),
             memory: path(TemplateFile::Memory),
+            modules: path(TemplateFile::Modules),
             vm_state: path(TemplateFile::VmState),
         }
     }

@@ -6,6 +6,7 @@ use std::fs::{self, Permissions};
 use std::io::ErrorKind;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, bail, ensure};
 use tempfile::TempDir;
@@ -18,6 +19,8 @@ const FORMAT: &str = "1";
 pub struct Store {
     lock: StateLock,
     root: PathBuf,
+    /// Held to remove a template's folder, and to put a first version in one.
+    pub(crate) template_folders: Mutex<()>,
 }
 
 impl Store {
@@ -51,7 +54,7 @@ impl Store {
         };
         let format = format.trim();
         ensure!(format == FORMAT, "the store has format {format:?}; it needs a newer kindling");
-        let store = Self { lock, root };
+        let store = Self { lock, root, template_folders: Mutex::default() };
         remove_tree(&store.scratch_dir())?;
         for folder in [
             store.templates_dir(),

@@ -22,6 +22,8 @@ pub enum TemplateFile {
     /// The disk at the moment of the snapshot.
     Disk,
     Memory,
+    /// The read-only disk of kernel modules, if the guest has one.
+    Modules,
     VmState,
     WorkingSet,
 }
@@ -33,6 +35,7 @@ impl TemplateFile {
             Self::Root => "root.ext4",
             Self::Disk => "disk.ext4",
             Self::Memory => "memory",
+            Self::Modules => "modules.ext4",
             Self::VmState => "vmstate",
             Self::WorkingSet => "working-set",
         }
@@ -109,6 +112,14 @@ impl Store {
         delete().map(|()| last).context("cannot delete the template")
     }
 
+    /// Removes a template that has no version left, and forgets its numbers.
+    pub fn forget_template(&self, name: &str) {
+        let _no_new_stage = self.template_folders.lock();
+        if fs::remove_dir(self.templates_dir().join(name)).is_ok() {
+            let _ = fs::remove_dir(self.shared_dir().join(name));
+        }
+    }
+
     pub fn remove_version(&self, version: &TemplateVersion) -> Result<()> {
         self.unshare(version).and_then(|()| remove_version(&version.0))
     }
@@ -122,7 +133,7 @@ impl Store {
     }
 
     pub fn stage(&self, name: &str) -> Result<Stage> {
-        let folder = self.templates_dir().join(name);
+        let (folder, _kept) = (self.templates_dir().join(name), self.template_folders.lock());
         let number = self.newest(name).unwrap_or(0) + 1;
         let draft = folder.join(format!(".{number}"));
         fs::create_dir_all(&folder)?;
@@ -140,8 +151,9 @@ impl Store {
         let folder = self.shared_folder(version)?;
         remove_tree(&folder)?;
         fs::create_dir_all(&folder)?;
-        use TemplateFile::{Manifest, Memory, VmState, WorkingSet};
-        let extras = [Manifest, WorkingSet].into_iter().filter(|it| version.file(*it).exists());
+        use TemplateFile::{Manifest, Memory, Modules, VmState, WorkingSet};
+        let extras =
+            [Manifest, Modules, WorkingSet].into_iter().filter(|it| version.file(*it).exists());
         for file in [Memory, VmState].into_iter().chain(extras) {
             clone_file(&version.file(file), &folder.join(file.name()))?
                 .set_permissions(Permissions::from_mode(0o444))?;

@@ -12,12 +12,8 @@ use anyhow::{Context, Result};
 use kindling_snapfs::{Snapshot, clone_file};
 
 use crate::jail::kept;
-use crate::program::parse_version;
+use crate::program::Release;
 use crate::{Kind, Vm, firecracker, names, qemu};
-
-/// An older Firecracker marks a receive buffer as changed when the guest offers it, and not when a
-/// packet fills it. So a diff misses what arrives in buffers that were offered before the last one.
-const TRACKS_PACKETS: (u32, u32) = (1, 13);
 
 /// A snapshot under way. Its steps are in order, and those that are not `async` block. Dropping it
 /// blocks too.
@@ -40,10 +36,13 @@ pub enum Received {
 impl Vm {
     /// It changes nothing.
     pub fn plan_capture(&self, memory_mib: u32, vmm_version: &str) -> Capture {
+        let release = Release::parse(vmm_version).unwrap_or_default();
         Capture {
             memory_bytes: u64::from(memory_mib) << 20,
-            has_base: self.kind == Kind::Firecracker && self.jail.kept(kept::BASE).exists(),
-            overlooks_packets: parse_version(vmm_version).is_none_or(|it| it.1 < TRACKS_PACKETS),
+            has_base: self.kind == Kind::Firecracker
+                && !release.corrupts_diffs(memory_mib)
+                && self.jail.kept(kept::BASE).exists(),
+            overlooks_packets: release.overlooks_packets(),
             root: self.jail.root(),
         }
     }
@@ -123,7 +122,7 @@ impl Vm {
         if working_set.exists() {
             clone_file(&working_set, &to.working_set)?;
         }
-        Ok(())
+        self.export_modules(&to.modules)
     }
 }
 

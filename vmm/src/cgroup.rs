@@ -4,8 +4,12 @@ use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
+use parking_lot::Mutex;
+
+use crate::systemd;
 
 const MOUNT: &str = "/sys/fs/cgroup";
 const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
@@ -40,6 +44,8 @@ pub struct Cgroup {
     unified: bool,
     /// Kept open, since opening it can wait for a lock that a slow worker holds.
     priority: Option<PriorityFile>,
+    /// Groups that could not be removed yet, as they held another VM's timer thread.
+    busy: Arc<Mutex<Vec<PathBuf>>>,
 }
 
 struct PriorityFile {
@@ -65,25 +71,20 @@ impl Cgroup {
     /// daemon finds it, and goes on with it if VMs are left.
     pub fn parent(name: &str, records: &Path) -> Result<Self> {
         let unified = cgroup_version()? == 2;
-        // On v2 a group with processes can have no children with limits, which rules out our own.
-        let base = |controller| if unified { MOUNT.into() } else { own_v1_group(controller) };
-        let place = |controller| {
-            let (link, new) = (record(records, controller), base(controller).join(name));
-            let recorded = fs::read_link(&link).ok().filter(|folder| folder.exists());
-            recorded.map_or_else(
-                || {
-                    let _ = fs::remove_file(&link);
-                    symlink(&new, &link).map(|()| new)
-                },
-                Ok,
-            )
+        let place = |controller| -> Result<PathBuf> {
+            let link = record(records, controller);
+            if let Some(recorded) = fs::read_link(&link).ok().filter(|folder| folder.exists()) {
+                return Ok(recorded);
+            }
+            let new = if unified { v2_parent(name)? } else { own_v1_group(controller).join(name) };
+            let _ = fs::remove_file(&link);
+            Ok(symlink(&new, &link).map(|()| new)?)
         };
         let [cpu, memory, pids] = CONTROLLERS.map(place);
-        let parent = Self { folders: [cpu?, memory?, pids?], unified, priority: None };
+        let (folders, busy) = ([cpu?, memory?, pids?], Arc::default());
+        let parent = Self { folders, unified, priority: None, busy };
         parent.make_folders()?;
         if unified {
-            delegate(Path::new(MOUNT))
-                .context("in a container, its root cgroup must hold no process")?;
             delegate(&parent.folders[0])?;
         }
         Ok(parent)
@@ -95,7 +96,10 @@ impl Cgroup {
             for child in fs::read_dir(&parent).into_iter().flatten().flatten() {
                 let _ = fs::remove_dir(child.path());
             }
-            let _ = fs::remove_dir(parent);
+            let _ = fs::remove_dir(&parent);
+            if let Some(unit) = parent.parent().filter(|_| !parent.exists()) {
+                systemd::release(unit);
+            }
         }
     }
 
@@ -121,11 +125,16 @@ impl Cgroup {
 
     pub fn existing_child(&self, name: &str) -> Self {
         let folders = self.folders.each_ref().map(|folder| folder.join(name));
-        Self { priority: PriorityFile::open(&folders[0]), folders, unified: self.unified }
+        let (unified, busy) = (self.unified, self.busy.clone());
+        Self { priority: PriorityFile::open(&folders[0]), folders, unified, busy }
     }
 
     pub fn add(&self, pid: u32) -> Result<()> {
         self.distinct_folders().iter().try_for_each(|folder| set(folder, "cgroup.procs", pid))
+    }
+
+    pub fn process_count(&self) -> usize {
+        fs::read_to_string(self.folders[0].join("cgroup.procs")).map_or(0, |it| it.lines().count())
     }
 
     pub fn set_priority(&self, priority: Priority) -> Result<()> {
@@ -154,10 +163,22 @@ impl Cgroup {
 
 impl Drop for Cgroup {
     fn drop(&mut self) {
-        for folder in self.distinct_folders() {
-            let _ = fs::remove_dir(folder);
-        }
+        let mut folders = std::mem::take(&mut *self.busy.lock());
+        folders.extend_from_slice(self.distinct_folders());
+        folders.retain(|it| fs::remove_dir(it).is_err_and(|e| e.kind() == ErrorKind::ResourceBusy));
+        self.busy.lock().append(&mut folders);
     }
+}
+
+/// A group with processes can have no children with limits, which rules out the daemon's own.
+fn v2_parent(name: &str) -> Result<PathBuf> {
+    let mount = Path::new(MOUNT);
+    if systemd::is_running() {
+        let group = systemd::delegated_group(name, mount).context("cannot get one from systemd")?;
+        return delegate(&group).map(|()| group.join("vms"));
+    }
+    delegate(mount).context("in a container, its root cgroup must hold no process")?;
+    Ok(mount.join(name))
 }
 
 fn record(records: &Path, controller: &str) -> PathBuf {

@@ -23,11 +23,15 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::jail::Jail;
+use crate::program::Release;
 use crate::vm::Mode;
-use crate::{KERNEL_ARGS, Program, Shape, names, socket};
+use crate::{Drive, KERNEL_ARGS, Program, Shape, names, socket};
 
 /// What the VMM may use beyond its guest's memory.
 pub const OVERHEAD_MIB: u32 = 128;
+
+/// Asynchronous page faults can hang a guest whose memory comes through userfaultfd.
+const OWN_KERNEL_ARGS: &str = "reboot=k pci=off no-kvmapf KINDLING_CHANNEL=vsock";
 
 const MAX_REPLY_BYTES: usize = 16 * 1024;
 const GUEST_CID: u32 = 3;
@@ -44,12 +48,10 @@ pub fn command(program: &Program, jails: &Path, jail: &Jail) -> Command {
     command
 }
 
-pub async fn start(root: &File, shape: Shape, mode: Mode) -> Result<()> {
-    let mut api = Api::connect(root).await?;
+pub async fn restore(root: &File, mode: Mode) -> Result<()> {
     let (backend_type, path) = match mode {
-        Mode::BootTemplate | Mode::BootSandbox => return boot(api, shape).await,
-        Mode::RestoreMapped | Mode::RestoreWhole => (BackendType::File, names::MEMORY),
         Mode::RestorePaged => (BackendType::Uffd, names::PAGES),
+        _ => (BackendType::File, names::MEMORY),
     };
     let load = SnapshotLoadParams {
         // The one name for dirty-page tracking that both versions know.
@@ -59,10 +61,17 @@ pub async fn start(root: &File, shape: Shape, mode: Mode) -> Result<()> {
         resume_vm: Some(true),
         snapshot_path: names::VM_STATE.into(),
     };
-    api.call(Method::PUT, "/snapshot/load", load).await
+    Api::connect(root).await?.call(Method::PUT, "/snapshot/load", load).await
 }
 
-async fn boot(mut api: Api, shape: Shape) -> Result<()> {
+/// What a boot needs to know, and a snapshot records by itself.
+pub struct Boot {
+    pub drives: Vec<Drive>,
+    pub release: Release,
+}
+
+pub async fn boot(root: &File, shape: Shape, Boot { drives, release }: &Boot) -> Result<()> {
+    let mut api = Api::connect(root).await?;
     let machine = MachineConfiguration {
         cpu_template: None,
         smt: None,
@@ -71,16 +80,13 @@ async fn boot(mut api: Api, shape: Shape) -> Result<()> {
         vcpu_count: shape.vcpus.into(),
         huge_pages: None,
     };
+    // A guest that does not use XSAVES has nothing in `IA32_XSS` for a snapshot to lose.
+    let xsaves = if release.loses_xss() { "noxsaves" } else { "" };
     let source = BootSource {
-        boot_args: Some(format!("{KERNEL_ARGS} reboot=k pci=off KINDLING_CHANNEL=vsock")),
+        boot_args: Some(format!("{KERNEL_ARGS} {OWN_KERNEL_ARGS} {xsaves}")),
         initrd_path: Some(names::INITRAMFS.into()),
         kernel_image_path: names::KERNEL.into(),
     };
-    // The SDK's model misspells the cache type, without which a guest's fsync does nothing.
-    let disk = json!({
-        "drive_id": "disk", "path_on_host": names::DISK, "cache_type": "Writeback",
-        "is_root_device": false, "is_read_only": false,
-    });
     let network = NetworkInterface {
         guest_mac: Some(guest_mac_text()),
         host_dev_name: TAP_NAME.into(),
@@ -92,7 +98,17 @@ async fn boot(mut api: Api, shape: Shape) -> Result<()> {
     let start = InstanceActionInfo { action_type: ActionType::InstanceStart };
     api.call(Method::PUT, "/machine-config", machine).await?;
     api.call(Method::PUT, "/boot-source", source).await?;
-    api.call(Method::PUT, "/drives/disk", disk).await?;
+    let disk = Drive { name: names::DISK.into(), is_read_only: false };
+    for Drive { name, is_read_only } in std::iter::once(&disk).chain(drives) {
+        let id = name.trim_end_matches(".ext4").replace('-', "_");
+        // The SDK's model misspells the cache type, without which a guest's fsync does nothing.
+        let drive = json!({
+            "drive_id": id, "path_on_host": name, "is_root_device": false,
+            "is_read_only": is_read_only,
+            "cache_type": if *is_read_only { "Unsafe" } else { "Writeback" },
+        });
+        api.call(Method::PUT, &format!("/drives/{id}"), drive).await?;
+    }
     api.call(Method::PUT, "/network-interfaces/eth0", network).await?;
     api.call(Method::PUT, "/vsock", vsock).await?;
     api.call(Method::PUT, "/actions", start).await

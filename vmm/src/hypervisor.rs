@@ -14,7 +14,7 @@ use crate::jail::{Jail, kept};
 use crate::process::Process;
 use crate::startup::Startup;
 use crate::vm::{Mode, Vm};
-use crate::{Kind, Memory, Origin, Priority, Program, Shape, Survivor};
+use crate::{Drive, Kind, Memory, Origin, Priority, Program, Purpose, Shape, Survivor};
 use crate::{capture, firecracker, names, qemu, socket, sweep};
 
 pub struct Hypervisor {
@@ -61,12 +61,12 @@ impl Hypervisor {
         let (kind, id) = (program.kind, format!("vm-{:016x}", fastrand::u64(..)));
         let jail = Jail::create(&self.jails, kind, id, slot.uid())?;
         let root = jail.open_root()?;
-        let mode = furnish(&jail, kind, shape, origin)?;
+        let (mode, drives) = (furnish(&jail, kind, shape, origin)?, add_drives(&jail, origin)?);
         let (command, overhead_mib) = match kind {
             Kind::Firecracker => {
                 (firecracker::command(program, &self.jails, &jail), firecracker::OVERHEAD_MIB)
             }
-            Kind::Qemu => (qemu::command(program, &jail, shape, mode), qemu::OVERHEAD_MIB),
+            Kind::Qemu => (qemu::command(program, &jail, shape, mode, &drives), qemu::OVERHEAD_MIB),
         };
 
         // Page tables, the host's own and KVM's, grow with the guest.
@@ -77,6 +77,9 @@ impl Hypervisor {
         }
         let process = Process::spawn(command, slot.namespace(), cgroup)?;
         let mut vm = Vm::new(kind, process, root, jail, slot);
+        if mode.is_boot() {
+            vm.boot = Some(firecracker::Boot { drives, release: program.release });
+        }
         self.arm(&mut vm, shape, mode, origin)?;
         let startup = Startup::new(&vm.process, is_urgent);
         startup
@@ -94,13 +97,14 @@ impl Hypervisor {
     pub fn refit(&self, vm: &mut Vm, origin: &Origin) -> Result<()> {
         let (shape, _) = vm.start.context("the VM has started")?;
         ensure!(vm.kind == Kind::Firecracker, "QEMU has opened its files already");
-        let inside = [names::DISK, names::VM_STATE, names::MEMORY, names::PAGES];
-        let beside = [kept::BASE, kept::MANIFEST, kept::PAGING, kept::WORKING_SET];
+        let inside = [names::DISK, names::VM_STATE, names::MEMORY, names::MODULES, names::PAGES];
+        let beside = [kept::BASE, kept::MANIFEST, kept::MODULES, kept::PAGING, kept::WORKING_SET];
         let inside = inside.into_iter().map(|name| vm.jail.root().join(name));
         for path in inside.chain(beside.map(|name| vm.jail.kept(name))) {
             let _ = fs::remove_file(path);
         }
         let mode = furnish(&vm.jail, vm.kind, shape, origin)?;
+        add_drives(&vm.jail, origin)?;
         self.arm(vm, shape, mode, origin)
     }
 
@@ -154,12 +158,16 @@ fn furnish(jail: &Jail, kind: Kind, shape: Shape, origin: &Origin) -> Result<Mod
             jail.copy_in(&files.disk, names::DISK)?;
             jail.copy_in(&files.kernel, names::KERNEL)?;
             jail.copy_in(&files.initramfs, names::INITRAMFS)?;
-            let Some(manifest) = &files.manifest else { return Ok(Mode::BootTemplate) };
+            let manifest = match &files.purpose {
+                Purpose::Template => return Ok(Mode::BootTemplate),
+                Purpose::Build => return Ok(Mode::BootPrivate),
+                Purpose::Sandbox(manifest) => manifest,
+            };
             fs::write(jail.kept(kept::MANIFEST), manifest)?;
             if kind == Kind::Firecracker {
                 File::create(jail.kept(kept::BASE))?.set_len(u64::from(shape.memory_mib) << 20)?;
             }
-            Ok(Mode::BootSandbox)
+            Ok(Mode::BootPrivate)
         }
         Origin::Restore(snapshot, memory) => {
             jail.copy_in(&snapshot.disk, names::DISK)?;
@@ -181,4 +189,24 @@ fn furnish(jail: &Jail, kind: Kind, shape: Shape, origin: &Origin) -> Result<Mod
             Ok(Mode::RestoreMapped)
         }
     }
+}
+
+/// Returns them in the order in which the guest finds them.
+fn add_drives(jail: &Jail, origin: &Origin) -> Result<Vec<Drive>> {
+    let (modules, extra_disks) = match origin {
+        Origin::Boot(files) => (files.modules.as_ref(), &files.extra_disks[..]),
+        Origin::Restore(snapshot, _) => (Some(&snapshot.modules).filter(|it| it.exists()), &[][..]),
+    };
+    let mut drives = Vec::new();
+    if let Some(modules) = modules {
+        jail.link_in(modules, names::MODULES)?;
+        jail.keep_link(modules, kept::MODULES)?;
+        drives.push(Drive { name: names::MODULES.into(), is_read_only: true });
+    }
+    for (index, disk) in extra_disks.iter().enumerate() {
+        let name = names::extra_disk(index);
+        jail.copy_in(disk, &name)?;
+        drives.push(Drive { name, is_read_only: false });
+    }
+    Ok(drives)
 }

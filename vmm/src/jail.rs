@@ -15,6 +15,7 @@ pub mod kept {
     /// The memory at the VM's last snapshot.
     pub const BASE: &str = "base";
     pub const MANIFEST: &str = "manifest.json";
+    pub const MODULES: &str = "modules.ext4";
     /// The page server holds its other end.
     pub const PAGING: &str = "paging.fifo";
     pub const WORKING_SET: &str = "working-set";

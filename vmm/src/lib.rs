@@ -10,6 +10,7 @@ mod dialer;
 mod firecracker;
 mod hypervisor;
 mod jail;
+mod pit;
 mod process;
 mod program;
 mod qemu;
@@ -17,6 +18,7 @@ mod qmp;
 mod socket;
 mod startup;
 mod sweep;
+mod systemd;
 mod vm;
 
 use std::path::PathBuf;
@@ -53,8 +55,30 @@ pub struct BootFiles {
     pub kernel: PathBuf,
     pub initramfs: PathBuf,
     pub disk: PathBuf,
-    /// Only for a guest that is to be a sandbox: the text of [`Vm::manifest`].
-    pub manifest: Option<String>,
+    /// A read-only disk of kernel modules, which all guests share.
+    pub modules: Option<PathBuf>,
+    /// At most [`MAX_EXTRA_DISKS`], of each of which the guest gets a writable copy.
+    pub extra_disks: Vec<PathBuf>,
+    pub purpose: Purpose,
+}
+
+#[derive(Clone)]
+pub enum Purpose {
+    Template,
+    /// With the text of [`Vm::manifest`].
+    Sandbox(String),
+    /// It is never snapshotted, so its memory, which may hold secrets, is in no file.
+    Build,
+}
+
+/// Each device takes an interrupt line, and Firecracker has 19 of them.
+pub const MAX_EXTRA_DISKS: usize = 12;
+
+/// A disk that the guest has besides its root, by its name in the jail.
+#[derive(Clone)]
+struct Drive {
+    name: String,
+    is_read_only: bool,
 }
 
 /// Where a restored Firecracker gets its memory. QEMU always maps the file.
@@ -64,8 +88,12 @@ pub enum Memory {
     Userfaultfd(Paging),
 }
 
-/// Raise it with any change to a guest's devices or kernel arguments, and snapshots are made anew.
-pub const MACHINE_VERSION: u32 = 2;
+/// Raise it with any change to a guest's devices or kernel arguments, and templates' snapshots are
+/// made anew.
+pub const MACHINE_VERSION: u32 = 3;
+
+/// The oldest whose snapshots QEMU can load. Version 2 differs only in having no disk of modules.
+pub const OLDEST_QEMU_MACHINE: u32 = 2;
 
 /// What both VMMs put on the kernel's command line. A panic ends the VM, so the host sees it.
 ///
@@ -84,8 +112,13 @@ mod names {
     pub const INITRAMFS: &str = "initramfs";
     pub const KERNEL: &str = "kernel";
     pub const MEMORY: &str = "memory";
+    pub const MODULES: &str = "modules.ext4";
     pub const NEXT_MEMORY: &str = "next-memory";
     pub const NEXT_VM_STATE: &str = "next-vmstate";
     pub const PAGES: &str = "pages.sock";
     pub const VM_STATE: &str = "vmstate";
+
+    pub fn extra_disk(index: usize) -> String {
+        format!("extra-{index}.ext4")
+    }
 }

@@ -96,6 +96,14 @@ impl Process {
         let _ = pidfd_send_signal(&self.pidfd, signal);
     }
 
+    pub fn confine_timer_thread(&self) -> Result<()> {
+        // An earlier daemon may have done it.
+        if self.cgroup.process_count() > 1 {
+            return Ok(());
+        }
+        crate::pit::find_timer_thread(self.pid).map_or(Ok(()), |thread| self.cgroup.add(thread))
+    }
+
     pub fn set_priority(&self, priority: Priority) {
         if let Err(error) = self.cgroup.set_priority(priority) {
             tracing::warn!("{error:#}");

@@ -85,7 +85,37 @@ pub struct Program {
     pub kind: Kind,
     pub version: String,
     pub(crate) path: PathBuf,
-    pub(crate) series: (u32, u32),
+    pub(crate) release: Release,
+}
+
+/// A version's major, minor and patch numbers. Its methods are about Firecracker's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Release(u32, u32, u32);
+
+impl Release {
+    pub fn parse(text: &str) -> Option<Self> {
+        parse_version(text).map(|(_, release)| release)
+    }
+
+    pub fn series(self) -> (u32, u32) {
+        (self.0, self.1)
+    }
+
+    /// It marks a receive buffer as changed when the guest offers it, and not when a packet fills
+    /// it. So a diff misses what arrives in buffers that were offered before the last snapshot.
+    pub fn overlooks_packets(self) -> bool {
+        self.series() < (1, 13)
+    }
+
+    /// Over 3 GiB a guest has two regions of memory, and these write a diff of the second wrongly.
+    pub fn corrupts_diffs(self, memory_mib: u32) -> bool {
+        matches!(self, Self(1, 14, 0 | 1)) && memory_mib > 3 * 1024
+    }
+
+    /// Its snapshots leave out the `IA32_XSS` register.
+    pub fn loses_xss(self) -> bool {
+        self < Self(1, 16, 1)
+    }
 }
 
 impl Program {
@@ -101,10 +131,10 @@ impl Program {
 
     /// The VMM that loads what this `version` of the same one saved.
     pub fn for_snapshot(&self, version: &str, vmm_dir: &Path) -> Result<Self> {
-        let series = parse_version(version).map(|(_, series)| series);
+        let series = Release::parse(version).map(Release::series);
         match self.kind {
             _ if version == self.version => Ok(self.clone()),
-            Kind::Qemu if series == Some(self.series) => Ok(self.clone()),
+            Kind::Qemu if series == Some(self.release.series()) => Ok(self.clone()),
             Kind::Qemu => bail!("it needs QEMU {version}, and this host has {}", self.version),
             Kind::Firecracker => {
                 let path = vmm_dir.join(format!("{FOLDER_PREFIX}{version}/firecracker"));
@@ -116,27 +146,41 @@ impl Program {
     }
 
     fn at(kind: Kind, path: PathBuf) -> Result<Self> {
-        let (version, series) = version_of(&path)?;
-        match (kind, series) {
+        let (version, release) = version_of(&path)?;
+        match (kind, release.series()) {
             (Kind::Firecracker, (1, 16)) => {
                 bail!("Firecracker {version} hangs its guests after a pause; use 1.17")
             }
             (Kind::Qemu, series) if series < (8, 2) => bail!(
                 "QEMU {version} corrupts emulated guests; `kindling setup` installs 8.2 or newer"
             ),
-            _ => Ok(Self { kind, version, path, series }),
+            _ => Ok(Self { kind, version, path, release }),
         }
     }
 
     pub fn warning(&self) -> Option<String> {
-        match (self.kind, self.series) {
-            (Kind::Firecracker, (1, 12 | 17)) => None,
-            (Kind::Firecracker, _) => Some(format!(
-                "Kindling is written for Firecracker 1.12 and 1.17, not {}",
-                self.version
-            )),
-            (Kind::Qemu, _) => Some("emulation is for development, not for hostile code".into()),
+        if self.kind == Kind::Qemu {
+            return Some("emulation is for development, not for hostile code".into());
         }
+        let faults = [
+            (
+                !matches!(self.release.series(), (1, 12 | 17)),
+                "is a version that Kindling is not written for",
+            ),
+            (
+                self.release.corrupts_diffs(u32::MAX),
+                "corrupts diff snapshots of guests over 3 GiB, so those get slower, full ones",
+            ),
+            (
+                self.release.loses_xss(),
+                "leaves the IA32_XSS register out of snapshots, so its guests boot without XSAVES, \
+                 AMX and shadow stacks",
+            ),
+        ];
+        let faults: Vec<_> = faults.iter().filter(|(has, _)| *has).map(|(_, text)| *text).collect();
+        let version = &self.version;
+        (!faults.is_empty())
+            .then(|| format!("Firecracker {version} {}; use 1.17", faults.join(", and ")))
     }
 }
 
@@ -172,18 +216,19 @@ pub fn prune_firecrackers(vmm_dir: &Path, needed: impl Fn(&str) -> bool) -> Resu
     entries(vmm_dir).filter(is_idle).try_for_each(|folder| remove_tree(&folder))
 }
 
-fn version_of(path: &Path) -> Result<(String, (u32, u32))> {
+fn version_of(path: &Path) -> Result<(String, Release)> {
     let output = run_tool(Command::new(path).arg("--version"))?;
     parse_version(&String::from_utf8_lossy(&output))
         .with_context(|| format!("{} does not tell its version", path.display()))
 }
 
-pub(crate) fn parse_version(text: &str) -> Option<(String, (u32, u32))> {
+fn parse_version(text: &str) -> Option<(String, Release)> {
     text.split_whitespace().find_map(|word| {
         let version = word.trim_start_matches('v');
-        let mut numbers = version.split('.').map(str::parse);
-        let series = (numbers.next()?.ok()?, numbers.next()?.ok()?);
-        (!version.contains('/')).then(|| (version.into(), series))
+        let mut numbers = version.split(['.', '-']).map(|number| number.parse().ok());
+        let release =
+            Release(numbers.next()??, numbers.next()??, numbers.next().flatten().unwrap_or(0));
+        (!version.contains('/')).then(|| (version.into(), release))
     })
 }
 
@@ -194,6 +239,22 @@ mod tests {
 
     use super::*;
 
+    #[test]
+    fn each_known_fault_is_named_for_its_versions() {
+        let warning = |version: &str| {
+            let (release, path) = (Release::parse(version).unwrap(), PathBuf::new());
+            let program =
+                Program { kind: Kind::Firecracker, version: version.into(), path, release };
+            let text = program.warning().unwrap_or_default();
+            ["not written for", "corrupts diff", "IA32_XSS"].map(|words| text.contains(words))
+        };
+        assert_eq!(warning("1.12.1"), [false, false, true]);
+        assert_eq!(warning("1.14.1"), [true, true, true]);
+        assert_eq!(warning("1.14.2-dev"), [true, false, true]);
+        assert_eq!(warning("1.17.0"), [false; 3]);
+        assert_eq!([3072, 3073].map(|mib| Release(1, 14, 0).corrupts_diffs(mib)), [false, true]);
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
@@ -201,7 +262,7 @@ mod tests {
         fn a_version_is_found_in_either_banner(major: u32, minor: u32, rest in "\\PC*") {
             for start in ["Firecracker v", "QEMU emulator version "] {
                 let found = parse_version(&format!("{start}{major}.{minor}.1 {rest}"));
-                prop_assert_eq!(found, Some((format!("{major}.{minor}.1"), (major, minor))));
+                prop_assert_eq!(found, Some((format!("{major}.{minor}.1"), Release(major, minor, 1))));
             }
         }
     }

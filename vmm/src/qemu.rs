@@ -21,7 +21,7 @@ use crate::names::{AGENT, CONTROL, DISK, INITRAMFS, KERNEL, MEMORY, VM_STATE};
 use crate::qmp::Qmp;
 use crate::startup::Startup;
 use crate::vm::Mode;
-use crate::{KERNEL_ARGS, Program, Shape, socket};
+use crate::{Drive, KERNEL_ARGS, Program, Shape, socket};
 
 /// What the VMM may use beyond its guest's memory, translated code included.
 pub const OVERHEAD_MIB: u32 = 384;
@@ -29,14 +29,20 @@ pub const OVERHEAD_MIB: u32 = 384;
 /// QEMU opens its files, then enters the jail and gives up root, which the filter must allow.
 const SECCOMP: &str = "on,obsolete=deny,elevateprivileges=allow,spawn=deny,resourcecontrol=deny";
 
-pub fn command(program: &Program, jail: &Jail, shape: Shape, mode: Mode) -> Command {
+pub fn command(
+    program: &Program,
+    jail: &Jail,
+    shape: Shape,
+    mode: Mode,
+    drives: &[Drive],
+) -> Command {
     let (Shape { vcpus, memory_mib }, uid, mac) = (shape, jail.uid, guest_mac_text());
     let backend = match mode {
         Mode::BootTemplate => format!("file,mem-path={MEMORY},share=on"),
         Mode::RestoreMapped => format!("file,mem-path={MEMORY},share=off,readonly=on,rom=off"),
         _ => "ram".into(),
     };
-    let user = match program.series {
+    let user = match program.release.series() {
         series if series < (9, 1) => format!("-runas {uid}:{uid}"),
         _ => format!("-run-with user={uid}:{uid}"),
     };
@@ -60,6 +66,18 @@ pub fn command(program: &Program, jail: &Jail, shape: Shape, mode: Mode) -> Comm
         command.env_remove(name);
     }
     command.current_dir(jail.root()).args(options.split_whitespace());
+    // They come last, so the other devices have the addresses that every snapshot expects.
+    for (index, Drive { name, is_read_only }) in drives.iter().enumerate() {
+        let access = if *is_read_only { "readonly=on" } else { "werror=report,discard=unmap" };
+        let drive =
+            format!("id=drive{index},if=none,file={name},format=raw,file.locking=off,{access}");
+        command.args([
+            "-drive",
+            &drive,
+            "-device",
+            &format!("virtio-blk-device,drive=drive{index}"),
+        ]);
+    }
     if mode.is_boot() {
         // With no legacy timer the kernel has nothing to measure the TSC against.
         let clock = format!("tsc_early_khz={} no_timer_check", tsc_khz());

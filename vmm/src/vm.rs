@@ -1,8 +1,9 @@
 //! One VM, whichever VMM runs it.
 
-use std::fs::File;
+use std::fs::{File, Permissions};
 use std::future::pending;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -33,7 +34,8 @@ const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(600);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
     BootTemplate,
-    BootSandbox,
+    /// The memory is the VMM's own, and not a file.
+    BootPrivate,
     RestoreMapped,
     RestorePaged,
     /// The state holds the memory.
@@ -42,7 +44,7 @@ pub enum Mode {
 
 impl Mode {
     pub fn is_boot(self) -> bool {
-        matches!(self, Self::BootTemplate | Self::BootSandbox)
+        matches!(self, Self::BootTemplate | Self::BootPrivate)
     }
 }
 
@@ -59,6 +61,8 @@ pub struct Vm {
     pub(crate) kind: Kind,
     /// An adopted one has started already.
     pub(crate) start: Option<(Shape, Mode)>,
+    /// Only a guest that boots has it.
+    pub(crate) boot: Option<firecracker::Boot>,
     is_kept: AtomicBool,
     pub(crate) received: Mutex<Received>,
     pub(crate) process: Process,
@@ -80,7 +84,8 @@ impl Drop for Vm {
 impl Vm {
     pub(crate) fn new(kind: Kind, process: Process, root: File, jail: Jail, slot: Slot) -> Self {
         let (root, is_kept, received) = (root.into(), false.into(), Mutex::default());
-        Self { kind, start: None, is_kept, received, process, paging: None, root, jail, slot }
+        let (start, boot, paging) = (None, None, None);
+        Self { kind, start, boot, is_kept, received, process, paging, root, jail, slot }
     }
 
     /// By this the next daemon finds it.
@@ -107,9 +112,10 @@ impl Vm {
         let (shape, mode) = self.start.context("the VM has started")?;
         let start = async {
             match self.kind {
-                Kind::Firecracker => {
-                    firecracker::start(&self.root, shape, mode).await.map(|()| None)
-                }
+                Kind::Firecracker => match &self.boot {
+                    Some(boot) => firecracker::boot(&self.root, shape, boot).await.map(|()| None),
+                    None => firecracker::restore(&self.root, mode).await.map(|()| None),
+                },
                 Kind::Qemu => qemu::start(&self.root, mode).await.map(Some),
             }
         };
@@ -154,9 +160,13 @@ impl Vm {
     /// Pauses a booted guest for good, and writes its state for [`Vm::export`].
     pub async fn snapshot(&self) -> Result<()> {
         let (memory, state) = (names::MEMORY, names::VM_STATE);
+        let ((shape, _), boot) = self.start.zip(self.boot.as_ref()).context("it was not booted")?;
+        let is_diff = !boot.release.corrupts_diffs(shape.memory_mib);
         let snapshot = async {
             match self.kind {
-                Kind::Firecracker => firecracker::snapshot(&self.root, true, memory, state).await,
+                Kind::Firecracker => {
+                    firecracker::snapshot(&self.root, is_diff, memory, state).await
+                }
                 Kind::Qemu => qemu::snapshot(&self.root, state).await,
             }
         };
@@ -172,12 +182,33 @@ impl Vm {
         {
             clone_file(&self.jail.root().join(name), &template.file(file))?;
         }
+        self.export_modules(&template.file(TemplateFile::Modules))
+    }
+
+    pub(crate) fn export_modules(&self, to: &Path) -> Result<()> {
+        let modules = self.jail.kept(kept::MODULES);
+        if modules.exists() {
+            clone_file(&modules, to)?.set_permissions(Permissions::from_mode(0o444))?;
+        }
         Ok(())
     }
 
     /// Copies the disk as it is now. This blocks.
     pub fn export_disk(&self, to: &Path) -> Result<()> {
         clone_file(&self.jail.root().join(names::DISK), to).map(drop)
+    }
+
+    /// The same, for one of a booted guest's extra disks.
+    pub fn export_extra_disk(&self, index: usize, to: &Path) -> Result<File> {
+        clone_file(&self.jail.root().join(names::extra_disk(index)), to)
+    }
+
+    /// Brings KVM's timer thread for this VM under the VM's limits. This blocks.
+    pub fn confine_timer_thread(&self) -> Result<()> {
+        match self.kind {
+            Kind::Firecracker => self.process.confine_timer_thread(),
+            Kind::Qemu => Ok(()),
+        }
     }
 
     /// The sockets at which the guest's traffic arrives. They are handed over once.

@@ -6,10 +6,12 @@
 
 #![forbid(unsafe_code)]
 
+pub mod build;
 mod frame;
 mod link;
 mod message;
 pub mod net;
+pub mod path;
 pub mod tool;
 mod window;
 
@@ -17,12 +19,12 @@ pub use link::{GuestLink, HostLink};
 pub use message::{Claim, Exit, Mode, Program, Recalled, Size, Spawn, Stream, ToGuest, ToHost};
 
 /// The protocol's version. Agents live on in snapshots, so a host speaks every earlier one.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 /// The vsock port on which the agent listens.
 pub const VSOCK_PORT: u32 = 1024;
 
-/// Where a guest that unpacks an image has its disk.
+/// Where a guest that stays in its initramfs has its disk.
 pub const DISK_FOLDER: &str = "/disk";
 
 /// The most input or output that one message carries.

@@ -23,6 +23,7 @@ pub struct HostLink {
     session: u64,
     nonce: u64,
     welcomed: bool,
+    guest_version: u32,
     stale_bytes: usize,
 }
 
@@ -35,6 +36,7 @@ impl HostLink {
             session,
             nonce: session,
             welcomed: false,
+            guest_version: 0,
             stale_bytes: 0,
         }
     }
@@ -51,6 +53,11 @@ impl HostLink {
     /// Whether the agent has answered on the current connection.
     pub fn welcomed(&self) -> bool {
         self.welcomed
+    }
+
+    /// The protocol version that the agent speaks, or 0 until it has answered.
+    pub fn guest_version(&self) -> u32 {
+        self.guest_version
     }
 
     /// Whether there is room for a message of the largest size, with room to spare for small ones.
@@ -112,7 +119,7 @@ impl HostLink {
                         return Err(Error::Version(version));
                     }
                     self.window.acknowledge(ack)?;
-                    self.welcomed = true;
+                    (self.welcomed, self.guest_version) = (true, version);
                     return Ok(true);
                 }
                 Ok(None) if self.stale_bytes > MAX_STALE_BYTES => {

@@ -2,11 +2,15 @@
 //!
 //! A tool is a command like any other. Its input is a [`Tool`] and then raw bytes, and its output is
 //! [`Reply`]s and then raw bytes. If it fails, its exit status is an `errno`, and stderr says why.
+//! Paths are written as [`crate::path`] describes.
+
+use std::io::{self, Read};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
+use crate::build::BuildTool;
 
 const MAX_RECORD_BYTES: usize = 32 * 1024;
 
@@ -31,7 +35,7 @@ pub enum Tool {
         after: String,
         limit: u32,
     },
-    /// With its parents. `owner` is a user, with an optional `:group`.
+    /// With its parents. `owner` is not used, and keeps the encoding of earlier versions.
     MakeFolder {
         path: String,
         owner: Option<String>,
@@ -68,6 +72,32 @@ pub enum Tool {
         path: String,
         errand: Errand,
     },
+    /// Since version 4. A build's guest always has the daemon's own agent.
+    Build(BuildTool),
+}
+
+impl Tool {
+    /// The paths in a tool that a client can ask for.
+    pub fn paths(&self) -> impl Iterator<Item = &String> {
+        let paths = match self {
+            Self::Move { from, to }
+            | Self::Errand { path: from, errand: Errand::Move { to }, .. } => {
+                [Some(from), Some(to)]
+            }
+            Self::Read { path }
+            | Self::Write { path, .. }
+            | Self::Stat { path, .. }
+            | Self::List { path, .. }
+            | Self::MakeFolder { path, .. }
+            | Self::Remove { path, .. }
+            | Self::Watch { path, .. }
+            | Self::Pack { path }
+            | Self::Unpack { path, .. }
+            | Self::Errand { path, .. } => [Some(path), None],
+            Self::Connect { .. } | Self::Build(_) => [None, None],
+        };
+        paths.into_iter().flatten()
+    }
 }
 
 /// Each gives one `Listing`, unless it says otherwise.
@@ -99,9 +129,7 @@ pub enum Errand {
 pub enum Unpacking {
     /// The files are the tool's user's.
     Plain,
-    /// They are this user's, or with `None` have the archive's owners.
-    Exact(Option<String>),
-    /// An image's layer, of which `path` is the root.
+    /// An image's layer, of which `path` is the root. Only a build's guest is sent this.
     Layer,
 }
 
@@ -150,6 +178,15 @@ pub enum Change {
 pub fn encode(record: &impl Serialize) -> Vec<u8> {
     let body = postcard::to_stdvec(record).expect("a record is plain data");
     [&(body.len() as u32).to_le_bytes()[..], &body].concat()
+}
+
+/// Reads a request. The agent trusts the host, so any length is taken.
+pub fn read_request(input: &mut impl Read) -> io::Result<Tool> {
+    let mut len = [0; 4];
+    input.read_exact(&mut len)?;
+    let mut body = vec![0; u32::from_le_bytes(len) as usize];
+    input.read_exact(&mut body)?;
+    postcard::from_bytes(&body).map_err(|_| io::Error::other(Error::Unknown))
 }
 
 /// Takes the first record out of `bytes`, if it is whole.

@@ -7,8 +7,8 @@ use axum::extract::RawQuery;
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use jiff::Timestamp;
-use kindling_client::model::{CreateSandbox, DEFAULT_TEMPLATE, Pairs};
-use kindling_runtime::{Caller, Lease, Tenure};
+use kindling_client::model::{DEFAULT_TEMPLATE, Pairs, SandboxSpec};
+use kindling_runtime::{Lease, Tenure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -22,7 +22,7 @@ use crate::error::Result;
 use crate::extract::Body;
 use crate::idempotency::Key;
 use crate::routes::server_timing;
-use crate::{App, State, query};
+use crate::{State, query};
 
 /// A sample's use of the processor is that over this long.
 const SAMPLE_TIME: Duration = Duration::from_millis(250);
@@ -45,6 +45,8 @@ pub struct NewSandbox {
     cpu_count: Option<u8>,
     #[serde(rename = "memoryMB")]
     memory_mb: Option<u32>,
+    #[serde(rename = "diskSizeMB")]
+    disk_size_mb: Option<u32>,
     /// Every sandbox has a token, which the SDKs use whatever they asked for.
     secure: Option<bool>,
     mcp: Value,
@@ -72,7 +74,6 @@ pub async fn create(
         Some(checkpoint) => (None, Some(checkpoint)),
         None => (Some(templates::key(name)), None),
     };
-    check_size(&app, &caller, template.as_deref(), (new.cpu_count, new.memory_mb))?;
 
     let resumes = new.auto_resume.is_some_and(|it| it.enabled);
     let mut notes = Notes { resumes, is_public: true, ..Notes::default() };
@@ -84,14 +85,17 @@ pub async fn create(
         notes: json!(notes),
         ..Lease::default()
     };
-    let request = CreateSandbox {
+    let request = SandboxSpec {
         template,
         checkpoint,
         env: new.env_vars,
         metadata: new.metadata,
         network: Some(network),
         idle_timeout_s: Some(0),
-        ..CreateSandbox::default()
+        vcpus: new.cpu_count,
+        memory_mib: new.memory_mb,
+        disk_mib: new.disk_size_mb,
+        ..SandboxSpec::default()
     };
     let runtime = app.runtime.clone();
     let create = async move { runtime.create(&caller, request, Tenure::Leased(lease)).await };
@@ -101,27 +105,13 @@ pub async fn create(
     Ok((StatusCode::CREATED, server_timing(&phases), Json(handle)))
 }
 
-/// A sandbox has its template's size, which is all that a create may ask for.
-fn check_size(
-    app: &App,
-    caller: &Caller,
-    template: Option<&str>,
-    wanted: (Option<u8>, Option<u32>),
-) -> Result<()> {
-    if wanted == (None, None) {
-        return Ok(());
-    }
-    let template = template.ok_or_else(|| unsupported("a size for a snapshot's sandbox"))?;
-    let found = app.runtime.template(caller, template)?;
-    refuse_resize(wanted, (found.vcpus, found.memory_mib))
-}
-
+/// A sandbox keeps the size that it was created with.
 pub fn refuse_resize(wanted: (Option<u8>, Option<u32>), (vcpus, mib): (u8, u32)) -> Result<()> {
     if (wanted.0.unwrap_or(vcpus), wanted.1.unwrap_or(mib)) == (vcpus, mib) {
         return Ok(());
     }
     Err(unsupported(format!(
-        "another size than the template's cpuCount of {vcpus} and memoryMB of {mib}; build a template"
+        "another size than the sandbox's cpuCount of {vcpus} and memoryMB of {mib}; create a new one"
     )))
 }
 

@@ -6,7 +6,7 @@ use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use kindling_client::model::{
-    Chunk, CommandDetail, CommandInfo, CommandResult, ErrorBody, Input, List, RunCommand, RunOnce,
+    Chunk, CommandDetail, CommandInfo, CommandResult, ErrorBody, Input, List, RunCommand, RunSpec,
     SendSignal, Start, TerminalSize,
 };
 use kindling_runtime::{Caller, Process, Reader, Runtime, Tenure};
@@ -60,7 +60,7 @@ pub async fn exec(
 /// Create a sandbox, run a command in it, and delete it
 ///
 /// The reply is a command's. The sandbox is also deleted if the client leaves.
-#[utoipa::path(post, path = "/v1/run", request_body = RunOnce, responses(
+#[utoipa::path(post, path = "/v1/run", request_body = RunSpec, responses(
     (status = 200, description = "The command ran",
         content((CommandResult = "application/json"), (String = "text/event-stream"))),
     (status = "default", description = "An error", body = ErrorBody),
@@ -69,7 +69,7 @@ pub async fn run(
     app: State,
     Who(caller): Who,
     wants: WantsEvents,
-    Body(request): Body<RunOnce>,
+    Body(request): Body<RunSpec>,
 ) -> Result<Response> {
     let (create, command) = request.split();
     app.runtime.check_command(&command)?;

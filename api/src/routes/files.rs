@@ -1,4 +1,5 @@
-//! A sandbox's files. A relative path begins at the template's `WORKDIR`, or else the user's home.
+//! A sandbox's files. A relative path begins at the template's `WORKDIR`, or else the user's home,
+//! which is also `~`.
 
 use axum::Json;
 use axum::extract::{FromRequestParts, RawQuery};
@@ -101,8 +102,8 @@ pub fn download(kind: &'static str, tool: ToolRun, len: Option<u64>) -> Response
 
 /// Upload a file
 ///
-/// It replaces the old one only once it is whole, and keeps that one's mode and owner. Missing
-/// folders are made.
+/// It replaces the old one only once it is whole, and keeps that one's mode, owner and hard links.
+/// Missing folders are made.
 #[utoipa::path(put, path = "/v1/sandboxes/{id}/files", operation_id = "write_file",
     params(("id" = String, Path), Place, ("mode" = Option<String>, Query, description = "In octal")),
     request_body(content_type = "application/octet-stream"), responses(

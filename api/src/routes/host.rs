@@ -5,7 +5,7 @@ use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use kindling_client::model::{
-    Drained, ErrorBody, List, Pool, Pruned, ResizePool, Status, StoreUsage,
+    Drained, ErrorBody, List, Pool, PoolSpec, Pruned, Status, StoreUsage,
 };
 
 use crate::State;
@@ -42,7 +42,7 @@ pub async fn metrics(app: State) -> impl IntoResponse {
 
 /// List the warm pools
 #[utoipa::path(get, path = "/v1/pools", responses(
-    (status = 200, description = "A pool for each template", body = List<Pool>),
+    (status = 200, description = "A pool for each template, and for each of its other sizes", body = List<Pool>),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
 pub async fn pools(app: State) -> Json<List<Pool>> {
@@ -52,18 +52,14 @@ pub async fn pools(app: State) -> Json<List<Pool>> {
 /// Set a pool's size
 ///
 /// The pool fills or shrinks in the background. The size survives a restart, unless a flag or the
-/// configuration sets another.
+/// configuration sets another. A pool of a new size of sandbox is answered once that size is made.
 #[utoipa::path(put, path = "/v1/pools/{template}", params(("template" = String, Path)),
-    request_body = ResizePool, responses(
+    request_body = PoolSpec, responses(
     (status = 200, description = "The pool", body = Pool),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
-pub async fn resize_pool(
-    app: State,
-    Name(name): Name,
-    body: Body<ResizePool>,
-) -> Result<Json<Pool>> {
-    Ok(Json(app.runtime.resize_pool(&name, body.0.size).await?))
+pub async fn resize_pool(app: State, Name(name): Name, body: Body<PoolSpec>) -> Result<Json<Pool>> {
+    Ok(Json(app.runtime.resize_pool(&name, body.0).await?))
 }
 
 /// Show what fills the store

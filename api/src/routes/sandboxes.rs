@@ -5,7 +5,7 @@ use axum::extract::RawQuery;
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use kindling_client::model::{
-    self, CreateSandbox, ErrorBody, List, Sandbox, SandboxUsage, UpdateSandbox,
+    self, ErrorBody, List, Sandbox, SandboxSpec, SandboxUsage, UpdateSandbox,
 };
 use kindling_runtime::{Filter, Phases, Tenure};
 
@@ -19,7 +19,7 @@ use crate::query::{self, DEFAULT_PAGE};
 /// Create a sandbox
 #[utoipa::path(post, path = "/v1/sandboxes", operation_id = "create_sandbox",
     params(Key),
-    request_body = CreateSandbox, responses(
+    request_body = SandboxSpec, responses(
     (status = 201, description = "The sandbox, ready for commands", body = Sandbox,
         headers(("Server-Timing" = String, description = "Each phase, in milliseconds"))),
     (status = "default", description = "An error", body = ErrorBody),
@@ -28,7 +28,7 @@ pub async fn create(
     app: State,
     Who(caller): Who,
     key: Key,
-    Body(request): Body<CreateSandbox>,
+    Body(request): Body<SandboxSpec>,
 ) -> Result<impl IntoResponse> {
     let claim = app.replies.claim(&caller, key, &request)?;
     let create = async move { app.runtime.create(&caller, request, Tenure::Lasting).await };

@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
-use kindling_client::model::{Build, BuildTemplate, ErrorBody, List, Template, Upload};
+use kindling_client::model::{Build, BuildSpec, ErrorBody, List, Template, Upload};
 
 use crate::auth::Who;
 use crate::error::Result;
@@ -22,14 +22,14 @@ pub async fn templates(app: State, Who(caller): Who) -> Json<List<Template>> {
 /// Build a template, or build it again
 ///
 /// The admin key's templates are shared, and a tenant's are its own.
-#[utoipa::path(post, path = "/v1/templates", request_body = BuildTemplate, responses(
+#[utoipa::path(post, path = "/v1/templates", request_body = BuildSpec, responses(
     (status = 202, description = "The build, which is queued", body = Build),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
 pub async fn build_template(
     app: State,
     Who(caller): Who,
-    Body(request): Body<BuildTemplate>,
+    Body(request): Body<BuildSpec>,
 ) -> Result<(StatusCode, Json<Build>)> {
     Ok((StatusCode::ACCEPTED, Json(app.runtime.build(&caller, request).await?)))
 }

@@ -1,7 +1,9 @@
 //! The commands that talk to a daemon.
 
+mod build;
 mod command;
 mod copy;
+mod credentials;
 mod egress;
 mod files;
 mod forward;
@@ -18,13 +20,13 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
 use kindling_client::Client;
-use kindling_client::model::{CreatePreview, CreateSandbox, Network, RunOnce};
+use kindling_client::model::{CreatePreview, Network, PoolSpec, RunSpec, SandboxSpec};
 use kindling_client::tls::Trust;
 use kindling_runtime::Config;
 use kindling_snapfs::StateDir;
 
 use self::command::Feed;
-use crate::args::{PoolAction, Remote, SandboxArgs};
+use crate::args::{PoolAction, Remote, SandboxArgs, SizeArgs};
 use crate::key;
 use crate::workspace_args::CommandAction;
 
@@ -34,8 +36,8 @@ pub async fn run(state: &StateDir, remote: Remote) -> Result<u8> {
     let text = match remote {
         Remote::Run { sandbox, command } => {
             let (command, feed) = command::describe(command, Vec::new());
-            let request = RunOnce::join(describe(sandbox), command);
-            return command::relay(&client, client.run(&request).await, feed).await;
+            let request = RunSpec::join(describe(sandbox), command);
+            return command::relay(&client, client.run_with(&request).await, feed).await;
         }
         Remote::Exec { id, env, background, command } => match command::describe(command, env) {
             (command, _) if background => client.start(&id, &command).await?.id,
@@ -73,7 +75,9 @@ pub async fn run(state: &StateDir, remote: Remote) -> Result<u8> {
             return print(&text).map(|()| status);
         }
         Remote::Create { sandbox, json } => {
-            show::either(json, &client.create(&describe(sandbox)).await?, |new| new.id.clone())?
+            show::either(json, &client.create_with(&describe(sandbox)).await?, |new| {
+                new.id.clone()
+            })?
         }
         Remote::Ls { state, metadata, json } => {
             let labels =
@@ -93,8 +97,10 @@ pub async fn run(state: &StateDir, remote: Remote) -> Result<u8> {
         },
         Remote::Pool { action, json } => {
             let pools = match action {
-                Some(PoolAction::Set { template, size }) => {
-                    vec![client.resize_pool(&template, size).await?]
+                Some(PoolAction::Set { template, size, sandbox }) => {
+                    let SizeArgs { vcpus, memory_mib, disk_mib } = sandbox;
+                    let request = PoolSpec { size, vcpus, memory_mib, disk_mib };
+                    vec![client.resize_pool_with(&template, &request).await?]
                 }
                 Some(PoolAction::Ls) | None => client.pools().await?,
             };
@@ -144,9 +150,12 @@ fn is_loopback(url: &str) -> bool {
     host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
 }
 
-fn describe(args: SandboxArgs) -> CreateSandbox {
-    CreateSandbox {
+fn describe(args: SandboxArgs) -> SandboxSpec {
+    SandboxSpec {
         template: args.template,
+        vcpus: args.size.vcpus,
+        memory_mib: args.size.memory_mib,
+        disk_mib: args.size.disk_mib,
         env: Some(args.env.into_iter().collect()),
         metadata: Some(args.metadata.into_iter().collect()),
         ttl_s: args.ttl_s,

@@ -1,44 +1,89 @@
 //! Templates whose recipes are built into the program.
 
-use anyhow::{Result, ensure};
-use kindling_client::model::{BuildTemplate, Network};
+use anyhow::{Context, Result};
+use kindling_client::model::{BuildSpec, Network};
 
-const INTERPRETER: &str = "code-interpreter-v1";
+struct Preset {
+    name: &'static str,
+    dockerfile: &'static str,
+    /// The context's files, by name.
+    files: &'static [(&'static str, &'static str)],
+    memory_mib: u32,
+    /// The command that starts its server, and one that succeeds once that is ready.
+    service: Option<(&'static str, &'static str)>,
+    warm_up: &'static str,
+}
 
 macro_rules! preset_file {
-    ($name:literal) => {
-        ($name, include_str!(concat!("../../../presets/code-interpreter-v1/", $name)))
+    ($preset:literal, $name:literal) => {
+        ($name, include_str!(concat!("../../../presets/", $preset, "/", $name)))
     };
 }
 
-const DOCKERFILE: (&str, &str) = preset_file!("Dockerfile");
-const FILES: [(&str, &str); 3] =
-    [preset_file!("server.py"), preset_file!("context.py"), preset_file!("kindling_kernel.py")];
+const PRESETS: [Preset; 3] = [
+    Preset {
+        name: "coding",
+        dockerfile: preset_file!("coding", "Dockerfile").1,
+        files: &[],
+        memory_mib: 1024,
+        service: None,
+        warm_up: "ls /",
+    },
+    Preset {
+        name: "docker",
+        dockerfile: preset_file!("docker", "Dockerfile").1,
+        files: &[preset_file!("docker", "start-dockerd")],
+        memory_mib: 1024,
+        // dockerd listens at once, and answers when it is ready.
+        service: Some((
+            "exec start-dockerd",
+            "curl -sSf --unix-socket /run/docker.sock http://d/_ping",
+        )),
+        warm_up: "curl -sSf --unix-socket /run/docker.sock http://d/_ping",
+    },
+    Preset {
+        name: "code-interpreter-v1",
+        dockerfile: preset_file!("code-interpreter-v1", "Dockerfile").1,
+        files: &[
+            preset_file!("code-interpreter-v1", "server.py"),
+            preset_file!("code-interpreter-v1", "context.py"),
+            preset_file!("code-interpreter-v1", "kindling_kernel.py"),
+        ],
+        memory_mib: 1024,
+        // One curl that waits leaves the processor to the kernel.
+        service: Some((
+            "exec python3 /opt/interpreter/server.py",
+            "curl -sSf http://127.0.0.1:49999/health --retry-connrefused --retry 60 --retry-delay 1",
+        )),
+        // It runs a cell, so pooled VMs have touched the kernel's pages.
+        warm_up: "curl -sSf http://127.0.0.1:49999/health",
+    },
+];
 
-/// It runs a cell, so pooled VMs have touched the kernel's pages.
-const CHECK: &str = "curl -sSf http://127.0.0.1:49999/health";
+const READY_TIMEOUT_S: u32 = 900;
 
-/// Fills in what the command line left out. Also returns the context, as tar.
-pub fn complete(given: BuildTemplate) -> Result<(BuildTemplate, Vec<u8>)> {
-    ensure!(given.name == INTERPRETER, "{:?} is no preset; there is {INTERPRETER}", given.name);
+/// Fills in what the command line left out. Returns the context, as tar.
+pub fn complete(request: &mut BuildSpec) -> Result<Vec<u8>> {
+    let preset = PRESETS.iter().find(|preset| preset.name == request.name).with_context(|| {
+        let names = PRESETS.map(|preset| preset.name).join(", ");
+        format!("{:?} is no preset; there are {names}", request.name)
+    })?;
     let mut context = tar::Builder::new(Vec::new());
-    for (name, text) in FILES {
+    for (name, text) in preset.files {
         let mut header = tar::Header::new_gnu();
         header.set_size(text.len() as u64);
         header.set_mode(0o644);
         context.append_data(&mut header, name, text.as_bytes())?;
     }
-    let open = Network { allow: vec!["*".into()], ..Network::default() };
-    let request = BuildTemplate {
-        dockerfile: Some(DOCKERFILE.1.into()),
-        network: if given.network == Network::default() { open } else { given.network },
-        memory_mib: given.memory_mib.or(Some(1024)),
-        start: Some("exec python3 /opt/interpreter/server.py".into()),
-        // One curl that waits leaves the processor to the kernel.
-        ready: Some(format!("{CHECK} --retry-connrefused --retry 60 --retry-delay 1")),
-        ready_timeout_s: Some(900),
-        warm_up: [CHECK.into()].into_iter().chain(given.warm_up).collect(),
-        ..given
-    };
-    Ok((request, context.into_inner()?))
+    if request.network == Network::default() {
+        request.network.allow = vec!["*".into()];
+    }
+    if let Some((start, ready)) = preset.service {
+        (request.start, request.ready) = (Some(start.into()), Some(ready.into()));
+        request.ready_timeout_s = Some(READY_TIMEOUT_S);
+    }
+    request.dockerfile = Some(preset.dockerfile.into());
+    request.memory_mib.get_or_insert(preset.memory_mib);
+    request.warm_up.insert(0, preset.warm_up.into());
+    Ok(context.into_inner()?)
 }

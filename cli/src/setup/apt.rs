@@ -16,12 +16,13 @@ const BACKPORTS: &str = "bookworm-backports";
 const BACKPORTS_SOURCE: &str = "/etc/apt/sources.list.d/kindling-backports.sources";
 
 /// Each package, with a program or a file that shows it to be installed.
-const PACKAGES: [(&str, &str); 11] = [
+const PACKAGES: [(&str, &str); 12] = [
     ("btrfs-progs", "mkfs.btrfs"),
     ("curl", "curl"),
     ("debian-archive-keyring", DEBIAN_KEYRING),
     ("e2fsprogs", "mkfs.ext4"),
     ("iproute2", "ip"),
+    ("kmod", "depmod"),
     ("libnss3-tools", "certutil"),
     ("mmdebstrap", "mmdebstrap"),
     ("mount", "mount"),

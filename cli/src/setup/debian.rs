@@ -1,27 +1,21 @@
 //! What comes from Debian 13: the guest kernel, and the root of the `base` template.
 
-use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyhow::{Context, Result};
 use kindling_runtime::template::{Kernel, Recipe};
-use kindling_snapfs::{Store, make_disk, run_tool};
+use kindling_snapfs::{Store, entries, make_disk, run_tool};
 use kindling_vmm::Shape;
 
-use super::apt;
+use super::archive::{Archives, FETCH_FAILED, mmdebstrap};
 
 pub const DEFAULT_DISK_MIB: u64 = 4096;
 
-const SUITE: &str = "trixie";
-const PACKAGES: &str = "bash,ca-certificates,curl,git,passwd,procps,sudo,\
-                        python3,python3-pip,python3-venv,python-is-python3";
+const PACKAGES: &str = "adduser,bash,bzip2,ca-certificates,curl,file,git,iproute2,iputils-ping,jq,\
+                        kmod,less,mount,netbase,openssh-client,passwd,patch,procps,python3,\
+                        python3-pip,python3-venv,python-is-python3,sudo,unzip,wget,xz-utils";
 
-/// An apt pattern for the one kernel that the metapackage stands for, without its own depends.
-const KERNEL: &str = "?and(?name(^linux-image-[0-9].*-cloud-amd64$),\
-                      ?reverse-depends(?exact-name(linux-image-cloud-amd64)))";
-
-const FETCH_FAILED: &str = "mmdebstrap could not install Debian (--mirror picks another mirror)";
+const KERNEL: &str = "linux-image-cloud-amd64";
 
 /// Runs inside the new root.
 const CUSTOMIZE: &str = r#"chroot "$1" sh -ec '
@@ -42,45 +36,31 @@ pub fn recipe() -> Recipe {
         warm_up: vec!["ls /".into()],
         defaults: Default::default(),
         service: Default::default(),
+        for_builds: Default::default(),
+        resized_from: None,
     }
 }
 
-pub fn fetch_kernel(store: &Store, mirror: Option<&str>) -> Result<()> {
+/// The kernel and its modules come from one package.
+pub fn fetch_kernel(store: &Store, archives: &Archives) -> Result<()> {
     let scratch = store.scratch("debian")?;
-    let tree = scratch.path().join("tree");
-    let mut command = mmdebstrap("extract", KERNEL, &tree);
-    run_tool(command.args(main_mirror(mirror))).context(FETCH_FAILED)?;
-    let mut images = fs::read_dir(tree.join("boot"))?.flatten();
-    let image = images.find(|file| file.file_name().to_string_lossy().starts_with("vmlinuz-"));
-    let image = image.context("Debian's kernel package holds no kernel")?.path();
-    Kernel::install(store, &image, Some(&tree.join("usr/lib/modules")))
+    let tree = archives.unpack_package(KERNEL, scratch.path()).context(FETCH_FAILED)?;
+    let is_kernel = |file: &PathBuf| file.to_string_lossy().contains("/boot/vmlinuz-");
+    let image = entries(&tree.join("boot")).find(is_kernel);
+    Kernel::install(store, &image.context("Debian's kernel package holds no kernel")?, Some(&tree))
+}
+
+/// Whether the store has Debian's kernel with only its drivers, which may not even be its own.
+pub fn kernel_is_outdated(store: &Store) -> bool {
+    Kernel::of(store).outdated_release().is_some_and(|release| release.ends_with("-cloud-amd64"))
 }
 
 /// Returns an ext4 image, which it makes in `scratch`.
-pub fn build_root(scratch: &Path, disk_mib: u64, mirror: Option<&str>) -> Result<PathBuf> {
+pub fn build_root(scratch: &Path, disk_mib: u64, archives: &Archives) -> Result<PathBuf> {
     let (tree, image) = (scratch.join("tree"), scratch.join("root.ext4"));
-    let security = apt::mirror("Debian-Security").filter(|_| mirror.is_none());
-    let mut command = mmdebstrap("apt", PACKAGES, &tree);
+    let mut command = mmdebstrap("apt", &tree);
+    command.args(["--include", PACKAGES]).args(archives.sources());
     command.args([CUSTOMIZE, FORGET_PASSWORDS].map(|hook| format!("--customize-hook={hook}")));
-    if let Some(main) = main_mirror(mirror) {
-        command.arg(main).args(security.map(|uri| format!("deb {uri} {SUITE}-security main")));
-    }
     run_tool(&mut command).context(FETCH_FAILED)?;
     make_disk(&image, disk_mib << 20, Some(&tree)).map(|()| image)
-}
-
-/// With none, as on Ubuntu, mmdebstrap picks Debian's own.
-fn main_mirror(given: Option<&str>) -> Option<String> {
-    given.map(Into::into).or_else(|| apt::mirror("Debian"))
-}
-
-/// It runs in a mount namespace of its own, so however it ends, no `/proc` or `/dev` stays
-/// mounted in a tree that is about to be removed.
-fn mmdebstrap(variant: &str, include: &str, tree: &Path) -> Command {
-    let mut command = Command::new("unshare");
-    command.args(["--mount", "--", "sh", "-c", r#"umask 022 && exec "$0" "$@""#, "mmdebstrap"]);
-    command.args(["--mode=root", "--format=directory", "--architectures=amd64"]);
-    command.args(["--keyring", apt::DEBIAN_KEYRING]);
-    command.args(["--variant", variant, "--include", include, SUITE]).arg(tree);
-    command
 }

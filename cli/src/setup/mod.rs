@@ -1,12 +1,14 @@
 //! `kindling setup`. Each step is skipped if its result is there, and lands whole or not at all.
 
 mod apt;
+mod archive;
 mod debian;
 mod firecracker;
 
+use std::fs::File;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 pub use apt::missing_packages;
 use kindling_client::model::DEFAULT_TEMPLATE;
 use kindling_runtime::Workshop;
@@ -14,6 +16,7 @@ use kindling_runtime::template::{self, Kernel, Recipe};
 use kindling_snapfs::{StateDir, Store, TemplateFile};
 use kindling_vmm::{Choice, Kind, Program};
 
+use self::archive::Archives;
 use crate::args::SetupArgs;
 use crate::progress::{Step, step};
 use crate::signals::Stop;
@@ -57,12 +60,43 @@ fn install_kernel(store: &Store, args: &SetupArgs) -> Result<()> {
         Some(image) => step("Installing the guest kernel", || {
             Kernel::install(store, image, args.modules.as_deref())
         }),
-        None if args.rebuild || Kernel::of(store).digest().is_err() => {
+        None if args.rebuild
+            || Kernel::of(store).digest().is_err()
+            || debian::kernel_is_outdated(store) =>
+        {
             step("Fetching the guest kernel", || {
-                debian::fetch_kernel(store, args.mirror.as_deref())
+                debian::fetch_kernel(store, &archives(store, args)?)
             })
         }
         None => Ok(()),
+    }
+}
+
+fn archives(store: &Store, args: &SetupArgs) -> Result<Archives> {
+    let (main, security) = (args.mirror.as_deref(), args.security_mirror.as_deref());
+    let warn = |warning: &str| eprintln!("Warning: {warning}.");
+    Archives::find(main, security, store.scratch("mirror")?.path(), warn)
+}
+
+/// For a daemon whose store has a kernel without its modules. It tries once to fetch them, so that
+/// an upgrade needs no `setup`, and a host with no network is held up at one start only.
+pub fn complete_kernel(store: &Store) {
+    if !debian::kernel_is_outdated(store) {
+        return;
+    }
+    let fetch = || {
+        File::create_new(store.kernel_dir().join("fetch-tried")).context("a fetch has failed")?;
+        let missing = missing_packages().join(", ");
+        ensure!(missing.is_empty(), "this host needs the packages {missing}");
+        tracing::info!("fetching the guest kernel again, with all of its modules");
+        let warn = |warning: &str| tracing::warn!("{warning}");
+        debian::fetch_kernel(
+            store,
+            &Archives::find(None, None, store.scratch("mirror")?.path(), warn)?,
+        )
+    };
+    if let Err(error) = fetch() {
+        tracing::warn!("guests load no kernel modules until you run `kindling setup`: {error:#}");
     }
 }
 
@@ -82,7 +116,7 @@ async fn build_base(workshop: &Arc<Workshop>, args: &SetupArgs) -> Result<()> {
     let root = match old_root.filter(|_| keeps_root) {
         Some(root) => root,
         None => step("Building Debian 13", || {
-            debian::build_root(scratch.path(), disk_mib, args.mirror.as_deref())
+            debian::build_root(scratch.path(), disk_mib, &archives(store, args)?)
         })?,
     };
 

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{CreateSandbox, Network, Pairs};
+use super::{CreateSandbox, Network, Pairs, SandboxSpec, extensible};
 
 /// Give either `argv` or `shell`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
@@ -80,39 +80,61 @@ impl RunCommand {
     }
 }
 
-/// A create's fields and a command's together.
 // They are spelled out because serde cannot refuse unknown fields through `flatten`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct RunOnce {
-    pub template: Option<String>,
-    #[schema(value_type = Option<BTreeMap<String, String>>)]
-    pub env: Option<Pairs>,
-    #[schema(value_type = Option<BTreeMap<String, String>>)]
-    pub metadata: Option<Pairs>,
-    pub ttl_s: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub network: Option<Network>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub secrets: Option<Vec<String>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub checkpoint: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub disk_only: Option<bool>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub idle_timeout_s: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub checkpoint_every_s: Option<u64>,
-    pub argv: Option<Vec<String>>,
-    pub shell: Option<String>,
-    pub cwd: Option<String>,
-    pub user: Option<String>,
-    pub stdin: Option<String>,
-    pub timeout_ms: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub interactive: Option<bool>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub pty: Option<Pty>,
+extensible! {
+    /// A create's fields and a command's together.
+    #[serde(default, deny_unknown_fields)]
+    pub struct RunOnce {
+        pub template: Option<String>,
+        #[schema(value_type = Option<BTreeMap<String, String>>)]
+        pub env: Option<Pairs>,
+        #[schema(value_type = Option<BTreeMap<String, String>>)]
+        pub metadata: Option<Pairs>,
+        pub ttl_s: Option<u64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub network: Option<Network>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub secrets: Option<Vec<String>>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub checkpoint: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub disk_only: Option<bool>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub idle_timeout_s: Option<u64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub checkpoint_every_s: Option<u64>,
+        pub argv: Option<Vec<String>>,
+        pub shell: Option<String>,
+        pub cwd: Option<String>,
+        pub user: Option<String>,
+        pub stdin: Option<String>,
+        pub timeout_ms: Option<u64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub interactive: Option<bool>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub pty: Option<Pty>,
+    }
+    pub struct RunSpec {
+        /// Processors, memory and disk are the template's unless given. The first create of a new size
+        /// waits while the template is booted at that size.
+        pub vcpus: Option<u8>,
+        pub memory_mib: Option<u32>,
+        /// It cannot be less than the template's.
+        pub disk_mib: Option<u32>,
+    }
+}
+
+impl RunSpec {
+    pub fn join(create: SandboxSpec, command: RunCommand) -> Self {
+        let SandboxSpec { vcpus, memory_mib, disk_mib, .. } = create;
+        Self { vcpus, memory_mib, disk_mib, ..RunOnce::join(create.into(), command).into() }
+    }
+
+    pub fn split(self) -> (SandboxSpec, RunCommand) {
+        let Self { vcpus, memory_mib, disk_mib, .. } = self;
+        let (create, command) = RunOnce::from(self).split();
+        (SandboxSpec { vcpus, memory_mib, disk_mib, ..create.into() }, command)
+    }
 }
 
 impl RunOnce {

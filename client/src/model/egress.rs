@@ -88,7 +88,7 @@ pub struct AuditRecord {
     pub decision: Decision,
     /// The rule that decided, if one did.
     pub rule: Option<String>,
-    /// Why it was denied.
+    /// Why it was denied, and the rule that would allow it, if one would.
     pub reason: Option<String>,
     pub method: Option<String>,
     /// Without its query.

@@ -2,6 +2,7 @@
 
 mod commands;
 mod egress;
+mod extensible;
 mod files;
 mod lifecycle;
 mod store;
@@ -16,6 +17,7 @@ use utoipa::ToSchema;
 
 pub use self::commands::*;
 pub use self::egress::*;
+use self::extensible::extensible;
 pub use self::files::*;
 pub use self::lifecycle::*;
 pub use self::store::*;
@@ -27,37 +29,46 @@ pub type Pairs = BTreeMap<String, String>;
 /// The template that `kindling setup` builds.
 pub const DEFAULT_TEMPLATE: &str = "base";
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct CreateSandbox {
-    /// `base` unless given.
-    pub template: Option<String>,
-    /// Variables for every command.
-    #[schema(value_type = Option<BTreeMap<String, String>>)]
-    pub env: Option<Pairs>,
-    /// Your own labels, by which a listing can filter.
-    #[schema(value_type = Option<BTreeMap<String, String>>)]
-    pub metadata: Option<Pairs>,
-    /// Delete the sandbox after this many seconds. Without it, it lives until it is deleted.
-    pub ttl_s: Option<u64>,
-    /// Without it, nothing gets out.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub network: Option<Network>,
-    /// The names of the secrets that the gateway may add to its requests.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub secrets: Option<Vec<String>>,
-    /// Start from this checkpoint, and not from a template.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub checkpoint: Option<String>,
-    /// Boot from the checkpoint's disk, without its processes.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub disk_only: Option<bool>,
-    /// Suspend it after this many seconds without activity: 6 hours unless given, and never if 0.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub idle_timeout_s: Option<u64>,
-    /// While it runs, take a rolling checkpoint this often: 60 or more, or 0 for none.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub checkpoint_every_s: Option<u64>,
+extensible! {
+    #[serde(default, deny_unknown_fields)]
+    pub struct CreateSandbox {
+        /// `base` unless given.
+        pub template: Option<String>,
+        /// Variables for every command.
+        #[schema(value_type = Option<BTreeMap<String, String>>)]
+        pub env: Option<Pairs>,
+        /// Your own labels, by which a listing can filter.
+        #[schema(value_type = Option<BTreeMap<String, String>>)]
+        pub metadata: Option<Pairs>,
+        /// Delete the sandbox after this many seconds. Without it, it lives until it is deleted.
+        pub ttl_s: Option<u64>,
+        /// Without it, nothing gets out.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub network: Option<Network>,
+        /// The names of the secrets that the gateway may add to its requests.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub secrets: Option<Vec<String>>,
+        /// Start from this checkpoint, and not from a template.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub checkpoint: Option<String>,
+        /// Boot from the checkpoint's disk, without its processes.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub disk_only: Option<bool>,
+        /// Suspend it after this many seconds without activity: 6 hours unless given, and never if 0.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub idle_timeout_s: Option<u64>,
+        /// While it runs, take a rolling checkpoint this often: 60 or more, or 0 for none.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub checkpoint_every_s: Option<u64>,
+    }
+    pub struct SandboxSpec {
+        /// Processors, memory and disk are the template's unless given. The first create of a new size
+        /// waits while the template is booted at that size.
+        pub vcpus: Option<u8>,
+        pub memory_mib: Option<u32>,
+        /// It cannot be less than the template's.
+        pub disk_mib: Option<u32>,
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -123,6 +134,7 @@ impl<T> From<Vec<T>> for List<T> {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Pool {
+    /// For another size than the template's, `+VCPUSxMEMORY_MIBxDISK_MIB` follows the name.
     pub template: String,
     pub size: usize,
     pub ready: usize,
@@ -132,10 +144,17 @@ pub struct Pool {
     pub error: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct ResizePool {
-    pub size: usize,
+extensible! {
+    #[serde(deny_unknown_fields)]
+    pub struct ResizePool {
+        pub size: usize,
+    }
+    pub struct PoolSpec {
+        /// With any of these three, the pool is for sandboxes of that size.
+        pub vcpus: Option<u8>,
+        pub memory_mib: Option<u32>,
+        pub disk_mib: Option<u32>,
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

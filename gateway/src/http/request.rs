@@ -23,6 +23,7 @@ use crate::flow::Flow;
 use crate::policy::{Destination, Host, Traffic};
 use crate::refusal::Refusal;
 use crate::secrets::Redactor;
+use crate::upstream_proxy::LOGIN_REFUSED;
 
 pub(super) struct Proxy {
     pub has_answered: Notify,
@@ -189,6 +190,10 @@ impl Proxy {
                 return Ok(Err(Refusal::failed("its secret was revoked while it waited")));
             }
         };
+        let has_proxy = self.flow.guest.shared.proxy.is_some();
+        if has_proxy && response.status() == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
+            return Ok(Err(Refusal::failed(LOGIN_REFUSED)));
+        }
         let redactor = (!secrets.known.is_empty()).then(|| secrets.redactor());
         let switches = response.status() == StatusCode::SWITCHING_PROTOCOLS;
         if switches {

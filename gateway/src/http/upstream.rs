@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use hyper::body::Incoming;
 use hyper::client::conn::{TrySendError, http1, http2};
-use hyper::header::{HOST, HeaderValue};
+use hyper::header::{HOST, HeaderValue, MAX_FORWARDS, PROXY_AUTHORIZATION};
 use hyper::http::uri::{Authority, PathAndQuery, Scheme};
 use hyper::rt::Executor;
 use hyper::{Request, Response, Uri, Version};
@@ -27,7 +27,7 @@ pub struct Upstream {
     flow: Arc<Flow>,
     tasks: Tasks,
     is_tls: bool,
-    http1: Mutex<Vec<http1::SendRequest<Drained>>>,
+    http1: Mutex<Vec<Http1>>,
     /// Locked while it is dialled, so that a burst of requests makes one connection.
     http2: tokio::sync::Mutex<Option<http2::SendRequest<Drained>>>,
     lacks_http2: AtomicBool,
@@ -39,8 +39,14 @@ pub struct Line {
     pub is_reused: bool,
 }
 
+struct Http1 {
+    sender: http1::SendRequest<Drained>,
+    /// It leads to `gateway.proxy`, which passes each request on.
+    is_to_proxy: bool,
+}
+
 enum Sender {
-    Http1(http1::SendRequest<Drained>),
+    Http1(Http1),
     Http2(http2::SendRequest<Drained>),
 }
 
@@ -69,16 +75,15 @@ impl Upstream {
         }
         let idle = {
             let mut all = self.http1.lock();
-            all.retain(|sender| !sender.is_closed());
+            all.retain(|line| !line.sender.is_closed());
             // HTTP/1.1 has one request at a time, so this one's line is about to be free.
-            let is_free =
-                |sender: &http1::SendRequest<_>| version != Version::HTTP_2 || sender.is_ready();
+            let is_free = |line: &Http1| version != Version::HTTP_2 || line.sender.is_ready();
             all.iter().position(is_free).map(|at| all.swap_remove(at))
         };
-        if let Some(mut sender) = idle
-            && sender.ready().await.is_ok()
+        if let Some(mut line) = idle
+            && line.sender.ready().await.is_ok()
         {
-            return reused(Sender::Http1(sender));
+            return reused(Sender::Http1(line));
         }
         self.dial(to, false).await
     }
@@ -102,7 +107,16 @@ impl Upstream {
                 request.headers_mut().remove(HOST);
                 sender.try_send_request(request).await
             }
-            Sender::Http1(mut sender) => {
+            Sender::Http1(Http1 { mut sender, is_to_proxy }) => {
+                if let Some(proxy) = self.flow.guest.shared.proxy.as_ref().filter(|_| is_to_proxy) {
+                    // The port is the one that was judged, whatever the guest's `Host` left out.
+                    let judged = format!("{}:{}", authority.host(), self.flow.original.port());
+                    (target.scheme, target.authority) = (Some(Scheme::HTTP), judged.parse().ok());
+                    // With this a guest could have the proxy echo the request, and its login.
+                    request.headers_mut().remove(MAX_FORWARDS);
+                    let login = proxy.authorization.clone();
+                    request.headers_mut().extend(login.map(|login| (PROXY_AUTHORIZATION, login)));
+                }
                 *request.uri_mut() = Uri::from_parts(target).unwrap_or_default();
                 *request.version_mut() = Version::HTTP_11;
                 let host =
@@ -112,7 +126,7 @@ impl Upstream {
                 let response = sender.try_send_request(request).await?;
                 let mut all = self.http1.lock();
                 if all.len() < MAX_IDLE {
-                    all.push(sender);
+                    all.push(Http1 { sender, is_to_proxy });
                 }
                 Ok(response)
             }
@@ -124,16 +138,24 @@ impl Upstream {
             let protocols = PROTOCOLS[usize::from(!wants_http2)..].iter().map(|name| name.to_vec());
             let stream = self.flow.dial_tls(to, Traffic::Web, protocols.collect()).await?;
             let is_http2 = stream.get_ref().1.alpn_protocol() == Some(PROTOCOLS[0]);
-            self.handshake(stream, is_http2).await
+            self.handshake(stream, is_http2, false).await
+        } else if wants_http2 {
+            self.handshake(self.flow.dial(to, Traffic::Web).await?, true, false).await
         } else {
-            self.handshake(self.flow.dial(to, Traffic::Web).await?, wants_http2).await
+            let (stream, is_to_proxy) = self.flow.dial_plain_http(to).await?;
+            self.handshake(stream, false, is_to_proxy).await
         };
         let sender =
             sender.map_err(|error| Refusal::failed(format!("no HTTP with {to}: {error}")))?;
         Ok(Line { sender, is_reused: false })
     }
 
-    async fn handshake(&self, stream: impl Stream, is_http2: bool) -> hyper::Result<Sender> {
+    async fn handshake(
+        &self,
+        stream: impl Stream,
+        is_http2: bool,
+        is_to_proxy: bool,
+    ) -> hyper::Result<Sender> {
         let stream = TokioIo::new(stream);
         if is_http2 {
             let mut builder = http2::Builder::new(self.tasks.clone());
@@ -147,6 +169,6 @@ impl Upstream {
         builder.preserve_header_case(true).title_case_headers(true).max_buf_size(BUFFER_BYTES);
         let (sender, driver) = builder.handshake(stream).await?;
         self.tasks.execute(driver.with_upgrades());
-        Ok(Sender::Http1(sender))
+        Ok(Sender::Http1(Http1 { sender, is_to_proxy }))
     }
 }

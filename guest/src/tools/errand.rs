@@ -7,6 +7,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, chown, fchown};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use kindling_wire::path;
 use kindling_wire::tool::{Errand, Listing, Reply};
 use rustix::io::Errno;
 
@@ -64,8 +65,8 @@ fn perform(user: &Account, path: &Path, errand: Errand, input: File, out: &mut F
 }
 
 /// From the root, with no `~`, `.` or `..`.
-fn locate(home: &str, path: &str) -> PathBuf {
-    let path = Path::new(path);
+fn locate(home: &str, text: &str) -> PathBuf {
+    let path = &path::from_text(text);
     let mut clean = PathBuf::from("/");
     for part in Path::new(home).join(path.strip_prefix("~").unwrap_or(path)).components() {
         match part {
@@ -116,7 +117,7 @@ fn describe(path: &Path, names: &Names) -> Result<Reply> {
         && let Ok(target) = fs::canonicalize(path)
     {
         target_mode = target.metadata()?.mode();
-        entry.target = Some(target.to_string_lossy().into());
+        entry.target = Some(path::to_text(&target));
     }
     let (owner, group) = (names.user(entry.uid), names.group(entry.gid));
     Ok(Reply::Listing(Listing { entry, target_mode, owner, group }))

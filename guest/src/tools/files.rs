@@ -1,22 +1,18 @@
 //! The tools for single files and folders.
 
 use std::collections::BinaryHeap;
-use std::fs::{self, File, Metadata, Permissions};
+use std::fs::{self, File, Metadata};
 use std::io::{self, BufWriter, Read, Write};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use kindling_archive::{Choice, DRAFT_PREFIX, Fidelity, Unpacker};
+use kindling_wire::path;
 use kindling_wire::tool::{Entry, Reply};
-use rustix::fs::{Access, AtFlags, CWD};
 use rustix::io::Errno;
 
 use super::{BUFFER_BYTES, relay, reply};
-
-/// As many as the kernel follows.
-const MAX_LINKS: usize = 40;
 
 pub fn read(path: &Path, out: &mut File) -> Result<()> {
     // Opening a FIFO would wait for a writer.
@@ -35,39 +31,13 @@ pub fn read(path: &Path, out: &mut File) -> Result<()> {
     Ok(relay(file.take(len.unwrap_or(u64::MAX) - read), out)?)
 }
 
-/// The new file has no name until it is whole, so a tool that is killed leaves nothing.
-pub fn write(path: &str, mode: Option<u32>, input: File, out: &mut File) -> Result<()> {
-    ensure!(!path.ends_with('/'), Errno::ISDIR);
-    let target = follow(std::path::absolute(path)?)?;
-    let old = fs::metadata(&target).ok();
-    if let Some(old) = &old {
-        require_file(old)?;
-        rustix::fs::access(&target, Access::WRITE_OK)?;
-    }
-    let folder = make_parent(&target)?;
-    let mut file = File::options().write(true).custom_flags(libc::O_TMPFILE).open(folder)?;
-    relay(input, &mut file)?;
-    if let Some(old) = &old {
-        // Only root can give a file away.
-        let _ = fchown(&file, Some(old.uid()), Some(old.gid()));
-    }
-    if let Some(mode) = mode.or(old.map(|old| old.mode())) {
-        file.set_permissions(Permissions::from_mode(mode))?;
-    }
-    let draft = folder.join(format!("{DRAFT_PREFIX}{}", std::process::id()));
-    let nameless = format!("/proc/self/fd/{}", file.as_raw_fd());
-    rustix::fs::linkat(CWD, nameless, CWD, &draft, AtFlags::SYMLINK_FOLLOW)?;
-    fs::rename(&draft, &target).inspect_err(|_| drop(fs::remove_file(&draft)))?;
-    stat(path.as_ref(), true, out)
-}
-
 pub fn stat(path: &Path, follow: bool, out: &mut impl Write) -> Result<()> {
     reply(out, &Reply::Entry(entry(path, follow)?))
 }
 
 pub fn entry(path: &Path, follow: bool) -> Result<Entry> {
     let found = if follow { fs::metadata(path) } else { fs::symlink_metadata(path) }?;
-    let text = |path: PathBuf| path.to_string_lossy().into();
+    let text = |path: PathBuf| path::to_text(&path);
     Ok(Entry {
         path: text(std::path::absolute(path)?.components().collect()),
         mode: found.mode(),
@@ -79,11 +49,11 @@ pub fn entry(path: &Path, follow: bool) -> Result<Entry> {
     })
 }
 
-pub fn list(path: &str, after: &str, limit: u32, out: &mut File) -> Result<()> {
+pub fn list(folder: &Path, after: &str, limit: u32, out: &mut File) -> Result<()> {
     let mut first = BinaryHeap::new();
-    for entry in fs::read_dir(path)? {
+    for entry in fs::read_dir(folder)? {
         let name = entry?.file_name();
-        let text = name.to_string_lossy().into_owned();
+        let text = path::to_text(name.as_ref());
         first.extend((*text > *after).then_some((text, name)));
         if first.len() > limit as usize {
             first.pop();
@@ -91,7 +61,7 @@ pub fn list(path: &str, after: &str, limit: u32, out: &mut File) -> Result<()> {
     }
     let mut out = BufWriter::new(out);
     for (_, name) in first.into_sorted_vec() {
-        let path = Path::new(path).join(name);
+        let path = folder.join(name);
         // It may be gone by now.
         if let Err(error) = stat(&path, false, &mut out)
             && !matches!(path.try_exists(), Ok(false))
@@ -151,16 +121,7 @@ pub fn require_file(found: &Metadata) -> Result<()> {
     Ok(())
 }
 
-fn make_parent(path: &Path) -> Result<&Path> {
+pub fn make_parent(path: &Path) -> Result<&Path> {
     let folder = path.parent().ok_or(Errno::ISDIR)?;
     Ok(fs::create_dir_all(folder).map(|()| folder)?)
-}
-
-/// Where a chain of links ends, whether or not anything is there.
-fn follow(mut path: PathBuf) -> Result<PathBuf> {
-    for _ in 0..MAX_LINKS {
-        let Ok(target) = fs::read_link(&path) else { return Ok(path) };
-        path = path.parent().unwrap_or(&path).join(target);
-    }
-    Err(Errno::LOOP.into())
 }

@@ -1,23 +1,24 @@
 //! The agent's program as a tool: a process that does one job for the host, as the job's user.
 
+mod build;
 mod errand;
 mod files;
 mod port;
 mod watch;
+mod write;
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::os::fd::AsFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use flate2::bufread::MultiGzDecoder;
 use kindling_archive::{Choice, Fidelity, Unpacker};
+use kindling_wire::path;
 use kindling_wire::tool::{self, Reply, Tool, Unpacking};
 use rustix::io::Errno;
-
-use crate::account::Account;
 
 /// What a tool has as `argv[0]`.
 pub const NAME: &str = "kindling-tool";
@@ -40,77 +41,65 @@ fn run() -> Result<()> {
     let mut input = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     let out = &mut output;
-    match read_request(&mut input)? {
-        Tool::Read { path } => files::read(path.as_ref(), out).with_context(cannot("read", &path)),
+    match tool::read_request(&mut input)? {
+        Tool::Read { path } => files::read(&locate(&path), out).with_context(cannot("read", &path)),
         Tool::Write { path, mode } => {
-            files::write(&path, mode, input, out).with_context(cannot("write", &path))
+            write::run(&locate(&path), mode, input, out).with_context(cannot("write", &path))
         }
         Tool::Stat { path, follow } => {
-            files::stat(path.as_ref(), follow, out).with_context(cannot("find", &path))
+            files::stat(&locate(&path), follow, out).with_context(cannot("find", &path))
         }
         Tool::List { path, after, limit } => {
-            files::list(&path, &after, limit, out).with_context(cannot("list", &path))
+            files::list(&locate(&path), &after, limit, out).with_context(cannot("list", &path))
         }
-        Tool::MakeFolder { path, owner } => {
-            let fidelity = owner.map_or(Ok(Fidelity::Exact), |owner| owned_by(&owner))?;
-            unpacker(&path, fidelity)?;
-            files::stat(path.as_ref(), true, out)
+        Tool::MakeFolder { path, .. } => {
+            Unpacker::new(Path::new("/"), &locate(&path), Fidelity::Exact)?;
+            files::stat(&locate(&path), true, out)
         }
-        Tool::Move { from, to } => files::rename(from.as_ref(), to.as_ref(), out)
+        Tool::Move { from, to } => files::rename(&locate(&from), &locate(&to), out)
             .with_context(|| format!("cannot move {from:?} to {to:?}")),
         Tool::Remove { path, recursive } => {
-            files::remove(path.as_ref(), recursive).with_context(cannot("remove", &path))
+            // Checked before it is joined to the home folder, whose name it would then have.
+            ensure!(Path::new(&path).file_name().is_some(), "give the folder by its name");
+            files::remove(&locate(&path), recursive).with_context(cannot("remove", &path))
         }
         Tool::Watch { path, recursive } => {
-            watch::run(path.as_ref(), recursive, None, out).with_context(cannot("watch", &path))
+            watch::run(&locate(&path), recursive, None, out).with_context(cannot("watch", &path))
         }
         Tool::Pack { path } => {
-            std::fs::read_dir(&path).with_context(cannot("pack", &path))?;
+            std::fs::read_dir(locate(&path)).with_context(cannot("pack", &path))?;
             reply(out, &READY)?;
             let out = BufWriter::with_capacity(BUFFER_BYTES, out);
-            kindling_archive::pack(path.as_ref(), out, |_| Choice::Take)
+            kindling_archive::pack(&locate(&path), out, |_| Choice::Take)
         }
-        Tool::Unpack { path, how } => unpack(&path, how, input),
+        Tool::Unpack { path, how: Unpacking::Plain } => {
+            let fidelity = Fidelity::Plain { umask: 0 };
+            unpack(Unpacker::new(Path::new("/"), &locate(&path), fidelity)?, input)
+        }
+        Tool::Unpack { path, how: Unpacking::Layer } => {
+            unpack(Unpacker::for_layer(path.as_ref())?, input)
+        }
         Tool::Connect { port } => port::run(port, input, output),
         Tool::Errand { user, path, errand } => errand::run(&user, &path, errand, input, out),
+        Tool::Build(tool) => build::run(tool, input, out),
     }
+}
+
+/// A relative path begins at the user's home, even if that has yet to be made.
+fn locate(text: &str) -> PathBuf {
+    let home = std::env::var_os("HOME").unwrap_or_default();
+    Path::new("/").join(home).join(path::from_text(text))
 }
 
 fn cannot(verb: &str, path: &str) -> impl FnOnce() -> String {
     move || format!("cannot {verb} {path:?}")
 }
 
-fn read_request(input: &mut File) -> Result<Tool> {
-    let mut len = [0; 4];
-    input.read_exact(&mut len)?;
-    let mut record = len.to_vec();
-    input.take(u32::from_le_bytes(len).into()).read_to_end(&mut record)?;
-    tool::take(&mut &record[..])?.context("the request is cut short")
-}
-
 fn reply(out: &mut impl Write, reply: &Reply) -> Result<()> {
     Ok(out.write_all(&tool::encode(reply))?)
 }
 
-/// As in a Dockerfile's `--chown`, a number alone is the group's too.
-fn owned_by(owner: &str) -> Result<Fidelity> {
-    let found = || Account::find(owner).map(|account| (account.uid, account.gid));
-    let ids = owner.parse().ok().map(|id| (id, id)).or_else(found);
-    let (uid, gid) = ids.with_context(|| format!("there is no user or group {owner:?}"))?;
-    Ok(Fidelity::OwnedBy(uid, gid))
-}
-
-fn unpacker(path: &str, fidelity: Fidelity) -> Result<Unpacker> {
-    Unpacker::new(Path::new("/"), &std::path::absolute(path)?, fidelity)
-}
-
-fn unpack(path: &str, how: Unpacking, input: File) -> Result<()> {
-    let unpacker = match how {
-        Unpacking::Plain => unpacker(path, Fidelity::Plain { umask: 0 })?,
-        Unpacking::Exact(None) => unpacker(path, Fidelity::Exact)?,
-        Unpacking::Exact(Some(owner)) => unpacker(path, owned_by(&owner)?)?,
-        Unpacking::Layer => Unpacker::for_layer(path.as_ref())?,
-    };
+fn unpack(unpacker: Unpacker, input: File) -> Result<()> {
     let mut start = Vec::new();
     (&input).take(2).read_to_end(&mut start)?;
     let mut input = BufReader::with_capacity(BUFFER_BYTES, start.as_slice().chain(input));

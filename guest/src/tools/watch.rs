@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use kindling_archive::DRAFT_PREFIX;
+use kindling_wire::path;
 use kindling_wire::tool::{Change, Reply};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, Reader, WatchFlags};
@@ -44,7 +45,7 @@ pub fn run(path: &Path, recursive: bool, questions: Option<File>, out: &mut File
     let report = |change, path: &Path| {
         let is_draft = path.iter().any(|name| name.as_bytes().starts_with(DRAFT_PREFIX.as_bytes()));
         let path = path.strip_prefix(&top).ok().filter(|_| is_errand).unwrap_or(path);
-        let change = Reply::Change(change, path.to_string_lossy().into());
+        let change = Reply::Change(change, path::to_text(path));
         if is_draft { Ok(()) } else { reply(&mut &*out, &change) }
     };
     let mut buffer = [MaybeUninit::uninit(); 16 * 1024];

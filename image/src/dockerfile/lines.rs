@@ -1,7 +1,9 @@
-//! Splits a Dockerfile into instructions: directives, comments and continuations.
+//! Splits a Dockerfile into instructions: directives, comments, continuations and here-documents.
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
+use super::heredoc::{self, Heredoc};
+use super::words;
 use crate::lines_of;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -11,30 +13,84 @@ pub struct Line {
     /// In capitals.
     pub name: String,
     pub rest: String,
+    pub heredocs: Vec<Heredoc>,
+    pub escape: char,
+    /// It is one of the base's `ONBUILD` instructions, and has the number of the `FROM`.
+    pub is_trigger: bool,
 }
 
-/// Also returns the escape character.
-pub fn split(text: &str) -> Result<(Vec<Line>, char)> {
-    let lines = lines_of(text);
-    let escape = escape(&lines)?;
-    let is_content =
-        |(line, _): &(&String, usize)| !matches!(line.trim().chars().next(), None | Some('#'));
-    let (mut content, mut instructions) = (lines.iter().zip(1..).filter(is_content), Vec::new());
-    while let Some((first, number)) = content.next() {
-        let mut whole = first.trim().to_owned();
-        while whole.ends_with(escape) {
-            whole.pop();
-            let Some((next, _)) = content.next() else { break };
-            whole += next.trim_end();
-            if !next.trim_end().ends_with(escape) {
+/// A `--name` or a `--name=value`, whose value still has its quotes and variables.
+pub type Flag<'a> = (&'a str, Option<&'a str>);
+
+impl Line {
+    /// The line's number and instruction, for errors.
+    pub fn place(&self) -> String {
+        format!("line {}: {}", self.number, self.full_name().escape_debug())
+    }
+
+    pub fn title(&self) -> String {
+        format!("line {}: {} {}", self.number, self.full_name(), self.rest)
+    }
+
+    fn full_name(&self) -> String {
+        format!("{}{}", if self.is_trigger { "ONBUILD " } else { "" }, self.name)
+    }
+
+    /// Splits the flags off the front.
+    pub fn flags(&self) -> (Vec<Flag<'_>>, &str) {
+        let (mut flags, mut rest) = (Vec::new(), &*self.rest);
+        while rest.starts_with("--")
+            && let Some(word) = words::split(rest, self.escape).next()
+        {
+            rest = rest[word.len()..].trim_start();
+            if word == "--" {
                 break;
             }
+            flags.push(
+                word.split_once('=').map_or((word, None), |(name, value)| (name, Some(value))),
+            );
         }
-        let (name, rest) =
-            whole.trim().split_once(char::is_whitespace).unwrap_or((whole.trim(), ""));
-        instructions.push(Line { number, name: name.to_uppercase(), rest: rest.trim().into() });
+        (flags, rest)
     }
-    Ok((instructions, escape))
+
+    /// `text`, and then the here-documents as they were written.
+    pub fn with_heredocs(&self, text: &str) -> String {
+        let written = self.heredocs.iter().map(|it| format!("\n{}{}", it.text, it.name));
+        std::iter::once(text.into()).chain(written).collect()
+    }
+}
+
+pub fn split(text: &str) -> Result<Vec<Line>> {
+    let all = lines_of(text);
+    let (escape, mut lines, mut instructions) = (escape(&all)?, all.iter().zip(1..), Vec::new());
+    let is_content =
+        |(line, _): &(&String, usize)| !matches!(line.trim().chars().next(), None | Some('#'));
+    while let Some((first, number)) = lines.find(is_content) {
+        let (mut whole, mut part) = (String::new(), Some(first.trim()));
+        while let Some(text) = part {
+            // Two escape characters at the end continue nothing.
+            let continued = text.strip_suffix(escape).filter(|text| !text.ends_with(escape));
+            whole += continued.unwrap_or(text);
+            part = continued.and_then(|_| lines.find(is_content)).map(|(next, _)| next.trim_end());
+        }
+        let (name, rest) = first_word(&whole);
+        let (heredocs, rest) = (Vec::new(), rest.into());
+        let mut line = Line { number, name, rest, heredocs, escape, is_trigger: false };
+        let own = if line.name == "ONBUILD" { first_word(&line.rest).0 } else { line.name.clone() };
+        if matches!(&*own, "ADD" | "COPY" | "RUN") {
+            let mut following = lines.by_ref().map(|(text, _)| text.as_str());
+            line.heredocs =
+                heredoc::read(&line.rest, &mut following).with_context(|| line.place())?;
+        }
+        instructions.push(line);
+    }
+    Ok(instructions)
+}
+
+/// In capitals, and what follows it.
+fn first_word(text: &str) -> (String, &str) {
+    let (word, rest) = text.trim().split_once(char::is_whitespace).unwrap_or((text.trim(), ""));
+    (word.to_uppercase(), rest.trim())
 }
 
 /// Directives stand at the very top.

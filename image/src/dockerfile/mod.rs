@@ -1,113 +1,111 @@
-//! A Dockerfile of one stage. What is not supported is refused before anything is built.
+//! A Dockerfile, as BuildKit reads it. What is not supported is refused before anything is built.
 
+mod copy;
+mod heredoc;
 mod lines;
 mod plan;
+mod run;
+mod scope;
+mod steps;
+mod syntax;
 #[cfg(test)]
 mod tests;
+mod wildcard;
 mod words;
 
 use anyhow::{Context, Result, bail, ensure};
 use kindling_client::model::Pairs;
 
 use self::lines::Line;
-use self::plan::Planner;
-pub use self::plan::{Action, Step};
-use crate::Defaults;
+pub use self::run::MAX_MOUNTED_DISKS;
+pub use self::steps::*;
+use crate::ImageConfig;
 
-/// These say how a container is to be run or labelled, and change no file.
-const METADATA: [&str; 8] =
-    ["CMD", "ENTRYPOINT", "EXPOSE", "HEALTHCHECK", "LABEL", "MAINTAINER", "STOPSIGNAL", "VOLUME"];
+/// The base that has no files.
+pub const SCRATCH: &str = "scratch";
 
 const MAX_INSTRUCTIONS: usize = 1024;
+const MAX_STAGES: usize = 128;
 
 pub struct Dockerfile {
-    /// What `FROM` names.
-    pub base: String,
-    planner: Planner,
-    /// Those behind it.
+    /// The values that the build was given.
+    arguments: Pairs,
+    /// The `ARG`s before the first `FROM`.
+    global_arguments: Vec<Line>,
+    stages: Vec<WrittenStage>,
+    /// A position in `stages`.
+    target: usize,
+}
+
+struct WrittenStage {
+    from: Line,
+    /// It still has its variables.
+    base: String,
+    /// In small letters.
+    name: Option<String>,
     lines: Vec<Line>,
 }
 
 impl Dockerfile {
-    pub fn parse(text: &str, arguments: &Pairs) -> Result<Self> {
-        let (mut lines, escape) = lines::split(text)?;
+    /// `target` is a stage's name. With none, the last stage is built.
+    pub fn parse(text: &str, arguments: &Pairs, target: Option<&str>) -> Result<Self> {
+        let lines = lines::split(text)?;
         ensure!(lines.len() <= MAX_INSTRUCTIONS, "it has over {MAX_INSTRUCTIONS} instructions");
-        lines.iter().try_for_each(|line| check(line, escape).with_context(|| line.place()))?;
-        let from = lines.iter().position(|line| line.name != "ARG").context("it has no FROM")?;
-        let (later, mut planner) = (lines.split_off(from + 1), Planner::new(arguments, escape));
-        let mut base = String::new();
-        for line in &lines {
-            let result = match &*line.name {
-                "ARG" => planner.declare(&line.rest),
-                "FROM" => planner.begin(&line.rest).map(|name| base = name),
-                _ => Err(anyhow::anyhow!("FROM must come first")),
-            };
-            result.with_context(|| line.place())?;
+        let (global_arguments, stages) = Default::default();
+        let mut this = Self { arguments: arguments.clone(), global_arguments, stages, target: 0 };
+        for line in lines {
+            let place = line.place();
+            this.add(line).context(place)?;
         }
-        if let Some(second) = later.iter().find(|line| line.name == "FROM") {
-            bail!(
-                "{}: a second stage is not supported; build it as a template of its own",
-                second.place()
-            );
-        }
-        Ok(Self { base, planner, lines: later })
+        let count = this.stages.len();
+        ensure!(count > 0, "it has no FROM");
+        this.target = match target {
+            Some(name) => this.position_of(name, count).with_context(|| {
+                let names: Vec<_> =
+                    this.stages.iter().filter_map(|it| it.name.as_deref()).collect();
+                format!("it has no stage {name:?}; its named stages are: {}", names.join(", "))
+            })?,
+            None => count - 1,
+        };
+        Ok(this)
     }
 
-    /// Whether it needs a context.
-    pub fn copies(&self) -> bool {
-        self.lines.iter().any(|line| matches!(&*line.name, "COPY" | "ADD"))
+    fn add(&mut self, line: Line) -> Result<()> {
+        syntax::check(&line)?;
+        match (&*line.name, self.stages.last_mut()) {
+            ("FROM", _) => {
+                ensure!(self.stages.len() < MAX_STAGES, "there are over {MAX_STAGES} stages");
+                self.stages.push(WrittenStage::begin(line)?);
+            }
+            (_, Some(stage)) => stage.lines.push(line),
+            ("ARG", None) => self.global_arguments.push(line),
+            (_, None) => bail!("FROM must come first"),
+        }
+        Ok(())
     }
 
-    /// Returns the steps that change files, and the defaults at the end.
-    pub fn plan(mut self, base: Defaults) -> Result<(Vec<Step>, Defaults)> {
-        self.planner.defaults = base;
-        let mut steps = Vec::new();
-        for line in &self.lines {
-            let action = self.planner.follow(line).with_context(|| line.place())?;
-            let title = format!("line {}: {} {}", line.number, line.name, line.rest);
-            steps.extend(action.map(|action| Step { place: line.place(), title, action }));
-        }
-        Ok((steps, self.planner.defaults))
+    /// Of the last stage with this name that comes before the position `before`.
+    fn position_of(&self, name: &str, before: usize) -> Option<usize> {
+        let name = Some(name.to_lowercase());
+        self.stages[..before].iter().rposition(|stage| stage.name == name)
+    }
+
+    /// `known` gives the configuration of an image or a template, once that has been read. A plan
+    /// with unknown bases cannot be run, but refuses all that no base could make right.
+    pub fn plan(&self, known: impl Fn(&str) -> Option<ImageConfig>) -> Result<Plan> {
+        plan::plan(self, &known)
     }
 }
 
-impl Line {
-    fn place(&self) -> String {
-        format!("line {}: {}", self.number, self.name.escape_debug())
+impl WrittenStage {
+    fn begin(from: Line) -> Result<Self> {
+        let (base, name) = match words::split(from.flags().1, from.escape).collect::<Vec<_>>()[..] {
+            [base] => (base.into(), None),
+            [base, word, name] if word.eq_ignore_ascii_case("as") => {
+                (base.into(), Some(name.to_lowercase()))
+            }
+            _ => bail!("it takes one image, template or stage, and an optional AS NAME"),
+        };
+        Ok(Self { from, base, name, lines: Vec::new() })
     }
-}
-
-/// Splits the `--name=value` words off the front.
-fn flags(mut rest: &str) -> (Vec<(&str, &str)>, &str) {
-    let mut flags = Vec::new();
-    while rest.starts_with("--") {
-        let (flag, more) = rest.split_once(char::is_whitespace).unwrap_or((rest, ""));
-        flags.push(flag.split_once('=').unwrap_or((flag, "")));
-        rest = more.trim_start();
-    }
-    (flags, rest)
-}
-
-fn check(line: &Line, escape: char) -> Result<()> {
-    let known: &[&str] = match &*line.name {
-        "FROM" => &["--platform"],
-        "COPY" | "ADD" => &["--chown", "--chmod", "--link"],
-        "RUN" | "ENV" | "ARG" | "WORKDIR" | "USER" => &[],
-        name if METADATA.contains(&name) => return Ok(()),
-        _ => bail!("this instruction is not supported"),
-    };
-    let (flags, rest) = flags(&line.rest);
-    if let Some((flag, _)) = flags.iter().find(|(flag, _)| !known.contains(flag)) {
-        bail!("{} is not supported", flag.escape_debug());
-    }
-    ensure!(!rest.is_empty(), "nothing follows it");
-    let opens_document = |word: &&str| {
-        let mark = word.strip_prefix("<<").map(|mark| mark.trim_start_matches(['-', '"', '\'']));
-        mark.is_some_and(|mark| mark.starts_with(char::is_alphabetic))
-    };
-    ensure!(
-        !words::split(rest, escape).iter().any(opens_document),
-        "a here-document is not supported; COPY a script"
-    );
-    Ok(())
 }

@@ -1,199 +1,210 @@
-//! Follows a Dockerfile's variables, folder and user, and says what each instruction does.
+//! Goes from the target through the stages that it needs, and follows each one's instructions.
+
+use std::cell::Cell;
+use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail, ensure};
-use kindling_client::model::Pairs;
-use serde::Serialize;
 
-use super::flags;
 use super::lines::Line;
-use super::words::{self, Expander};
-use crate::Defaults;
-use crate::manifest::{PLATFORM, absolute, account};
+use super::scope::Scope;
+use super::steps::{Action, Base, Plan, Stage, StageRef, Step};
+use super::words::SyntaxError;
+use super::{Dockerfile, MAX_INSTRUCTIONS, MAX_STAGES, SCRATCH, copy, run, syntax};
+use crate::manifest::{PLATFORM, is_own_platform};
+use crate::{ImageConfig, Reference};
 
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// Gives the stage that a `--from` names.
+pub type FindStage<'a> = &'a mut dyn FnMut(&str) -> Result<StageRef>;
 
-/// Of all variables together. Each step has a copy.
-const MAX_ENV_BYTES: usize = 128 * 1024;
+/// For the patterns in variables' modifiers; it is under a second's work.
+const PATTERN_BUDGET: usize = 1 << 25;
 
-pub struct Step {
-    /// The line's number and instruction, for errors.
-    pub place: String,
-    pub title: String,
-    pub action: Action,
+/// With the base's `ONBUILD` instructions.
+const MAX_STEPS: usize = 2 * MAX_INSTRUCTIONS;
+
+struct Planner<'a> {
+    file: &'a Dockerfile,
+    known: &'a dyn Fn(&str) -> Option<ImageConfig>,
+    budget: &'a Cell<usize>,
+    /// The arguments from before the first `FROM`.
+    global: Scope<'a>,
+    plan: Plan,
+    step_count: usize,
+    /// By their position in the file, with the state at their end.
+    planned: HashMap<usize, (StageRef, Scope<'a>)>,
+    images: HashMap<String, StageRef>,
 }
 
-/// All that a step's result depends on, besides the disk before it and the files that it copies.
-#[derive(Debug, PartialEq, Serialize)]
-pub enum Action {
-    Run {
-        argv: Vec<String>,
-        within: Defaults,
-    },
-    Copy {
-        sources: Vec<String>,
-        /// It ends in a slash if it is known to be a folder.
-        to: String,
-        owner: Option<String>,
-        mode: Option<u32>,
-        unpacks: bool,
-    },
-    MakeFolder {
-        path: String,
-        owner: Option<String>,
-    },
+pub fn plan(file: &Dockerfile, known: &dyn Fn(&str) -> Option<ImageConfig>) -> Result<Plan> {
+    let budget = &Cell::new(PATTERN_BUDGET);
+    let mut global = Scope::new(Some(ImageConfig::default()), &file.arguments, budget);
+    let facts = [
+        ("PLATFORM", PLATFORM),
+        ("OS", "linux"),
+        ("OSVERSION", ""),
+        ("ARCH", "amd64"),
+        ("VARIANT", ""),
+    ];
+    for (side, (name, value)) in facts.into_iter().flat_map(|it| [("BUILD", it), ("TARGET", it)]) {
+        global.set_argument(&format!("{side}{name}"), Some(value.into()));
+    }
+    let target_name = file.stages[file.target].name.as_deref().unwrap_or("default");
+    global.set_argument("TARGETSTAGE", Some(target_name.into()));
+    for line in &file.global_arguments {
+        global.declare(line, None).with_context(|| line.place())?;
+    }
+    let plan = Plan { stages: Vec::new(), unknown: Vec::new(), reads_context: false };
+    let (step_count, planned, images) = Default::default();
+    let mut planner = Planner { file, known, budget, global, plan, step_count, planned, images };
+    planner.stage(file.target).map(|_| planner.plan)
 }
 
-pub struct Planner {
-    pub defaults: Defaults,
-    escape: char,
-    given: Pairs,
-    /// The arguments from before `FROM`, and those in effect.
-    outer: Pairs,
-    arguments: Pairs,
+/// An error that already names its line, which is in a stage that the current one needs.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+struct Placed(anyhow::Error);
+
+fn place(error: anyhow::Error, line: &Line) -> anyhow::Error {
+    match error.downcast() {
+        Ok(Placed(error)) => error,
+        Err(error) => error.context(line.place()),
+    }
 }
 
-impl Planner {
-    pub fn new(given: &Pairs, escape: char) -> Self {
-        let facts = [("PLATFORM", PLATFORM), ("OS", "linux"), ("ARCH", "amd64")];
-        let built_in = |side| facts.map(|(name, value)| (format!("{side}{name}"), value.into()));
-        let arguments = ["BUILD", "TARGET"].into_iter().flat_map(built_in).collect();
-        Self {
-            defaults: Defaults::default(),
-            escape,
-            given: given.clone(),
-            outer: Pairs::new(),
-            arguments,
+impl<'a> Planner<'a> {
+    /// Plans the stage at this position in the file, unless that is done.
+    fn stage(&mut self, position: usize) -> Result<StageRef> {
+        if let Some((stage, _)) = self.planned.get(&position) {
+            return Ok(*stage);
         }
+        let written = &self.file.stages[position];
+        let begun = self.begin(position).and_then(|(base, mut scope)| {
+            let triggers = std::mem::take(&mut scope.config.for_builds.on_build);
+            ensure!(triggers.len() <= MAX_INSTRUCTIONS, "its base has too many of ONBUILD");
+            let parse = |text: &String| syntax::trigger(text, written.from.number);
+            let triggers: Result<Vec<_>> = triggers.iter().map(parse).collect();
+            Ok((base, scope, triggers.context("its base's ONBUILD")?))
+        });
+        let (base, mut scope, triggers) = begun.map_err(|error| place(error, &written.from))?;
+        let (before, mut steps) = (scope.config.defaults.clone(), Vec::new());
+        for line in triggers.iter().chain(&written.lines) {
+            scope.has_guessed.set(false);
+            match self.follow(line, position, &mut scope) {
+                Ok(None) => {}
+                Ok(Some(action)) => {
+                    self.plan.reads_context |= action.reads_context();
+                    let (place, title, is_trigger) = (line.place(), line.title(), line.is_trigger);
+                    steps.push(Step { place, title, is_trigger, action });
+                }
+                // The line is planned again once the base is known.
+                Err(error)
+                    if scope.has_guessed.get()
+                        && !error.is::<SyntaxError>()
+                        && !error.is::<Placed>() =>
+                {
+                    self.plan.reads_context |= matches!(&*line.name, "ADD" | "COPY" | "RUN");
+                }
+                Err(error) => return Err(place(error, line)),
+            }
+        }
+        let stage = self.add(Stage { base, before, steps, after: scope.config.clone() })?;
+        self.planned.insert(position, (stage, scope));
+        Ok(stage)
     }
 
-    /// Returns what `FROM` names.
-    pub fn begin(&mut self, rest: &str) -> Result<String> {
-        let (flags, rest) = flags(rest);
-        for (_, platform) in flags {
-            ensure!(self.expand(platform)? == PLATFORM, "the only platform is {PLATFORM}");
+    /// Follows a stage's `FROM`. An earlier stage wins over an image or a template of its name.
+    fn begin(&mut self, position: usize) -> Result<(Base, Scope<'a>)> {
+        let written = &self.file.stages[position];
+        for (_, platform) in written.from.flags().0 {
+            let platform = self.global.expand(&written.from, platform.unwrap_or_default())?;
+            ensure!(
+                is_own_platform(&platform),
+                "the only platform is {PLATFORM}, not {platform:?}"
+            );
         }
-        let name = match words::split(rest, self.escape)[..] {
-            [name] => self.expand(name)?,
-            [name, word, _] if word.eq_ignore_ascii_case("as") => self.expand(name)?,
-            _ => bail!("it takes one image or template"),
-        };
+        let name = self.global.expand(&written.from, &written.base)?;
         ensure!(!name.is_empty(), "it names nothing");
-        self.outer = std::mem::take(&mut self.arguments);
-        Ok(name)
-    }
-
-    pub fn declare(&mut self, rest: &str) -> Result<()> {
-        for word in words::split(rest, self.escape) {
-            let (name, default) = word.split_once('=').map_or((word, None), |(a, b)| (a, Some(b)));
-            let default = default.map(|text| self.expand(text)).transpose()?;
-            let value = self.given.get(name).cloned().or(default).or(self.outer.get(name).cloned());
-            self.arguments.extend(value.map(|value| (name.into(), value)));
-            self.check_size()?;
+        if let Some(parent) = self.file.position_of(&name, position) {
+            let stage = self.stage(parent).map_err(Placed)?;
+            return Ok((Base::Stage(stage), self.planned[&parent].1.clone()));
         }
-        Ok(())
+        let scope = Scope::new(self.config_of(&name)?, &self.file.arguments, self.budget);
+        Ok((Base::Named(name), scope))
     }
 
-    pub fn follow(&mut self, Line { name, rest, .. }: &Line) -> Result<Option<Action>> {
-        match &**name {
-            "ARG" => self.declare(rest)?,
-            "ENV" => self.set_variables(rest)?,
-            "USER" => self.defaults.user = account(self.expand(rest)?),
+    fn config_of(&mut self, name: &str) -> Result<Option<ImageConfig>> {
+        if name == SCRATCH {
+            return Ok(Some(ImageConfig::default()));
+        }
+        let config = (self.known)(name);
+        if config.is_none() && !self.plan.unknown.iter().any(|other| other == name) {
+            // To the admin key, a tenant's template is `NAME@TENANT`.
+            name.split('@').next().unwrap_or(name).parse::<Reference>()?;
+            self.plan.unknown.push(name.into());
+        }
+        Ok(config)
+    }
+
+    fn follow(
+        &mut self,
+        line: &Line,
+        position: usize,
+        scope: &mut Scope<'a>,
+    ) -> Result<Option<Action>> {
+        self.step_count += 1;
+        ensure!(
+            self.step_count <= MAX_STEPS,
+            "with ONBUILD, there are over {MAX_STEPS} instructions"
+        );
+        let mut find_stage = |name: &str| self.source(name, position);
+        match &*line.name {
+            "ADD" | "COPY" => {
+                return Ok(Some(Action::Copy(copy::plan(line, scope, &mut find_stage)?)));
+            }
+            "RUN" => return Ok(Some(Action::Run(run::plan(line, scope, &mut find_stage)?))),
             "WORKDIR" => {
-                let path = absolute(self.workdir(), &self.expand(rest)?);
-                self.defaults.workdir = Some(path.clone());
-                return Ok(Some(Action::MakeFolder { path, owner: self.defaults.user.clone() }));
+                let path = scope.absolute(&scope.expand(line, &line.rest)?);
+                scope.config.defaults.workdir = Some(path.clone());
+                return Ok(Some(Action::MakeFolder {
+                    path,
+                    owner: scope.config.defaults.user.clone(),
+                }));
             }
-            "RUN" => {
-                let shell = || ["/bin/sh", "-c", rest].map(Into::into).into();
-                let argv = serde_json::from_str(rest).unwrap_or_else(|_| shell());
-                let env = self.arguments.clone().into_iter().chain(self.defaults.env.clone());
-                let (env, workdir) = (env.collect(), Some(self.workdir().into()));
-                let within = Defaults { env, workdir, user: self.defaults.user.clone() };
-                return Ok(Some(Action::Run { argv, within }));
-            }
-            "COPY" | "ADD" => return self.copy(rest, name == "ADD").map(Some),
+            "ARG" => scope.declare(line, Some(&self.global))?,
+            "ENV" => scope.set_variables(line)?,
+            "ONBUILD" => scope.config.for_builds.on_build.push(line.with_heredocs(&line.rest)),
+            "SHELL" => scope.set_shell(line)?,
+            "USER" => scope.set_user(line)?,
             _ => {}
         }
         Ok(None)
     }
 
-    /// All of a line's values are expanded before any is set.
-    fn set_variables(&mut self, rest: &str) -> Result<()> {
-        let words = words::split(rest, self.escape);
-        let pairs = match rest.split_once(char::is_whitespace) {
-            Some((name, value)) if !words[0].contains('=') => vec![(name, value.trim())],
-            _ => {
-                let pairs = words.iter().map(|word| {
-                    word.split_once('=').with_context(|| format!("{word:?} is not NAME=VALUE"))
-                });
-                pairs.collect::<Result<_>>()?
+    /// What a `--from` in the stage at `position` names: a stage by its name or its number, or
+    /// else an image or a template.
+    fn source(&mut self, name: &str, position: usize) -> Result<StageRef> {
+        let anywhere = || self.file.position_of(name, self.file.stages.len());
+        match name.parse().ok().or_else(|| self.file.position_of(name, position)).or_else(anywhere)
+        {
+            Some(earlier) if earlier < position => {
+                return Ok(self.stage(earlier).map_err(Placed)?);
             }
-        };
-        let (mut expanded, mut bytes) = (Vec::new(), 0);
-        for (name, value) in pairs {
-            let (name, value) = (self.expand(name)?, self.expand(value)?);
-            bytes += name.len() + value.len();
-            ensure!(!name.is_empty(), "a variable has no name");
-            ensure!(bytes <= MAX_ENV_BYTES, "its values are over {MAX_ENV_BYTES} bytes");
-            expanded.push((name, value));
+            Some(_) => bail!("the stage {name:?} must come before this one"),
+            None => {}
         }
-        for (name, value) in expanded {
-            self.defaults.env.retain(|(old, _)| *old != name);
-            self.defaults.env.push((name, value));
+        if !self.images.contains_key(name) {
+            let after = self.config_of(name)?.unwrap_or_default();
+            let (base, before) = (Base::Named(name.into()), after.defaults.clone());
+            let stage = self.add(Stage { base, before, steps: Vec::new(), after })?;
+            self.images.insert(name.into(), stage);
         }
-        self.check_size()
+        Ok(self.images[name])
     }
 
-    fn copy(&self, rest: &str, unpacks: bool) -> Result<Action> {
-        let ((flags, rest), mut owner, mut mode) = (flags(rest), None, None);
-        for (flag, value) in flags {
-            let value = self.expand(value)?;
-            match flag {
-                "--chown" => owner = Some(value),
-                "--chmod" => {
-                    let bits = u32::from_str_radix(&value, 8).ok().filter(|bits| *bits <= 0o7777);
-                    mode = Some(bits.context("--chmod takes a mode in octal")?);
-                }
-                _ => {}
-            }
-        }
-        let split = |_| words::split(rest, self.escape).into_iter().map(Into::into).collect();
-        let words: Vec<String> = serde_json::from_str(rest).unwrap_or_else(split);
-        let path = |word: &String| {
-            let path = self.expand(word)?;
-            ensure!(path.len() < 4096, "a path is too long");
-            Ok(path)
-        };
-        ensure!((2..=1024).contains(&words.len()), "it takes sources and a destination");
-        let mut sources = words.iter().map(path).collect::<Result<Vec<_>>>()?;
-        let to = sources.pop().unwrap_or_default();
-        if let Some(url) = sources.iter().find(|it| it.contains("://") || it.starts_with("git@")) {
-            bail!("{url:?} is not a local file; fetch it in a RUN step");
-        }
-        let is_folder = matches!(to.rsplit('/').next(), Some("" | "." | ".."));
-        let to = absolute(self.workdir(), &to) + if is_folder { "/" } else { "" };
-        Ok(Action::Copy { sources, to, owner, mode, unpacks })
-    }
-
-    fn workdir(&self) -> &str {
-        self.defaults.workdir.as_deref().unwrap_or("/")
-    }
-
-    fn expand(&self, text: &str) -> Result<String> {
-        let variable = |name: &str| {
-            let set =
-                self.defaults.env.iter().rfind(|(own, _)| own == name).map(|(_, value)| value);
-            let default = || (name == "PATH").then(|| DEFAULT_PATH.into());
-            set.or(self.arguments.get(name)).cloned().or_else(default)
-        };
-        Expander { escape: self.escape, variable: &variable }.expand(text)
-    }
-
-    fn check_size(&self) -> Result<()> {
-        let all =
-            self.defaults.env.iter().map(|(name, value)| (name, value)).chain(&self.arguments);
-        let bytes: usize = all.map(|(name, value)| name.len() + value.len() + 64).sum();
-        ensure!(bytes <= MAX_ENV_BYTES, "the variables are over {MAX_ENV_BYTES} bytes together");
-        Ok(())
+    fn add(&mut self, stage: Stage) -> Result<StageRef> {
+        let index = self.plan.stages.len();
+        ensure!(index < MAX_STAGES, "it needs over {MAX_STAGES} stages and images");
+        self.plan.stages.push(stage);
+        Ok(StageRef { index })
     }
 }

@@ -1,23 +1,42 @@
 //! A Dockerfile's quotes, escapes and variables.
 
+use std::cell::Cell;
 use std::iter::Peekable;
 use std::str::Chars;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
+
+use super::wildcard;
 
 /// Each line can double a variable.
-const MAX_WORD_BYTES: usize = 128 * 1024;
+pub const MAX_WORD_BYTES: usize = 128 * 1024;
 const MAX_DEPTH: usize = 16;
+
+/// A fault in the text itself, which no variable's value could mend.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct SyntaxError(pub String);
 
 pub struct Expander<'a> {
     pub escape: char,
     pub variable: &'a dyn Fn(&str) -> Option<String>,
+    /// How much more matching of patterns the Dockerfile may ask for.
+    pub budget: &'a Cell<usize>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    Word,
+    /// Escapes are kept, for the pattern to read.
+    Pattern,
+    /// Quotes are plain characters.
+    Heredoc,
 }
 
 /// Splits at white space that is not quoted or escaped, and changes nothing.
-pub fn split(text: &str, escape: char) -> Vec<&str> {
+pub fn split(text: &str, escape: char) -> impl Iterator<Item = &str> {
     let (mut quote, mut is_escaped) = (None, false);
-    let is_gap = |c: char| {
+    let is_gap = move |c: char| {
         match (std::mem::take(&mut is_escaped), quote) {
             (true, _) => {}
             (_, Some(open)) if c == open => quote = None,
@@ -28,12 +47,16 @@ pub fn split(text: &str, escape: char) -> Vec<&str> {
         }
         false
     };
-    text.split(is_gap).filter(|word| !word.is_empty()).collect()
+    text.split(is_gap).filter(|word| !word.is_empty())
 }
 
 impl Expander<'_> {
-    pub fn expand(&self, text: &str) -> Result<String> {
-        self.until(&mut text.chars().peekable(), None, 0)
+    pub fn word(&self, text: &str) -> Result<String> {
+        self.until(&mut text.chars().peekable(), None, Mode::Word, 0)
+    }
+
+    pub fn heredoc(&self, text: &str) -> Result<String> {
+        self.until(&mut text.chars().peekable(), None, Mode::Heredoc, 0)
     }
 
     /// Reads up to and including `end`.
@@ -41,22 +64,30 @@ impl Expander<'_> {
         &self,
         chars: &mut Peekable<Chars>,
         end: Option<char>,
+        mode: Mode,
         depth: usize,
     ) -> Result<String> {
-        ensure!(depth < MAX_DEPTH, "its variables nest too deeply");
+        ensure!(depth < MAX_DEPTH, SyntaxError("its variables nest too deeply".into()));
         let mut word = String::new();
         loop {
             match (chars.next(), end) {
                 (found, _) if found == end => return Ok(word),
-                (None, _) => bail!("a {} is missing", end.unwrap_or_default()),
+                (None, _) => {
+                    bail!(SyntaxError(format!("a {} is missing", end.unwrap_or_default())))
+                }
                 (Some(c), Some('\'')) => word.push(c),
-                (Some('$'), _) => word += &self.variable(chars, depth)?,
+                (Some('$'), _) => word += &self.variable(chars, mode, depth)?,
+                (Some(c), _) if c == self.escape && mode == Mode::Pattern => {
+                    word.extend(['\\'].into_iter().chain(chars.next()));
+                }
                 (Some(c), Some('"')) if c == self.escape => {
                     word.push(chars.next_if(|next| ['"', '$', c].contains(next)).unwrap_or(c));
                 }
                 (Some(c), Some('"')) => word.push(c),
                 (Some(c), _) if c == self.escape => word.extend(chars.next()),
-                (quote @ Some('"' | '\''), _) => word += &self.until(chars, quote, depth + 1)?,
+                (quote @ Some('"' | '\''), _) if mode != Mode::Heredoc => {
+                    word += &self.until(chars, quote, mode, depth + 1)?
+                }
                 (Some(c), _) => word.push(c),
             }
             ensure!(word.len() < MAX_WORD_BYTES, "a value is over {MAX_WORD_BYTES} bytes");
@@ -64,26 +95,55 @@ impl Expander<'_> {
     }
 
     /// Reads what follows a `$`.
-    fn variable(&self, chars: &mut Peekable<Chars>, depth: usize) -> Result<String> {
+    fn variable(&self, chars: &mut Peekable<Chars>, mode: Mode, depth: usize) -> Result<String> {
         let has_braces = chars.next_if_eq(&'{').is_some();
         let name: String =
             std::iter::from_fn(|| chars.next_if(|c| c.is_alphanumeric() || *c == '_')).collect();
+        if !has_braces && name.is_empty() {
+            return Ok("$".into());
+        }
         let value = (self.variable)(&name);
         if !has_braces {
-            return Ok(if name.is_empty() { "$".into() } else { value.unwrap_or_default() });
+            return Ok(value.unwrap_or_default());
         }
-        let counts_empty = chars.next_if_eq(&':').is_none();
-        let (value, operator) = (value.filter(|it| counts_empty || !it.is_empty()), chars.next());
-        let mut word = || self.until(chars, Some('}'), depth + 1);
-        match operator {
-            Some('}') => Ok(value.unwrap_or_default()),
-            Some('-') => Ok(value.unwrap_or(word()?)),
-            Some('+') => Ok(value.and(Some(word()?)).unwrap_or_default()),
-            Some('?') => {
-                value.ok_or(word()?).map_err(|why| anyhow::anyhow!("{name} is not set: {why}"))
+        let has_colon = chars.next_if_eq(&':').is_some();
+        let (value, operator) = (value.filter(|it| !has_colon || !it.is_empty()), chars.next());
+        let is_doubled = matches!(operator, Some('#' | '%' | '/'))
+            && chars.next_if(|next| Some(*next) == operator).is_some();
+        let mut read = |end, mode| self.until(chars, Some(end), mode, depth + 1);
+        match (operator, has_colon) {
+            (Some('}'), false) => Ok(value.unwrap_or_default()),
+            (Some('-'), _) => Ok(value.unwrap_or(read('}', mode)?)),
+            (Some('+'), _) => Ok(value.and(Some(read('}', mode)?)).unwrap_or_default()),
+            (Some('?'), _) => {
+                let why = read('}', mode)?;
+                value.with_context(|| format!("{name} is not set: {why}"))
             }
-            Some(other) => bail!("${{{name}{other}...}} is not supported; -, + and ? are"),
-            None => bail!("a }} is missing"),
+            (Some(side @ ('#' | '%')), false) => {
+                let (pattern, value) = (read('}', Mode::Pattern)?, value.unwrap_or_default());
+                self.charge(&pattern, &value)?;
+                wildcard::trim(&value, &pattern, side == '%', is_doubled)
+            }
+            (Some('/'), false) => {
+                let (pattern, new) = (read('/', Mode::Pattern)?, read('}', mode)?);
+                let value = value.unwrap_or_default();
+                self.charge(&pattern, &value)?;
+                wildcard::replace(&value, &pattern, &new, is_doubled)
+            }
+            (Some(other), _) => {
+                let colon = if has_colon { ":" } else { "" };
+                bail!(SyntaxError(format!(
+                    "${{{name}{colon}{other}...}} is no modifier of Docker's"
+                )))
+            }
+            (None, _) => bail!(SyntaxError("a } is missing".into())),
         }
+    }
+
+    /// Matching takes time in proportion to the two lengths multiplied.
+    fn charge(&self, pattern: &str, value: &str) -> Result<()> {
+        let left = self.budget.get().checked_sub((pattern.len() + 16) * (value.len() + 16));
+        self.budget.set(left.context("its patterns are too many or too long")?);
+        Ok(())
     }
 }

@@ -1,68 +1,130 @@
-//! A build's guest: its way out to the network, and the archives that are sent into it.
+//! A build's guest: its disks, its way out to the network, and the archives that are sent into it.
 
 use std::io::{self, BufWriter, Write};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
-use kindling_gateway::Owner;
-use kindling_image::{Blob, Layer};
+use futures_util::Stream;
+use kindling_gateway::{Egress, Owner, Policy};
+use kindling_image::dockerfile::{Action, MountKind, Permissions, StageRef};
+use kindling_image::{Blob, Digest, Layer};
+use kindling_wire::build::{BuildTool, Drive};
 use kindling_wire::tool::{Tool, Unpacking};
 use kindling_wire::{DISK_FOLDER, MAX_CHUNK_BYTES};
 use tokio::sync::mpsc;
 
 use super::job::Job;
-use super::source::Progress;
+use super::progress::Progress;
 use crate::template::Booted;
+use crate::vm::ToolRun;
 use crate::{Error, request};
+
+pub struct BuildGuest<'a> {
+    pub job: &'a Job,
+    pub booted: Booted,
+    /// In the order in which they are attached.
+    pub extra_disks: Vec<ExtraDisk>,
+}
+
+#[derive(PartialEq)]
+pub enum ExtraDisk {
+    Stage(StageRef),
+    /// A cache mount's, by its name in the tenant's cache.
+    Cache(String),
+    /// Room for the mounts of a step, which is thrown away.
+    Scratch,
+}
+
+impl ExtraDisk {
+    /// As in Docker, a cache with another owner or mode is another cache.
+    pub fn of_cache(id: &str, Permissions { uid, gid, mode }: Permissions) -> Self {
+        Self::Cache(format!("mount-{}.ext4", Digest::of(format!("{uid} {gid} {mode} {id}")).hex()))
+    }
+
+    pub fn needed_by(action: &Action) -> Vec<Self> {
+        let mounts = if let Action::Run(run) = action { &run.mounts[..] } else { &[] };
+        let for_mounts = mounts.iter().filter_map(|mount| match &mount.kind {
+            MountKind::Cache { id, permissions, .. } => Some(Self::of_cache(id, *permissions)),
+            MountKind::Bind(stage, _) if stage.is_none() || !mount.is_read_only => {
+                Some(Self::Scratch)
+            }
+            _ => None,
+        });
+        let mut needed = Vec::new();
+        for disk in action.stages().into_iter().map(Self::Stage).chain(for_mounts) {
+            if !needed.contains(&disk) {
+                needed.push(disk);
+            }
+        }
+        needed
+    }
+}
 
 impl Job {
     /// To the gateway and its audit log, the build is a sandbox with the build's id.
-    pub(super) fn connect(&self, guest: &Booted) -> Result<()> {
-        let request = &self.order.request;
-        let policy = request::policy(&request.network, &self.runtime.config().limits)?;
+    pub(super) fn open_network(&self, egress: &Egress) -> Result<()> {
         let (tenant, sandbox) = (self.build.tenant.clone(), self.build.id.clone());
-        if let Some(egress) = &guest.instance.egress {
-            egress.claim(Owner { tenant, sandbox, secrets: request.secrets.clone() }, policy);
-        }
-        Ok(())
+        let owner = Owner { tenant, sandbox, secrets: self.order.request.secrets.clone() };
+        self.policy().map(|policy| egress.claim(owner, policy))
     }
 
-    pub(super) async fn unpack_layer(
-        &self,
-        guest: &Booted,
-        layer: Layer,
-        blob: Blob,
-    ) -> Result<()> {
-        self.unpack(guest, DISK_FOLDER, Unpacking::Layer, move |out| layer.write(&blob, out)).await
+    pub(super) fn policy(&self) -> Result<Policy> {
+        Ok(request::policy(&self.order.request.network, &self.runtime.config().limits)?)
+    }
+}
+
+impl BuildGuest<'_> {
+    pub fn drive(&self, disk: &ExtraDisk) -> Result<Drive> {
+        let position = self.extra_disks.iter().position(|attached| attached == disk);
+        Ok(position.context("a disk is not attached")?.try_into()?)
     }
 
-    /// Has the guest unpack the archive that `write` makes, on another thread.
-    pub(super) async fn unpack(
+    pub async fn start_tool(&self, tool: BuildTool) -> Result<ToolRun> {
+        Ok(self.booted.instance.tool(&Tool::Build(tool), None).await?)
+    }
+
+    /// Runs a tool that takes and gives nothing.
+    pub async fn run_tool(&self, tool: BuildTool) -> Result<()> {
+        explain(self.start_tool(tool).await?.finish().await)
+    }
+
+    pub async fn unpack_layer(&self, layer: Layer, blob: Blob) -> Result<()> {
+        let tool = Tool::Unpack { path: DISK_FOLDER.into(), how: Unpacking::Layer };
+        self.unpack(tool, move |out| layer.write(&blob, out)).await
+    }
+
+    /// Has `tool` unpack the archive that `write` makes.
+    pub async fn unpack(
         &self,
-        guest: &Booted,
-        path: &str,
-        how: Unpacking,
+        tool: Tool,
         write: impl FnOnce(&mut dyn Write) -> Result<()> + Send + 'static,
     ) -> Result<()> {
+        let mut tool = self.booted.instance.tool(&tool, None).await?;
+        explain(tool.feed(self.pieces(write)).await)?;
+        explain(tool.finish().await)
+    }
+
+    /// What `write` writes, on another thread.
+    pub fn pieces(
+        &self,
+        write: impl FnOnce(&mut dyn Write) -> Result<()> + Send + 'static,
+    ) -> impl Stream<Item = crate::Result<Bytes>> {
         let ((sender, mut pieces), progress) =
-            (mpsc::channel(4), Progress::new(self.build.clone()));
+            (mpsc::channel(4), Progress::new(self.job.build.clone()));
         tokio::task::spawn_blocking(move || {
             let mut out = BufWriter::with_capacity(MAX_CHUNK_BYTES, Pipe(sender.clone(), progress));
             if let Err(error) = write(&mut out).and_then(|()| Ok(out.flush()?)) {
                 let _ = sender.blocking_send(Err(Error::Invalid(format!("{error:#}"))));
             }
         });
-        let mut tool = guest.instance.tool(&Tool::Unpack { path: path.into(), how }, None).await?;
-        let fed = tool.feed(futures_util::stream::poll_fn(|cx| pieces.poll_recv(cx))).await;
-        match async {
-            fed?;
-            tool.finish().await
-        }
-        .await
-        {
-            Err(Error::DiskFull(words)) => Err(anyhow!("{words}; give the template more disk_mib")),
-            result => Ok(result?),
-        }
+        futures_util::stream::poll_fn(move |cx| pieces.poll_recv(cx))
+    }
+}
+
+pub fn explain<T>(result: crate::Result<T>) -> Result<T> {
+    match result {
+        Err(Error::DiskFull(words)) => Err(anyhow!("{words}; give the template more disk_mib")),
+        result => Ok(result?),
     }
 }
 

@@ -1,21 +1,21 @@
 //! One build, top to bottom. Until its last step, the old template stays as it is.
 
-use std::fs::{self, File};
-use std::os::unix::fs::MetadataExt;
+use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
-use kindling_image::{Context, Digest, Dockerfile};
-use kindling_snapfs::{Cache, TemplateFile, clone_file, make_disk};
+use kindling_client::model::ResizePool;
+use kindling_image::{ImageConfig, PullOptions};
+use kindling_snapfs::Cache;
 use kindling_vmm::Shape;
 
 use super::Build;
-use super::order::{self, Order, Source};
-use super::source::{Base, Progress};
-use super::steps::Planned;
-use crate::template::{self, Booted, Recipe, Service};
+use super::order::{self, Order};
+use super::source::Base;
+use super::stages::Stages;
+use crate::template::{self, Recipe, Service};
 use crate::{Caller, Runtime};
 
 const DEFAULT_TIMEOUT_S: u32 = 3600;
@@ -43,71 +43,32 @@ impl Job {
     }
 
     async fn make(&self) -> Result<()> {
-        let (runtime, Order { key, source, request }) = (&self.runtime, &self.order);
+        let (runtime, Order { key, request, .. }) = (&self.runtime, &self.order);
         order::check_count(runtime, &self.caller, &request.name)?;
-        let scratch = runtime.workshop.store.scratch("build")?;
-        let guard = |address| runtime.workshop.gateway.bars(address);
-        let guard = self.caller.horizon().map(|_| &guard as _);
-        let dockerfile = request
-            .dockerfile
-            .as_ref()
-            .map(|text| Dockerfile::parse(text, &request.build_args))
-            .transpose()?;
-        let mut base = match (source, &dockerfile) {
-            (Source::Image(reference), _) => self.pull(reference, guard).await?,
-            (Source::Tar(blob, digest), _) => {
-                self.read_archive(blob, digest, scratch.path()).await?
-            }
-            (_, dockerfile) => {
-                self.find_base(&dockerfile.as_ref().context("no source")?.base, guard).await?
-            }
+        let (scratch, gateway) =
+            (runtime.workshop.store.scratch("build")?, &runtime.workshop.gateway);
+        let guard = |address| gateway.bars(address);
+        let pull_options = PullOptions {
+            credentials: None,
+            allows_plain_http: request.plain_http,
+            mirrors: &[],
+            guard: self.caller.horizon().map(|_| &guard as _),
+            proxy: &|host, port, is_tenants| gateway.proxy_for(host, port, is_tenants),
+            report: &|text| self.build.say(text),
         };
-        let (mut recipe, disk_mib) = self.recipe(&base)?;
-        let (base_defaults, mut steps) = (recipe.defaults.clone(), Vec::new());
-        if let Some(dockerfile) = dockerfile {
-            (steps, recipe.defaults) =
-                dockerfile.plan(base_defaults.clone()).context("the Dockerfile")?;
-        }
-        let mut progress = Progress::new(self.build.clone());
-        let context = match source {
-            Source::Dockerfile(Some(blob)) => {
-                Context::read(&self.plain(blob, scratch.path())?, || progress.add(0))
-                    .context("the context")?
-            }
-            Source::DockerfileWithParts(parts) => {
-                Context::gather(parts.iter().map(|part| self.plain(part, scratch.path())))
-                    .context("the files to copy")?
-            }
-            _ => Context::default(),
-        };
-        let base_key = Digest::of(format!("{} {disk_mib}", base.identity));
-        let steps = Planned::all(steps, &context, &base_key, &mut progress)?;
+        let (plan, mut bases) = self.plan(&pull_options, scratch.path()).await?;
+        let config = plan.stages[plan.target()].after.clone();
+        let (recipe, disk_mib) = self.recipe(&bases[plan.root(plan.target()).0], config)?;
+        let inputs = self.gather_inputs(&plan, scratch.path()).await?;
+        let stages =
+            Stages::new(self, &plan, &inputs, &bases, (recipe.shape, disk_mib), scratch.path())?;
 
         // A build counts as a sandbox for as long as it runs.
         let memory_mib = recipe.shape.memory_mib;
         let _ticket =
             runtime.admission.admit(self.caller.admit(memory_mib, disk_mib)?, memory_mib)?;
         let _memory = runtime.memory(memory_mib).await;
-        let disk = scratch.path().join("disk");
-        let is_cached =
-            |key: &Digest| !request.no_cache && self.cache().copy_out(&disk_name(key), &disk);
-        let done = steps.iter().rposition(|step| is_cached(&step.key)).map_or(0, |at| at + 1);
-        if done == 0 && !is_cached(&base_key) {
-            self.lay_base(&mut base, recipe.shape, disk_mib, &base_key, &disk).await?;
-        } else if !base.layers.is_empty() {
-            self.build.say("Its layers are cached");
-        }
-        steps[..done].iter().for_each(|step| self.build.say(format!("Cached: {}", step.title())));
-        if done < steps.len() {
-            let guest =
-                Booted::start(&runtime.workshop, recipe.shape, &disk, Some(&base_defaults)).await?;
-            self.connect(&guest)?;
-            for step in steps.into_iter().skip(done) {
-                let key = step.key.clone();
-                self.take_step(&guest, step).await?;
-                self.keep(&guest, &key, &disk).await?;
-            }
-        }
+        let disk = stages.build(&mut bases).await?;
 
         self.build.say("Booting it and taking its snapshot");
         let version = template::build(&runtime.workshop, key, &disk, recipe).await?;
@@ -116,20 +77,18 @@ impl Job {
             .inspect_err(|_| drop(runtime.workshop.store.remove_version(&version)))?;
         if let Some(size) = request.pool_size {
             // The build has taken effect, so a cancel must no longer end it.
-            let _ = futures_util::FutureExt::now_or_never(runtime.resize_pool(key, size));
+            let _ = futures_util::FutureExt::now_or_never(
+                runtime.resize_pool(key, ResizePool { size }.into()),
+            );
         }
         Ok(())
     }
 
     /// Also returns the size of the disk.
-    fn recipe(&self, base: &Base) -> Result<(Recipe, u32)> {
+    fn recipe(&self, base: &Base, config: ImageConfig) -> Result<(Recipe, u32)> {
         let (request, parent) = (&self.order.request, base.parent.as_deref());
         let old = parent.map_or(DEFAULT_SHAPE, |parent| parent.recipe.shape);
-        // Layers unpack to about three times their size.
-        let stored = base.layers.iter().fold(0u64, |sum, layer| sum.saturating_add(layer.len));
-        let roomy = 4096 + (stored.min(1 << 40) * 3 / (1 << 30) * 1024) as u32;
-        let disk_mib =
-            request.disk_mib.unwrap_or(parent.map_or(roomy, |parent| parent.size.disk_mib));
+        let disk_mib = request.disk_mib.unwrap_or(base.default_disk_mib());
         let least = parent.map_or(0, |parent| parent.size.disk_mib);
         ensure!(
             disk_mib >= least,
@@ -143,7 +102,9 @@ impl Job {
             },
             preload: parent.map(|parent| parent.recipe.preload.clone()).unwrap_or_default(),
             warm_up: inherited.unwrap_or(&request.warm_up).clone(),
-            defaults: base.defaults.clone(),
+            defaults: config.defaults,
+            for_builds: config.for_builds,
+            resized_from: None,
             service: Service {
                 start: request.start.clone(),
                 ready: request.ready.clone(),
@@ -151,46 +112,6 @@ impl Job {
             },
         };
         Ok((recipe, disk_mib))
-    }
-
-    /// Makes the disk as it is before the first step.
-    async fn lay_base(
-        &self,
-        base: &mut Base<'_>,
-        shape: Shape,
-        disk_mib: u32,
-        key: &Digest,
-        disk: &Path,
-    ) -> Result<()> {
-        let len = u64::from(disk_mib) << 20;
-        if let Some(parent) = &base.parent {
-            return Ok(clone_file(&parent.version.file(TemplateFile::Root), disk)?.set_len(len)?);
-        }
-        make_disk(disk, len, None)?;
-        if base.layers.is_empty() {
-            return Ok(());
-        }
-        let blobs = self.fetch_layers(base).await?;
-        let guest = Booted::start(&self.runtime.workshop, shape, disk, None).await?;
-        let count = blobs.len();
-        for ((layer, blob), number) in base.layers.iter().cloned().zip(blobs).zip(1..) {
-            self.build.say(format!("Unpacking layer {number} of {count}"));
-            self.unpack_layer(&guest, layer, blob)
-                .await
-                .with_context(|| format!("layer {number}"))?;
-        }
-        self.keep(&guest, key, disk).await
-    }
-
-    /// Copies the guest's disk to `disk`, and into the cache.
-    async fn keep(&self, guest: &Booted, key: &Digest, disk: &Path) -> Result<()> {
-        guest.sync().await?;
-        let shared_bytes = disk.metadata()?.blocks() * 512;
-        fs::remove_file(disk)?;
-        guest.berth.vm.export_disk(disk)?;
-        let draft = disk.with_extension("new");
-        self.store(clone_file(disk, &draft)?, &draft, &disk_name(key), shared_bytes)?;
-        Ok(self.runtime.workshop.check_store()?)
     }
 
     pub(super) fn store(
@@ -207,8 +128,4 @@ impl Job {
     pub(super) fn cache(&self) -> Cache {
         self.runtime.workshop.store.cache(self.caller.tenant())
     }
-}
-
-fn disk_name(key: &Digest) -> String {
-    format!("{}.ext4", key.hex())
 }

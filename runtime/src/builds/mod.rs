@@ -2,10 +2,15 @@
 //!
 //! Each runs on a thread of its own, where it may block. `job.rs` is its path, top to bottom.
 
+mod download;
 mod guest;
+mod inputs;
 mod job;
+mod mounts;
 mod order;
+mod progress;
 mod source;
+mod stages;
 mod steps;
 mod upload;
 
@@ -15,7 +20,7 @@ use std::time::Instant;
 
 use futures_util::future::OptionFuture;
 use jiff::Timestamp;
-use kindling_client::model::{self, BuildState, BuildTemplate};
+use kindling_client::model::{self, BUILD_NEEDS_CONTEXT, BuildSpec, BuildState};
 use kindling_gateway::random;
 use kindling_vmm::Priority;
 use kindling_wire::{Exit, Stream};
@@ -90,7 +95,7 @@ impl Runtime {
     pub async fn build(
         self: &Arc<Self>,
         caller: &Caller,
-        request: BuildTemplate,
+        request: BuildSpec,
     ) -> Result<model::Build> {
         self.build_from_parts(caller, request, Vec::new()).await
     }
@@ -99,7 +104,7 @@ impl Runtime {
     pub async fn build_from_parts(
         self: &Arc<Self>,
         caller: &Caller,
-        request: BuildTemplate,
+        request: BuildSpec,
         parts: Vec<String>,
     ) -> Result<model::Build> {
         let (this, who) = (self.clone(), caller.clone());
@@ -217,7 +222,10 @@ impl Build {
     }
 
     fn end(&self, result: anyhow::Result<()>) {
-        let code = result.is_err().into();
+        let code = match &result {
+            Err(error) if error.is::<inputs::NoContext>() => BUILD_NEEDS_CONTEXT,
+            result => result.is_err().into(),
+        };
         if let Err(error) = result {
             let error = format!("{error:#}").replace(char::is_control, " ");
             let error: String = error.chars().take(MAX_ERROR_LEN).collect();

@@ -3,43 +3,54 @@
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
-use kindling_client::model::BuildTemplate;
-use kindling_image::{Blob, Digest, Dockerfile, Reference};
+use kindling_client::model::BuildSpec;
+use kindling_image::dockerfile::{Dockerfile, Plan};
+use kindling_image::{Blob, Digest, Reference, ignore};
 
+use super::inputs;
 use crate::catalog::key_of;
 use crate::request::{self, require};
+use crate::sizes::SizeRequest;
 use crate::{Caller, Error, Result, Runtime};
 
 const MAX_NAME_LEN: usize = 64;
 
+/// Each holds a file open for as long as the build runs.
+const MAX_URLS: usize = 128;
+
 pub struct Order {
     pub key: String,
     pub source: Source,
-    pub request: BuildTemplate,
+    pub request: BuildSpec,
 }
 
 /// An upload is held open, so it stays whatever becomes of the cache.
 pub enum Source {
     Image(Reference),
     Tar(Blob, Digest),
-    Dockerfile(Option<Blob>),
-    DockerfileWithParts(Vec<Blob>),
+    Dockerfile(Box<Dockerfile>, ContextSource),
+}
+
+pub enum ContextSource {
+    None,
+    Archive(Blob),
+    /// Each is one of the context's folders.
+    Parts(Vec<Blob>),
 }
 
 /// This blocks.
 pub fn check(
     runtime: &Runtime,
     caller: &Caller,
-    request: BuildTemplate,
+    request: BuildSpec,
     parts: &[String],
 ) -> Result<Order> {
     let (limits, invalid) =
         (&runtime.config().limits, |error| Error::Invalid(format!("{error:#}")));
     let name = &request.name;
     check_template_name(name)?;
-    within("vcpus", request.vcpus, 1..=32)?;
-    within("memory_mib", request.memory_mib, 128..=1 << 20)?;
-    within("disk_mib", request.disk_mib, 64..=1 << 22)?;
+    let BuildSpec { vcpus, memory_mib, disk_mib, .. } = request;
+    SizeRequest { vcpus, memory_mib, disk_mib }.check(limits)?;
     within("timeout_s", request.timeout_s, 1..=6 * 3600)?;
     within("ready_timeout_s", request.ready_timeout_s, 1..=3600)?;
     within("the count of warm_up", Some(request.warm_up.len()), 0..=16)?;
@@ -65,26 +76,53 @@ pub fn check(
             digest,
         ))
     };
-    require(
-        request.dockerfile.is_some() || request.context.is_none() && request.build_args.is_empty(),
-        || "context and build_args are for a dockerfile".into(),
-    )?;
+    let BuildSpec { context, target, dockerignore, .. } = &request;
+    let has_extras = [context, target, dockerignore].iter().any(|field| field.is_some())
+        || !request.build_args.is_empty()
+        || request.build_secrets.as_ref().is_some_and(|secrets| !secrets.is_empty());
+    require(request.dockerfile.is_some() || !has_extras, || {
+        "context, target, dockerignore, build_args and build_secrets are for a dockerfile".into()
+    })?;
     let source = match (&request.image, &request.tar, &request.dockerfile) {
         (Some(image), None, None) => Source::Image(image.parse().map_err(invalid)?),
         (None, Some(id), None) => upload(id).map(|(blob, digest)| Source::Tar(blob, digest))?,
         (None, None, Some(text)) => {
-            Dockerfile::parse(text, &request.build_args)
-                .map_err(|error| invalid(error.context("the Dockerfile")))?;
-            let context: Result<_> = request.context.as_ref().map(upload).transpose();
+            let parse = || {
+                let dockerfile = Dockerfile::parse(text, &request.build_args, target.as_deref())?;
+                check_plan(&dockerfile.plan(|_| None)?, &request).map(|()| dockerfile)
+            };
+            let dockerfile = parse().map_err(|error| invalid(error.context("the Dockerfile")))?;
+            let ignored = dockerignore.as_deref().map(ignore::parse).transpose();
+            ignored.map_err(|error| invalid(error.context("dockerignore")))?;
+            let context: Result<_> = context.as_ref().map(upload).transpose();
             let parts: Vec<_> = parts.iter().map(|id| Ok(upload(id)?.0)).collect::<Result<_>>()?;
-            match parts.is_empty() {
-                true => Source::Dockerfile(context?.map(|(blob, _)| blob)),
-                false => Source::DockerfileWithParts(parts),
-            }
+            let context = match context? {
+                _ if !parts.is_empty() => ContextSource::Parts(parts),
+                Some((blob, _)) => ContextSource::Archive(blob),
+                None => ContextSource::None,
+            };
+            Source::Dockerfile(dockerfile.into(), context)
         }
         _ => return Err(Error::Invalid("give exactly one of image, tar and dockerfile".into())),
     };
     Ok(Order { key: key_of(caller, name), source, request })
+}
+
+/// What a Dockerfile needs of its request.
+pub fn check_plan(plan: &Plan, request: &BuildSpec) -> anyhow::Result<()> {
+    let is_given = |id| request.build_secrets.as_ref().is_some_and(|given| given.contains_key(id));
+    for step in plan.steps() {
+        for secret in step.action.secrets() {
+            let (place, id) = (&step.place, &secret.id);
+            anyhow::ensure!(
+                !secret.is_required || is_given(id),
+                "{place}: it requires the secret {id:?}, which --build-secret gives"
+            );
+        }
+    }
+    let count = inputs::urls(plan).count();
+    anyhow::ensure!(count <= MAX_URLS, "it adds {count} URLs, and the most is {MAX_URLS}");
+    Ok(())
 }
 
 pub fn check_template_name(name: &str) -> Result<()> {

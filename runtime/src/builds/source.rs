@@ -1,29 +1,31 @@
 //! What a build begins with: an image in a registry or an archive, another template, or nothing.
 
+use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, Write};
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use kindling_client::model::DEFAULT_TEMPLATE;
+use kindling_image::dockerfile::{self, Dockerfile, Plan, SCRATCH, Stage};
 use kindling_image::{
-    Blob, Defaults, Digest, Guard, Image, Layer, Reference, Registry, decompress,
+    Blob, Digest, Image, ImageConfig, Layer, PullOptions, Reference, Registry, decompress,
 };
 
-use super::Build;
 use super::job::Job;
+use super::order::{self, Source};
+use super::progress::{Metered, Progress, mib};
+use crate::Error;
 use crate::supply::Supply;
-use crate::{Error, Workshop};
 
-const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
+/// By the name that the plan has for it.
+pub type Bases<'a> = HashMap<String, Base<'a>>;
 
 #[derive(Default)]
 pub struct Base<'a> {
     /// Two bases with the same one have the same files.
     pub identity: String,
-    pub defaults: Defaults,
+    pub config: ImageConfig,
     pub layers: Vec<Layer>,
     pub parent: Option<Arc<Supply>>,
     registry: Option<Registry<'a>>,
@@ -31,57 +33,118 @@ pub struct Base<'a> {
 
 impl Base<'_> {
     /// A layer's digest is checked as it is unpacked, before anything is cached under it.
-    fn of(Image { defaults, layers }: Image, otherwise: Option<&Digest>) -> Self {
+    fn of(Image { config, layers }: Image, otherwise: Option<&Digest>) -> Self {
         let digests =
             layers.iter().flat_map(|layer| [layer.digest.as_ref(), layer.plain_digest.as_ref()]);
         let identity = digests.chain([otherwise]).flatten().map(Digest::hex).collect();
-        Self { identity, defaults, layers, ..Self::default() }
+        Self { identity, config, layers, ..Self::default() }
+    }
+
+    /// Its template's, or 4 GiB and room for its layers, which unpack to about three times their size.
+    pub fn default_disk_mib(&self) -> u32 {
+        let stored = self.layers.iter().fold(0u64, |sum, layer| sum.saturating_add(layer.len));
+        let roomy = 4096 + (stored.min(1 << 40) * 3 / (1 << 30) * 1024) as u32;
+        self.parent.as_ref().map_or(roomy, |parent| parent.size.disk_mib)
     }
 }
 
 impl Job {
+    /// Reads the configuration of every base, and no layer yet. An image or an archive by itself is
+    /// a plan of one stage with no steps.
+    pub(super) async fn plan<'a>(
+        &'a self,
+        options: &PullOptions<'a>,
+        scratch: &Path,
+    ) -> Result<(Plan, Bases<'a>)> {
+        let base = match &self.order.source {
+            Source::Image(reference) => self.pull(reference, options, true).await?,
+            Source::Tar(blob, digest) => self.read_archive(blob, digest, scratch).await?,
+            Source::Dockerfile(dockerfile, _) => {
+                return self.plan_stages(dockerfile, options).await;
+            }
+        };
+        let (before, after) = (base.config.defaults.clone(), base.config.clone());
+        let stage = Stage {
+            base: dockerfile::Base::Named(String::new()),
+            before,
+            steps: Vec::new(),
+            after,
+        };
+        let plan = Plan { stages: vec![stage], unknown: Vec::new(), reads_context: false };
+        Ok((plan, [(String::new(), base)].into()))
+    }
+
+    async fn plan_stages<'a>(
+        &'a self,
+        dockerfile: &Dockerfile,
+        options: &PullOptions<'a>,
+    ) -> Result<(Plan, Bases<'a>)> {
+        let mut bases = Bases::from([(SCRATCH.into(), Base::default())]);
+        loop {
+            let plan = dockerfile.plan(|name| Some(bases.get(name)?.config.clone()));
+            let plan = plan.context("the Dockerfile")?;
+            let Some(name) = plan.unknown.first() else {
+                order::check_plan(&plan, &self.order.request).context("the Dockerfile")?;
+                return Ok((plan, bases));
+            };
+            let is_targets = plan.root(plan.target()).0 == name;
+            bases.insert(name.clone(), self.find_base(name, options, is_targets).await?);
+        }
+    }
+
     /// A template wins over an image of the same name, unless it is the one being built.
-    pub(super) async fn find_base<'a>(
-        &self,
+    async fn find_base<'a>(
+        &'a self,
         name: &str,
-        guard: Option<Guard<'a>>,
+        options: &PullOptions<'a>,
+        is_targets: bool,
     ) -> Result<Base<'a>> {
         let is_itself = crate::catalog::key_of(&self.caller, name) == self.order.key;
         // What a tenant's template hides is the shared one.
         let viewer = if is_itself { self.runtime.tenants.admin() } else { self.caller.clone() };
         match self.runtime.supply(&viewer, name) {
-            _ if name == "scratch" => Ok(Base::default()),
             Ok(parent) if parent.name != self.order.key || name == DEFAULT_TEMPLATE => {
                 self.build.say(format!("From the template {name}"));
                 let identity = format!("{} {}", parent.name, parent.version.number());
-                let defaults = parent.recipe.defaults.clone();
-                Ok(Base { identity, defaults, parent: Some(parent), ..Base::default() })
+                let (defaults, for_builds) =
+                    (parent.recipe.defaults.clone(), parent.recipe.for_builds.clone());
+                let config = ImageConfig { defaults, for_builds };
+                Ok(Base { identity, config, parent: Some(parent), ..Base::default() })
             }
-            Ok(_) | Err(Error::NotFound(_)) => self.pull(&name.parse()?, guard).await,
+            Ok(_) | Err(Error::NotFound(_)) => self.pull(&name.parse()?, options, is_targets).await,
             Err(error) => Err(error.into()),
         }
     }
 
-    /// Reads the manifest and the config, and no layer yet.
-    pub(super) async fn pull<'a>(
-        &self,
+    /// `registry_auth` names no registry, so it goes only to that of the target's own base.
+    async fn pull<'a>(
+        &'a self,
         reference: &Reference,
-        guard: Option<Guard<'a>>,
+        options: &PullOptions<'a>,
+        is_targets: bool,
     ) -> Result<Base<'a>> {
         self.build.say(format!("From the image {reference}"));
         let request = &self.order.request;
+        let named = request.registry_auths.as_ref().and_then(|all| all.get(&reference.registry));
+        let options = PullOptions {
+            credentials: named.or(request.registry_auth.as_ref().filter(|_| is_targets)).cloned(),
+            mirrors: self
+                .runtime
+                .config()
+                .mirrors
+                .get(&reference.registry)
+                .map_or(&[], Vec::as_slice),
+            ..options.clone()
+        };
         let pull = async {
-            let credentials = request.registry_auth.clone();
-            let mut registry =
-                Registry::connect(reference.clone(), credentials, request.plain_http, guard)
-                    .await?;
+            let mut registry = Registry::connect(reference.clone(), options).await?;
             let base = Base::of(registry.image().await?, None);
             anyhow::Ok(Base { registry: Some(registry), ..base })
         };
         pull.await.with_context(|| format!("cannot pull {reference}"))
     }
 
-    pub(super) async fn read_archive(
+    async fn read_archive(
         &self,
         blob: &Blob,
         digest: &Digest,
@@ -128,73 +191,12 @@ impl Job {
         Ok(blobs)
     }
 
-    fn metered<'a>(&'a self, file: &'a File) -> Metered<'a> {
+    pub(super) fn metered<'a>(&'a self, file: &'a File) -> Metered<'a> {
         let progress = Progress::new(self.build.clone());
         Metered { file, workshop: &self.runtime.workshop, progress }
     }
 }
 
-fn new_file(path: &Path) -> Result<File> {
+pub fn new_file(path: &Path) -> Result<File> {
     File::create_new(path).context("cannot write to the store")
-}
-
-fn mib(bytes: u64) -> f64 {
-    bytes as f64 / f64::from(1 << 20)
-}
-
-/// Tells the log now and then how far a long copy is, and ends one that is cancelled or late.
-pub struct Progress {
-    build: Arc<Build>,
-    bytes: u64,
-    told_at: Instant,
-}
-
-impl Progress {
-    pub fn new(build: Arc<Build>) -> Self {
-        Self { build, bytes: 0, told_at: Instant::now() }
-    }
-
-    pub fn add(&mut self, len: usize) -> io::Result<()> {
-        self.bytes += len as u64;
-        if self.told_at.elapsed() > PROGRESS_INTERVAL {
-            self.told_at = Instant::now();
-            self.build.say(format!("  {:.0} MiB so far", mib(self.bytes)));
-        }
-        match self.build.deadline.get() {
-            _ if self.build.cancelled.is_cancelled() => Err(io::Error::other("it was cancelled")),
-            Some(deadline) if *deadline < Instant::now() => {
-                Err(io::Error::other("it is past timeout_s"))
-            }
-            _ => Ok(()),
-        }
-    }
-}
-
-impl Write for Progress {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.add(bytes.len()).map(|()| bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-/// A file in the store, whose length a stranger chooses.
-struct Metered<'a> {
-    file: &'a File,
-    workshop: &'a Workshop,
-    progress: Progress,
-}
-
-impl Write for Metered<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.progress.add(bytes.len())?;
-        self.workshop.check_blob(self.progress.bytes).map_err(io::Error::other)?;
-        self.file.write_all(bytes).map(|()| bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }

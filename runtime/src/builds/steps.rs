@@ -1,154 +1,134 @@
-//! A Dockerfile's steps: the key under which each is cached, and its work in the guest.
+//! The work of a Dockerfile's steps, in the guest.
 
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
+use kindling_archive::ModeChange;
 use kindling_client::model::Network;
-use kindling_image::{Action, Context, Defaults, Digest, Selection, Step, decompress};
-use kindling_wire::tool::{Tool, Unpacking};
-use kindling_wire::{Mode, Program, Spawn};
-use rustix::fs::FileType;
+use kindling_gateway::Policy;
+use kindling_image::dockerfile::{Action, CopyFiles, Run, Source, StageRef};
+use kindling_image::{Selection, decompress};
+use kindling_wire::build::{BuildTool, CopyRequest};
+use kindling_wire::tool::Tool;
+use kindling_wire::{Exit, Mode, Program, Spawn};
 
-use super::job::Job;
-use super::source::Progress;
+use super::guest::{BuildGuest, ExtraDisk};
+use super::inputs::Inputs;
 use crate::Output;
-use crate::template::Booted;
 
-pub struct Planned<'a> {
-    /// Of the disk behind this step.
-    pub key: Digest,
-    step: Step,
-    context: &'a Context,
-}
-
-impl<'a> Planned<'a> {
-    pub fn all(
-        steps: Vec<Step>,
-        context: &'a Context,
-        base: &Digest,
-        progress: &mut Progress,
-    ) -> Result<Vec<Self>> {
-        let mut key = base.clone();
-        let plan = |step: Step| {
-            key = Digest::of(format!("{key} {}", serde_json::to_string(&step.action)?));
-            if let Action::Copy { sources, .. } = &step.action {
-                for source in sources {
-                    progress.add(0)?;
-                    for selection in context.select(source).with_context(|| step.place.clone())? {
-                        key = Digest::of(format!("{key} {}", selection.digest(&mut *progress)?));
-                    }
-                }
+impl BuildGuest<'_> {
+    pub async fn take_step(&self, action: &Action, inputs: &Inputs) -> Result<()> {
+        match action {
+            Action::MakeFolder { path, owner } => {
+                self.run_tool(BuildTool::MakeFolder { path: path.clone(), owner: owner.clone() })
+                    .await
             }
-            Ok(Self { key: key.clone(), step, context })
-        };
-        steps.into_iter().map(plan).collect()
-    }
-
-    pub fn title(&self) -> &str {
-        &self.step.title
-    }
-}
-
-impl Job {
-    pub(super) async fn take_step(
-        &self,
-        guest: &Booted,
-        Planned { step, context, .. }: Planned<'_>,
-    ) -> Result<()> {
-        self.build.say(format!("Running {}", step.title));
-        let take = async {
-            match step.action {
-                Action::Run { argv, within } => self.run_command(guest, argv, within).await,
-                Action::MakeFolder { path, owner } => {
-                    let make = guest.instance.tool(&Tool::MakeFolder { path, owner }, None).await?;
-                    Ok(make.entry().await.map(drop)?)
-                }
-                Action::Copy { sources, to, owner, mode, unpacks } => {
-                    let is_folder = to.ends_with('/') || is_folder(guest, &to).await;
-                    for source in &sources {
-                        let selections = context.select(source)?;
-                        let is_alone = sources.len() == 1 && selections.len() <= 1;
-                        ensure!(
-                            is_folder || is_alone,
-                            "for several sources, the destination must end in /"
-                        );
-                        for selection in selections {
-                            match selection.archive().filter(|_| unpacks) {
-                                Some(blob) => {
-                                    let write =
-                                        move |out: &mut dyn std::io::Write| decompress(&blob, out);
-                                    self.unpack(guest, &to, Unpacking::Exact(owner.clone()), write)
-                                        .await?;
-                                }
-                                None => {
-                                    self.copy(guest, selection, (&to, is_folder), &owner, mode)
-                                        .await?
-                                }
-                            }
-                        }
-                    }
-                    Ok(())
-                }
+            Action::Copy(copy) => match copy.from {
+                Some(stage) => self.copy_from_stage(copy, stage).await,
+                None => self.copy_in(copy, inputs).await,
+            },
+            Action::Run(run) => {
+                let mounts = self.mount(&run.mounts, inputs).await?;
+                let exit = self.run_command(run).await?;
+                // A step that fails has still filled its caches.
+                self.unmount(mounts).await?;
+                self.check_exit(exit)
             }
-        };
-        take.await.context(step.place)
-    }
-
-    async fn copy(
-        &self,
-        guest: &Booted,
-        mut selection: Selection,
-        (mut to, is_folder): (&str, bool),
-        owner: &Option<String>,
-        mode: Option<u32>,
-    ) -> Result<()> {
-        if let Some((parent, name)) =
-            to.rsplit_once('/').filter(|_| selection.is_file && !is_folder)
-        {
-            selection.rename(name);
-            to = &to[..=parent.len()];
         }
-        let how = Unpacking::Exact(Some(owner.clone().unwrap_or_else(|| "0".into())));
-        self.unpack(guest, to, how, move |out| selection.write(mode, out)).await
     }
 
-    async fn run_command(&self, guest: &Booted, argv: Vec<String>, within: Defaults) -> Result<()> {
-        let placeholders = guest.instance.egress.iter().flat_map(|egress| egress.placeholders());
-        let env = within.env.into_iter().chain(placeholders).collect();
-        let spawn = Spawn {
-            env,
-            cwd: within.workdir,
-            user: within.user,
-            ..Spawn::new(Program::Argv(argv))
+    async fn copy_from_stage(&self, copy: &CopyFiles, stage: StageRef) -> Result<()> {
+        let paths = copy.sources.iter().filter_map(|source| match source {
+            Source::Path { path, .. } => Some(path.clone()),
+            _ => None,
+        });
+        let request = CopyRequest {
+            sources: paths.collect(),
+            to: copy.to.clone(),
+            owner: copy.owner.clone(),
+            mode: copy.mode.clone(),
+            keeps_parents: copy.keeps_parents,
+            excludes: copy.excludes.clone(),
         };
+        self.run_tool(BuildTool::Copy(self.drive(&ExtraDisk::Stage(stage))?, request)).await
+    }
+
+    async fn copy_in(&self, copy: &CopyFiles, inputs: &Inputs) -> Result<()> {
+        for source in &copy.sources {
+            let selections = inputs.select(copy, source)?;
+            let is_alone = copy.sources.len() == 1 && selections.len() == 1;
+            let unpacks = matches!(
+                source,
+                Source::Path { unpacks: true, .. } | Source::Url { unpacks: true, .. }
+            );
+            for selection in selections {
+                match unpacks.then(|| selection.archive()).flatten() {
+                    Some(blob) => {
+                        let tool =
+                            BuildTool::Unpack { path: copy.to.clone(), owner: copy.owner.clone() };
+                        self.unpack(Tool::Build(tool), move |out| decompress(&blob, out)).await?;
+                    }
+                    None => self.copy_selection(copy, selection, is_alone).await?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn copy_selection(
+        &self,
+        copy: &CopyFiles,
+        mut selection: Selection,
+        is_alone: bool,
+    ) -> Result<()> {
+        let mut path = copy.to.clone();
+        if selection.is_file && !path.ends_with('/') && !self.is_folder(&path).await? {
+            ensure!(is_alone, "for several sources, the destination must end in /");
+            selection.rename(&path.split_off(path.rfind('/').map_or(0, |at| at + 1)));
+        }
+        let mode = copy.mode.as_deref().map(str::parse::<ModeChange>).transpose()?;
+        let tool = BuildTool::Unpack { path, owner: copy.owner.clone() };
+        self.unpack(Tool::Build(tool), move |out| selection.write(mode.as_ref(), out)).await
+    }
+
+    async fn is_folder(&self, path: &str) -> Result<bool> {
+        Ok(self
+            .start_tool(BuildTool::IsFolder { path: path.into() })
+            .await?
+            .reply()
+            .await?
+            .is_some())
+    }
+
+    async fn run_command(&self, run: &Run) -> Result<Exit> {
+        let instance = &self.booted.instance;
+        let policy = if run.has_network { self.job.policy()? } else { Policy::default() };
+        let mut env = run.within.env.clone();
+        if let Some(egress) = &instance.egress {
+            egress.set_policy(policy);
+            env.extend(egress.placeholders());
+        }
+        for (name, secret) in &run.secret_variables {
+            env.extend(self.secret(secret).map(|value| (name.clone(), value.into())));
+        }
+        let (cwd, user) = (run.within.workdir.clone(), run.within.user.clone());
+        let spawn = Spawn { env, cwd, user, ..Spawn::new(Program::Argv(run.argv.clone())) };
         let mode = Mode { ends_leftovers: true, ..Mode::default() };
-        let mut command = guest.instance.start_command(spawn, mode)?.await?;
-        let exit = loop {
+        let mut command = instance.start_command(spawn, mode)?.await?;
+        loop {
             match command.next().await? {
-                Output::Bytes(stream, bytes) => self.build.log.write(stream, bytes),
-                Output::Exit(exit) => break exit,
+                Output::Bytes(stream, bytes) => self.job.build.log.write(stream, bytes),
+                Output::Exit(exit) => return Ok(exit),
             }
-        };
-        let code = exit.code;
-        match self.order.request.network == Network::default() {
+        }
+    }
+
+    fn check_exit(&self, Exit { code, out_of_memory, .. }: Exit) -> Result<()> {
+        match self.job.order.request.network == Network::default() {
             _ if code == 0 => Ok(()),
-            _ if exit.out_of_memory => {
-                bail!("it ran out of memory; give the template more memory_mib")
-            }
+            _ if out_of_memory => bail!("it ran out of memory; give the template more memory_mib"),
             true => {
                 bail!("it exited with {code}; if it needs the network, the build must allow that")
             }
             false => bail!("it exited with {code}"),
         }
     }
-}
-
-async fn is_folder(guest: &Booted, path: &str) -> bool {
-    let stat = async {
-        guest
-            .instance
-            .tool(&Tool::Stat { path: path.into(), follow: true }, None)
-            .await?
-            .entry()
-            .await
-    };
-    stat.await.is_ok_and(|entry| FileType::from_raw_mode(entry.mode) == FileType::Directory)
 }

@@ -64,8 +64,12 @@ impl Live {
         Ok(())
     }
 
-    /// A relative path begins at the template's folder. With none, the agent takes the user's home.
+    /// A relative path begins at the template's folder. With none, or after `~`, it is left
+    /// relative, and the agent begins it at the user's home.
     pub fn locate(&self, path: &str) -> String {
+        if path == "~" || path.starts_with("~/") {
+            return path.replacen('~', ".", 1);
+        }
         match self.blueprint.recipe.defaults.workdir.as_ref().filter(|_| !path.starts_with('/')) {
             Some(folder) => format!("{}/{path}", folder.trim_end_matches('/')),
             None => path.into(),

@@ -6,13 +6,14 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use kindling_snapfs::Snapshot;
-use kindling_vmm::{Kind, MACHINE_VERSION, Program};
+use kindling_vmm::{Kind, MACHINE_VERSION, OLDEST_QEMU_MACHINE, Program};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::template::Recipe;
+use crate::template::{Recipe, host_kernel};
 
-const FORMAT: u32 = 1;
+/// Format 1 has no disk of modules, and does not record the host's kernel.
+const FORMAT: u32 = 2;
 
 /// What a VM passes on to its snapshots. A template's manifest holds one too.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,13 +22,15 @@ pub struct Blueprint {
     pub platform: Needs,
 }
 
-/// The host's kernel is not among them, since a reboot into a new one must strand nothing.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Needs {
     pub vmm: Kind,
     pub vmm_version: String,
     machine_version: u32,
     cpu: String,
+    /// An emulated guest does not depend on it.
+    #[serde(default)]
+    host_kernel: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -60,7 +63,8 @@ impl Needs {
     /// For a guest that boots here.
     pub fn of(program: &Program, cpu: &str) -> Self {
         let (vmm, vmm_version) = (program.kind, program.version.clone());
-        Self { vmm, vmm_version, machine_version: MACHINE_VERSION, cpu: cpu.into() }
+        let (machine_version, host_kernel) = (MACHINE_VERSION, host_kernel(vmm));
+        Self { vmm, vmm_version, machine_version, cpu: cpu.into(), host_kernel }
     }
 
     /// The VMM that loads it, if this host has one.
@@ -69,14 +73,30 @@ impl Needs {
         ensure!(self.vmm == own.kind, "it was made by {theirs}, and this daemon runs {ours}");
         ensure!(self.cpu == cpu, "it was made on the CPU {:?}, and this is {cpu:?}", self.cpu);
         // Firecracker's state says what devices there are, and QEMU's does not.
-        let has_devices = self.vmm == Kind::Firecracker || self.machine_version == MACHINE_VERSION;
+        let has_devices = self.vmm == Kind::Firecracker
+            || (OLDEST_QEMU_MACHINE..=MACHINE_VERSION).contains(&self.machine_version);
         ensure!(has_devices, "its guest has the devices of another version of kindling");
+        self.check_host_kernel(host_kernel(self.vmm).as_deref())?;
         own.for_snapshot(&self.vmm_version, vmm_dir)
+    }
+
+    /// KVM's saved state can differ between two series of Linux, such as 6.1 and 6.12. An update
+    /// within a series strands nothing.
+    fn check_host_kernel(&self, own: Option<&str>) -> Result<()> {
+        let Some((theirs, own)) = self.host_kernel.as_deref().zip(own) else { return Ok(()) };
+        let series =
+            |release: &'_ str| release.split(['.', '-']).take(2).collect::<Vec<_>>().join(".");
+        ensure!(
+            series(theirs) == series(own),
+            "it was made on the host kernel {theirs}, and this host runs {own}"
+        );
+        Ok(())
     }
 }
 
 impl Manifest {
-    pub fn write(blueprint: Blueprint, files: &Snapshot) -> Result<()> {
+    pub fn write(mut blueprint: Blueprint, files: &Snapshot) -> Result<()> {
+        blueprint.platform.host_kernel = host_kernel(blueprint.platform.vmm);
         let others = others(files).into_iter().filter(|(path, _)| path.exists());
         let others = others.map(|(path, is_summed)| Ok((name(path), Seal::of(path, is_summed)?)));
         let (disk, others) = (Seal::of(&files.disk, false)?, others.collect::<Result<_>>()?);
@@ -110,8 +130,9 @@ impl Manifest {
 }
 
 /// Each with whether it is summed.
-fn others(files: &Snapshot) -> [(&Path, bool); 3] {
-    [(&files.vm_state, true), (&files.working_set, true), (&files.memory, false)]
+fn others(files: &Snapshot) -> [(&Path, bool); 4] {
+    let Snapshot { vm_state, working_set, memory, modules, .. } = files;
+    [(vm_state, true), (working_set, true), (memory, false), (modules, false)]
 }
 
 fn name(path: &Path) -> String {
@@ -165,8 +186,18 @@ mod tests {
     #[test]
     fn the_first_format_opens_and_a_later_one_is_refused() {
         assert_eq!(Manifest::parse(FIRST.as_bytes()).unwrap().blueprint.recipe.warm_up, ["ls"]);
-        let later = Manifest::parse(FIRST.replacen('1', "2", 1).as_bytes());
+        let later = Manifest::parse(FIRST.replacen('1', "3", 1).as_bytes());
         assert!(later.is_err_and(|error| error.to_string().contains("newer")));
+    }
+
+    #[test]
+    fn a_snapshot_needs_the_series_of_its_host_kernel() {
+        let mut needs = Manifest::parse(FIRST.as_bytes()).unwrap().blueprint.platform;
+        assert!(needs.check_host_kernel(Some("6.12.1")).is_ok());
+        needs.host_kernel = Some("6.1.0-37-amd64".into());
+        assert!(needs.check_host_kernel(Some("6.1.0-40-amd64")).is_ok());
+        let error = needs.check_host_kernel(Some("6.12.1")).unwrap_err().to_string();
+        assert!(error.contains("6.1.0-37-amd64") && error.contains("6.12.1"), "{error}");
     }
 
     proptest! {

@@ -6,14 +6,14 @@ use std::time::Duration;
 use kindling_client::model::Sandbox;
 use kindling_pool::Hurry;
 use kindling_snapfs::pages::Paging;
-use kindling_vmm::{BootFiles, Kind, Memory, Origin, Priority, Program};
+use kindling_vmm::{Kind, Memory, Origin, Priority, Program, Purpose};
 use tokio::time::timeout;
 
 use super::manifest::{Manifest, Needs};
 use super::{Blueprint, Saved};
 use crate::journal::Record;
 use crate::sandbox::Live;
-use crate::template::{BOOT_TIMEOUT, boot_files};
+use crate::template::{BOOT_TIMEOUT, BootSpec, boot_files};
 use crate::vm::Instance;
 use crate::workshop::Berth;
 use crate::{Error, Result, Runtime};
@@ -125,9 +125,13 @@ impl Runtime {
     async fn berth_to_boot(&self, from: &Loadable) -> Result<Berth> {
         let (saved, blueprint) = (from.saved.clone(), from.blueprint.clone());
         let gather = move || {
-            let (files, scratch) = boot_files(&saved.workshop, &saved.files.disk, true)?;
-            let manifest = Some(serde_json::to_string(&*blueprint)?);
-            Ok((BootFiles { manifest, ..files }, scratch))
+            let spec = BootSpec {
+                disk: &saved.files.disk,
+                purpose: Purpose::Sandbox(serde_json::to_string(&*blueprint)?),
+                defaults: Some(&blueprint.recipe.defaults),
+                extra_disks: Vec::new(),
+            };
+            boot_files(&saved.workshop, spec)
         };
         let gathered = self.workshop.workers.run(Priority::Normal, gather).await?;
         let (shape, files) = (from.blueprint.recipe.shape, gathered.0.clone());

@@ -1,13 +1,13 @@
 //! Boots a guest from a root disk, as a template's build does.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use kindling_image::Defaults;
 use kindling_pool::Hurry;
-use kindling_vmm::{BootFiles, Origin, Shape};
+use kindling_vmm::{BootFiles, Origin, Purpose, Shape};
 use kindling_wire::ToGuest;
 use kindling_wire::tool::Tool;
 use tempfile::TempDir;
@@ -24,34 +24,41 @@ pub struct Booted {
     pub berth: Arc<Berth>,
 }
 
-/// The files last as long as the folder. A guest that is given no trust stays in its initramfs.
-pub fn boot_files(workshop: &Workshop, disk: &Path, trusts: bool) -> Result<(BootFiles, TempDir)> {
+pub struct BootSpec<'a> {
+    pub disk: &'a Path,
+    pub purpose: Purpose,
+    /// With none, the guest stays in its initramfs, and can only put files on its disk.
+    pub defaults: Option<&'a Defaults>,
+    pub extra_disks: Vec<PathBuf>,
+}
+
+/// The files last as long as the folder.
+pub fn boot_files(workshop: &Workshop, spec: BootSpec) -> Result<(BootFiles, TempDir)> {
     let (kernel, scratch) = (Kernel::of(&workshop.store), workshop.store.scratch("boot")?);
     let files = BootFiles {
         kernel: kernel.image_for(workshop.choice.kind, scratch.path())?,
         initramfs: scratch.path().join("initramfs"),
-        disk: disk.into(),
-        manifest: None,
+        disk: spec.disk.into(),
+        // Their mount point would become part of the image that is being built.
+        modules: kernel.modules_disk().filter(|_| !matches!(spec.purpose, Purpose::Build)),
+        extra_disks: spec.extra_disks,
+        purpose: spec.purpose,
     };
-    let trusted = trusts.then(|| trust::write(scratch.path(), workshop.gateway.certificate()));
-    let trusted = trusted.transpose()?.unwrap_or_default();
-    initramfs::write(&files.initramfs, workshop.agent, &kernel.modules()?, &trusted)?;
+    let certificate = spec.defaults.map(|_| workshop.gateway.certificate());
+    let trusted = certificate.map(|pem| trust::write(scratch.path(), pem)).transpose()?;
+    let (drivers, trusted) = (kernel.drivers()?, trusted.unwrap_or_default());
+    initramfs::write(&files.initramfs, workshop.agent, &drivers, &trusted)?;
     Ok((files, scratch))
 }
 
 impl Booted {
-    /// With no defaults the guest stays in its initramfs, to unpack an image onto the disk.
-    pub async fn start(
-        workshop: &Arc<Workshop>,
-        shape: Shape,
-        disk: &Path,
-        defaults: Option<&Defaults>,
-    ) -> Result<Self> {
-        let (files, _scratch) = boot_files(workshop, disk, defaults.is_some())?;
+    pub async fn start(workshop: &Arc<Workshop>, shape: Shape, spec: BootSpec<'_>) -> Result<Self> {
+        let workdir = spec.defaults.and_then(|defaults| defaults.workdir.clone());
+        let (files, _scratch) = boot_files(workshop, spec)?;
         let berth = Arc::new(workshop.prepare(shape, Origin::Boot(files), Hurry::now()).await?);
         let instance = Instance::start(workshop, berth.clone(), BOOT_TIMEOUT).await?;
         // An image need not hold the folder that it names.
-        if let Some(path) = defaults.and_then(|defaults| defaults.workdir.clone()) {
+        if let Some(path) = workdir {
             let make = instance.tool(&Tool::MakeFolder { path, owner: None }, None).await?;
             make.entry().await.context("its WORKDIR")?;
         }

@@ -8,10 +8,10 @@ use anyhow::{Context, Result, ensure};
 use kindling_pool::Hurry;
 use kindling_snapfs::pages::{Paging, WorkingSet};
 use kindling_snapfs::{Snapshot, TemplateFile, TemplateVersion, clone_file};
-use kindling_vmm::{Memory, Origin};
+use kindling_vmm::{Memory, Origin, Purpose};
 use kindling_wire::tool::Tool;
 
-use super::boot::{BOOT_TIMEOUT, Booted};
+use super::boot::{BOOT_TIMEOUT, BootSpec, Booted};
 use super::manifest::{Manifest, Platform};
 use super::rehearsal::{self, rehearse};
 use super::{Recipe, start, warm_up};
@@ -81,7 +81,9 @@ async fn take_snapshot(
     draft: &TemplateVersion,
 ) -> Result<()> {
     let root = draft.file(TemplateFile::Root);
-    let guest = Booted::start(workshop, recipe.shape, &root, Some(&recipe.defaults)).await?;
+    let (purpose, defaults) = (Purpose::Template, Some(&recipe.defaults));
+    let spec = BootSpec { disk: &root, purpose, defaults, extra_disks: Vec::new() };
+    let guest = Booted::start(workshop, recipe.shape, spec).await?;
     // This proves that its user exists, and leaves the tools' code cached.
     let stat = Tool::Stat { path: "/".into(), follow: false };
     guest

@@ -1,28 +1,21 @@
-//! The guest kernel in the store: its image, and the modules that the agent needs, in load order.
+//! The guest kernel in the store: its image, the drivers that a boot needs, and its other modules.
 
-use std::collections::HashMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use kindling_snapfs::{Store, remove_tree, run_tool};
 use kindling_vmm::Kind;
 use sha2::{Digest, Sha256};
 
-/// One that a kernel does not have as a module is taken to be built in.
-const DRIVERS: [&str; 7] = [
-    "virtio_mmio",
-    "virtio_blk",
-    "virtio_net",
-    "virtio_console",
-    "vmw_vsock_virtio_transport",
-    "crc32c_generic",
-    "ext4",
-];
+use super::modules::Modules;
 
 const ELF_MAGIC: &[u8] = b"\x7fELF";
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
+
+/// The version of the folder's layout. Layout 1 has no such file, and no module but the drivers.
+const FORMAT: &str = "2";
 
 pub struct Kernel(PathBuf);
 
@@ -34,24 +27,23 @@ impl Kernel {
     /// Replaces the store's kernel with `image`, a bzImage or an ELF, and its `modules` folder.
     pub fn install(store: &Store, image: &Path, modules: Option<&Path>) -> Result<()> {
         let bytes = fs::read(image).with_context(|| format!("cannot read {}", image.display()))?;
-        let is_kernel = bytes.starts_with(ELF_MAGIC) || payload(&bytes).is_some();
-        ensure!(is_kernel, "{} is neither a bzImage nor an ELF kernel", image.display());
-        let mut available = HashMap::new();
-        if let Some(folder) = modules {
-            find_modules(folder, &mut available)
-                .with_context(|| format!("cannot read {}", folder.display()))?;
-        }
-        let mut ordered = Vec::new();
-        DRIVERS.iter().try_for_each(|name| add_module(name, &mut available, &mut ordered))?;
-
-        let draft = store.scratch("kernel")?;
-        let mut digest = Sha256::new_with_prefix(&bytes);
-        fs::write(draft.path().join("image"), bytes)?;
+        let release = release(&bytes).with_context(|| {
+            format!("{} is neither a bzImage nor an ELF kernel", image.display())
+        })?;
+        let (draft, scratch) = (store.scratch("kernel")?, store.scratch("modules")?);
+        let mut digest = Sha256::new_with_prefix(&bytes).chain_update(FORMAT);
         fs::create_dir(draft.path().join("modules"))?;
-        for (index, (name, module)) in ordered.iter().enumerate() {
-            digest.update(module);
-            fs::write(draft.path().join(format!("modules/{index:02}-{name}.ko")), module)?;
+        if let Some(folder) = modules {
+            let modules = Modules::gather(folder, release, scratch.path())
+                .with_context(|| format!("cannot use the modules in {}", folder.display()))?;
+            for (index, (name, module)) in modules.drivers()?.iter().enumerate() {
+                digest.update(module);
+                fs::write(draft.path().join(format!("modules/{index:02}-{name}.ko")), module)?;
+            }
+            digest.update(modules.write_disk(&Self(draft.path().into()).modules_disk_path())?);
         }
+        fs::write(draft.path().join("image"), &bytes)?;
+        fs::write(draft.path().join("format"), FORMAT)?;
         fs::write(draft.path().join("sha256"), hex::encode(digest.finalize()))?;
         rustix::fs::syncfs(File::open(draft.path())?)?;
         remove_tree(&store.kernel_dir())?;
@@ -63,8 +55,23 @@ impl Kernel {
             .context("the store holds no guest kernel; run `kindling setup`")
     }
 
-    pub(super) fn modules(&self) -> Result<Vec<PathBuf>> {
+    /// The kernel's release, if it was stored in layout 1. Its drivers may be another release's.
+    pub fn outdated_release(&self) -> Option<String> {
+        let image = (!self.0.join("format").exists()).then(|| fs::read(self.0.join("image")))?;
+        release(&image.ok()?).map(Into::into)
+    }
+
+    /// Their names sort in the order to load them in.
+    pub(super) fn drivers(&self) -> Result<Vec<PathBuf>> {
         fs::read_dir(self.0.join("modules"))?.map(|entry| Ok(entry?.path())).collect()
+    }
+
+    pub(super) fn modules_disk(&self) -> Option<PathBuf> {
+        Some(self.modules_disk_path()).filter(|path| path.exists())
+    }
+
+    fn modules_disk_path(&self) -> PathBuf {
+        self.0.join("modules.ext4")
     }
 
     /// Firecracker before 1.17 boots only an ELF, which is then unpacked into `scratch`.
@@ -81,6 +88,21 @@ impl Kernel {
             _ => Ok(image),
         }
     }
+}
+
+/// What `uname -r` gives. A bzImage's header points to it, and an ELF has it in its banner.
+fn release(image: &[u8]) -> Option<&str> {
+    const BANNER: &[u8] = b"Linux version ";
+    let start = match payload(image) {
+        Some(_) => 0x200 + usize::from(u16::from_le_bytes(*image.get(0x20e..)?.first_chunk()?)),
+        None if image.starts_with(ELF_MAGIC) => memchr::memmem::find_iter(image, BANNER)
+            .map(|at| at + BANNER.len())
+            .find(|at| image.get(*at).is_some_and(u8::is_ascii_digit))?,
+        None => return None,
+    };
+    let word =
+        image.get(start..)?.split(|byte| !byte.is_ascii_graphic() || *byte == b'/').next()?;
+    str::from_utf8(word).ok().filter(|word| word.starts_with(|c: char| c.is_ascii_digit()))
 }
 
 /// The compressed ELF in a bzImage, found as the x86 boot protocol describes.
@@ -106,34 +128,6 @@ fn decompress(path: &Path) -> Result<Vec<u8>> {
     run_tool(Command::new(tool).args(["-dc", "--"]).arg(path))
 }
 
-fn find_modules(folder: &Path, found: &mut HashMap<String, PathBuf>) -> std::io::Result<()> {
-    for entry in fs::read_dir(folder)? {
-        let entry = entry?;
-        if entry.file_type()?.is_dir() {
-            find_modules(&entry.path(), found)?;
-        } else if let Some((name, _)) = entry.file_name().to_string_lossy().split_once(".ko") {
-            found.insert(name.replace('-', "_"), entry.path());
-        }
-    }
-    Ok(())
-}
-
-/// Adds a module after those that it names in its `.modinfo` section.
-fn add_module(
-    name: &str,
-    available: &mut HashMap<String, PathBuf>,
-    ordered: &mut Vec<(String, Vec<u8>)>,
-) -> Result<()> {
-    let Some(path) = available.remove(&name.replace('-', "_")) else { return Ok(()) };
-    let module = decompress(&path)?;
-    let depends = module.split(|byte| *byte == 0).find_map(|text| text.strip_prefix(b"depends="));
-    for needed in String::from_utf8_lossy(depends.unwrap_or_default()).split(',') {
-        add_module(needed, available, ordered)?;
-    }
-    ordered.push((name.into(), module));
-    Ok(())
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -151,7 +145,10 @@ mod tests {
             image[0x202..0x206].copy_from_slice(b"HdrS");
             image[0x248..0x24c].copy_from_slice(&offset.to_le_bytes());
             image[0x24c] = 10;
+            image[0x20e] = 0x80;
+            image[0x280..0x28b].copy_from_slice(b"6.1.2-x (a)");
             image.extend(b"packedSIZE");
+            prop_assert_eq!(release(&image), Some("6.1.2-x"));
             prop_assert_eq!(payload(&image), Some(&b"packed"[..]));
             prop_assert_eq!(payload(&image[..image.len().saturating_sub(cut)]), None);
         }

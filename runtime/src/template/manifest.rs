@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
-use kindling_image::Defaults;
+use kindling_image::{BuildSettings, Defaults};
 use kindling_snapfs::{TemplateFile, TemplateVersion};
 use kindling_vmm::{Kind, Shape};
 use kindling_wire::{Program, Spawn};
@@ -13,8 +13,8 @@ use sha2::{Digest, Sha256};
 use super::{Kernel, Service};
 use crate::Workshop;
 
-/// Format 1 lacks a recipe's defaults and service.
-const FORMAT: u32 = 2;
+/// Format 1 lacks a recipe's defaults and service, and format 2 the fields after those.
+const FORMAT: u32 = 3;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Recipe {
@@ -27,6 +27,11 @@ pub struct Recipe {
     pub defaults: Defaults,
     #[serde(default)]
     pub service: Service,
+    #[serde(default)]
+    pub for_builds: BuildSettings,
+    /// Only for another size of a template: the version of that template which it was made from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resized_from: Option<u64>,
 }
 
 impl Recipe {
@@ -59,14 +64,13 @@ pub struct Platform {
 
 impl Platform {
     pub fn of(workshop: &Workshop) -> Result<Self> {
-        let (program, host) = (workshop.program(), rustix::system::uname());
-        let host_kernel = host.release().to_string_lossy().into();
+        let program = workshop.program();
         Ok(Self {
             vmm: program.kind,
             vmm_version: program.version.clone(),
             machine_version: kindling_vmm::MACHINE_VERSION,
             cpu: kindling_vmm::cpu_model(),
-            host_kernel: (program.kind == Kind::Firecracker).then_some(host_kernel),
+            host_kernel: host_kernel(program.kind),
             guest_kernel_sha256: Kernel::of(&workshop.store).digest()?,
             agent_sha256: hex::encode(Sha256::digest(workshop.agent)),
             authority_sha256: hex::encode(Sha256::digest(workshop.gateway.certificate())),
@@ -78,6 +82,11 @@ impl Platform {
     pub fn suits(self, host: &Self) -> bool {
         Self { has_working_set: self.has_working_set && host.has_working_set, ..self } == *host
     }
+}
+
+/// Its release, for a VMM whose guests depend on it.
+pub fn host_kernel(vmm: Kind) -> Option<String> {
+    (vmm == Kind::Firecracker).then(|| rustix::system::uname().release().to_string_lossy().into())
 }
 
 #[derive(Serialize, Deserialize)]
@@ -128,7 +137,7 @@ mod tests {
     fn the_first_format_opens_and_a_later_one_is_refused() {
         let recipe = Manifest::parse(FIRST.as_bytes()).unwrap().recipe;
         assert_eq!((recipe.warm_up, recipe.defaults), (vec!["ls /".into()], Defaults::default()));
-        let later = Manifest::parse(FIRST.replacen('1', "3", 1).as_bytes());
+        let later = Manifest::parse(FIRST.replacen('1', "4", 1).as_bytes());
         assert!(later.is_err_and(|error| error.to_string().contains("newer")));
     }
 }

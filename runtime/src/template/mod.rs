@@ -7,14 +7,16 @@ mod build;
 mod initramfs;
 mod kernel;
 mod manifest;
+mod modules;
 mod rehearsal;
 mod start;
 mod trust;
 
-pub(crate) use boot::{BOOT_TIMEOUT, Booted, boot_files};
+pub(crate) use boot::{BOOT_TIMEOUT, BootSpec, Booted, boot_files};
 pub(crate) use build::{Loaded, load, open};
 pub use build::{build, is_current, self_test};
 pub use kernel::Kernel;
 pub use manifest::Recipe;
+pub(crate) use manifest::host_kernel;
 pub(crate) use rehearsal::warm_up;
 pub use start::Service;

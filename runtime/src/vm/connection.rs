@@ -1,7 +1,7 @@
 //! Carries a session's bytes, over as many connections as that takes.
 
 use std::io::ErrorKind::WouldBlock;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use kindling_vmm::Dialer;
@@ -31,6 +31,8 @@ pub struct Line {
     pub is_syncing: AtomicBool,
     /// The connection is dead, though nothing on it may say so.
     pub cut: Notify,
+    /// The protocol version that the agent speaks, or 0 until it has answered.
+    pub guest_version: AtomicU32,
 }
 
 /// Returns only if the guest breaks the protocol, with the reason.
@@ -81,6 +83,7 @@ async fn exchange(
                     return Ok(());
                 }
                 session.receive()?;
+                line.guest_version.store(session.link.guest_version(), Relaxed);
                 // A guest that never stops talking gets no more than its turn.
                 tokio::task::yield_now().await;
             }

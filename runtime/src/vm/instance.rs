@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use kindling_gateway::{Egress, random};
 use kindling_wire::tool::{self, Tool};
-use kindling_wire::{Claim, Mode, Program, Recalled, Spawn, ToGuest};
+use kindling_wire::{Claim, Mode, Program, Recalled, Spawn, ToGuest, path};
 use sha2::{Digest, Sha256};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc::{self, UnboundedSender};
@@ -128,6 +128,24 @@ impl Instance {
     pub(crate) async fn await_answer(&self) -> Result<()> {
         let late = |_| Error::Guest("the agent talks, but does not answer".into());
         timeout(2 * self.patience, self.ping()).await.map_err(late)?
+    }
+
+    /// An agent from before escapes would take one for a name's own characters.
+    pub(crate) async fn check_path(&self, path: &str) -> Result<()> {
+        if !path::has_escapes(path) {
+            return Ok(());
+        }
+        while self.line.guest_version.load(Relaxed) == 0 {
+            self.await_answer().await?;
+        }
+        if self.line.guest_version.load(Relaxed) < path::FIRST_VERSION {
+            return Err(Error::Conflict(
+                "this sandbox's agent is too old for file names that are not UTF-8; use a command, \
+                 or a new sandbox"
+                    .into(),
+            ));
+        }
+        Ok(())
     }
 
     /// Returns whether the guest synced its disk in time. It is not to be cancelled.
@@ -272,6 +290,9 @@ impl Instance {
         tool: &Tool,
         user: Option<String>,
     ) -> Result<ToolRun> {
+        for path in tool.paths() {
+            self.check_path(path).await?;
+        }
         let permit = match self.tools.clone().try_acquire_owned() {
             Err(_) if !patience.is_zero() => timeout(patience, self.tools.clone().acquire_owned())
                 .await

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use kindling_gateway::Egress;
+use kindling_vmm::{Kind, Priority};
 use kindling_wire::ToGuest;
 use tokio::net::UnixStream;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
@@ -18,6 +19,8 @@ use crate::{Error, Workshop};
 
 /// A silent agent is pinged this many times before it is given up.
 const PINGS: u32 = 6;
+
+const TIMER_THREAD_DELAY: Duration = Duration::from_secs(2);
 
 pub struct Owner {
     pub workshop: Arc<Workshop>,
@@ -44,6 +47,7 @@ impl Owner {
                 "the agent gave no answer for {} s{}", self.patience.as_secs(), vm.last_words()
             )),
             () = self.workshop.closing.cancelled() => None,
+            never = self.confine_timer_thread() => never,
         };
         if let Some(failure) = failure {
             self.life.end(Error::SandboxLost(failure));
@@ -55,6 +59,20 @@ impl Owner {
         if !vm.is_kept() {
             vm.freeze();
         }
+    }
+
+    /// Moving a thread between cgroups stalls every fork on the host for a moment, so it waits
+    /// until the create that started this VM is over. It never returns.
+    async fn confine_timer_thread<T>(&self) -> T {
+        if self.workshop.choice.kind == Kind::Firecracker {
+            tokio::time::sleep(TIMER_THREAD_DELAY).await;
+            let berth = self.berth.clone();
+            let confine = move || berth.vm.confine_timer_thread();
+            if let Err(error) = self.workshop.workers.run(Priority::Background, confine).await {
+                tracing::warn!("KVM's timer thread stays outside its VM's cgroup: {error:#}");
+            }
+        }
+        std::future::pending().await
     }
 
     /// Counts ticks rather than time, so a host that was suspended does not fail its guests.

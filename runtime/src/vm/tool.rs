@@ -69,15 +69,26 @@ impl ToolRun {
 
     /// Sends all the pieces and closes the input, unless they or the tool fail first.
     pub(crate) async fn feed(&mut self, pieces: impl Stream<Item = Result<Bytes>>) -> Result<()> {
+        self.send(pieces).await?;
+        self.close_input().await;
+        Ok(())
+    }
+
+    /// If the tool has ended, its exit says why.
+    pub(crate) async fn close_input(&self) {
+        let _ = self.control().write(&[], true).await;
+    }
+
+    /// Sends all the pieces, unless they or the tool fail first.
+    pub(crate) async fn send(&mut self, pieces: impl Stream<Item = Result<Bytes>>) -> Result<()> {
         let (control, mut pieces) = (self.control(), pin!(pieces));
         let send = async {
-            // If the tool has ended, its exit says why.
             while let Some(piece) = pieces.next().await {
                 if control.write(&piece?, false).await.is_err() {
-                    return Ok(());
+                    break;
                 }
             }
-            control.write(&[], true).await.or(Ok(()))
+            Ok(())
         };
         let failure = async {
             while self.unread.is_empty() && self.read().await? {}

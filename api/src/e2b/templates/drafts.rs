@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kindling_client::model::BuildTemplate;
+use kindling_client::model::BuildSpec;
 use kindling_gateway::random;
 use kindling_runtime::{Caller, Error};
 use parking_lot::Mutex;
@@ -38,7 +38,7 @@ struct Ticket {
 }
 
 pub struct Draft {
-    pub request: BuildTemplate,
+    pub request: BuildSpec,
     /// The runtime's build, once it has started.
     pub build: Option<String>,
     /// How many entries of its log have been told, and the id of the last.
@@ -46,7 +46,7 @@ pub struct Draft {
 }
 
 impl Drafts {
-    pub fn open(&self, caller: &Caller, request: BuildTemplate) -> String {
+    pub fn open(&self, caller: &Caller, request: BuildSpec) -> String {
         let (id, draft) =
             (hex::encode(random::<16>()), Draft { request, build: None, told: (0, 0) });
         self.own(caller, |own| push(&mut own.drafts, (id.clone(), draft), MAX_DRAFTS));

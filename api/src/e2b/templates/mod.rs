@@ -8,7 +8,7 @@ use axum::extract::RawQuery;
 use axum::http::{HeaderMap, StatusCode};
 use jiff::Timestamp;
 use kindling_client::model::{
-    BuildState, BuildTemplate, DEFAULT_TEMPLATE, Network, RegistryAuth, SecretValue,
+    BuildSpec, BuildState, DEFAULT_TEMPLATE, Network, RegistryAuth, SecretValue,
 };
 use kindling_runtime::Record;
 use serde::Deserialize;
@@ -73,7 +73,7 @@ pub async fn request(
     let key = key(&format!("{name}:{tag}"));
     kindling_runtime::check_template_name(&key)?;
     let (vcpus, memory_mib) = (new.cpu_count, new.memory_mb);
-    let request = BuildTemplate { name: key.clone(), vcpus, memory_mib, ..Default::default() };
+    let request = BuildSpec { name: key.clone(), vcpus, memory_mib, ..Default::default() };
     let id = app.e2b.drafts.open(&caller, request);
     let reply = json!({
         "templateID": key, "buildID": id, "public": false,
@@ -143,7 +143,7 @@ pub async fn start(
     let plan = steps::translate(&base, user, &start.steps)?;
     let parts =
         plan.uploads.iter().map(|hash| drafts.upload(&caller, hash)).collect::<Result<_>>()?;
-    let request = BuildTemplate {
+    let request = BuildSpec {
         dockerfile: Some(plan.dockerfile),
         build_args: plan.arguments,
         registry_auth: start.from_image_registry.map(credentials).transpose()?,

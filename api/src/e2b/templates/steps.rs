@@ -147,7 +147,8 @@ impl Plan {
 
 #[cfg(test)]
 mod tests {
-    use kindling_image::{Action, Defaults, Dockerfile};
+    use kindling_image::Defaults;
+    use kindling_image::dockerfile::{Action, Dockerfile, Source};
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
@@ -162,16 +163,16 @@ mod tests {
         };
         let steps: Vec<_> = steps.iter().map(step).collect();
         let plan = translate("base", Some("user".into()), &steps).unwrap();
-        let parsed = Dockerfile::parse(&plan.dockerfile, &plan.arguments).unwrap();
-        let (steps, defaults) = parsed.plan(Defaults::default()).unwrap();
-        (steps.into_iter().map(|step| step.action).collect(), defaults)
+        let parsed = Dockerfile::parse(&plan.dockerfile, &plan.arguments, None).unwrap();
+        let stage = parsed.plan(|_| Some(Default::default())).unwrap().stages.remove(0);
+        (stage.steps.into_iter().map(|step| step.action).collect(), stage.after.defaults)
     }
 
     #[test]
     fn a_step_as_another_user_leaves_the_user_as_it_was() {
         let (actions, defaults) = planned(&[("RUN", &["id", "root"]), ("ENV", &["A", "$PATH:/x"])]);
         assert!(
-            matches!(&actions[0], Action::Run { within, .. } if within.user.as_deref() == Some("root"))
+            matches!(&actions[0], Action::Run(run) if run.within.user.as_deref() == Some("root"))
         );
         assert_eq!(defaults.user.as_deref(), Some("user"));
         assert!(defaults.env[0].1.ends_with("/bin:/x"));
@@ -185,10 +186,11 @@ mod tests {
             let (path, value) = (format!("/{text}"), text.replace('$', ""));
             let (actions, defaults) =
                 planned(&[("RUN", &[&text]), ("COPY", &[&text, &path]), ("ENV", &["A", &value]), ("WORKDIR", &[&path])]);
-            let [Action::Run { argv, .. }, Action::Copy { sources, to, .. }, _] = &actions[..] else {
+            let [Action::Run(run), Action::Copy(copy), _] = &actions[..] else {
                 panic!("{actions:?}");
             };
-            prop_assert_eq!((&argv[3], &sources[0], to), (&text, &format!("0/{text}"), &path));
+            let source = Source::Path { path: format!("0/{text}"), unpacks: false };
+            prop_assert_eq!((&run.argv[3], &copy.sources[0], &copy.to), (&text, &source, &path));
             prop_assert_eq!((defaults.workdir, &defaults.env[0].1), (Some(path.clone()), &value));
         }
     }

@@ -1,11 +1,15 @@
 //! Has the image's TLS clients trust the gateway's certificate authority.
 
+mod java;
+mod keystore;
+
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::{MetadataExt, chown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
 
 /// Made if the image lacks it, so that the variables below always name a file.
 const BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
@@ -24,8 +28,13 @@ const BROWSER_FOLDERS: [&str; 3] =
     ["/etc/chromium", "/etc/opt/chrome", "/etc/opt/chrome_for_testing"];
 
 /// For the clients that bring roots of their own.
-pub const VARIABLES: [(&str, &str); 5] = [
+pub const VARIABLES: [(&str, &str); 10] = [
+    ("AWS_CA_BUNDLE", BUNDLE),
+    ("DENO_CERT", CERTIFICATE),
     ("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", BUNDLE),
+    ("HEX_CACERTS_PATH", BUNDLE),
+    ("HTTPLIB2_CA_CERTS", BUNDLE),
+    ("NIX_SSL_CERT_FILE", BUNDLE),
     ("NODE_EXTRA_CA_CERTS", CERTIFICATE),
     ("PIP_CERT", BUNDLE),
     ("REQUESTS_CA_BUNDLE", BUNDLE),
@@ -76,6 +85,15 @@ impl Authority {
     }
 }
 
+/// Starts the thread that adds the CA to each JDK that is run.
+pub fn watch_for_java(authority: Authority) -> Result<()> {
+    java::watch(BASE64_STANDARD.decode(base64_in(&authority.pem))?)
+}
+
+fn base64_in(pem: &str) -> String {
+    pem.lines().filter(|line| !line.starts_with('-')).collect()
+}
+
 fn install_pem(pem: &str) -> Result<()> {
     if !Path::new(BUNDLE).exists() {
         let roots = OTHER_BUNDLES.into_iter().find_map(|path| fs::read_to_string(path).ok());
@@ -89,8 +107,7 @@ fn install_pem(pem: &str) -> Result<()> {
     if Path::new(ANCHORS).is_dir() {
         append(&Path::new(ANCHORS).join("kindling.crt"), pem)?;
     }
-    let base64: String = pem.lines().filter(|line| !line.starts_with('-')).collect();
-    let policy = format!("{{\"CACertificates\": [\"{base64}\"]}}\n");
+    let policy = format!("{{\"CACertificates\": [\"{}\"]}}\n", base64_in(pem));
     BROWSER_FOLDERS.into_iter().try_for_each(|folder| {
         // A disk that was built under another CA has that one's.
         let path = Path::new(folder).join("policies/managed/kindling.json");

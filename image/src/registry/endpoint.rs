@@ -1,40 +1,48 @@
-//! Pulls from an OCI registry.
+//! One server of a registry's: its logins and its redirects.
 //!
 //! A tenant can name any host, and that host can name others, in redirects and as its token server.
 //! So each request is made on its own, to addresses that were checked.
 
-use std::io::Write;
-use std::net::{IpAddr, SocketAddr};
+use std::cell::Cell;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use kindling_client::model::RegistryAuth;
+use kindling_client::model::{RegistryAuth, SecretValue};
 use kindling_client::tls::{Trust, trusting_nobody};
-use reqwest::header::{ACCEPT, LOCATION, WWW_AUTHENTICATE};
+use percent_encoding::percent_decode_str;
+use reqwest::header::{
+    ACCEPT, CONTENT_RANGE, HeaderName, LOCATION, RANGE, RETRY_AFTER, WWW_AUTHENTICATE,
+};
 use reqwest::redirect::Policy;
-use reqwest::{Client, RequestBuilder, Response, StatusCode, Url};
+use reqwest::{Client, Proxy, RequestBuilder, Response, StatusCode, Url};
 use serde_json::Value;
 
-use crate::manifest::{self, MAX_BYTES, Place};
-use crate::{Digest, Hashing, Image, Reference};
+use super::retry::Transient;
+use super::{Guard, ProxyChoice, PullOptions};
+use crate::Reference;
+use crate::manifest::{MAX_BYTES, Place};
 
 const MAX_REDIRECTS: usize = 8;
 const TIMEOUT: Duration = Duration::from_secs(60);
+
+/// How long a registry that may have no TLS gets to show that it has.
+const TLS_PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, \
     application/vnd.docker.distribution.manifest.v2+json";
 
-/// Says what an address is, if it may not be dialled.
-pub type Guard<'a> = &'a dyn Fn(SocketAddr) -> Option<&'static str>;
-
-pub struct Registry<'a> {
-    reference: Reference,
+pub struct Endpoint<'a> {
     base: Url,
+    repository: String,
     credentials: Option<RegistryAuth>,
     guard: Option<Guard<'a>>,
+    proxy: ProxyChoice<'a>,
     access: Access,
+    /// A server that was never reached is more likely misspelt than down for a moment.
+    has_answered: Cell<bool>,
 }
 
 enum Access {
@@ -43,55 +51,62 @@ enum Access {
     Bearer(String),
 }
 
-impl<'a> Registry<'a> {
+impl<'a> Endpoint<'a> {
     /// As in Docker, a registry on loopback need not have TLS.
-    pub async fn connect(
-        reference: Reference,
-        credentials: Option<RegistryAuth>,
-        is_plain_http: bool,
-        guard: Option<Guard<'a>>,
-    ) -> Result<Self> {
-        let scheme = if is_plain_http { "http" } else { "https" };
-        let base = Url::parse(&format!("{scheme}://{}/v2/", reference.host()))?;
-        let mut this = Self { reference, base, credentials, guard, access: Access::Open };
-        if is_loopback(&this.base) && this.send(&this.base, Client::get).await.is_err() {
-            this.base = Url::parse(&format!("http://{}/v2/", this.reference.host()))?;
+    pub async fn origin(reference: &Reference, options: &PullOptions<'a>) -> Result<Self> {
+        let mut this = Self {
+            base: Url::parse(&format!("https://{}/v2/", reference.host()))?,
+            repository: reference.repository.clone(),
+            credentials: options.credentials.clone(),
+            guard: options.guard,
+            proxy: options.proxy,
+            access: Access::Open,
+            has_answered: false.into(),
+        };
+        if is_loopback(&this.base) || options.allows_plain_http && !reference.is_on_hub() {
+            let probe = tokio::time::timeout(TLS_PROBE_TIMEOUT, this.send(&this.base, Client::get));
+            if !matches!(probe.await, Ok(Ok(_))) {
+                this.base = Url::parse(&format!("http://{}/v2/", reference.host()))?;
+            }
         }
         Ok(this)
     }
 
-    pub async fn image(&mut self) -> Result<Image> {
-        let Reference { tag, digest, .. } = self.reference.clone();
-        let name = digest.as_ref().map_or(tag, Digest::to_string);
-        let top = small(self.get(Place::Manifests, &name).await?).await?;
-        digest.map_or(Ok(()), |digest| digest.check(&Digest::of(&top))).context("its manifest")?;
-        manifest::resolve(top, async |place, digest| {
-            small(self.get(place, &digest.to_string()).await?).await
+    pub fn mirror(url: &Url, reference: &Reference, options: &PullOptions<'a>) -> Result<Self> {
+        let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
+        let credentials = url.password().map(|password| RegistryAuth {
+            username: Some(decode(url.username())),
+            password: Some(SecretValue(decode(password))),
+            identity_token: None,
+        });
+        let repository = format!("{}/{}", url.path().trim_matches('/'), reference.repository);
+        Ok(Self {
+            base: Url::parse(&format!("{}/v2/", url.origin().ascii_serialization()))?,
+            repository: repository.trim_start_matches('/').into(),
+            credentials,
+            guard: None,
+            proxy: options.proxy,
+            access: Access::Open,
+            has_answered: false.into(),
         })
-        .await
     }
 
-    /// Writes a blob of `len` bytes, and checks it.
-    pub async fn download(&mut self, digest: &Digest, len: u64, out: impl Write) -> Result<()> {
-        let mut response = self.get(Place::Blobs, &digest.to_string()).await?;
-        let (mut out, mut left) = (Hashing::new(out), len);
-        while let Some(chunk) = response.chunk().await.map_err(reqwest::Error::without_url)? {
-            left = left
-                .checked_sub(chunk.len() as u64)
-                .context("it is longer than its manifest says")?;
-            out.write_all(&chunk)?;
-        }
-        digest.check(&out.finish())
+    pub fn host(&self) -> String {
+        self.base.authority().into()
     }
 
-    async fn get(&mut self, place: Place, name: &str) -> Result<Response> {
+    /// Asks for the bytes from `offset` on.
+    pub async fn get(&mut self, place: Place, name: &str, offset: u64) -> Result<Response> {
         let place = if matches!(place, Place::Manifests) { "manifests" } else { "blobs" };
-        let mut url = self.base.join(&format!("./{}/{place}/{name}", self.reference.repository))?;
+        let mut url = self.base.join(&format!("./{}/{place}/{name}", self.repository))?;
         let mut has_logged_in = false;
         for _ in 0..MAX_REDIRECTS {
             let is_own = url.origin() == self.base.origin();
             let request = |client: &Client, url| {
-                let request = client.get(url).header(ACCEPT, MANIFEST_TYPES);
+                let mut request = client.get(url).header(ACCEPT, MANIFEST_TYPES);
+                if offset > 0 {
+                    request = request.header(RANGE, format!("bytes={offset}-"));
+                }
                 match &self.access {
                     Access::Basic if is_own => self.with_password(request),
                     Access::Bearer(token) if is_own => request.bearer_auth(token),
@@ -99,14 +114,21 @@ impl<'a> Registry<'a> {
                 }
             };
             let response = self.send(&url, request).await?;
-            let header = |name| response.headers().get(name).and_then(|it| it.to_str().ok());
-            match (response.status(), header(LOCATION), header(WWW_AUTHENTICATE)) {
+            let [location, challenge] =
+                [LOCATION, WWW_AUTHENTICATE].map(|it| header(&response, it));
+            match (response.status(), location, challenge) {
                 (status, Some(location), _) if status.is_redirection() => {
                     url = url.join(location)?
                 }
                 // A token may also expire during a long pull.
                 (StatusCode::UNAUTHORIZED, _, Some(challenge)) if is_own && !has_logged_in => {
                     (self.access, has_logged_in) = (self.log_in(challenge).await?, true);
+                }
+                // Some registries answer an expired token with no challenge.
+                (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, ..)
+                    if is_own && !has_logged_in && matches!(self.access, Access::Bearer(_)) =>
+                {
+                    self.access = Access::Open
                 }
                 _ => return self.success(response).await,
             }
@@ -124,7 +146,7 @@ impl<'a> Registry<'a> {
         };
         let mut url =
             Url::parse(&parameter("realm")).context("the registry names no token server")?;
-        let scope = format!("repository:{}:pull", self.reference.repository);
+        let scope = format!("repository:{}:pull", self.repository);
         let mut fields = vec![("service", parameter("service")), ("scope", scope)];
         let response = match self.credentials.as_ref().and_then(|it| it.identity_token.clone()) {
             Some(token) => {
@@ -140,7 +162,7 @@ impl<'a> Registry<'a> {
                 self.send(&url, |client, url| self.with_password(client.get(url))).await?
             }
         };
-        let reply = json(self.success(response).await?).await;
+        let reply = json(&read_small(self.success(response).await?).await?);
         let token = reply["token"].as_str().or(reply["access_token"].as_str());
         Ok(Access::Bearer(token.context("the registry's token server gave no token")?.into()))
     }
@@ -159,7 +181,8 @@ impl<'a> Registry<'a> {
         if status.is_success() {
             return Ok(response);
         }
-        let reply = json(response).await;
+        let retry_after = header(&response, RETRY_AFTER).map(String::from);
+        let reply = json(&read_small(response).await.unwrap_or_default());
         let words = reply["errors"][0]["message"].as_str().unwrap_or_default();
         let words: String = words.chars().take(200).collect();
         let advice = match (status.as_u16(), &self.credentials) {
@@ -167,7 +190,13 @@ impl<'a> Registry<'a> {
             (401 | 403, Some(_)) => "; it may not exist, or the credentials may be wrong",
             _ => "",
         };
-        bail!("the registry answers {status}, {words:?}{advice}")
+        let message = format!("the registry answers {status}, {words:?}{advice}");
+        match status.as_u16() {
+            408 | 429 | 500 | 502.. => {
+                bail!(Transient::new(message).with_retry_after(retry_after.as_deref()))
+            }
+            _ => bail!(message),
+        }
     }
 
     async fn send(
@@ -190,12 +219,17 @@ impl<'a> Registry<'a> {
             .redirect(Policy::none())
             .connect_timeout(TIMEOUT)
             .read_timeout(TIMEOUT);
+        let port = url.port_or_known_default().unwrap_or_default();
+        let proxy = (self.proxy)(host, port, self.guard.is_some()).filter(|_| !is_loopback(url));
         if self.guard.is_some() || is_loopback(url) {
             builder = builder.no_proxy();
         }
-        if let Some(guard) = self.guard {
-            let found =
-                url.socket_addrs(|| None).with_context(|| format!("cannot resolve {host}"))?;
+        if let Some(proxy) = proxy {
+            builder = builder.proxy(Proxy::all(proxy)?);
+        } else if let Some(guard) = self.guard {
+            let found = url
+                .socket_addrs(|| None)
+                .map_err(|error| anyhow!("cannot resolve {host}: {error}"))?;
             let open: Vec<_> = found.iter().copied().filter(|it| guard(*it).is_none()).collect();
             let kind = found.into_iter().find_map(guard).unwrap_or("no address");
             ensure!(
@@ -205,7 +239,14 @@ impl<'a> Registry<'a> {
             builder = builder.resolve_to_addrs(host, &open);
         }
         let sent = request(&builder.build()?, url.clone()).send().await;
-        sent.map_err(|error| anyhow!(error.without_url()).context(format!("cannot reach {host}")))
+        match sent.inspect(|_| self.has_answered.set(true)) {
+            Err(error) if self.has_answered.get() || !error.is_connect() => {
+                Err(anyhow!(Transient::broken_off(error)).context(format!("cannot reach {host}")))
+            }
+            sent => {
+                sent.map_err(reqwest::Error::without_url).context(format!("cannot reach {host}"))
+            }
+        }
     }
 }
 
@@ -214,15 +255,27 @@ fn is_loopback(url: &Url) -> bool {
     host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
 }
 
-async fn small(mut response: Response) -> Result<Vec<u8>> {
+fn header(response: &Response, name: HeaderName) -> Option<&str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+/// Where in its blob a reply's body begins.
+pub fn first_byte(response: &Response) -> Option<u64> {
+    if response.status() != StatusCode::PARTIAL_CONTENT {
+        return Some(0);
+    }
+    header(response, CONTENT_RANGE)?.strip_prefix("bytes ")?.split('-').next()?.parse().ok()
+}
+
+pub async fn read_small(mut response: Response) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    while let Some(chunk) = response.chunk().await.map_err(reqwest::Error::without_url)? {
+    while let Some(chunk) = response.chunk().await.map_err(Transient::broken_off)? {
         bytes.extend(chunk);
         ensure!(bytes.len() <= MAX_BYTES, "the registry's reply is over 4 MiB");
     }
     Ok(bytes)
 }
 
-async fn json(response: Response) -> Value {
-    serde_json::from_slice(&small(response).await.unwrap_or_default()).unwrap_or_default()
+fn json(bytes: &[u8]) -> Value {
+    serde_json::from_slice(bytes).unwrap_or_default()
 }

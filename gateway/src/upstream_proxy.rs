@@ -1,0 +1,124 @@
+//! The HTTP proxy through which the host reaches the internet, if it has one.
+//!
+//! Only the last hop changes: a connection is judged, and its requests get their secrets, as
+//! without it.
+
+use std::io;
+use std::net::IpAddr;
+
+use anyhow::{Context, Result, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use hyper::header::HeaderValue;
+use percent_encoding::percent_decode_str;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use url::Url;
+
+use crate::policy::{Host, Rule, classify};
+
+const MAX_REPLY_BYTES: usize = 16 * 1024;
+
+pub struct UpstreamProxy {
+    pub url: Url,
+    pub authorization: Option<HeaderValue>,
+    /// It is given names, and not the addresses that the gateway has checked.
+    resolves: bool,
+    bypassed: Vec<Rule>,
+}
+
+impl UpstreamProxy {
+    pub fn new(url: &str, resolves: bool, bypassed: Vec<Rule>) -> Result<Self> {
+        // The text may hold a password, so no error quotes it.
+        let url = Url::parse(url).ok().filter(|url| url.scheme() == "http" && url.path() == "/");
+        let url =
+            url.context("gateway.proxy must be a URL such as http://proxy.example.com:3128")?;
+        ensure!(
+            url.password().is_some() || url.username().is_empty(),
+            "gateway.proxy has no password"
+        );
+        let login = |password| {
+            let login: Vec<u8> =
+                percent_decode_str(&format!("{}:{password}", url.username())).collect();
+            HeaderValue::try_from(format!("Basic {}", BASE64_STANDARD.encode(login)))
+        };
+        Ok(Self { authorization: url.password().map(login).transpose()?, url, resolves, bypassed })
+    }
+
+    pub fn serves(&self, host: &Host, port: u16) -> bool {
+        !self.bypassed.iter().any(|rule| rule.matches(host, port))
+    }
+
+    /// A private address that the operator has opened is on the host's own network.
+    pub fn serves_address(&self, host: &Host, address: IpAddr, port: u16) -> bool {
+        classify(address).is_none()
+            && self.serves(host, port)
+            && self.serves(&Host::Address(address), port)
+    }
+
+    /// Whether it is left to resolve this host. A name that could be one for the proxy's own
+    /// machine, or an odd spelling of an address, is resolved and checked here.
+    pub fn resolves(&self, host: &Host, port: u16) -> bool {
+        let Host::Name(name) = host else { return false };
+        let is_public = name.rsplit_once('.').is_some_and(|(_, last)| {
+            last.starts_with(char::is_alphabetic) && !["localhost", "localdomain"].contains(&last)
+        });
+        self.resolves && is_public && self.serves(host, port)
+    }
+
+    pub async fn connect(&self) -> io::Result<TcpStream> {
+        let host = self.url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+        let connected = TcpStream::connect((host, self.url.port().unwrap_or(80))).await;
+        connected
+            .map_err(|error| io::Error::other(format!("gateway.proxy is not reached: {error}")))
+    }
+
+    /// `target` is a checked name or an address, with its port.
+    pub async fn tunnel(&self, target: &str) -> io::Result<TcpStream> {
+        let login = self.authorization.iter().flat_map(HeaderValue::to_str);
+        let login: String =
+            login.map(|login| format!("Proxy-Authorization: {login}\r\n")).collect();
+        let request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{login}\r\n");
+        let (mut stream, mut reply) = (self.connect().await?, Vec::new());
+        stream.write_all(request.as_bytes()).await?;
+        // Byte by byte, since what follows the reply is the server's.
+        while !reply.ends_with(b"\r\n\r\n") && reply.len() < MAX_REPLY_BYTES {
+            reply.push(stream.read_u8().await?);
+        }
+        let status = reply.split(|byte| *byte == b' ').nth(1).and_then(|it| it.get(..3));
+        let status = status.and_then(|digits| str::from_utf8(digits).ok()?.parse::<u16>().ok());
+        let advice = if self.resolves { "" } else { "; it may need gateway.proxy_resolves" };
+        match status.filter(|_| reply.len() < MAX_REPLY_BYTES) {
+            Some(200..=299) => Ok(stream),
+            Some(407) => Err(io::Error::other(LOGIN_REFUSED)),
+            Some(status) => {
+                Err(io::Error::other(format!("gateway.proxy answers {status}{advice}")))
+            }
+            None => Err(io::Error::other("gateway.proxy does not answer in HTTP")),
+        }
+    }
+}
+
+pub const LOGIN_REFUSED: &str = "gateway.proxy answers 407, so its login is missing or wrong";
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_public_names_are_left_to_the_proxy() {
+        let bypassed = Rule::parse_all("", &["*.corp.test".into(), "203.0.113.9".into()]).unwrap();
+        let proxy = UpstreamProxy::new("http://a:p%40ss@proxy.test:3128", true, bypassed).unwrap();
+        assert_eq!(proxy.authorization.as_ref().unwrap(), "Basic YTpwQHNz");
+        let name = |name: &str| Host::Name(name.into());
+        assert!(proxy.resolves(&name("example.test"), 443));
+        for kept in ["localhost", "a.localhost", "intranet", "0x7f.0x1", "git.corp.test"] {
+            assert!(!proxy.resolves(&name(kept), 443), "{kept}");
+        }
+        let serves =
+            |address: &str| proxy.serves_address(&name("a.test"), address.parse().unwrap(), 80);
+        assert_eq!(["203.0.113.8", "203.0.113.9", "10.0.0.1"].map(serves), [true, false, false]);
+        for url in ["proxy.test:3128", "https://proxy.test", "http://proxy.test/a", "http://a@b"] {
+            assert!(UpstreamProxy::new(url, false, Vec::new()).is_err(), "{url}");
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! Gets a delegated cgroup from systemd, which owns the root of the cgroup tree.
+//!
+//! The group is that of a transient unit, and not the daemon's own. The VMs must outlive the daemon,
+//! which may also be run from a terminal, and systemd before 254 cannot restart a service whose
+//! group still has children with controllers.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use kindling_snapfs::run_tool;
+
+/// With no default dependencies, a shutdown leaves the VMs for the daemon to suspend.
+const PROPERTIES: [&str; 5] = [
+    "Description=Kindling's microVMs",
+    "DefaultDependencies=no",
+    "Delegate=yes",
+    "OOMPolicy=continue",
+    "TasksMax=infinity",
+];
+
+pub fn is_running() -> bool {
+    Path::new("/run/systemd/system").is_dir()
+}
+
+/// Starts the unit `name` if need be. Returns its group, which holds no process of its own.
+pub fn delegated_group(name: &str, mount: &Path) -> Result<PathBuf> {
+    let unit = format!("{name}.service");
+    if group_of(&unit)?.is_empty() {
+        let mut start = Command::new("systemd-run");
+        start.args(["--quiet", "--collect", "--service-type=exec", "--unit", &unit]);
+        start.args(PROPERTIES.map(|property| format!("--property={property}")));
+        // A unit, and so its group, lasts as long as its process.
+        run_tool(start.args(["sleep", "infinity"]))?;
+    }
+    let path = group_of(&unit)?;
+    ensure!(!path.is_empty(), "systemd gave {unit} no cgroup");
+    let group = mount.join(path);
+    let leaf = group.join("holder");
+    fs::create_dir_all(&leaf).with_context(|| format!("cannot make {}", leaf.display()))?;
+    for pid in fs::read_to_string(group.join("cgroup.procs"))?.lines() {
+        fs::write(leaf.join("cgroup.procs"), pid).context("cannot empty the delegated cgroup")?;
+    }
+    Ok(group)
+}
+
+/// Stops the unit that `group` belongs to, if [`delegated_group`] started it.
+pub fn release(group: &Path) {
+    let unit = group.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+    if unit.starts_with("kindling-") && unit.ends_with(".service") && group.join("holder").exists()
+    {
+        let _ = run_tool(Command::new("systemctl").args(["stop", unit]));
+    }
+}
+
+/// Its path below the root, or nothing if the unit is not running.
+fn group_of(unit: &str) -> Result<String> {
+    let shown = run_tool(Command::new("systemctl").args(["show", "-P", "ControlGroup", unit]))?;
+    Ok(String::from_utf8(shown)?.trim().trim_start_matches('/').into())
+}

@@ -1,0 +1,63 @@
+//! The tools for a Dockerfile's steps. Their paths are absolute, on the disk that is being built.
+
+use serde::{Deserialize, Serialize};
+
+/// One of the guest's extra disks, counted from 0 in the order in which they were attached.
+pub type Drive = u8;
+
+/// An `owner` is a user with an optional `:group`, as in `--chown`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum BuildTool {
+    /// With its parents.
+    MakeFolder { path: String, owner: Option<String> },
+    /// Gives `Ready` if the path leads to a folder, and otherwise nothing.
+    IsFolder { path: String },
+    /// Takes a tar archive. With no `owner`, the files keep the archive's.
+    Unpack { path: String, owner: Option<String> },
+    /// Copies from another stage's disk.
+    Copy(Drive, CopyRequest),
+    /// Takes a tar archive for each `MountSource::Archive`, in order, and gives `Ready`. The mounts
+    /// last until its input closes. `scratch` is an empty disk, for the mounts that need room.
+    Mount { mounts: Vec<Mount>, scratch: Option<Drive> },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CopyRequest {
+    pub sources: Vec<String>,
+    /// It ends in a slash if it is known to be a folder.
+    pub to: String,
+    pub owner: Option<String>,
+    /// As `chmod` takes it.
+    pub mode: Option<String>,
+    pub keeps_parents: bool,
+    pub excludes: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mount {
+    pub target: String,
+    pub is_read_only: bool,
+    pub source: MountSource,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum MountSource {
+    /// A path on another stage's disk. A writable one is first copied to the scratch disk.
+    Stage(Drive, String),
+    /// A folder on a disk that outlives the build. A new one is filled from `seed`.
+    Cache {
+        drive: Drive,
+        seed: Option<(Drive, String)>,
+        uid: u32,
+        gid: u32,
+        mode: u32,
+    },
+    /// The archive's contents, or its one `file`. They go on the scratch disk, or stay in memory.
+    Archive {
+        file: Option<String>,
+        is_in_memory: bool,
+    },
+    Tmpfs {
+        max_bytes: Option<u64>,
+    },
+}
