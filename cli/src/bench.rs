@@ -50,7 +50,8 @@ async fn lab(state: &StateDir, args: LabArgs) -> Result<u8> {
 
     let mut report = result?;
     report.verdicts = targets.judge(&report);
-    publish(&report, Some(&args.out))?;
+    let text = if args.summary { report.main_figures() } else { report.to_string() };
+    publish(&report, &text, Some(&args.out))?;
     // Only a quick run may leave a target unmeasured.
     let fails = |outcome| outcome == Outcome::Missed || (!quick && outcome == Outcome::NotMeasured);
     let missed = report.verdicts.iter().any(|verdict| fails(verdict.outcome));
@@ -119,7 +120,7 @@ async fn load(state: &StateDir, args: LoadArgs) -> Result<u8> {
         report.method.push("Interrupted: requests that were under way are left out.".into());
     }
     report.add_tally("load", &tally);
-    publish(&report, args.out.as_deref())?;
+    publish(&report, &report.to_string(), args.out.as_deref())?;
     // A ramp is meant to go too far, so its steps' errors do not fail it.
     let found_a_rate = report.figures.contains_key("highest_rate_per_s");
     let failed = !tally.errors.is_empty() || (args.ramp_p90_ms.is_some() && !found_a_rate);
@@ -184,9 +185,9 @@ fn make_folder(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-fn publish(report: &Report, folder: Option<&Path>) -> Result<()> {
+fn publish(report: &Report, text: &str, folder: Option<&Path>) -> Result<()> {
     let saved = folder.map(|folder| report.save(folder).map(|()| folder)).transpose();
-    writeln!(io::stdout(), "{report}")?;
+    writeln!(io::stdout(), "{text}")?;
     if let Some(folder) = saved? {
         eprintln!("The report is {}.", folder.join("report.html").display());
     }

@@ -35,6 +35,9 @@ pub struct LabArgs {
     /// Take few samples, in under two minutes
     #[arg(long)]
     pub quick: bool,
+    /// Print only the main figures; the report has the rest
+    #[arg(long)]
+    pub summary: bool,
     /// Exit with 1 if a target is missed; an error does so in any case
     #[arg(long)]
     pub check: bool,

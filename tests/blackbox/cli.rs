@@ -85,3 +85,13 @@ async fn a_second_daemon_gets_neither_the_state_folder_nor_the_port() {
     assert_fails(other.kindling(&["serve", "--state-dir"]).arg(empty.path()), 1, "kindling setup");
     daemon.health().await.unwrap();
 }
+
+#[tokio::test]
+async fn the_audit_log_names_the_rule_that_would_allow_ssh() {
+    let internet = Internet::start();
+    let daemon = internet.daemon("").await;
+    let ssh = "run --allow allowed.test -- ssh -o BatchMode=yes git@allowed.test";
+    assert_fails(&mut daemon.kindling(&ssh.split(' ').collect::<Vec<_>>()), 255, "reset");
+    let audit = printed(&mut daemon.kindling(&["audit"]));
+    assert!(audit.contains("add \"allowed.test:22\" to allow it"), "{audit}");
+}

@@ -2,12 +2,13 @@
 
 use std::collections::HashSet;
 use std::fs;
+use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
 use futures_util::future::join_all;
 use kindling_client::model::Source;
 
-use crate::harness::{Daemon, host, repeats};
+use crate::harness::{Daemon, eventually, host, repeats, setting};
 
 async fn assert_right_time(daemon: &Daemon, id: &str) {
     let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
@@ -66,6 +67,17 @@ async fn each_vmm_is_confined() {
         assert_eq!(host::status(vmm, "CapEff"), "0000000000000000");
         assert!(!host::status(vmm, "Groups").split(' ').any(|group| group == "0"));
         assert_eq!(host::status(vmm, "Cpus_allowed"), host::status(me, "Cpus_allowed"));
+    }
+    if setting("KINDLING_TEST_VMM") == "firecracker" {
+        // KVM's timer thread, which a guest can keep busy, is under each VM's limits.
+        let timers = |jail: &PathBuf| {
+            let group = host::cgroup_parents(daemon.state())[0].join(jail.file_name().unwrap());
+            let members = fs::read_to_string(group.join("cgroup.procs")).unwrap();
+            let names = members.lines().map(|pid| host::status(pid.parse().unwrap(), "Name"));
+            names.filter(|name| name.starts_with("kvm-pit")).count()
+        };
+        eventually(vec![1, 1], async || host::jails(daemon.state()).iter().map(timers).collect())
+            .await;
     }
     let [cpu, memory, pids] = &host::cgroup_parents(daemon.state())[..] else { panic!() };
     for jail in host::jails(daemon.state()) {

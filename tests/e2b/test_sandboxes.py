@@ -113,7 +113,7 @@ def test_a_paused_sandbox_goes_when_its_retention_is_over(sandbox):
         ({"volumeMounts": [{}]}, 501, "volumeMounts"),
         ({"network": {"rules": {"a.test": []}}}, 501, "rules"),
         ({"autoPauseMemory": False}, 501, "autoPauseMemory"),
-        ({"memoryMB": 4096}, 501, "memoryMB"),
+        ({"memoryMB": 1}, 400, "memory"),
         ({"novelty": 1}, 400, "novelty"),
         ({"timeout": -1}, 400, "timeout"),
         ({"templateID": "absent"}, 404, "absent"),
@@ -123,6 +123,15 @@ def test_no_field_is_ignored(fields, status, word):
     reply = control("POST", "/sandboxes", json={"templateID": "base", **fields})
     assert reply.status_code == reply.json()["code"] == status and word in reply.json()["message"]
     assert ids() == []
+
+
+@new_only
+def test_a_create_may_ask_for_a_size():
+    size = {"cpuCount": 2, "memoryMB": 256, "diskSizeMB": 5120}
+    reply = control("POST", "/sandboxes", json={"templateID": "base", **size}).json()
+    path = f"/sandboxes/{reply['sandboxID']}"
+    assert size.items() <= control("GET", path).json().items()
+    assert control("DELETE", path).status_code == 204
 
 
 def test_what_is_not_there_says_so():

@@ -15,6 +15,7 @@ def test_a_template_is_built_from_steps_and_files(create, tmp_path):
         .copy("app", "whole")
         .copy("app/**/*.py", "/opt/some", user="root", mode=0o755)
         .set_envs({"WORDS": 'it\'s "two"\nlines'})
+        .set_envs({"PATH": "/opt/tool/bin:/usr/bin:/bin"})
         .run_cmd("id -un > /etc/builder", user="root")
         .run_cmd('echo "$WORDS" > words; echo from the step')
         .set_start_cmd("touch /tmp/up; sleep 9999", wait_for_file("/tmp/up"))
@@ -34,6 +35,10 @@ def test_a_template_is_built_from_steps_and_files(create, tmp_path):
         "/opt/some/deep/a.py root 755",
     ]
     assert sandbox.get_info().memory_mb == 256
+    # The SDK runs a login shell, whose profile sets a PATH of its own.
+    assert sandbox.commands.run("echo $PATH").stdout.startswith("/opt/tool/bin:")
+    own = sandbox.commands.run("echo $PATH", envs={"PATH": "/own:/usr/bin"})
+    assert own.stdout.startswith("/own:")
     assert control("DELETE", "/templates/made:v1").status_code == 204
 
 

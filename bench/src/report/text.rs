@@ -63,11 +63,38 @@ impl fmt::Display for Host {
     }
 }
 
+/// The series that a first look needs, and what to call each.
+const MAIN_SERIES: [(&str, &str); 7] = [
+    ("hit.create", "Create, from the pool"),
+    ("hit.first_output", "Create, to a command's first output"),
+    ("floor", "That command in a running sandbox"),
+    ("miss.first_output", "With the pool empty, to first output"),
+    ("suspend", "Suspend"),
+    ("wake.first_output", "Wake, to first output"),
+    ("fork_of_8.first_output", "Fork of 8, to first output"),
+];
+
 impl Report {
+    /// About ten lines: what it ran on, the main latencies, and any errors.
+    pub fn main_figures(&self) -> String {
+        let rows = MAIN_SERIES.into_iter().filter_map(|(name, title)| {
+            let series = self.series.iter().find(|series| series.name == name)?;
+            Some([title.into(), number(series.at(50)), number(series.at(90))])
+        });
+        let mut text = self.platform().join("\n");
+        text += &Table::new("", ["Milliseconds", "p50", "p90"], rows).to_string()[1..];
+        text.extend(self.errors.keys().map(|error| format!("Error: {}\n", tame(error))));
+        text.trim_end().into()
+    }
+
     pub(super) fn preamble(&self) -> Vec<String> {
+        [self.platform(), self.method.clone()].concat()
+    }
+
+    fn platform(&self) -> Vec<String> {
         let caveat = "The guests are emulated: these are not the times of KVM on real hardware.";
         let caveat = (!matches!(&*self.host.accelerator, "kvm" | "")).then(|| caveat.into());
-        [self.host.to_string()].into_iter().chain(caveat).chain(self.method.clone()).collect()
+        [self.host.to_string()].into_iter().chain(caveat).collect()
     }
 
     pub(super) fn tables(&self) -> Vec<Table> {

@@ -6,6 +6,7 @@ mod lifecycle;
 mod limits;
 mod protocols;
 mod secrets;
+mod upstream_proxy;
 
 use kindling_client::model::{AuditRecord, Network};
 use serde_json::{Value, json};

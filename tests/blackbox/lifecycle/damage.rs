@@ -66,6 +66,10 @@ async fn a_damaged_or_foreign_snapshot_is_refused_and_its_disk_still_boots() {
     with("vmstate", "echo flip | dd of=\"$0\" bs=1 seek=999 conv=notrunc", "checksum").await;
     with("manifest.json", "sed -i s/512/513/ \"$0\"", "manifest is damaged").await;
     with("manifest.json", "sed -i 's/\"vmm_version\": \"/&9/' \"$0\"", "it needs").await;
+    if is_firecracker() {
+        let other_kernel = "sed -i 's/\"host_kernel\": \"/&1/' \"$0\"";
+        with("manifest.json", other_kernel, "host kernel").await;
+    }
     // Nothing was harmed by the attempts.
     assert_eq!(counter.next(&daemon).await, 1);
 

@@ -72,7 +72,7 @@ async fn a_dockerfile_is_built_in_a_guest_and_only_changed_steps_run_again() {
     assert!(daemon.sh(&daemon.sandbox_of("app").await, "cat built").await.contains("again"));
 
     for (line, words) in [
-        ("shell [\"bash\"]", "line 20: SHELL: this instruction is not supported"),
+        ("run --device=gpu true", "line 20: RUN: --device"),
         ("COPY secret.txt /", "line 20: COPY: \"secret.txt\" is not in the build's context"),
         ("RUN exit 3", "line 20: RUN: it exited with 3"),
     ] {

@@ -3,6 +3,7 @@
 mod commands;
 mod files;
 mod job;
+mod paths;
 mod ports;
 mod terminals;
 

@@ -125,11 +125,19 @@ impl Internet {
 
     pub async fn daemon(&self, settings: &str) -> Daemon {
         let mut daemon = Daemon::stopped();
-        let folder = self.folder().to_str().unwrap();
-        daemon.wrapper =
-            ["unshare", "--mount", "sh", "-ec", AS_ITS_HOST, folder].map(Into::into).into();
-        daemon.serve(&format!("{}log_level = 'debug'\n{settings}", super::BARE)).await;
+        self.serve(&mut daemon, settings).await;
         daemon
+    }
+
+    /// A command that runs its further arguments as a host on this internet.
+    pub fn wrapper(&self) -> Vec<String> {
+        let folder = self.folder().to_str().unwrap();
+        ["unshare", "--mount", "sh", "-ec", AS_ITS_HOST, folder].map(Into::into).into()
+    }
+
+    pub async fn serve(&self, daemon: &mut Daemon, settings: &str) {
+        daemon.wrapper = self.wrapper();
+        daemon.serve(&format!("{}log_level = 'debug'\n{settings}", super::BARE)).await;
     }
 
     /// Its `files` are served under `/files`.

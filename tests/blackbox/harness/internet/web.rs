@@ -1,4 +1,4 @@
-//! The mock web site: an echo, files, a package index, a git server and a WebSocket.
+//! The mock web site: an echo, files, a package index, a registry, a git server and a WebSocket.
 
 use std::convert::Infallible;
 use std::fs::File;
@@ -65,6 +65,15 @@ async fn answer(mut request: Request<Incoming>, log: Log, folder: PathBuf) -> hy
         "repo.git" => return Ok(git(&head, &body, &folder)),
         "files" => match File::open(folder.join(path[1..].replace("demo/", "demo/index.html"))) {
             Ok(file) => reply.header("content-type", "text/html").body(stream_file(file)),
+            Err(_) => reply.status(404).body(whole("")),
+        },
+        // A registry's manifests and blobs, with no login.
+        "v2" if path == "/v2/" => reply.body(whole("{}")),
+        "v2" => match std::fs::read(folder.join(&path[1..])) {
+            Ok(bytes) => reply
+                .header("content-type", "application/vnd.oci.image.manifest.v1+json")
+                .header("content-length", bytes.len())
+                .body(whole(bytes)),
             Err(_) => reply.status(404).body(whole("")),
         },
         // The credentials come back in a header, and in a body that is cut in their middle.
