@@ -26,6 +26,16 @@ const CUSTOMIZE: &str = r#"chroot "$1" sh -ec '
     printf "[global]\nbreak-system-packages = true\n" > /etc/pip.conf
 '"#;
 
+/// pip will not install a newer version of a module that dpkg installed, since that has no `RECORD`.
+/// With an empty one, pip leaves dpkg's files alone and installs its own in front of them. The hook
+/// also removes the `RECORD` of a package that is gone.
+const LET_PIP_UPGRADE: &str = r#"chroot "$1" sh -ec '
+    hook="for it in /usr/lib/python3/dist-packages/*.dist-info; do"
+    hook="$hook if test -e \$it/METADATA; then touch \$it/RECORD; else rm -rf \$it; fi; done"
+    echo "DPkg::Post-Invoke { \"$hook\"; };" > /etc/apt/apt.conf.d/50-pip-records
+    sh -c "$hook"
+'"#;
+
 /// A mirror's address may hold a password, which guests must not learn.
 const FORGET_PASSWORDS: &str = r#"sed -i 's,://[^/ ]*@,://,' "$1/etc/apt/sources.list""#;
 
@@ -60,7 +70,10 @@ pub fn build_root(scratch: &Path, disk_mib: u64, archives: &Archives) -> Result<
     let (tree, image) = (scratch.join("tree"), scratch.join("root.ext4"));
     let mut command = mmdebstrap("apt", &tree);
     command.args(["--include", PACKAGES]).args(archives.sources());
-    command.args([CUSTOMIZE, FORGET_PASSWORDS].map(|hook| format!("--customize-hook={hook}")));
+    command.args(
+        [CUSTOMIZE, LET_PIP_UPGRADE, FORGET_PASSWORDS]
+            .map(|hook| format!("--customize-hook={hook}")),
+    );
     run_tool(&mut command).context(FETCH_FAILED)?;
     make_disk(&image, disk_mib << 20, Some(&tree)).map(|()| image)
 }

@@ -110,7 +110,11 @@ impl Upstream {
             Sender::Http1(Http1 { mut sender, is_to_proxy }) => {
                 if let Some(proxy) = self.flow.guest.shared.proxy.as_ref().filter(|_| is_to_proxy) {
                     // The port is the one that was judged, whatever the guest's `Host` left out.
-                    let judged = format!("{}:{}", authority.host(), self.flow.original.port());
+                    // The proxy makes a new `Host` from this, so the default port is left out.
+                    let judged = match self.flow.original.port() {
+                        80 => authority.host().into(),
+                        port => format!("{}:{port}", authority.host()),
+                    };
                     (target.scheme, target.authority) = (Some(Scheme::HTTP), judged.parse().ok());
                     // With this a guest could have the proxy echo the request, and its login.
                     request.headers_mut().remove(MAX_FORWARDS);

@@ -3,7 +3,7 @@
 
 use sha1::{Digest, Sha1};
 use yasna::models::ObjectIdentifier;
-use yasna::{BERReader, DERWriter, Tag};
+use yasna::{BERReader, DERWriter, DERWriterSeq, Tag};
 
 const JKS_MAGIC: [u8; 4] = [0xfe, 0xed, 0xfe, 0xed];
 const JKS_VERSION: u32 = 2;
@@ -75,14 +75,17 @@ fn append_to_pkcs12(store: &[u8], certificate: &[u8], alias: &str) -> Option<Vec
     let mut parts =
         yasna::parse_ber(&contents, |reader| reader.collect_sequence_of(|part| part.read_der()))
             .ok()?;
-    let bags = yasna::construct_der_seq(|bags| write_bag(bags.next(), certificate, alias));
+    let bags = sequence(|bags| write_bag(bags.next(), certificate, alias));
     parts.push(yasna::construct_der(|writer| write_bytes(writer, PKCS7_DATA, &bags)));
-    let contents =
-        yasna::construct_der_seq(|list| parts.iter().for_each(|part| list.next().write_der(part)));
-    Some(yasna::construct_der_seq(|fields| {
+    let contents = sequence(|list| parts.iter().for_each(|part| list.next().write_der(part)));
+    Some(sequence(|fields| {
         fields.next().write_u8(version);
         write_bytes(fields.next(), PKCS7_DATA, &contents);
     }))
+}
+
+fn sequence(write: impl FnOnce(&mut DERWriterSeq)) -> Vec<u8> {
+    yasna::construct_der(|writer| writer.write_sequence(write))
 }
 
 fn read_data(reader: BERReader) -> yasna::ASN1Result<Vec<u8>> {
@@ -132,9 +135,9 @@ mod tests {
 
     fn empty_stores() -> [Vec<u8>; 2] {
         let jks = [JKS_MAGIC, JKS_VERSION.to_be_bytes(), [0; 4]].concat();
-        let pkcs12 = yasna::construct_der_seq(|fields| {
+        let pkcs12 = sequence(|fields| {
             fields.next().write_u8(3);
-            write_bytes(fields.next(), PKCS7_DATA, &yasna::construct_der_seq(|_| {}));
+            write_bytes(fields.next(), PKCS7_DATA, &sequence(|_| {}));
         });
         [[&jks[..], &jks_digest(&jks)].concat(), pkcs12]
     }

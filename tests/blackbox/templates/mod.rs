@@ -22,7 +22,10 @@ pub async fn build(client: &Client, request: Value) -> Result<String, String> {
     let (log, _, exit) = drain(&mut client.build_log(&id).await.unwrap()).await.unwrap();
     let build = client.build(&id).await.unwrap();
     assert_eq!(build.state == BuildState::Succeeded, exit.exit_code == 0);
-    build.error.map_or(Ok(String::from_utf8(log).unwrap()), Err)
+    let log = String::from_utf8(log).unwrap();
+    // The harness shows this only if the test fails.
+    eprintln!("{log}");
+    build.error.map_or(Ok(log), Err)
 }
 
 impl Daemon {

@@ -5,7 +5,7 @@ use std::fs;
 use super::{build_preset, stocked_daemon};
 use crate::harness::internet::Internet;
 use crate::harness::program::printed;
-use crate::templates::images::{Image, busybox_root, digest};
+use crate::templates::images::{Image, Tar, busybox_root, digest};
 
 const DOCKERFILE: &str = r#"FROM allowed.test/team/app
 USER root
@@ -30,8 +30,9 @@ const HTTPS: &str = "docker run --rm -v /usr:/usr -v /lib:/lib -v /lib64:/lib64 
 #[tokio::test]
 async fn a_container_is_built_and_run_and_reaches_only_what_is_allowed() {
     let internet = Internet::start();
+    let groups = Tar::new().file("etc/group", "root:x:0:\n").finish();
     let (image, folder) =
-        (Image::new("amd64", &[busybox_root()]), internet.folder().join("v2/team/app"));
+        (Image::new("amd64", &[busybox_root(), groups]), internet.folder().join("v2/team/app"));
     let blobs = image.blobs.iter().map(|blob| ("blobs", digest(blob), blob));
     let names = ["latest".into(), digest(&image.manifest)];
     for (kind, name, bytes) in blobs.chain(names.map(|it| ("manifests", it, &image.manifest))) {

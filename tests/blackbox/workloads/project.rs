@@ -6,6 +6,7 @@ use super::{build_preset, fetched, stocked_daemon};
 use crate::harness::internet::{Internet, shell};
 use crate::harness::program::printed;
 
+/// pytest needs `packaging`, and pip installs a newer one than Debian's own in `base`.
 const DOCKERFILE: &str = r#"FROM coding AS build
 ENV PIP_NO_INDEX=1 PIP_FIND_LINKS=https://allowed.test/files/links PIP_NO_COMPILE=1
 ADD --unpack https://allowed.test/files/markupsafe-3.0.2.tar.gz /src
