@@ -9,18 +9,23 @@ use std::net::IpAddr;
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper::header::HeaderValue;
-use percent_encoding::percent_decode_str;
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use url::Url;
 
 use crate::policy::{Host, Rule, classify};
+use crate::secrets::{Needle, needle};
 
 const MAX_REPLY_BYTES: usize = 16 * 1024;
+
+const PRIVATE_DOMAINS: [&str; 6] = ["arpa", "internal", "lan", "local", "localdomain", "localhost"];
 
 pub struct UpstreamProxy {
     pub url: Url,
     pub authorization: Option<HeaderValue>,
+    /// The login, as a proxy's error page may quote it.
+    pub spellings: Vec<Needle>,
     /// It is given names, and not the addresses that the gateway has checked.
     resolves: bool,
     bypassed: Vec<Rule>,
@@ -36,12 +41,17 @@ impl UpstreamProxy {
             url.password().is_some() || url.username().is_empty(),
             "gateway.proxy has no password"
         );
-        let login = |password| {
-            let login: Vec<u8> =
-                percent_decode_str(&format!("{}:{password}", url.username())).collect();
-            HeaderValue::try_from(format!("Basic {}", BASE64_STANDARD.encode(login)))
-        };
-        Ok(Self { authorization: url.password().map(login).transpose()?, url, resolves, bypassed })
+        let login = url.password().map(|password| {
+            let login = format!("{}:{password}", url.username());
+            BASE64_STANDARD.encode(percent_decode_str(&login).collect::<Vec<_>>())
+        });
+        let header = |login| HeaderValue::try_from(format!("Basic {login}"));
+        let spellings = login.iter().map(|login| login.trim_end_matches('=')).flat_map(|login| {
+            [needle(login), needle(&utf8_percent_encode(login, NON_ALPHANUMERIC).to_string())]
+        });
+        let (authorization, spellings) =
+            (login.as_ref().map(header).transpose()?, spellings.collect());
+        Ok(Self { url, authorization, spellings, resolves, bypassed })
     }
 
     pub fn serves(&self, host: &Host, port: u16) -> bool {
@@ -56,11 +66,11 @@ impl UpstreamProxy {
     }
 
     /// Whether it is left to resolve this host. A name that could be one for the proxy's own
-    /// machine, or an odd spelling of an address, is resolved and checked here.
+    /// network, or an odd spelling of an address, is resolved and checked here.
     pub fn resolves(&self, host: &Host, port: u16) -> bool {
         let Host::Name(name) = host else { return false };
         let is_public = name.rsplit_once('.').is_some_and(|(_, last)| {
-            last.starts_with(char::is_alphabetic) && !["localhost", "localdomain"].contains(&last)
+            last.starts_with(char::is_alphabetic) && !PRIVATE_DOMAINS.contains(&last)
         });
         self.resolves && is_public && self.serves(host, port)
     }
@@ -109,9 +119,13 @@ mod tests {
         let bypassed = Rule::parse_all("", &["*.corp.test".into(), "203.0.113.9".into()]).unwrap();
         let proxy = UpstreamProxy::new("http://a:p%40ss@proxy.test:3128", true, bypassed).unwrap();
         assert_eq!(proxy.authorization.as_ref().unwrap(), "Basic YTpwQHNz");
+        let redactor = crate::secrets::Redactor::new(proxy.spellings.iter().cloned());
+        assert_eq!(redactor.mask(b"Basic%20YTpwQHNz").unwrap(), b"Basic%20********");
         let name = |name: &str| Host::Name(name.into());
         assert!(proxy.resolves(&name("example.test"), 443));
-        for kept in ["localhost", "a.localhost", "intranet", "0x7f.0x1", "git.corp.test"] {
+        for kept in
+            ["localhost", "a.localhost", "a.internal", "intranet", "0x7f.0x1", "git.corp.test"]
+        {
             assert!(!proxy.resolves(&name(kept), 443), "{kept}");
         }
         let serves =

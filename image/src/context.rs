@@ -50,15 +50,26 @@ pub struct Selection {
 
 impl Context {
     /// `archive` is not compressed. `ignored` takes the place of its own ignore file, which is
-    /// applied for as long as `go_on` allows.
+    /// applied for as long as `go_on` allows. `dockerfile` is the text that is being built.
     pub fn read(
         archive: &Blob,
+        dockerfile: &str,
         ignored: Option<&str>,
         mut go_on: impl FnMut() -> io::Result<()>,
     ) -> Result<Self> {
         let mut this = Self::index(archive, usize::MAX)?;
         let names = [&format!("Dockerfile{}", ignore::FILE), ignore::FILE];
-        let own = names.into_iter().find_map(|name| Some((name, this.file(name.as_ref())?)));
+        // Another Dockerfile's ignore file says nothing about this one.
+        let is_another = this.file("Dockerfile".as_ref()).is_some_and(|file| {
+            let text = file.bytes().ok().and_then(|bytes| text_of(&bytes).ok());
+            text.is_none_or(|text| {
+                !text.lines().eq(dockerfile.trim_start_matches('\u{feff}').lines())
+            })
+        });
+        let own = names
+            .into_iter()
+            .skip(is_another.into())
+            .find_map(|name| Some((name, this.file(name.as_ref())?)));
         let exclusions = match (ignored, own) {
             (Some(text), _) => ignore::parse(text).context("dockerignore")?,
             (None, Some((name, file))) => text_of(&file.bytes()?)

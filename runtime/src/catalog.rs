@@ -18,7 +18,7 @@ use crate::sizes::{SizeRequest, Sizes, sized_name, split_name};
 use crate::supply::Supply;
 use crate::template::{Loaded, Recipe};
 use crate::tenants::Share;
-use crate::{Caller, Error, Result, Runtime};
+use crate::{Caller, Error, Limits, Result, Runtime};
 
 pub struct Catalog {
     table: RwLock<Table>,
@@ -42,10 +42,10 @@ struct Listing {
 }
 
 impl Catalog {
-    pub fn new(shards: &[Handle], pool_sizes: BTreeMap<String, usize>) -> Self {
+    pub fn new(shards: &[Handle], pool_sizes: BTreeMap<String, usize>, limits: &Limits) -> Self {
         let table = RwLock::new(Table { listings: BTreeMap::new(), pool_sizes });
         let turns = [(); 2].map(|()| Semaphore::new(shards.len().div_ceil(2)));
-        Self { table, sizes: Sizes::default(), shards: shards.into(), turns }
+        Self { table, sizes: Sizes::new(limits), shards: shards.into(), turns }
     }
 
     /// Those of the templates, and then those of their other sizes.
@@ -63,6 +63,10 @@ impl Catalog {
         let pooled =
             table.pool_sizes.iter().filter(|(_, size)| **size > 0).map(|it| split_name(it.0));
         pooled.filter_map(|(own, size)| size.filter(|_| own == template)).collect()
+    }
+
+    pub fn has_pool(&self, name: &str) -> bool {
+        self.table.read().pool_sizes.get(name).is_some_and(|size| *size > 0)
     }
 
     /// For tasks that must outlive the thread that starts them.
@@ -136,6 +140,8 @@ impl Runtime {
         let wanted = named_size.unwrap_or(SizeRequest { vcpus, memory_mib, disk_mib });
         let template = self.supply(&admin, template)?;
         let name = match wanted.apply_to(template.size) {
+            // A rebuild may have made the size of this pool the template's own.
+            _ if named_size.is_some() && size == 0 => name.into(),
             own if own == template.size => template.name.clone(),
             other => sized_name(&template.name, other),
         };

@@ -82,7 +82,7 @@ impl Runtime {
             directory: DashMap::new(),
             shards: count,
             cpu: kindling_vmm::cpu_model(),
-            catalog: Catalog::new(shards.handles(), sizes),
+            catalog: Catalog::new(shards.handles(), sizes, &config.limits),
             builds: Builds::new(&config.limits),
             shelf: Shelf::default(),
             events: Events::new(),

@@ -63,11 +63,16 @@ impl Supply {
         })
     }
 
-    /// A tenant's template has berths only while it has a pool.
+    /// With no pool, a tenant's template has no berths, and another size of a shared one has one.
     pub fn resize(&self, size: usize) {
-        let has_berths = size > 0 || !self.name.contains('@');
+        let berths = match self.workshop.config.berths {
+            all if size > 0 => all,
+            _ if self.name.contains('@') => 0,
+            all if self.recipe.resized_from.is_some() => all.min(1),
+            all => all,
+        };
         self.vms.resize(size);
-        self.berths.resize(if has_berths { self.workshop.config.berths } else { 0 });
+        self.berths.resize(berths);
     }
 
     /// Empties the pools. The version's files go when the last holder lets go.

@@ -6,9 +6,11 @@ use futures_util::future::join_all;
 use kindling_client::Client;
 use kindling_client::model::{Sandbox, SandboxSpec, Source};
 use rustix::process::Signal;
+use serde_json::json;
 
 use crate::harness::program::printed;
 use crate::harness::{BARE, Daemon, assert_refused, eventually};
+use crate::templates::build;
 
 /// Processors, memory in units of 128 MiB, and disk in GiB, as the guest sees them.
 const MEASURE: &str = "echo $(nproc) $(($(free -m | sed -n 's/^Mem: *\\([0-9]*\\).*/\\1/p') / 128 + 1)) \
@@ -86,4 +88,27 @@ async fn sizes_stay_within_limits_and_quotas_and_unused_ones_are_evicted() {
     daemon.serve(&format!("{BARE}limits.size_idle_s = 1")).await;
     eventually(0, async || stored(&daemon).len()).await;
     assert_eq!(daemon.sh(&first, MEASURE).await, "1 2 4G");
+}
+
+#[tokio::test]
+async fn a_size_counts_against_its_templates_owner_and_one_that_fails_leaves_nothing() {
+    let daemon = Daemon::start(BARE).await;
+    let key = printed(&mut daemon.kindling(&["key", "issue", "acme"]));
+    let tenant = Client::new(&daemon.url(), &key).unwrap();
+    let (start, ready) = ("test $(nproc) = 1 && exec sleep 9999", "pgrep sleep");
+    let request = json!({"name": "app", "dockerfile": "FROM base", "start": start, "ready": ready});
+    build(&tenant, request).await.unwrap();
+    let used_mib = async || tenant.tenants().await.unwrap()[0].usage.disk_mib;
+    let app = SandboxSpec { template: Some("app".into()), ..Default::default() };
+
+    let refused = tenant.create_with(&SandboxSpec { vcpus: Some(2), ..app.clone() }).await;
+    assert_refused(refused, 422, "does not start at this size");
+    assert!(!daemon.state().join("store/templates/app@acme+2x512x4096").exists());
+    assert_eq!(used_mib().await, 4096);
+
+    let small = tenant.create_with(&SandboxSpec { memory_mib: Some(256), ..app }).await.unwrap();
+    tenant.delete(&small.id).await.unwrap();
+    eventually(true, async || (4097..4096 + 512).contains(&used_mib().await)).await;
+    tenant.delete_template("app").await.unwrap();
+    assert_eq!(used_mib().await, 0);
 }

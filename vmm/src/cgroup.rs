@@ -133,8 +133,9 @@ impl Cgroup {
         self.distinct_folders().iter().try_for_each(|folder| set(folder, "cgroup.procs", pid))
     }
 
-    pub fn process_count(&self) -> usize {
-        fs::read_to_string(self.folders[0].join("cgroup.procs")).map_or(0, |it| it.lines().count())
+    pub fn processes(&self) -> Vec<u32> {
+        let listed = fs::read_to_string(self.folders[0].join("cgroup.procs")).unwrap_or_default();
+        listed.lines().flat_map(str::parse).collect()
     }
 
     pub fn set_priority(&self, priority: Priority) -> Result<()> {

@@ -97,11 +97,7 @@ impl Process {
     }
 
     pub fn confine_timer_thread(&self) -> Result<()> {
-        // An earlier daemon may have done it.
-        if self.cgroup.process_count() > 1 {
-            return Ok(());
-        }
-        crate::pit::find_timer_thread(self.pid).map_or(Ok(()), |thread| self.cgroup.add(thread))
+        crate::pit::confine(self.pid, &self.cgroup)
     }
 
     pub fn set_priority(&self, priority: Priority) {

@@ -1,8 +1,9 @@
 //! Gets a delegated cgroup from systemd, which owns the root of the cgroup tree.
 //!
-//! The group is that of a transient unit, and not the daemon's own. The VMs must outlive the daemon,
+//! The group is that of a transient scope, and not the daemon's own. The VMs must outlive the daemon,
 //! which may also be run from a terminal, and systemd before 254 cannot restart a service whose
-//! group still has children with controllers.
+//! group still has children with controllers. Unlike a service, a scope lasts for as long as any
+//! process in it does, and nothing restarts it.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -12,11 +13,10 @@ use anyhow::{Context, Result, ensure};
 use kindling_snapfs::run_tool;
 
 /// With no default dependencies, a shutdown leaves the VMs for the daemon to suspend.
-const PROPERTIES: [&str; 5] = [
+const PROPERTIES: [&str; 4] = [
     "Description=Kindling's microVMs",
     "DefaultDependencies=no",
     "Delegate=yes",
-    "OOMPolicy=continue",
     "TasksMax=infinity",
 ];
 
@@ -26,13 +26,14 @@ pub fn is_running() -> bool {
 
 /// Starts the unit `name` if need be. Returns its group, which holds no process of its own.
 pub fn delegated_group(name: &str, mount: &Path) -> Result<PathBuf> {
-    let unit = format!("{name}.service");
+    let unit = format!("{name}.scope");
     if group_of(&unit)?.is_empty() {
         let mut start = Command::new("systemd-run");
-        start.args(["--quiet", "--collect", "--service-type=exec", "--unit", &unit]);
+        start.args(["--quiet", "--collect", "--scope", "--unit", &unit]);
         start.args(PROPERTIES.map(|property| format!("--property={property}")));
-        // A unit, and so its group, lasts as long as its process.
-        run_tool(start.args(["sleep", "infinity"]))?;
+        // This process keeps the scope while it has no VM.
+        let holder = "setsid sleep infinity </dev/null >/dev/null 2>&1 &";
+        run_tool(start.args(["sh", "-c", holder]).current_dir("/"))?;
     }
     let path = group_of(&unit)?;
     ensure!(!path.is_empty(), "systemd gave {unit} no cgroup");
@@ -48,8 +49,7 @@ pub fn delegated_group(name: &str, mount: &Path) -> Result<PathBuf> {
 /// Stops the unit that `group` belongs to, if [`delegated_group`] started it.
 pub fn release(group: &Path) {
     let unit = group.file_name().and_then(|name| name.to_str()).unwrap_or_default();
-    if unit.starts_with("kindling-") && unit.ends_with(".service") && group.join("holder").exists()
-    {
+    if unit.starts_with("kindling-") && unit.ends_with(".scope") && group.join("holder").exists() {
         let _ = run_tool(Command::new("systemctl").args(["stop", unit]));
     }
 }

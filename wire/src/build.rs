@@ -13,7 +13,7 @@ pub enum BuildTool {
     /// Gives `Ready` if the path leads to a folder, and otherwise nothing.
     IsFolder { path: String },
     /// Takes a tar archive. With no `owner`, the files keep the archive's.
-    Unpack { path: String, owner: Option<String> },
+    Unpack { path: String, owner: Option<String>, mode: Option<String> },
     /// Copies from another stage's disk.
     Copy(Drive, CopyRequest),
     /// Takes a tar archive for each `MountSource::Archive`, in order, and gives `Ready`. The mounts

@@ -85,9 +85,9 @@ pub fn complete_kernel(store: &Store) {
         return;
     }
     let fetch = || {
-        File::create_new(store.kernel_dir().join("fetch-tried")).context("a fetch has failed")?;
         let missing = missing_packages().join(", ");
         ensure!(missing.is_empty(), "this host needs the packages {missing}");
+        File::create_new(store.kernel_dir().join("fetch-tried")).context("a fetch has failed")?;
         tracing::info!("fetching the guest kernel again, with all of its modules");
         let warn = |warning: &str| tracing::warn!("{warning}");
         debian::fetch_kernel(

@@ -22,7 +22,7 @@ use crate::audit::Entry;
 use crate::flow::Flow;
 use crate::policy::{Destination, Host, Traffic};
 use crate::refusal::Refusal;
-use crate::secrets::Redactor;
+use crate::secrets::{Needle, Redactor};
 use crate::upstream_proxy::LOGIN_REFUSED;
 
 pub(super) struct Proxy {
@@ -46,6 +46,8 @@ struct Secrets {
     /// All that this host may know, and so may echo.
     known: Vec<Arc<Secret>>,
     used: Vec<Arc<Secret>>,
+    /// For a request that `gateway.proxy` reads, and may quote in an error.
+    proxy_login: Vec<Needle>,
 }
 
 /// A request that may be sent.
@@ -151,10 +153,18 @@ impl Proxy {
         }
         // The gateway itself tells the guest to go on.
         head.headers.remove(header::EXPECT);
-        let secrets = match self.channel {
+        let mut secrets = match self.channel {
             Channel::Tls(_) => add_secrets(head, &to, self.flow.guest.secrets())?,
             _ => Secrets::default(),
         };
+        if let Some(proxy) = self.flow.guest.shared.proxy.as_ref().filter(|_| line.is_to_proxy()) {
+            secrets.proxy_login = proxy.spellings.clone();
+        }
+        if secrets.may_be_echoed() {
+            // An echo cannot be found in what is compressed.
+            head.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+            head.headers.remove(header::SEC_WEBSOCKET_EXTENSIONS);
+        }
         entry.secrets = secrets.used.iter().map(|secret| secret.about.name.clone()).collect();
         self.flow.guest.record(entry, Ok(&rule)).await;
         Ok(Cleared { to, authority, line, secrets })
@@ -194,7 +204,7 @@ impl Proxy {
         if has_proxy && response.status() == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
             return Ok(Err(Refusal::failed(LOGIN_REFUSED)));
         }
-        let redactor = (!secrets.known.is_empty()).then(|| secrets.redactor());
+        let redactor = secrets.may_be_echoed().then(|| secrets.redactor());
         let switches = response.status() == StatusCode::SWITCHING_PROTOCOLS;
         if switches {
             let is_websocket = headers::lists(response.headers(), header::UPGRADE, "websocket");
@@ -239,8 +249,13 @@ impl Proxy {
 }
 
 impl Secrets {
+    fn may_be_echoed(&self) -> bool {
+        !(self.known.is_empty() && self.proxy_login.is_empty())
+    }
+
     fn redactor(&self) -> Redactor {
-        Redactor::new(self.known.iter().flat_map(|secret| secret.spellings.iter().cloned()))
+        let spellings = self.known.iter().flat_map(|secret| &secret.spellings);
+        Redactor::new(spellings.chain(&self.proxy_login).cloned())
     }
 }
 
@@ -267,12 +282,7 @@ fn add_secrets(
         }
         used.push(secret.clone());
     }
-    if !known.is_empty() {
-        // An echo cannot be found in what is compressed.
-        head.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        head.headers.remove(header::SEC_WEBSOCKET_EXTENSIONS);
-    }
     head.headers
         .extend(used.iter().map(|secret| secret.header.clone()).collect::<header::HeaderMap>());
-    Ok(Secrets { known, used })
+    Ok(Secrets { known, used, ..Secrets::default() })
 }

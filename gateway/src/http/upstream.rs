@@ -39,6 +39,12 @@ pub struct Line {
     pub is_reused: bool,
 }
 
+impl Line {
+    pub fn is_to_proxy(&self) -> bool {
+        matches!(self.sender, Sender::Http1(Http1 { is_to_proxy: true, .. }))
+    }
+}
+
 struct Http1 {
     sender: http1::SendRequest<Drained>,
     /// It leads to `gateway.proxy`, which passes each request on.

@@ -7,7 +7,7 @@ mod vault;
 use std::fmt;
 use std::str::FromStr;
 
-pub use redact::Redactor;
+pub use redact::{Needle, Redactor, needle};
 pub use secret::Secret;
 pub use vault::Vault;
 

@@ -29,19 +29,19 @@ pub fn run(path: &Path, mode: Option<u32>, input: File, out: &mut File) -> Resul
     }
     let mut options = File::options();
     options.read(true).write(true).custom_flags(libc::O_TMPFILE);
-    match options.open(files::make_parent(&target)?) {
+    let (mut new, is_beside) = match options.open(files::make_parent(&target)?) {
         // As in /proc and /sys, or in a folder that the user may not write to.
-        Err(_) if old.is_some() => write_in_place(&target, mode, input)?,
-        Err(error) => return Err(error.into()),
-        Ok(mut new) => {
-            relay(input, &mut new)?;
-            // Another hard link would keep the old bytes, and a mount point cannot be replaced.
-            let has_links = old.as_ref().is_some_and(|old| old.nlink() > 1);
-            if has_links || !replace(&target, old.as_ref(), mode, &new)? {
-                new.rewind()?;
-                write_in_place(&target, mode, new)?;
-            }
+        Err(_) if old.is_some() => {
+            (options.open("/tmp").or_else(|_| options.open("/dev/shm"))?, false)
         }
+        opened => (opened?, true),
+    };
+    relay(input, &mut new)?;
+    // Another hard link would keep the old bytes, and a mount point cannot be replaced.
+    let has_links = old.as_ref().is_some_and(|old| old.nlink() > 1);
+    if !is_beside || has_links || !replace(&target, old.as_ref(), mode, &new)? {
+        new.rewind()?;
+        write_in_place(&target, mode, new)?;
     }
     files::stat(path, true, out)
 }

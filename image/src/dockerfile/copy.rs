@@ -8,12 +8,11 @@ use super::lines::Line;
 use super::plan::FindStage;
 use super::scope::Scope;
 use super::steps::{CopyFiles, Source};
-use super::{heredoc, syntax, words};
+use super::{MAX_PATH_BYTES, heredoc, syntax, words};
 use crate::Digest;
 
 const MAX_SOURCES: usize = 1024;
 const MAX_EXCLUDES: usize = 64;
-const MAX_PATH_BYTES: usize = 4095;
 
 pub fn plan(line: &Line, scope: &Scope, find_stage: FindStage) -> Result<CopyFiles> {
     let ((flags, rest), is_add) = (line.flags(), line.name == "ADD");
@@ -37,6 +36,7 @@ pub fn plan(line: &Line, scope: &Scope, find_stage: FindStage) -> Result<CopyFil
     }
     copy.mode.as_deref().map(str::parse::<ModeChange>).transpose().context("--chmod")?;
     ensure!(copy.excludes.len() <= MAX_EXCLUDES, "it has over {MAX_EXCLUDES} of --exclude");
+    copy.excludes.iter().try_for_each(|pattern| scope.budget.spend_on_pattern(pattern))?;
     CopySource::new("", false, &copy.excludes).context("--exclude")?;
 
     let mut paths = paths(line, rest, scope)?;
@@ -51,6 +51,9 @@ pub fn plan(line: &Line, scope: &Scope, find_stage: FindStage) -> Result<CopyFil
                 Source::Url { url, checksum: checksum.clone(), unpacks: unpacks == Some(true) }
             }
             None => {
+                if copy.keeps_parents || has_wildcards(&path) {
+                    scope.budget.spend_on_pattern(&path)?;
+                }
                 let source = CopySource::new(&path, copy.keeps_parents, &[])?;
                 has_wildcards(&source.path).then(|| Pattern::parse(&source.path)).transpose()?;
                 Source::Path { path, unpacks: unpacks.unwrap_or(is_add) }
@@ -70,6 +73,7 @@ pub fn plan(line: &Line, scope: &Scope, find_stage: FindStage) -> Result<CopyFil
 
 /// The sources other than here-documents, and then the destination.
 fn paths(line: &Line, rest: &str, scope: &Scope) -> Result<Vec<String>> {
+    ensure!(line.heredocs.len() <= MAX_SOURCES, "it has over {MAX_SOURCES} sources");
     let mut plain = rest.to_owned();
     for (place, _) in heredoc::openings(rest).into_iter().rev() {
         ensure!(place.end < rest.len(), "a here-document cannot be the destination");

@@ -45,7 +45,7 @@ pub fn read<'a>(
 /// Each `<<NAME` that begins a word, with where it is. In quotes, or in a shell's arithmetic,
 /// `<<` opens nothing.
 pub fn openings(text: &str) -> Vec<(Range<usize>, Heredoc)> {
-    let (mut found, mut chars) = (Vec::new(), text.char_indices());
+    let (mut found, mut chars) = (Vec::<(Range<usize>, _)>::new(), text.char_indices());
     let (mut quote, mut arithmetic_depth, mut word_start) = (None, 0, 0);
     // Once a word has more than digits, no later `<<` in it opens anything.
     let mut is_descriptor = true;
@@ -59,7 +59,11 @@ pub fn openings(text: &str) -> Vec<(Range<usize>, Heredoc)> {
                 arithmetic_depth += 1
             }
             (')', None) if arithmetic_depth > 0 => arithmetic_depth -= 1,
-            ('<', None) if arithmetic_depth == 0 && is_descriptor => {
+            ('<', None)
+                if arithmetic_depth == 0
+                    && is_descriptor
+                    && found.last().is_none_or(|(last, _)| last.end <= word_start) =>
+            {
                 found.extend(opening(&text[at..]).map(|(len, it)| (word_start..at + len, it)));
             }
             (_, None) if c.is_whitespace() => {

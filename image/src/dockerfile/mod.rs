@@ -1,5 +1,6 @@
 //! A Dockerfile, as BuildKit reads it. What is not supported is refused before anything is built.
 
+mod budget;
 mod copy;
 mod heredoc;
 mod lines;
@@ -26,6 +27,7 @@ pub const SCRATCH: &str = "scratch";
 
 const MAX_INSTRUCTIONS: usize = 1024;
 const MAX_STAGES: usize = 128;
+const MAX_PATH_BYTES: usize = 4095;
 
 pub struct Dockerfile {
     /// The values that the build was given.

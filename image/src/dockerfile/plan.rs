@@ -1,23 +1,20 @@
 //! Goes from the target through the stages that it needs, and follows each one's instructions.
 
-use std::cell::Cell;
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::budget::Budget;
 use super::lines::Line;
 use super::scope::Scope;
 use super::steps::{Action, Base, Plan, Stage, StageRef, Step};
 use super::words::SyntaxError;
-use super::{Dockerfile, MAX_INSTRUCTIONS, MAX_STAGES, SCRATCH, copy, run, syntax};
+use super::{Dockerfile, MAX_INSTRUCTIONS, MAX_PATH_BYTES, MAX_STAGES, SCRATCH, copy, run, syntax};
 use crate::manifest::{PLATFORM, is_own_platform};
 use crate::{ImageConfig, Reference};
 
 /// Gives the stage that a `--from` names.
 pub type FindStage<'a> = &'a mut dyn FnMut(&str) -> Result<StageRef>;
-
-/// For the patterns in variables' modifiers; it is under a second's work.
-const PATTERN_BUDGET: usize = 1 << 25;
 
 /// With the base's `ONBUILD` instructions.
 const MAX_STEPS: usize = 2 * MAX_INSTRUCTIONS;
@@ -25,7 +22,7 @@ const MAX_STEPS: usize = 2 * MAX_INSTRUCTIONS;
 struct Planner<'a> {
     file: &'a Dockerfile,
     known: &'a dyn Fn(&str) -> Option<ImageConfig>,
-    budget: &'a Cell<usize>,
+    budget: &'a Budget,
     /// The arguments from before the first `FROM`.
     global: Scope<'a>,
     plan: Plan,
@@ -36,7 +33,7 @@ struct Planner<'a> {
 }
 
 pub fn plan(file: &Dockerfile, known: &dyn Fn(&str) -> Option<ImageConfig>) -> Result<Plan> {
-    let budget = &Cell::new(PATTERN_BUDGET);
+    let budget = &Budget::default();
     let mut global = Scope::new(Some(ImageConfig::default()), &file.arguments, budget);
     let facts = [
         ("PLATFORM", PLATFORM),
@@ -81,7 +78,10 @@ impl<'a> Planner<'a> {
         let begun = self.begin(position).and_then(|(base, mut scope)| {
             let triggers = std::mem::take(&mut scope.config.for_builds.on_build);
             ensure!(triggers.len() <= MAX_INSTRUCTIONS, "its base has too many of ONBUILD");
-            let parse = |text: &String| syntax::trigger(text, written.from.number);
+            let parse = |text: &String| {
+                self.budget.spend(text.len())?;
+                syntax::trigger(text, written.from.number)
+            };
             let triggers: Result<Vec<_>> = triggers.iter().map(parse).collect();
             Ok((base, scope, triggers.context("its base's ONBUILD")?))
         });
@@ -92,6 +92,8 @@ impl<'a> Planner<'a> {
             match self.follow(line, position, &mut scope) {
                 Ok(None) => {}
                 Ok(Some(action)) => {
+                    let bytes = serde_json::to_vec(&action)?.len();
+                    self.budget.spend(bytes).context(line.place())?;
                     self.plan.reads_context |= action.reads_context();
                     let (place, title, is_trigger) = (line.place(), line.title(), line.is_trigger);
                     steps.push(Step { place, title, is_trigger, action });
@@ -164,6 +166,7 @@ impl<'a> Planner<'a> {
             "RUN" => return Ok(Some(Action::Run(run::plan(line, scope, &mut find_stage)?))),
             "WORKDIR" => {
                 let path = scope.absolute(&scope.expand(line, &line.rest)?);
+                ensure!(path.len() <= MAX_PATH_BYTES, "the path is too long");
                 scope.config.defaults.workdir = Some(path.clone());
                 return Ok(Some(Action::MakeFolder {
                     path,
@@ -204,6 +207,8 @@ impl<'a> Planner<'a> {
     fn add(&mut self, stage: Stage) -> Result<StageRef> {
         let index = self.plan.stages.len();
         ensure!(index < MAX_STAGES, "it needs over {MAX_STAGES} stages and images");
+        let ImageConfig { defaults, for_builds } = &stage.after;
+        self.budget.spend(serde_json::to_vec(&(&stage.before, defaults, for_builds))?.len())?;
         self.plan.stages.push(stage);
         Ok(StageRef { index })
     }

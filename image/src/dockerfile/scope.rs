@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use kindling_archive::absolute;
 use kindling_client::model::Pairs;
 
+use super::budget::Budget;
 use super::lines::Line;
 use super::words::{self, Expander};
 use crate::manifest::account;
@@ -32,11 +33,11 @@ pub struct Scope<'a> {
     is_base_known: bool,
     /// Set when an expansion uses a variable that such a base may set.
     pub has_guessed: Cell<bool>,
-    budget: &'a Cell<usize>,
+    pub budget: &'a Budget,
 }
 
 impl<'a> Scope<'a> {
-    pub fn new(base: Option<ImageConfig>, given: &'a Pairs, budget: &'a Cell<usize>) -> Self {
+    pub fn new(base: Option<ImageConfig>, given: &'a Pairs, budget: &'a Budget) -> Self {
         let (is_base_known, config) = (base.is_some(), base.unwrap_or_default());
         let variables = config.defaults.env.iter().cloned().collect();
         Self { config, variables, given, is_base_known, has_guessed: false.into(), budget }

@@ -9,11 +9,19 @@ const METADATA: [&str; 8] =
     ["CMD", "ENTRYPOINT", "EXPOSE", "HEALTHCHECK", "LABEL", "MAINTAINER", "STOPSIGNAL", "VOLUME"];
 
 /// The flags that take no value, or `true` or `false`.
-const SWITCHES: [&str; 3] = ["--link", "--parents", "--unpack"];
+const SWITCHES: [&str; 4] = ["--keep-git-dir", "--link", "--parents", "--unpack"];
 
 pub fn check(line: &Line) -> Result<()> {
     let known: &[&str] = match &*line.name {
-        "ADD" => &["--checksum", "--chmod", "--chown", "--exclude", "--link", "--unpack"],
+        "ADD" => &[
+            "--checksum",
+            "--chmod",
+            "--chown",
+            "--exclude",
+            "--keep-git-dir",
+            "--link",
+            "--unpack",
+        ],
         "COPY" => &["--chmod", "--chown", "--exclude", "--from", "--link", "--parents"],
         "FROM" => &["--platform"],
         "RUN" => &["--mount", "--network", "--security"],

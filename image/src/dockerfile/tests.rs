@@ -53,6 +53,32 @@ fn path(path: &str, unpacks: bool) -> Source {
 }
 
 #[test]
+fn a_short_file_that_stands_for_a_huge_one_is_refused() {
+    let start = format!("FROM a\nARG A={} P={}\n", "a".repeat(100_000), "?".repeat(1000));
+    for lines in [
+        format!("COPY {}/x/\n{}", "<<a ".repeat(1000), "$A\na\n".repeat(1000)),
+        format!("COPY {}/x/\n{}", "<<a ".repeat(2000), "a\n".repeat(2000)),
+        format!("COPY {}/x/", "$P ".repeat(1000)),
+        "WORKDIR $P\n".repeat(1000),
+        "RUN true\n".repeat(1000),
+    ] {
+        let error = format!("{:#}", plan(&format!("{start}{lines}")).err().unwrap());
+        assert!(error.contains("too long") || error.contains("over 1024"), "{error}");
+    }
+}
+
+#[test]
+fn a_here_documents_name_opens_no_other() {
+    assert_eq!(copy("COPY << 111<<b x\ntext\n111").sources.len(), 2);
+}
+
+#[test]
+fn git_is_refused_only_in_a_stage_that_is_needed() {
+    let git = "FROM a\nADD --keep-git-dir=true https://git.test/a.git /a";
+    assert!(plan(git).is_err() && plan(&format!("{git}\nFROM b")).is_ok());
+}
+
+#[test]
 fn variables_folders_and_users_are_followed_as_docker_does() {
     assert_eq!(plan(CLEAN).unwrap().root(0).0, "example.com/app:1");
     let (actions, defaults) = actions(CLEAN);

@@ -1,11 +1,11 @@
 //! A Dockerfile's quotes, escapes and variables.
 
-use std::cell::Cell;
 use std::iter::Peekable;
 use std::str::Chars;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::budget::Budget;
 use super::wildcard;
 
 /// Each line can double a variable.
@@ -20,8 +20,7 @@ pub struct SyntaxError(pub String);
 pub struct Expander<'a> {
     pub escape: char,
     pub variable: &'a dyn Fn(&str) -> Option<String>,
-    /// How much more matching of patterns the Dockerfile may ask for.
-    pub budget: &'a Cell<usize>,
+    pub budget: &'a Budget,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -103,6 +102,7 @@ impl Expander<'_> {
             return Ok("$".into());
         }
         let value = (self.variable)(&name);
+        self.budget.spend(value.as_ref().map_or(0, String::len))?;
         if !has_braces {
             return Ok(value.unwrap_or_default());
         }
@@ -142,8 +142,6 @@ impl Expander<'_> {
 
     /// Matching takes time in proportion to the two lengths multiplied.
     fn charge(&self, pattern: &str, value: &str) -> Result<()> {
-        let left = self.budget.get().checked_sub((pattern.len() + 16) * (value.len() + 16));
-        self.budget.set(left.context("its patterns are too many or too long")?);
-        Ok(())
+        self.budget.spend((pattern.len() + 16) * (value.len() + 16))
     }
 }

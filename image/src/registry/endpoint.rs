@@ -29,6 +29,8 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a registry that may have no TLS gets to show that it has.
 const TLS_PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 
+const PROXY_ADVICE: &str = " (a tenant's pull uses gateway.proxy only with gateway.proxy_resolves)";
+
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, \
@@ -224,12 +226,16 @@ impl<'a> Endpoint<'a> {
         if self.guard.is_some() || is_loopback(url) {
             builder = builder.no_proxy();
         }
+        // The proxy would resolve the name again, and could then dial what the guard bars.
+        let skips_proxy =
+            proxy.is_none() && !is_loopback(url) && (self.proxy)(host, port, false).is_some();
+        let advice = if skips_proxy { PROXY_ADVICE } else { "" };
         if let Some(proxy) = proxy {
             builder = builder.proxy(Proxy::all(proxy)?);
         } else if let Some(guard) = self.guard {
             let found = url
                 .socket_addrs(|| None)
-                .map_err(|error| anyhow!("cannot resolve {host}: {error}"))?;
+                .map_err(|error| anyhow!("cannot resolve {host}{advice}: {error}"))?;
             let open: Vec<_> = found.iter().copied().filter(|it| guard(*it).is_none()).collect();
             let kind = found.into_iter().find_map(guard).unwrap_or("no address");
             ensure!(
@@ -243,9 +249,9 @@ impl<'a> Endpoint<'a> {
             Err(error) if self.has_answered.get() || !error.is_connect() => {
                 Err(anyhow!(Transient::broken_off(error)).context(format!("cannot reach {host}")))
             }
-            sent => {
-                sent.map_err(reqwest::Error::without_url).context(format!("cannot reach {host}"))
-            }
+            sent => sent
+                .map_err(reqwest::Error::without_url)
+                .context(format!("cannot reach {host}{advice}")),
         }
     }
 }

@@ -68,7 +68,26 @@ impl<'a> Registry<'a> {
         Ok(Self { reference, endpoints, report: options.report })
     }
 
+    /// If a mirror is in use, and the error may be its fault, goes on to the next server.
+    pub fn leave_mirror(&mut self, error: &Error) -> bool {
+        // An error in writing is the store's, and no other server would do better.
+        let leaves = self.endpoints.len() > 1 && !error.is::<std::io::Error>();
+        if let Some(mirror) = self.endpoints.pop_if(|_| leaves) {
+            (self.report)(format!("Leaving the mirror {}: {error:#}", mirror.host()));
+        }
+        leaves
+    }
+
     pub async fn image(&mut self) -> Result<Image> {
+        loop {
+            match self.read_image().await {
+                Err(error) if self.leave_mirror(&error) => {}
+                result => return result,
+            }
+        }
+    }
+
+    async fn read_image(&mut self) -> Result<Image> {
         let Reference { tag, digest, .. } = self.reference.clone();
         let name = digest.as_ref().map_or(tag, Digest::to_string);
         let top = self.read(Place::Manifests, &name).await?;
@@ -135,11 +154,7 @@ impl<'a> Registry<'a> {
                     ));
                     tokio::time::sleep(delay).await;
                 }
-                // An error in writing is the store's, and no other server would do better.
-                None if is_mirror && !error.is::<std::io::Error>() => {
-                    (self.report)(format!("Leaving the mirror {host}: {error:#}"));
-                    (backoff, _) = (Backoff::default(), self.endpoints.pop());
-                }
+                None if self.leave_mirror(&error) => backoff = Backoff::default(),
                 None => return Err(error),
             }
         }

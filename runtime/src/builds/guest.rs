@@ -16,6 +16,7 @@ use tokio::sync::mpsc;
 use super::job::Job;
 use super::progress::Progress;
 use crate::template::Booted;
+use crate::tenants::Share;
 use crate::vm::ToolRun;
 use crate::{Error, request};
 
@@ -24,6 +25,8 @@ pub struct BuildGuest<'a> {
     pub booted: Booted,
     /// In the order in which they are attached.
     pub extra_disks: Vec<ExtraDisk>,
+    /// What those that it can write to take of the tenant's quota.
+    pub _quota: Share,
 }
 
 #[derive(PartialEq)]

@@ -41,8 +41,11 @@ impl Job {
             (Progress::new(self.build.clone()), &self.order.request.dockerignore);
         let context = match &self.order.source {
             order::Source::Dockerfile(_, ContextSource::Archive(blob)) => {
-                Context::read(&self.plain(blob, scratch)?, ignored.as_deref(), || progress.add(0))
-                    .context("the context")?
+                let text = self.order.request.dockerfile.as_deref().unwrap_or_default();
+                Context::read(&self.plain(blob, scratch)?, text, ignored.as_deref(), || {
+                    progress.add(0)
+                })
+                .context("the context")?
             }
             order::Source::Dockerfile(_, ContextSource::Parts(parts)) => {
                 Context::gather(parts.iter().map(|part| self.plain(part, scratch)))

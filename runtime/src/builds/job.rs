@@ -50,7 +50,7 @@ impl Job {
         let guard = |address| gateway.bars(address);
         let pull_options = PullOptions {
             credentials: None,
-            allows_plain_http: request.plain_http,
+            allows_plain_http: false,
             mirrors: &[],
             guard: self.caller.horizon().map(|_| &guard as _),
             proxy: &|host, port, is_tenants| gateway.proxy_for(host, port, is_tenants),

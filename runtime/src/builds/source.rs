@@ -134,6 +134,9 @@ impl Job {
                 .mirrors
                 .get(&reference.registry)
                 .map_or(&[], Vec::as_slice),
+            // Nor does `plain_http` name one. A registry with no port is likely a public one.
+            allows_plain_http: request.plain_http
+                && (is_targets || reference.registry.contains(':')),
             ..options.clone()
         };
         let pull = async {
@@ -182,9 +185,14 @@ impl Job {
             self.build.say(format!("Pulling layer {number} of {count}, {:.1} MiB", mib(layer.len)));
             let scratch = self.runtime.workshop.store.scratch("layer")?;
             let draft = scratch.path().join("layer");
-            let file = new_file(&draft)?;
-            let pulled = registry.download(digest, layer.len, self.metered(&file)).await;
-            pulled.with_context(|| format!("cannot pull layer {number}"))?;
+            let file = loop {
+                let file = new_file(&draft)?;
+                match registry.download(digest, layer.len, self.metered(&file)).await {
+                    Ok(()) => break file,
+                    Err(error) if registry.leave_mirror(&error) => std::fs::remove_file(&draft)?,
+                    Err(error) => return Err(error.context(format!("cannot pull layer {number}"))),
+                }
+            };
             blobs.push(Blob::new(file.try_clone()?)?);
             self.store(file, &draft, digest.hex(), 0)?;
         }

@@ -10,9 +10,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use kindling_client::model::Usage;
 use kindling_image::Digest;
 use kindling_image::dockerfile::{self, Action, Plan, SCRATCH, Step};
-use kindling_snapfs::{TemplateFile, clone_file, make_disk};
+use kindling_snapfs::{TemplateFile, allocated_bytes, clone_file, make_disk};
 use kindling_vmm::{MAX_EXTRA_DISKS, Purpose, Shape};
 
 use super::guest::{BuildGuest, ExtraDisk};
@@ -21,6 +22,7 @@ use super::job::Job;
 use super::progress::Progress;
 use super::source::{Base, Bases};
 use crate::template::{BootSpec, Booted};
+use crate::tenants::Share;
 
 // One step's disks, and a scratch disk, fit one guest.
 const _: () = assert!(dockerfile::MAX_MOUNTED_DISKS < MAX_EXTRA_DISKS);
@@ -90,6 +92,7 @@ impl<'a> Stages<'a> {
 
     /// Returns the target's disk.
     pub async fn build(self, bases: &mut Bases<'_>) -> Result<PathBuf> {
+        let mut shares = Vec::new();
         for (index, cached_steps) in self.find_cached() {
             let (stage, disk) = (&self.plan.stages[index], &self.all[index]);
             match (&stage.base, cached_steps) {
@@ -110,6 +113,10 @@ impl<'a> Stages<'a> {
                 .for_each(|it| self.job.build.say(format!("Cached: {}", it.title)));
             while done < stage.steps.len() {
                 done = self.run_in_one_guest(index, done).await?;
+            }
+            // The build's own share stands for one disk, and a finished stage's cannot grow.
+            if index != self.plan.target() {
+                shares.push(self.take_quota(allocated_bytes(&disk.path) >> 20)?);
             }
         }
         Ok(self.all[self.plan.target()].path.clone())
@@ -193,6 +200,8 @@ impl<'a> Stages<'a> {
         defaults: Option<&kindling_image::Defaults>,
         extra_disks: Vec<ExtraDisk>,
     ) -> Result<BuildGuest<'a>> {
+        let writable = extra_disks.iter().filter(|it| !matches!(it, ExtraDisk::Stage(_))).count();
+        let _quota = self.take_quota(writable as u64 * u64::from(disk.mib))?;
         let files = tempfile::tempdir_in(self.scratch)?;
         let prepare = |(number, extra): (usize, _)| {
             self.file_for(extra, files.path().join(number.to_string()), disk.mib)
@@ -202,7 +211,11 @@ impl<'a> Stages<'a> {
             BootSpec { disk: &disk.path, purpose: Purpose::Build, defaults, extra_disks: paths };
         let booted = Booted::start(&self.job.runtime.workshop, self.shape, spec).await?;
         booted.instance.egress.iter().try_for_each(|egress| self.job.open_network(egress))?;
-        Ok(BuildGuest { job: self.job, booted, extra_disks })
+        Ok(BuildGuest { job: self.job, booted, extra_disks, _quota })
+    }
+
+    fn take_quota(&self, disk_mib: u64) -> Result<Share> {
+        Ok(self.job.caller.take(Usage { disk_mib, ..Usage::default() })?)
     }
 
     /// A disk that has to be made goes to `new`, and is as large as the stage's own.

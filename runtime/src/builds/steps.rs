@@ -1,6 +1,6 @@
 //! The work of a Dockerfile's steps, in the guest.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use kindling_archive::ModeChange;
 use kindling_client::model::Network;
 use kindling_gateway::Policy;
@@ -54,7 +54,6 @@ impl BuildGuest<'_> {
     async fn copy_in(&self, copy: &CopyFiles, inputs: &Inputs) -> Result<()> {
         for source in &copy.sources {
             let selections = inputs.select(copy, source)?;
-            let is_alone = copy.sources.len() == 1 && selections.len() == 1;
             let unpacks = matches!(
                 source,
                 Source::Path { unpacks: true, .. } | Source::Url { unpacks: true, .. }
@@ -62,30 +61,28 @@ impl BuildGuest<'_> {
             for selection in selections {
                 match unpacks.then(|| selection.archive()).flatten() {
                     Some(blob) => {
-                        let tool =
-                            BuildTool::Unpack { path: copy.to.clone(), owner: copy.owner.clone() };
+                        let tool = BuildTool::Unpack {
+                            path: copy.to.clone(),
+                            owner: copy.owner.clone(),
+                            mode: None,
+                        };
                         self.unpack(Tool::Build(tool), move |out| decompress(&blob, out)).await?;
                     }
-                    None => self.copy_selection(copy, selection, is_alone).await?,
+                    None => self.copy_selection(copy, selection).await?,
                 }
             }
         }
         Ok(())
     }
 
-    async fn copy_selection(
-        &self,
-        copy: &CopyFiles,
-        mut selection: Selection,
-        is_alone: bool,
-    ) -> Result<()> {
+    async fn copy_selection(&self, copy: &CopyFiles, mut selection: Selection) -> Result<()> {
         let mut path = copy.to.clone();
         if selection.is_file && !path.ends_with('/') && !self.is_folder(&path).await? {
-            ensure!(is_alone, "for several sources, the destination must end in /");
+            // Of several files that are copied to one name, the last wins.
             selection.rename(&path.split_off(path.rfind('/').map_or(0, |at| at + 1)));
         }
         let mode = copy.mode.as_deref().map(str::parse::<ModeChange>).transpose()?;
-        let tool = BuildTool::Unpack { path, owner: copy.owner.clone() };
+        let tool = BuildTool::Unpack { path, owner: copy.owner.clone(), mode: copy.mode.clone() };
         self.unpack(Tool::Build(tool), move |out| selection.write(mode.as_ref(), out)).await
     }
 

@@ -12,24 +12,34 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use kindling_snapfs::{TemplateFile, clone_file};
+use kindling_client::model::Usage;
+use kindling_snapfs::{TemplateFile, allocated_bytes, clone_file};
 use kindling_vmm::Shape;
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 
 pub use self::name::{SizeRequest, sized_name, split_name};
 use crate::journal::Size;
 use crate::request::require;
 use crate::supply::Supply;
 use crate::template::{self, Recipe};
-use crate::{Caller, Error, Result, Runtime};
+use crate::tenants::Share;
+use crate::{Caller, Error, Limits, Result, Runtime};
 
 /// It has nothing until the snapshot is made.
 type Outcome = watch::Receiver<Option<Result<Arc<Supply>>>>;
 
-/// By [`sized_name`].
-#[derive(Default)]
-pub struct Sizes(Mutex<BTreeMap<String, Entry>>);
+/// How long a create waits for its size, which is made in any case.
+const MAX_WAIT: Duration = Duration::from_secs(300);
+
+const DOES_NOT_START: &str = "the template does not start at this size";
+
+pub struct Sizes {
+    /// By [`sized_name`].
+    entries: Mutex<BTreeMap<String, Entry>>,
+    /// As many are made at once as builds may run, and one for each tenant.
+    turns: Semaphore,
+}
 
 struct Entry {
     /// The version of the template that it is made from.
@@ -38,6 +48,9 @@ struct Entry {
     tenant: String,
     used_at: Instant,
     outcome: Outcome,
+    /// It is being made for a pool.
+    is_for_pool: bool,
+    quota: Option<Share>,
 }
 
 impl Entry {
@@ -46,7 +59,7 @@ impl Entry {
     }
 
     fn has_pool(&self) -> bool {
-        self.supply().is_some_and(|supply| supply.vms.size() > 0)
+        self.supply().map_or(self.is_for_pool, |supply| supply.vms.size() > 0)
     }
 
     fn can_be_evicted(&self) -> bool {
@@ -62,19 +75,23 @@ fn evict(all: &mut BTreeMap<String, Entry>, is_doomed: impl Fn(&str, &Entry) -> 
 }
 
 impl Sizes {
+    pub fn new(limits: &Limits) -> Self {
+        Self { entries: Mutex::default(), turns: Semaphore::new(limits.builds) }
+    }
+
     pub fn supplies(&self) -> Vec<Arc<Supply>> {
-        self.0.lock().values().filter_map(Entry::supply).collect()
+        self.entries.lock().values().filter_map(Entry::supply).collect()
     }
 
     pub fn evict_unused_for(&self, time: Duration) {
-        evict(&mut self.0.lock(), |_, entry| {
+        evict(&mut self.entries.lock(), |_, entry| {
             entry.can_be_evicted() && entry.used_at.elapsed() >= time
         });
     }
 
     /// Removes a template's sizes, but for those that are made from `kept_version`.
     pub fn remove_of(&self, template: &str, kept_version: Option<u64>) {
-        evict(&mut self.0.lock(), |name, entry| {
+        evict(&mut self.entries.lock(), |name, entry| {
             split_name(name).0 == template && Some(entry.version) != kept_version
         });
     }
@@ -96,8 +113,9 @@ impl Runtime {
             format!("disk_mib is less than the template's {least}")
         })?;
         let mut outcome = self.find_or_make_size(caller, template, size)?;
-        let made = outcome.wait_for(Option::is_some).await.ok().and_then(|made| made.clone());
-        made.unwrap_or_else(|| Err(Error::stopping()))
+        let made = tokio::time::timeout(MAX_WAIT, outcome.wait_for(Option::is_some)).await;
+        let made = made.map_err(|_| Error::Busy("this size is still being made".into()))?;
+        made.ok().and_then(|made| made.clone()).unwrap_or_else(|| Err(Error::stopping()))
     }
 
     fn find_or_make_size(
@@ -107,29 +125,42 @@ impl Runtime {
         size: Size,
     ) -> Result<Outcome> {
         let (name, version) = (sized_name(&template.name, size), template.version.number());
-        let mut all = self.catalog.sizes.0.lock();
+        let is_for_pool = self.catalog.has_pool(&name);
+        let mut all = self.catalog.sizes.entries.lock();
         if let Some(entry) = all.get_mut(&name).filter(|entry| entry.version >= version) {
             entry.used_at = Instant::now();
             return Ok(entry.outcome.clone());
         }
         // Its VM counts as a sandbox until the snapshot is taken.
-        let reservation = self.admit(caller, size, 1)?;
+        let reservation = self.admit(caller, size, 1).or_else(|_| {
+            let tenant = caller.tenant();
+            evict(&mut all, |_, it| {
+                it.tenant == tenant && it.quota.is_some() && it.can_be_evicted()
+            });
+            self.admit(caller, size, 1)
+        })?;
         evict(&mut all, |other, _| other == name);
-        make_room(&mut all, caller.tenant(), self.config().limits.sizes)?;
-        let ((sender, outcome), tenant) = (watch::channel(None), caller.tenant().into());
-        all.insert(
-            name.clone(),
-            Entry { version, tenant, used_at: Instant::now(), outcome: outcome.clone() },
-        );
-        let (this, own) = (self.clone(), outcome.clone());
+        if !is_for_pool {
+            make_room(&mut all, caller.tenant(), self.config().limits.sizes)?;
+        }
+        let ((sender, own), tenant) = (watch::channel(None), caller.tenant().to_owned());
+        let (this, outcome, used_at) = (self.clone(), own.clone(), Instant::now());
+        let lane = self.builds.lane(&format!("+{tenant}"));
+        let entry =
+            Entry { version, tenant, used_at, outcome: own.clone(), is_for_pool, quota: None };
+        all.insert(name.clone(), entry);
         self.catalog.shard().spawn(async move {
-            let made = this.make_size(&name, template, size).await;
+            let _turn = (lane.lock().await, this.catalog.sizes.turns.acquire().await);
+            let (made, quota) = match this.make_size(&name, template, size).await {
+                Ok((supply, quota)) => (Ok(supply), quota),
+                Err(error) => (Err(error), None),
+            };
             drop(reservation);
-            let mut all = this.catalog.sizes.0.lock();
+            let mut all = this.catalog.sizes.entries.lock();
             // The template may have been rebuilt or deleted meanwhile.
             let entry = all.get_mut(&name).filter(|entry| entry.outcome.same_channel(&own));
             match (&made, entry) {
-                (Ok(_), Some(entry)) => entry.used_at = Instant::now(),
+                (Ok(_), Some(entry)) => (entry.used_at, entry.quota) = (Instant::now(), quota),
                 (Ok(supply), None) => supply.retire(),
                 (Err(error), entry) => {
                     tracing::warn!("cannot make {name}: {error}");
@@ -146,7 +177,7 @@ impl Runtime {
         name: &str,
         template: Arc<Supply>,
         size: Size,
-    ) -> Result<Arc<Supply>> {
+    ) -> Result<(Arc<Supply>, Option<Share>)> {
         // That of an older version of the template may still be under way.
         let _lane = self.builds.lane(name).lock_owned().await;
         let _memory = self.await_memory(size.memory_mib).await?;
@@ -161,15 +192,33 @@ impl Runtime {
                 (Shape { vcpus, memory_mib }, Some(template.version.number()));
             let recipe = Recipe { shape, resized_from, ..template.recipe.clone() };
             let version = template::build(workshop, &name, &root, recipe).await;
-            let version = version.context("the template does not start at this size")?;
-            template::open(workshop, version.clone())
+            let version = version.map_err(|error| {
+                workshop.store.forget_template(&name);
+                match Error::from(error) {
+                    Error::Host(why) => Error::NotStarted(format!("{DOES_NOT_START}: {why}")),
+                    error => error,
+                }
+            })?;
+            let supply = template::open(workshop, version.clone())
                 .and_then(|loaded| this.start_supply(&name, loaded))
-                .inspect_err(|_| drop(workshop.store.remove_version(&version)))
+                .inspect_err(|_| drop(workshop.store.remove_version(&version)))?;
+            let quota = this.hold_quota(&supply);
+            anyhow::Ok((supply, quota))
         };
         let closing = self.workshop.closing.clone();
         let work =
             async move || closing.run_until_cancelled(make).await.ok_or_else(Error::stopping)?;
         Ok(self.workshop.workers.build(work).await?)
+    }
+
+    /// A tenant's own template can write any amount as it starts, so each size counts with what it
+    /// adds to the template's root. This blocks.
+    fn hold_quota(&self, supply: &Supply) -> Option<Share> {
+        let owner = self.tenants.named(split_name(&supply.name).0.split_once('@')?.1)?;
+        let bytes = |file| allocated_bytes(&supply.version.file(file));
+        let written = bytes(TemplateFile::Disk).saturating_sub(bytes(TemplateFile::Root));
+        let disk_mib = (written + bytes(TemplateFile::Memory) + bytes(TemplateFile::VmState)) >> 20;
+        Some(owner.hold(Usage { disk_mib, ..Usage::default() }))
     }
 
     /// Makes each size of the template that has a pool and no snapshot, in the background.
@@ -200,9 +249,10 @@ impl Runtime {
         };
         let supply = self.start_supply(name, template::open(workshop, stored)?)?;
         let tenant = template.split_once('@').map_or(crate::tenants::ADMIN, |it| it.1).into();
+        let (quota, used_at) = (self.hold_quota(&supply), Instant::now());
         let outcome = watch::channel(Some(Ok(supply))).1;
-        let entry = Entry { version, tenant, used_at: Instant::now(), outcome };
-        self.catalog.sizes.0.lock().insert(name.into(), entry);
+        let entry = Entry { version, tenant, used_at, outcome, is_for_pool: false, quota };
+        self.catalog.sizes.entries.lock().insert(name.into(), entry);
         Ok(())
     }
 }

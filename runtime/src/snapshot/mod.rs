@@ -72,9 +72,10 @@ impl Saved {
         self.workshop.workers.call(job).await
     }
 
-    /// This blocks.
+    /// Without the kernel's modules, which all guests share. This blocks.
     pub fn bytes(&self) -> u64 {
-        allocated_bytes(&self.workshop.store.snapshot_dir(&self.id))
+        let all = allocated_bytes(&self.workshop.store.snapshot_dir(&self.id));
+        all.saturating_sub(allocated_bytes(&self.files.modules))
     }
 }
 

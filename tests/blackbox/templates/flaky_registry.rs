@@ -18,6 +18,7 @@ enum Fault {
     /// Sends half of what is asked for, and then closes the connection.
     Cut,
     ExpireToken,
+    WrongBytes,
 }
 
 /// Serves one image, under any name.
@@ -76,6 +77,7 @@ impl FlakyRegistry {
                 match faults.next().unwrap_or(&Fault::None) {
                     Fault::None => reply(&status, &whole[start..], len - start),
                     Fault::Cut => reply(&status, &whole[start..], (len - start) / 2),
+                    Fault::WrongBytes => reply(&status, &vec![0; len - start], len - start),
                     Fault::Status(status) => reply(status, b"", 0),
                     Fault::ExpireToken => {
                         token += 1;
@@ -117,17 +119,19 @@ async fn a_pull_waits_retries_logs_in_again_and_resumes() {
 #[tokio::test]
 async fn mirrors_are_tried_in_order_before_their_registry() {
     let start = |faults| FlakyRegistry::start(Image::new("amd64", &layers()), faults);
-    let (empty, stocked, origin) =
-        (start(&[Fault::Status("404 Not Found")]), start(&[]), start(&[]));
+    let empty = start(&[Fault::Status("404 Not Found")]);
+    let damaged = start(&[Fault::None, Fault::None, Fault::WrongBytes]);
+    let (stocked, origin) = (start(&[]), start(&[]));
     let settings = format!(
-        "{BARE}mirrors.'{}' = ['http://{}', 'http://{}/cache']",
-        origin.address, empty.address, stocked.address
+        "{BARE}mirrors.'{}' = ['http://{}', 'http://{}', 'http://{}/cache']",
+        origin.address, empty.address, damaged.address, stocked.address
     );
     let daemon = Daemon::start(&settings).await;
     let log =
         daemon.built(json!({"name": "app", "image": format!("{}/app:1", origin.address)})).await;
-    assert!(log.contains("Leaving the mirror"), "{log}");
+    assert_eq!(log.matches("Leaving the mirror").count(), 2, "{log}");
     assert_eq!(*empty.requests.lock(), ["/v2/app/manifests/1"]);
-    assert_eq!(stocked.requests.lock()[0], "/v2/cache/app/manifests/1");
+    let served = stocked.requests.lock().clone();
+    assert!(served.len() == 3 && served[0].starts_with("/v2/cache/app/blobs/"), "{served:?}");
     assert_eq!(*origin.requests.lock(), [""; 0]);
 }

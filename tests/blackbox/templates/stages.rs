@@ -35,6 +35,8 @@ FROM --platform=linux/x86_64 build AS app
 COPY --from=files --chown=app / /copied/
 COPY --from=127.0.0.1:5001/team/app:one /from-image /out/
 COPY --chmod=+x src/tool /out/
+COPY --from=build /out/[ps]* last
+COPY --chmod=777 src/lib shared
 ADD --checksum=CHECKSUM https://allowed.test/files/fetched /out/
 
 FROM unneeded
@@ -68,9 +70,9 @@ async fn a_target_gets_what_it_copies_and_other_stages_are_not_run() {
     assert_fails(&mut build(&["--target", "app", "--allow", "other.test"]), 1, "no rule allows");
     assert_eq!(internet.requests(), [""; 0]);
     printed(&mut build(&["--target", "app", "--allow", "allowed.test"]));
-    let survey = "cat shifted platform version from-image fetched; ./tool
+    let survey = "cat shifted platform version from-image fetched last; ./tool; stat -c %a shared
         cd /copied; echo $(find . -type f -user app | sort)";
-    let expected = "8\nlinux/amd64\n1.22 22.3 1.x.3 default set\nimage\nfetched\ntool
+    let expected = "8\nlinux/amd64\n1.22 22.3 1.x.3 default set\nimage\nfetched\n8\ntool\n777
 ./context/src/lib/a.py ./context/src/lib/b.md ./context/src/tool ./kept/lib/a.py";
     assert_eq!(daemon.sh(&daemon.sandbox_of("app").await, survey).await, expected);
     assert_fails(&mut build(&[]), 1, "line 16: RUN: it exited with 1");

@@ -4,7 +4,7 @@ use std::fs;
 use std::io::{self, BufReader, BufWriter, PipeWriter};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use kindling_archive::{
     Choice, CopySource, Fidelity, ModeChange, Packer, Pattern, Unpacker, has_wildcards,
 };
@@ -30,18 +30,14 @@ pub fn run(stage: &Path, disk: &Disk, request: &CopyRequest) -> Result<()> {
             let real = resolve(stage, path).with_context(|| missing(path))?;
             let (found, exists) = (fs::metadata(&real)?, disk.is_folder(to));
             let copy_entry = |folder: &Path, name: &Path| {
-                let unpacker = disk.unpacker(folder, &request.owner)?;
+                let unpacker = disk.unpacker(folder, &request.owner, &request.mode)?;
                 pipe(unpacker, mode.clone(), |packer| Ok(packer.add(&real, name, &found)?))
             };
             let (parent, new_name) =
                 (to.parent().unwrap_or(to), to.file_name().unwrap_or_default());
             let name = Path::new(path.file_name().unwrap_or_default());
             if found.is_dir() {
-                // A new folder gets the owner and mode of the one that is copied.
-                if !exists {
-                    copy_entry(parent, new_name.as_ref())?;
-                }
-                pipe(disk.unpacker(to, &request.owner)?, mode.clone(), |packer| {
+                pipe(disk.unpacker(to, &request.owner, &request.mode)?, mode.clone(), |packer| {
                     packer.add_contents(&real, |path| source.choose(path))
                 })?;
             } else if source.choose(name) != Choice::Take {
@@ -49,8 +45,7 @@ pub fn run(stage: &Path, disk: &Disk, request: &CopyRequest) -> Result<()> {
             } else if exists || request.to.ends_with('/') {
                 copy_entry(to, name)?;
             } else {
-                let is_alone = request.sources.len() == 1 && paths.len() == 1;
-                ensure!(is_alone, "for several sources, the destination must end in /");
+                // Of several files that are copied to one name, the last wins.
                 copy_entry(parent, new_name.as_ref())?;
             }
         }

@@ -4,8 +4,9 @@ mod copy;
 mod mounts;
 mod staging;
 
-use std::fs::File;
+use std::fs::{self, File, Permissions};
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -22,10 +23,14 @@ use crate::account::Account;
 pub fn run(tool: BuildTool, input: File, out: &mut File) -> Result<()> {
     let disk = Disk::open()?;
     match tool {
-        BuildTool::MakeFolder { path, owner } => disk.unpacker(path.as_ref(), &owner).map(drop),
+        BuildTool::MakeFolder { path, owner } => {
+            disk.unpacker(path.as_ref(), &owner, &None).map(drop)
+        }
         BuildTool::IsFolder { path } if disk.is_folder(path.as_ref()) => reply(out, &READY),
         BuildTool::IsFolder { .. } => Ok(()),
-        BuildTool::Unpack { path, owner } => unpack(disk.unpacker(path.as_ref(), &owner)?, input),
+        BuildTool::Unpack { path, owner, mode } => {
+            unpack(disk.unpacker(path.as_ref(), &owner, &mode)?, input)
+        }
         BuildTool::Copy(drive, request) => {
             copy::run(&Staging::new()?.drive(drive)?, &disk, &request)
         }
@@ -53,14 +58,33 @@ impl Disk {
         found.and_then(|found| File::from(found).metadata()).is_ok_and(|it| it.is_dir())
     }
 
-    /// It makes the folder. As in `--chown`, a number alone is the group's too.
-    fn unpacker(&self, folder: &Path, owner: &Option<String>) -> Result<Unpacker> {
-        let Some(owner) = owner else {
-            return Unpacker::new(&self.root(), folder, Fidelity::Exact);
-        };
+    /// It makes the folder. Those that are new get the `--chown`, and a `--chmod` that is octal.
+    fn unpacker(
+        &self,
+        folder: &Path,
+        owner: &Option<String>,
+        mode: &Option<String>,
+    ) -> Result<Unpacker> {
+        let new: Vec<_> = folder.ancestors().take_while(|it| !self.is_folder(it)).collect();
+        let unpacker = Unpacker::new(&self.root(), folder, self.fidelity(owner)?)?;
+        if let Some(mode) = mode.as_ref().and_then(|text| u32::from_str_radix(text, 8).ok()) {
+            // Whoever may read a folder may also enter it, which Docker does not see to.
+            let permissions = Permissions::from_mode(mode | (mode & 0o444) >> 2);
+            for folder in new {
+                let found = Root::open(&self.root())?.resolve(folder)?;
+                let path = format!("/proc/self/fd/{}", found.as_raw_fd());
+                fs::set_permissions(path, permissions.clone())?;
+            }
+        }
+        Ok(unpacker)
+    }
+
+    /// As in `--chown`, a number alone is the group's too.
+    fn fidelity(&self, owner: &Option<String>) -> Result<Fidelity> {
+        let Some(owner) = owner else { return Ok(Fidelity::Exact) };
         let named = || Account::find_in(&self.root(), owner).map(|it| (it.uid, it.gid));
         let ids = owner.parse().ok().map(|id| (id, id)).or_else(named);
         let (uid, gid) = ids.with_context(|| format!("there is no user or group {owner:?}"))?;
-        Unpacker::new(&self.root(), folder, Fidelity::OwnedBy(uid, gid))
+        Ok(Fidelity::OwnedBy(uid, gid))
     }
 }

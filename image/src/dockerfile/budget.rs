@@ -1,0 +1,32 @@
+//! A bound on the memory and the work that planning one Dockerfile may take.
+//!
+//! Variables let a short file stand for a huge one, and each step has a copy of the environment.
+
+use std::cell::Cell;
+
+use anyhow::{Context, Result};
+
+/// In bytes copied, or steps of matching. It is under a second's work.
+const TOTAL: usize = 1 << 26;
+
+pub struct Budget(Cell<usize>);
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self(TOTAL.into())
+    }
+}
+
+impl Budget {
+    /// Once this has failed, it fails for any cost but 0.
+    pub fn spend(&self, cost: usize) -> Result<()> {
+        let left = self.0.get().checked_sub(cost);
+        self.0.set(left.unwrap_or(0));
+        left.map(drop).context("its variables, patterns and steps are too many or too long")
+    }
+
+    /// For a pattern of file names, which is compiled to check it.
+    pub fn spend_on_pattern(&self, pattern: &str) -> Result<()> {
+        self.spend(4096 + 256 * pattern.len())
+    }
+}
