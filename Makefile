@@ -3,7 +3,7 @@
 export PATH := $(PATH):/usr/sbin:/sbin
 
 .PHONY: demo test test-all build packages lint test-unit test-qemu test-firecracker test-install
-.PHONY: test-package test-faults test-bench bench bench-parts deb
+.PHONY: test-setup test-package test-faults test-bench bench bench-parts deb
 .NOTPARALLEL:
 
 demo: build
@@ -14,9 +14,9 @@ test: build
 	scripts/fetch-test-tools
 	cargo test --locked --release --workspace --test blackbox --no-run
 	BRIEF=1 scripts/beside 'scripts/blackbox firecracker && $(MAKE) test-unit test-package' \
-		'$(MAKE) lint test-qemu test-bench'
+		'$(MAKE) lint test-qemu test-setup test-bench'
 
-test-all: lint test-unit test-qemu test-firecracker test-install test-package test-bench
+test-all: lint test-unit test-qemu test-firecracker test-setup test-install test-package test-bench
 
 packages:
 	scripts/install-packages
@@ -41,7 +41,10 @@ test-unit: packages
 test-qemu test-firecracker: test-%: build
 	scripts/blackbox $* $(ONLY)
 
-test-install: packages
+test-setup: build
+	scripts/check-setup
+
+test-install: build
 	scripts/check-install
 
 test-package: build

@@ -62,3 +62,9 @@ discard_state() {
     if mountpoint -q "$KINDLING_STATE_DIR/store"; then umount "$KINDLING_STATE_DIR/store"; fi
     rm -rf "$KINDLING_STATE_DIR"
 }
+
+# In this mount namespace, apt then knows no archive of Debian's, as on Ubuntu.
+hide_apt_sources() {
+    for folder in /etc/apt/sources.list.d /var/lib/apt/lists; do mount -t tmpfs tmpfs "$folder"; done
+    if [[ -e /etc/apt/sources.list ]]; then mount --bind /dev/null /etc/apt/sources.list; fi
+}
