@@ -11,7 +11,7 @@ use crate::account::Account;
 use crate::modules;
 
 /// A name, its mode, and its group, which applies if the image has it.
-const PERMISSIONS: [(&str, u32, &str); 13] = [
+const PERMISSIONS: [(&str, u32, &str); 14] = [
     ("autofs", 0o644, "root"),
     ("fuse", 0o666, "root"),
     ("loop-control", 0o660, "disk"),
@@ -22,6 +22,7 @@ const PERMISSIONS: [(&str, u32, &str); 13] = [
     ("ttyS0", 0o660, "dialout"),
     ("udmabuf", 0o660, "kvm"),
     ("vda", 0o660, "disk"),
+    ("vdb", 0o660, "disk"),
     ("vfio/vfio", 0o666, "root"),
     ("vhost-net", 0o660, "kvm"),
     ("vhost-vsock", 0o660, "kvm"),

@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use kindling_archive::{Choice, CopySource, ModeChange, Pattern, clean, each_entry, has_wildcards};
+use kindling_archive::{
+    Choice, CopySource, Exclusions, ModeChange, Pattern, clean, each_entry, has_wildcards,
+};
 use tar::{Builder, EntryType, Header};
 
 use crate::{Blob, Digest, Hashing, blob, ignore, text_of};
@@ -58,28 +60,28 @@ impl Context {
         mut go_on: impl FnMut() -> io::Result<()>,
     ) -> Result<Self> {
         let mut this = Self::index(archive, usize::MAX)?;
-        let names = [&format!("Dockerfile{}", ignore::FILE), ignore::FILE];
-        // Another Dockerfile's ignore file says nothing about this one.
-        let is_another = this.file("Dockerfile".as_ref()).is_some_and(|file| {
-            let text = file.bytes().ok().and_then(|bytes| text_of(&bytes).ok());
-            text.is_none_or(|text| {
-                !text.lines().eq(dockerfile.trim_start_matches('\u{feff}').lines())
-            })
-        });
-        let own = names
-            .into_iter()
-            .skip(is_another.into())
-            .find_map(|name| Some((name, this.file(name.as_ref())?)));
-        let exclusions = match (ignored, own) {
-            (Some(text), _) => ignore::parse(text).context("dockerignore")?,
-            (None, Some((name, file))) => text_of(&file.bytes()?)
-                .and_then(|text| ignore::parse(&text))
-                .context(name.to_owned())?,
-            (None, None) => Default::default(),
+        let exclusions = match ignored {
+            Some(text) => vec![ignore::parse(text).context("dockerignore")?],
+            None => this.own_exclusions(dockerfile)?,
         };
-        this.0.retain(|path, _| go_on().is_ok() && exclusions.choose(path) == Choice::Take);
+        let is_taken = |path: &Path| exclusions.iter().all(|it| it.choose(path) == Choice::Take);
+        this.0.retain(|path, _| go_on().is_ok() && is_taken(path));
         go_on()?;
         this.with_implied_folders()
+    }
+
+    /// `Dockerfile.dockerignore` wins over `.dockerignore`. If it may be for another Dockerfile than
+    /// the one that is being built, both apply, so that neither one's secrets are copied.
+    fn own_exclusions(&self, dockerfile: &str) -> Result<Vec<Exclusions>> {
+        let text = |name: &str| self.file(name.as_ref()).map(|file| text_of(&file.bytes()?));
+        let words = dockerfile.trim_start_matches('\u{feff}').split_whitespace();
+        let is_same = text("Dockerfile")
+            .is_none_or(|own| own.is_ok_and(|own| own.split_whitespace().eq(words)));
+        let names = [format!("Dockerfile{}", ignore::FILE), ignore::FILE.into()];
+        let found = names.into_iter().filter_map(|name| {
+            Some(text(&name)?.and_then(|text| ignore::parse(&text)).context(name))
+        });
+        found.take(if is_same { 1 } else { 2 }).collect()
     }
 
     /// Each archive is a folder that is named by its number, from 0. Nothing is left out.
@@ -310,5 +312,35 @@ impl Selection {
             }?;
         }
         Ok(builder.finish()?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_dockerfiles_own_ignore_file_wins_and_anothers_only_adds() {
+        let mut tar = Builder::new(tempfile::tempfile().unwrap());
+        for (name, text) in [
+            ("Dockerfile", "FROM a\r\n\r\n"),
+            ("Dockerfile.dockerignore", "own"),
+            (".dockerignore", "common"),
+            ("own", ""),
+            ("common", ""),
+        ] {
+            let mut header = Header::new_gnu();
+            header.set_mode(0o644);
+            header.set_size(text.len() as u64);
+            tar.append_data(&mut header, name, text.as_bytes()).unwrap();
+        }
+        let archive = Blob::new(tar.into_inner().unwrap()).unwrap();
+        let kept = |dockerfile, given| {
+            let context = Context::read(&archive, dockerfile, given, || Ok(())).unwrap();
+            ["own", "common"].map(|name| context.file(name.as_ref()).is_some())
+        };
+        assert_eq!(kept("FROM a", None), [false, true]);
+        assert_eq!(kept("FROM b", None), [false, false]);
+        assert_eq!(kept("FROM a", Some("common")), [true, false]);
     }
 }

@@ -33,7 +33,7 @@ impl Runtime {
                 "the host would have over {most} sandboxes, which is limits.all_sandboxes"
             )));
         }
-        let mut share = owner.admit(size.memory_mib, size.disk_mib)?;
+        let mut share = self.catalog.sizes.admit(owner, size.memory_mib, size.disk_mib)?;
         let ticket = self.admission.admit(share.split_off_memory(), size.memory_mib)?;
         Ok((share, ticket))
     }

@@ -91,4 +91,9 @@ async fn each_vmm_is_confined() {
         assert!(read(memory, &["memory.max", "memory.limit_in_bytes"]) < 1 << 30);
         assert!(read(pids, &["pids.current"]) > 0 && read(pids, &["pids.max"]) == 128);
     }
+    if setting("KINDLING_TEST_VMM") == "firecracker" {
+        // Upstream advises the first for every release, and the second for the one under test.
+        let arguments = daemon.sh(&daemon.new_sandbox().await, "cat /proc/cmdline").await;
+        assert!(arguments.contains("no-kvmapf") && arguments.contains("noxsaves"), "{arguments}");
+    }
 }

@@ -106,9 +106,12 @@ async fn a_size_counts_against_its_templates_owner_and_one_that_fails_leaves_not
     assert!(!daemon.state().join("store/templates/app@acme+2x512x4096").exists());
     assert_eq!(used_mib().await, 4096);
 
-    let small = tenant.create_with(&SandboxSpec { memory_mib: Some(256), ..app }).await.unwrap();
+    let small =
+        tenant.create_with(&SandboxSpec { memory_mib: Some(256), ..app.clone() }).await.unwrap();
     tenant.delete(&small.id).await.unwrap();
     eventually(true, async || (4097..4096 + 512).contains(&used_mib().await)).await;
-    tenant.delete_template("app").await.unwrap();
-    assert_eq!(used_mib().await, 0);
+    // The size gives way to a sandbox that needs its room.
+    printed(&mut daemon.kindling(&["tenant", "quota", "acme", "--disk-mib", "8192"]));
+    tenant.create_with(&app).await.unwrap();
+    assert_eq!(used_mib().await, 8192);
 }

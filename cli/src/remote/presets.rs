@@ -39,7 +39,8 @@ const PRESETS: [Preset; 3] = [
             "exec start-dockerd",
             "curl -sSf --unix-socket /run/docker.sock http://d/_ping",
         )),
-        warm_up: "curl -sSf --unix-socket /run/docker.sock http://d/_ping",
+        // A template that is built on this one inherits it, and may run no engine.
+        warm_up: "curl -s --unix-socket /run/docker.sock http://d/_ping || true",
     },
     Preset {
         name: "code-interpreter-v1",

@@ -65,8 +65,8 @@ impl Job {
 
         // A build counts as a sandbox for as long as it runs.
         let memory_mib = recipe.shape.memory_mib;
-        let _ticket =
-            runtime.admission.admit(self.caller.admit(memory_mib, disk_mib)?, memory_mib)?;
+        let share = runtime.catalog.sizes.admit(&self.caller, memory_mib, disk_mib)?;
+        let _ticket = runtime.admission.admit(share, memory_mib)?;
         let _memory = runtime.memory(memory_mib).await;
         let disk = stages.build(&mut bases).await?;
 

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use kindling_client::model::Usage;
+use kindling_client::model::{Tenant, Usage};
 use kindling_snapfs::{TemplateFile, allocated_bytes, clone_file};
 use kindling_vmm::Shape;
 use parking_lot::Mutex;
@@ -89,6 +89,21 @@ impl Sizes {
         });
     }
 
+    /// Takes a sandbox's or a build's share of the quota. If the disk is what is lacking, the sizes
+    /// that count in it and have no pool are evicted first.
+    pub fn admit(&self, owner: &Caller, memory_mib: u32, disk_mib: u32) -> Result<Share> {
+        owner.admit(memory_mib, disk_mib).or_else(|error| {
+            let Tenant { name, quota, usage } = owner.describe();
+            let needed = usage.disk_mib + u64::from(disk_mib);
+            if quota.disk_mib.is_none_or(|most| needed <= most.into()) {
+                return Err(error);
+            }
+            let counts = |it: &Entry| it.tenant == name && it.quota.is_some();
+            evict(&mut self.entries.lock(), |_, it| counts(it) && it.can_be_evicted());
+            owner.admit(memory_mib, disk_mib)
+        })
+    }
+
     /// Removes a template's sizes, but for those that are made from `kept_version`.
     pub fn remove_of(&self, template: &str, kept_version: Option<u64>) {
         evict(&mut self.entries.lock(), |name, entry| {
@@ -126,19 +141,21 @@ impl Runtime {
     ) -> Result<Outcome> {
         let (name, version) = (sized_name(&template.name, size), template.version.number());
         let is_for_pool = self.catalog.has_pool(&name);
-        let mut all = self.catalog.sizes.entries.lock();
-        if let Some(entry) = all.get_mut(&name).filter(|entry| entry.version >= version) {
+        let find = |all: &mut BTreeMap<String, Entry>| {
+            let entry = all.get_mut(&name).filter(|entry| entry.version >= version)?;
             entry.used_at = Instant::now();
-            return Ok(entry.outcome.clone());
+            Some(entry.outcome.clone())
+        };
+        if let Some(outcome) = find(&mut self.catalog.sizes.entries.lock()) {
+            return Ok(outcome);
         }
-        // Its VM counts as a sandbox until the snapshot is taken.
-        let reservation = self.admit(caller, size, 1).or_else(|_| {
-            let tenant = caller.tenant();
-            evict(&mut all, |_, it| {
-                it.tenant == tenant && it.quota.is_some() && it.can_be_evicted()
-            });
-            self.admit(caller, size, 1)
-        })?;
+        // Its VM counts as a sandbox until the snapshot is taken. This may evict, so it has no lock.
+        let reservation = self.admit(caller, size, 1);
+        let mut all = self.catalog.sizes.entries.lock();
+        if let Some(outcome) = find(&mut all) {
+            return Ok(outcome);
+        }
+        let reservation = reservation?;
         evict(&mut all, |other, _| other == name);
         if !is_for_pool {
             make_room(&mut all, caller.tenant(), self.config().limits.sizes)?;
@@ -194,8 +211,11 @@ impl Runtime {
             let version = template::build(workshop, &name, &root, recipe).await;
             let version = version.map_err(|error| {
                 workshop.store.forget_template(&name);
+                let is_the_hosts = error.is::<std::io::Error>();
                 match Error::from(error) {
-                    Error::Host(why) => Error::NotStarted(format!("{DOES_NOT_START}: {why}")),
+                    Error::Host(why) if !is_the_hosts => {
+                        Error::NotStarted(format!("{DOES_NOT_START}: {why}"))
+                    }
                     error => error,
                 }
             })?;

@@ -13,6 +13,11 @@ ENTRYPOINT ["/bin/busybox"]
 RUN ["/bin/busybox", "wget", "-qO", "/built", "http://allowed.test/built"]
 "#;
 
+/// Docker gives a TLS handshake 10 s, and in the rig its first ones take longer.
+const PULL: &str = "for try in 1 2 3 4 5; do
+    docker pull allowed.test/team/app 2> /log && exit; grep 'handshake timeout' /log || break
+done; cat /log; false";
+
 /// One container asks another for a file, by its service's name.
 const COMPOSE: &str = r#"services:
   web: {image: app, command: httpd -f -h /, stop_signal: SIGKILL}
@@ -45,6 +50,7 @@ async fn a_container_is_built_and_run_and_reaches_only_what_is_allowed() {
     daemon.put(&id, "/job/Dockerfile", DOCKERFILE).await;
     daemon.put(&id, "/job/compose.yaml", COMPOSE).await;
 
+    daemon.sh(&id, PULL).await;
     let denied = daemon.sh(&id, "! docker pull denied.test/team/app 2>&1").await;
     assert!(denied.contains("403") || denied.contains("no rule allows"), "{denied}");
     daemon.sh(&id, "sudo -u user docker build --quiet --tag app /job").await;
