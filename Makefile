@@ -13,8 +13,8 @@ demo: build
 test: build
 	scripts/fetch-test-tools
 	cargo test --locked --release --workspace --test blackbox --no-run
-	BRIEF=1 scripts/beside 'scripts/blackbox firecracker && $(MAKE) test-unit test-package' \
-		'$(MAKE) lint test-qemu test-setup test-bench'
+	BRIEF=1 scripts/beside 'scripts/blackbox firecracker && $(MAKE) test-unit test-package lint' \
+		'$(MAKE) test-qemu test-setup test-bench'
 
 test-all: lint test-unit test-qemu test-firecracker test-setup test-install test-package test-bench
 
