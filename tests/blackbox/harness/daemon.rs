@@ -18,6 +18,8 @@ use super::{DEADLINE, eventually, host, setting};
 pub struct Daemon {
     /// A command that ends by becoming the daemon, which its further arguments start.
     pub wrapper: Vec<String>,
+    /// What `serve` and the command line run.
+    pub program: String,
     running: Option<(Child, Client)>,
     state: TempDir,
 }
@@ -31,6 +33,9 @@ impl Deref for Daemon {
 }
 
 impl Daemon {
+    /// The program under test, which is on the path.
+    pub const PROGRAM: &str = "kindling";
+
     pub async fn start(settings: &str) -> Self {
         let mut daemon = Self::stopped();
         daemon.serve(settings).await;
@@ -42,12 +47,20 @@ impl Daemon {
     }
 
     pub fn stopped_on(volume: &Path) -> Self {
-        let original = PathBuf::from(setting("KINDLING_STATE_DIR"));
+        Self::copy(Path::new(&setting("KINDLING_STATE_DIR")), volume)
+    }
+
+    /// On a copy of another state folder than the usual one.
+    pub fn stopped_from(original: &Path) -> Self {
+        Self::copy(original, original.parent().unwrap())
+    }
+
+    fn copy(original: &Path, volume: &Path) -> Self {
         let state = TempDir::with_prefix_in("test-", volume).unwrap();
         let mut copy = Command::new("cp");
         copy.args(["-a", "--reflink=auto"]).arg(original.join("store")).arg(state.path());
         assert!(copy.status().unwrap().success());
-        Self { wrapper: vec!["env".into()], running: None, state }
+        Self { wrapper: vec!["env".into()], program: Self::PROGRAM.into(), running: None, state }
     }
 
     pub async fn serve(&mut self, settings: &str) {
@@ -59,7 +72,7 @@ impl Daemon {
         let _ = fs::remove_file(&url);
         let mut serve = Command::new(&self.wrapper[0]);
         serve.args(&self.wrapper[1..]).env("KINDLING_STATE_DIR", self.state());
-        serve.args(["kindling", "serve", "--vmm", &setting("KINDLING_TEST_VMM")]);
+        serve.args([&self.program, "serve", "--vmm", &setting("KINDLING_TEST_VMM")]);
         let mut child =
             serve.args(["--listen", "127.0.0.1:0", "--config"]).arg(config).spawn().unwrap();
         eventually(true, async || {
@@ -106,7 +119,7 @@ impl Daemon {
     }
 
     pub fn kindling(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new("kindling");
+        let mut command = Command::new(&self.program);
         command.env("KINDLING_STATE_DIR", self.state()).args(arguments);
         command
     }

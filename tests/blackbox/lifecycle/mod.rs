@@ -20,14 +20,14 @@ use crate::harness::{Daemon, eventually, setting};
 
 /// A command whose count is only in its memory.
 #[derive(Clone)]
-struct Counter {
-    sandbox: String,
+pub struct Counter {
+    pub sandbox: String,
     command: String,
     last_event: u64,
 }
 
 impl Counter {
-    async fn start(client: &Client, sandbox: &str) -> Self {
+    pub async fn start(client: &Client, sandbox: &str) -> Self {
         let script = RunCommand::shell("n=0; while read -r _; do echo $((++n)); done");
         let request = RunCommand { interactive: Some(true), ..script };
         let command = client.start(sandbox, &request).await.unwrap().id;
@@ -35,7 +35,7 @@ impl Counter {
     }
 
     /// Each call attaches anew, behind what the last one read.
-    async fn next(&mut self, client: &Client) -> u32 {
+    pub async fn next(&mut self, client: &Client) -> u32 {
         client.send_input(&self.sandbox, &self.command, b"\n", false).await.unwrap();
         let mut events =
             client.attach(&self.sandbox, &self.command, self.last_event).await.unwrap();
@@ -52,7 +52,7 @@ impl Counter {
     }
 
     /// The same command, as a copy of its sandbox has it.
-    fn within(&self, sandbox: &str) -> Self {
+    pub fn within(&self, sandbox: &str) -> Self {
         Self { sandbox: sandbox.into(), ..self.clone() }
     }
 }
@@ -61,7 +61,7 @@ fn is_firecracker() -> bool {
     setting("KINDLING_TEST_VMM") == "firecracker"
 }
 
-fn to(checkpoint: &str) -> Rollback {
+pub fn to(checkpoint: &str) -> Rollback {
     Rollback { checkpoint: checkpoint.into(), disk_only: None }
 }
 
@@ -74,11 +74,11 @@ async fn kinds(events: &mut LifeEvents, count: usize) -> Vec<LifeEventKind> {
 }
 
 impl Daemon {
-    async fn state_of(&self, id: &str) -> State {
+    pub async fn state_of(&self, id: &str) -> State {
         self.sandbox(id).await.unwrap().state
     }
 
-    async fn woken(&self, id: &str) {
+    pub async fn woken(&self, id: &str) {
         assert_eq!(self.wake(id, &Wake::default()).await.unwrap().state, State::Running);
     }
 
@@ -92,7 +92,7 @@ impl Daemon {
     }
 
     /// The guest's time must lie within a second of some moment of the command that reads it.
-    async fn assert_clock(&self, id: &str) {
+    pub async fn assert_clock(&self, id: &str) {
         let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
         let before = now();
         let guest: f64 = self.sh(id, "echo $EPOCHREALTIME").await.parse().unwrap();
@@ -104,7 +104,7 @@ impl Daemon {
         folders.map(|folder| folder.unwrap().path()).collect()
     }
 
-    async fn await_snapshots(&self, count: usize) {
+    pub async fn await_snapshots(&self, count: usize) {
         eventually(count, async || self.snapshots().len()).await;
     }
 }
