@@ -2,8 +2,12 @@
 
 export PATH := $(PATH):/usr/sbin:/sbin
 
+# The commit of the last release.
+RELEASE = 7da9260
+
 .PHONY: demo test test-all build packages lint test-unit test-qemu test-firecracker test-install
 .PHONY: test-setup test-package test-faults test-bench bench bench-parts deb
+.PHONY: test-upgrade record-release
 .NOTPARALLEL:
 
 demo: build
@@ -17,6 +21,8 @@ test: build
 		'$(MAKE) test-qemu test-setup test-bench'
 
 test-all: lint test-unit test-qemu test-firecracker test-setup test-install test-package test-bench
+	$(MAKE) test-upgrade VMM=qemu
+	$(MAKE) test-upgrade VMM=firecracker
 
 packages:
 	scripts/install-packages
@@ -53,6 +59,14 @@ test-package: build
 # The long round of fault injection. VMM=firecracker runs it on that.
 test-faults: build
 	KINDLING_TEST_KILLS=100 scripts/blackbox $(or $(VMM),qemu) lifecycle::faults
+
+# The upgrade from the program of RELEASE. VMM=firecracker runs it on that.
+test-upgrade: build
+	scripts/check-upgrade $(or $(VMM),qemu) $(RELEASE)
+
+# Replaces the fixtures in tests/releases/RELEASE.
+record-release: build
+	scripts/check-upgrade record $(RELEASE)
 
 # Errors fail this, and times never do.
 test-bench: build

@@ -20,5 +20,6 @@ mod output;
 mod sizes;
 mod templates;
 mod tenants;
+mod upgrade;
 mod workloads;
 mod workspace;
