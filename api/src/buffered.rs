@@ -6,7 +6,7 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
-use kindling_client::model::{CommandDetail, CommandResult};
+use kindling_model::{CommandDetail, CommandResult};
 use kindling_runtime::{Error, Joiner, Process, Reader, Record, describe_exit};
 use kindling_wire::Stream;
 use serde::Serialize;

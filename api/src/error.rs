@@ -4,7 +4,7 @@ use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use kindling_client::model::{ErrorBody, Problem};
+use kindling_model::{ErrorBody, Problem};
 use kindling_runtime::Error;
 
 /// Messages quote the request, which can be long.

@@ -113,7 +113,7 @@ impl<S: Send + Sync> FromRequestParts<S> for WantsEvents {
 
 #[cfg(test)]
 mod tests {
-    use kindling_client::model::SandboxSpec;
+    use kindling_model::SandboxSpec;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 

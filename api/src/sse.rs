@@ -7,7 +7,7 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
-use kindling_client::model::{Chunk, Lost, Start};
+use kindling_model::{Chunk, Lost, Start};
 use kindling_runtime::{Error, News, Reader, Record, Subscription, Watch, describe_exit};
 use kindling_wire::Stream;
 use serde::Serialize;

@@ -10,6 +10,7 @@ use kindling_client::tls::Trust;
 use kindling_runtime::{Config, MemoryBackend};
 use kindling_snapfs::StateDir;
 use kindling_vmm::{Choice, Kind, Program, cgroup_version};
+use procfs::{Current, Meminfo};
 
 use crate::setup::missing_packages;
 
@@ -141,9 +142,9 @@ fn memory(config: &Config) -> Finding {
 }
 
 fn isolation() -> Finding {
-    let swaps = fs::read_to_string("/proc/swaps").unwrap_or_default();
+    let has_swap = Meminfo::current().is_ok_and(|memory| memory.swap_total > 0);
     let risks = [
-        (swaps.lines().count() > 1, "swap (`swapoff -a`)"),
+        (has_swap, "swap (`swapoff -a`)"),
         (is_on("/sys/kernel/mm/ksm/run"), "KSM (write 0 to /sys/kernel/mm/ksm/run)"),
         (is_on("/sys/devices/system/cpu/smt/active"), "SMT (boot with `nosmt`)"),
     ];

@@ -40,8 +40,18 @@ pub enum NetworkAction {
 pub enum SecretAction {
     /// List secrets, without their values
     Ls,
-    /// Store or rotate a secret, whose value is read from standard input
+    /// Store a secret, replacing all of one with the same name; the value is read from standard input
     Set(Box<SecretArgs>),
+    /// Change a secret's value and nothing else; the value is read from standard input
+    Rotate {
+        name: String,
+        /// Read the value from this file
+        #[arg(long, value_name = "FILE")]
+        from_file: Option<PathBuf>,
+        /// As it was stored [default: tenant]
+        #[arg(long)]
+        scope: Option<String>,
+    },
     /// Revoke a secret
     Rm {
         name: String,

@@ -24,7 +24,7 @@ pub fn for_daemon(state: &StateDir) -> Result<String> {
         return Ok(key);
     }
     if !state.api_key().exists() {
-        write_private(&state.api_key(), &format!("{}\n", kindling_runtime::new_key()))?;
+        write_private(&state.api_key(), &format!("{}\n", kindling_keys::new_api_key()))?;
     }
     from_file(state)
 }

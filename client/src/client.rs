@@ -11,7 +11,7 @@ use crate::http::Server;
 use crate::model::{
     AuditRecord, Build, BuildSpec, BuildTemplate, CommandResult, CreateSandbox, IssueKey, Key,
     List, Network, Pool, PoolSpec, PutSecret, Quota, ResizePool, RunCommand, RunOnce, RunSpec,
-    Sandbox, SandboxSpec, Secret, Status, Template, Tenant, Upload,
+    Sandbox, SandboxSpec, Secret, SecretValue, Status, Template, Tenant, Upload,
 };
 use crate::tls::Trust;
 use crate::{Events, Reply, Result};
@@ -191,6 +191,18 @@ impl Client {
     pub async fn put_secret(&self, name: &str, secret: &PutSecret) -> Result<()> {
         let path = format!("/v1/secrets/{}", segment(name));
         self.submit("PUT", &path, &[], secret).await?.bytes().await.map(drop)
+    }
+
+    /// Replaces a secret's value, and keeps its hosts, its header and its limits.
+    pub async fn rotate_secret(
+        &self,
+        name: &str,
+        value: SecretValue,
+        scope: Option<&str>,
+    ) -> Result<()> {
+        let path = format!("/v1/secrets/{}?rotate=true", segment(name));
+        let body = serde_json::json!({"value": value, "scope": scope});
+        self.submit("PUT", &path, &[], &body).await?.bytes().await.map(drop)
     }
 
     pub async fn secrets(&self) -> Result<Vec<Secret>> {

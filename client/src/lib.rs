@@ -5,13 +5,13 @@
 mod client;
 mod http;
 mod lifecycle;
-pub mod model;
 mod sse;
 pub mod tls;
 mod workspace;
 
 pub use client::{Client, Pieces};
 pub use http::Reply;
+pub use kindling_model::api as model;
 pub use sse::{Changes, Events, LifeEvents};
 pub use workspace::Place;
 

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use kindling_client::model::{AuditRecord, Decision, List};
+use kindling_model::{AuditRecord, Decision, List};
 use kindling_snapfs::open_database;
 use rusqlite::{Connection, named_params, params};
 use tokio::sync::{Mutex, mpsc, oneshot};

@@ -21,7 +21,7 @@ use rustls::sign::{CertifiedKey, SigningKey, SingleCertAndKey};
 use serde::{Deserialize, Serialize};
 
 use crate::policy::Host;
-use crate::random;
+use kindling_keys::{random, random_hex};
 
 const FORMAT: u32 = 1;
 const DAY: Duration = Duration::from_secs(24 * 3600);
@@ -105,7 +105,7 @@ impl Authority {
 }
 
 fn generate() -> Result<Stored> {
-    let (id, key) = (hex::encode(random::<8>()), KeyPair::generate()?);
+    let (id, key) = (random_hex::<8>(), KeyPair::generate()?);
     let certificate_pem = own_params(&id)?.self_signed(&key)?.pem();
     Ok(Stored { format: FORMAT, id, certificate_pem, key_pem: key.serialize_pem() })
 }

@@ -43,7 +43,7 @@ pub use crate::guest::{Egress, Owner};
 pub use crate::http::{Drained, remove_hop_headers};
 pub use crate::policy::Policy;
 use crate::policy::{Host, Perimeter};
-pub use crate::secrets::{Scope, Secret, Vault};
+pub use crate::secrets::{RotationError, Scope, Secret, Vault};
 pub use crate::settings::Settings;
 use crate::upstream_proxy::UpstreamProxy;
 
@@ -153,13 +153,6 @@ impl Drop for Gateway {
             runtime.shutdown_background();
         }
     }
-}
-
-/// Bytes from the kernel's generator.
-pub fn random<const N: usize>() -> [u8; N] {
-    let mut bytes = [0; N];
-    getrandom::fill(&mut bytes).expect("getrandom cannot fail on a booted Linux");
-    bytes
 }
 
 #[cfg(test)]

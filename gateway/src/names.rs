@@ -1,10 +1,11 @@
 //! One guest's names: what the host resolves them to, and which addresses the guest was told.
 
 use std::collections::VecDeque;
-use std::net::{IpAddr, Ipv4Addr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use dns_lookup::{AddrInfoHints, LookupErrorKind, SockType, getaddrinfo};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
@@ -90,14 +91,15 @@ fn push<T>(queue: &mut VecDeque<T>, entry: T, most: usize) {
 }
 
 fn look_up(name: &str) -> Result<Vec<IpAddr>, LookupError> {
-    // The standard library keeps only the text of `getaddrinfo`'s error.
-    let found = (name, 0).to_socket_addrs().map_err(|error| match error.to_string() {
-        text if text.contains("not known") || text.contains("No address") => LookupError::Unknown,
+    // The standard library would keep only the text of the error.
+    let hints = AddrInfoHints { socktype: SockType::Stream.into(), ..AddrInfoHints::default() };
+    let found = getaddrinfo(Some(name), None, Some(hints)).map_err(|error| match error.kind() {
+        LookupErrorKind::NoName | LookupErrorKind::NoData => LookupError::Unknown,
         _ => LookupError::Unanswered,
     })?;
     // So many of each family, as the host may have a route for only one.
     let (mut addresses, mut counts) = (Vec::new(), [0; 2]);
-    for address in found.map(|found| found.ip().to_canonical()) {
+    for address in found.flatten().map(|found| found.sockaddr.ip().to_canonical()) {
         let count = &mut counts[usize::from(address.is_ipv6())];
         if *count < MAX_ADDRESSES && !addresses.contains(&address) {
             *count += 1;

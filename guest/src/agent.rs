@@ -18,6 +18,7 @@ use crate::cgroup::Cgroups;
 use crate::channel::{Channel, LISTENER_TOKEN, STREAM_TOKEN};
 use crate::claim::Identity;
 use crate::command::Command;
+use crate::freezer::Freezer;
 use crate::input::Input;
 use crate::{launch, sys};
 
@@ -41,6 +42,7 @@ pub struct Agent {
     link: GuestLink,
     identity: Identity,
     cgroups: Cgroups,
+    freezer: Freezer,
     commands: BTreeMap<u64, Command>,
     last_key: u64,
     buffer: Vec<u8>,
@@ -54,6 +56,7 @@ impl Agent {
         epoll::add(&epoll, &child_signals, EventData::new_u64(CHILD_TOKEN), EventFlags::IN)?;
         Ok(Self {
             cgroups: Cgroups::new().context("cannot set up cgroups")?,
+            freezer: Freezer::default(),
             identity: Identity::new()?,
             null: File::open("/dev/null")?,
             channel: Channel::open(epoll.as_fd())?,
@@ -107,7 +110,9 @@ impl Agent {
     fn handle(&mut self, message: ToGuest) -> Option<ToHost> {
         match message {
             ToGuest::Claim(claim) => {
-                return self.identity.apply(claim).err().map(|error| ToHost::Fault(reason(&error)));
+                let applied = self.identity.apply(claim);
+                self.freezer.thaw();
+                return applied.err().map(|error| ToHost::Fault(reason(&error)));
             }
             ToGuest::Ping(token) => return Some(ToHost::Pong(token)),
             ToGuest::Spawn { command, spawn } => {
@@ -136,6 +141,7 @@ impl Agent {
                 return Some(self.find(command).and_then(Command::replay).unwrap_or_else(unknown));
             }
             ToGuest::Forget => self.commands.values_mut().for_each(Command::detach),
+            ToGuest::Freeze => self.freezer.freeze(),
             ToGuest::Sync => rustix::fs::sync(),
         }
         None
@@ -146,6 +152,8 @@ impl Agent {
     }
 
     fn spawn(&mut self, id: u64, spawn: Spawn, mode: Mode) -> Result<u32> {
+        // The agent waits for the child to start its program, which a frozen child never does.
+        self.freezer.thaw();
         let cgroup = self.cgroups.take().context("cannot make a cgroup")?;
         let (env, null) = (&self.identity.env, self.null.as_fd());
         let process = match launch::start(&spawn, mode, env, cgroup.fd(), null) {

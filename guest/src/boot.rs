@@ -18,7 +18,7 @@ use crate::{claim, devices, disks, modules, network, profile, system};
 pub fn prepare() -> Result<Option<Authority>> {
     system::mount_at("/dev", "devtmpfs", MountFlags::NOSUID, c"mode=755")?;
     modules::load_drivers()?;
-    disks::mount_and_grow(&find_device("vda")?, Path::new(DISK_FOLDER))
+    disks::mount_or_repair(&find_device("vda")?, Path::new(DISK_FOLDER))
         .context("cannot use the root disk")?;
     let authority = Authority::read();
     match authority {

@@ -4,13 +4,41 @@ use std::fs::{self, File};
 use std::io::{Seek, SeekFrom};
 use std::os::fd::AsFd;
 use std::path::Path;
+use std::process::Command;
 
 use anyhow::{Context, Result};
-use rustix::mount::{MountFlags, mount};
+use kindling_wire::REPAIR_FOLDER;
+use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
 use crate::sys;
 
 const EXT4_IOC_RESIZE_FS: libc::c_ulong = 0x4008_6610;
+
+/// Like [`mount_and_grow`]. If that fails, as it does once ext4 has recorded an error, and the host
+/// has sent `e2fsck`, the disk is repaired and tried again.
+pub fn mount_or_repair(device: &Path, at: &Path) -> Result<()> {
+    let tools = Path::new(REPAIR_FOLDER);
+    let mounted = match mount_and_grow(device, at) {
+        Err(error) if tools.exists() => {
+            let _ = unmount(at, UnmountFlags::empty());
+            let mut e2fsck = Command::new(tools.join("loader"));
+            e2fsck
+                .arg("--library-path")
+                .arg(tools)
+                .arg(tools.join("e2fsck"))
+                .arg("-fy")
+                .arg(device);
+            // Its report could fill the console.
+            let status = e2fsck.output().context("cannot run e2fsck")?.status;
+            mount_and_grow(device, at)
+                .with_context(|| format!("{error:#}; e2fsck did not repair it ({status})"))
+        }
+        mounted => mounted,
+    };
+    // The initramfs takes up the guest's memory.
+    let _ = fs::remove_dir_all(tools);
+    mounted
+}
 
 /// The host enlarges a disk by lengthening its file, whose contents it never reads.
 pub fn mount_and_grow(device: &Path, at: &Path) -> Result<()> {

@@ -11,6 +11,7 @@ mod claim;
 mod command;
 mod devices;
 mod disks;
+mod freezer;
 mod input;
 mod launch;
 mod modules;

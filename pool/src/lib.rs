@@ -32,21 +32,21 @@ pub enum Refill<T> {
 
 /// Tells a refill that a caller has begun to wait for its item.
 #[derive(Clone, Default)]
-pub struct Hurry(CancellationToken);
+pub struct PromotionSignal(CancellationToken);
 
-impl Hurry {
+impl PromotionSignal {
     /// For work that a caller waits for from the start.
-    pub fn now() -> Self {
-        let hurry = Self::default();
-        hurry.0.cancel();
-        hurry
+    pub fn raised() -> Self {
+        let promotion = Self::default();
+        promotion.0.cancel();
+        promotion
     }
 
-    pub fn is_wanted(&self) -> bool {
+    pub fn is_raised(&self) -> bool {
         self.0.is_cancelled()
     }
 
-    pub async fn wanted(&self) {
+    pub async fn wait(&self) {
         self.0.cancelled().await;
     }
 }
@@ -66,7 +66,7 @@ struct Lane<T> {
 }
 
 struct Order<T> {
-    hurry: Hurry,
+    promotion: PromotionSignal,
     waiter: Option<oneshot::Sender<T>>,
 }
 
@@ -105,7 +105,7 @@ impl<T> Pool<T> {
             }
             let (sender, receiver) = oneshot::channel();
             order.waiter = Some(sender);
-            order.hurry.0.cancel();
+            order.promotion.0.cancel();
             Some(receiver)
         });
         receiver?.await.ok()
@@ -151,8 +151,12 @@ impl<T> Pool<T> {
     }
 
     /// Keeps lane `index` at its share until the pool closes. Every refill takes one of `turns`.
-    pub async fn fill<F>(&self, index: usize, turns: &Semaphore, make: impl Fn(Hurry) -> F)
-    where
+    pub async fn fill<F>(
+        &self,
+        index: usize,
+        turns: &Semaphore,
+        make: impl Fn(PromotionSignal) -> F,
+    ) where
         F: Future<Output = Refill<T>>,
     {
         self.closed.run_until_cancelled(self.fill_forever(index, turns, make)).await;
@@ -161,8 +165,12 @@ impl<T> Pool<T> {
         while lane.ready.pop().is_some() {}
     }
 
-    async fn fill_forever<F>(&self, index: usize, turns: &Semaphore, make: impl Fn(Hurry) -> F)
-    where
+    async fn fill_forever<F>(
+        &self,
+        index: usize,
+        turns: &Semaphore,
+        make: impl Fn(PromotionSignal) -> F,
+    ) where
         F: Future<Output = Refill<T>>,
     {
         let lane = &self.lanes[index];
@@ -179,10 +187,10 @@ impl<T> Pool<T> {
                 continue;
             }
             let turn = turns.acquire().await;
-            let hurry = Hurry::default();
-            *lane.making.lock() = Some(Order { hurry: hurry.clone(), waiter: None });
+            let promotion = PromotionSignal::default();
+            *lane.making.lock() = Some(Order { promotion: promotion.clone(), waiter: None });
             let began = Instant::now();
-            let refill = make(hurry).await;
+            let refill = make(promotion).await;
             hold_off = MAX_HOLD_OFF.min(began.elapsed() / HOLD_OFF_DIVISOR);
             let waiter = lane.making.lock().take().and_then(|order| order.waiter);
             drop(turn);

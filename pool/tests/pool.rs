@@ -2,7 +2,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
-use kindling_pool::{Hurry, Pool, Refill};
+use kindling_pool::{Pool, PromotionSignal, Refill};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -12,7 +12,7 @@ const SECOND: Duration = Duration::from_secs(1);
 fn start<F>(
     size: usize,
     turns: usize,
-    make: impl Fn(usize, Hurry) -> F + Send + Sync + 'static,
+    make: impl Fn(usize, PromotionSignal) -> F + Send + Sync + 'static,
 ) -> Arc<Pool<usize>>
 where
     F: Future<Output = Refill<usize>> + Send,
@@ -26,8 +26,8 @@ where
     pool
 }
 
-async fn in_a_second(lane: usize, hurry: Hurry) -> Refill<usize> {
-    let _ = timeout(SECOND, hurry.wanted()).await;
+async fn in_a_second(lane: usize, promotion: PromotionSignal) -> Refill<usize> {
+    let _ = timeout(SECOND, promotion.wait()).await;
     Refill::Made(lane)
 }
 
@@ -98,9 +98,9 @@ async fn failures_back_off_until_a_resize() {
 
 #[tokio::test(start_paused = true)]
 async fn an_item_made_in_haste_is_never_pooled() {
-    let pool = start(1, 1, |_, hurry| async move {
+    let pool = start(1, 1, |_, promotion| async move {
         sleep(SECOND).await;
-        Refill::Made(hurry.is_wanted().into())
+        Refill::Made(promotion.is_raised().into())
     });
     sleep(SECOND / 10).await;
     assert!(timeout(SECOND / 10, pool.intercept(0)).await.is_err());
@@ -113,9 +113,9 @@ async fn a_refill_holds_off_only_while_the_pool_can_spare_the_time() {
     for (size, takes, wanted) in [(4, 1, SECOND / 8), (4, 2, SECOND / 100), (1, 1, Duration::ZERO)]
     {
         let (began, mut starts) = tokio::sync::mpsc::unbounded_channel();
-        let pool = start(size, 2, move |lane, hurry| {
+        let pool = start(size, 2, move |lane, promotion| {
             began.send(Instant::now()).unwrap();
-            in_a_second(lane, hurry)
+            in_a_second(lane, promotion)
         });
         sleep(SECOND * 5).await;
         while starts.try_recv().is_ok() {}

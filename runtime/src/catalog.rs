@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use kindling_client::model::{DEFAULT_TEMPLATE, Pool, PoolSpec, Template, Usage};
+use kindling_model::{DEFAULT_TEMPLATE, Pool, PoolSpec, Template, Usage};
 use kindling_snapfs::{TemplateFile, TemplateVersion};
 use kindling_vmm::Priority;
 use parking_lot::RwLock;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kindling_client::model::{CommandInfo, RunCommand};
+use kindling_model::{CommandInfo, RunCommand};
 
 use crate::log::Reader;
 use crate::sandbox::{Phase, Presence, Visit};

@@ -5,8 +5,8 @@ use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use kindling_client::model::Quota;
 use kindling_image::{Mirror, Reference};
+use kindling_model::Quota;
 use kindling_vmm::Kind;
 use serde::Deserialize;
 

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kindling_client::model::{Sandbox, SandboxSpec, Source};
-use kindling_pool::Hurry;
+use kindling_model::{Sandbox, SandboxSpec, Source};
+use kindling_pool::PromotionSignal;
 use serde::Serialize;
 
 use crate::request::{self, Order};
@@ -102,7 +102,7 @@ impl Runtime {
             return Ok(instance);
         }
         let memory = self.await_memory(supply.size.memory_mib).await?;
-        let berth = supply.berth(&Hurry::now()).await?;
+        let berth = supply.berth(&PromotionSignal::raised()).await?;
         phases.end("berth");
         let instance = supply.restore(berth, memory).await?;
         phases.end("restore");

@@ -1,7 +1,7 @@
 //! Secrets and the audit log, as far as a caller may see them.
 
-use kindling_client::model::{self, AuditRecord, List, PutSecret};
 use kindling_gateway::{AuditFilter, Scope, Secret, Vault};
+use kindling_model::{self as model, AuditRecord, List, PutSecret};
 
 use crate::{Caller, Error, Result, Runtime};
 

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use kindling_client::model::{Checkpoint, LifeEvent, LifeEventKind as Kind, State};
+use kindling_model::{Checkpoint, LifeEvent, LifeEventKind as Kind, State};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 

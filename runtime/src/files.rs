@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::Stream;
 use jiff::Timestamp;
-use kindling_client::model::{ChangeKind, FileChange, FileInfo, FileKind, List};
+use kindling_model::{ChangeKind, FileChange, FileInfo, FileKind, List};
 use kindling_wire::tool::{self, Change, Reply, Tool, Unpacking};
 use rustix::fs::FileType;
 

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use jiff::Timestamp;
-use kindling_client::model::{self, CommandInfo, SendSignal, TerminalSize};
+use kindling_model::{self as model, CommandInfo, SendSignal, TerminalSize};
 use kindling_wire::{Exit, MAX_REMEMBERED, MAX_SHARED_BYTES};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kindling_client::model::{Pool, Source, Status};
+use kindling_model::{Pool, Source, Status};
 use kindling_snapfs::pages::PageCounts;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use kindling_client::model::{
+use kindling_gateway::Policy;
+use kindling_model::{
     CreateCheckpoint, DEFAULT_TEMPLATE, Fork, Network, Pairs, Pty, RunCommand, Sandbox,
     SandboxSpec, Source, State, TerminalSize, UpdateSandbox,
 };
-use kindling_gateway::Policy;
 use kindling_wire::{Mode, Program, Size, Spawn};
 use rustix::process::Signal;
 

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use dashmap::DashMap;
-use kindling_client::model::{Capacity, DEFAULT_TEMPLATE, Slots, State, Status, Tenant};
-use kindling_gateway::random;
+use kindling_keys::random;
+use kindling_model::{Capacity, DEFAULT_TEMPLATE, Slots, State, Status, Tenant};
 use kindling_snapfs::write_private;
 use kindling_vmm::Priority;
 use tokio::sync::Semaphore;

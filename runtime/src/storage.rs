@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use kindling_client::model::{Pruned, StoreUsage};
+use kindling_model::{Pruned, StoreUsage};
 use kindling_snapfs::{Snapshot, allocated_bytes};
 use kindling_vmm::prune_firecrackers;
 

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use kindling_client::model;
-use kindling_pool::{Hurry, Pool, Refill};
+use kindling_model as model;
+use kindling_pool::{Pool, PromotionSignal, Refill};
 use kindling_snapfs::{Snapshot, TemplateVersion};
 use kindling_vmm::Priority;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -92,16 +92,16 @@ impl Supply {
     }
 
     /// A berth that is ready, one that is being built, or else a new one.
-    pub async fn berth(&self, hurry: &Hurry) -> Result<Berth> {
+    pub async fn berth(&self, promotion: &PromotionSignal) -> Result<Berth> {
         if let Some(berth) = self.ready_berth() {
             return Ok(berth);
         }
-        if hurry.is_wanted()
+        if promotion.is_raised()
             && let Some(berth) = self.berths.intercept(shard::current()).await
         {
             return Ok(berth);
         }
-        self.workshop.berth(self.recipe.shape, &self.snapshot, hurry.clone()).await
+        self.workshop.berth(self.recipe.shape, &self.snapshot, promotion.clone()).await
     }
 
     /// Returns before the agent has answered.
@@ -114,41 +114,45 @@ impl Supply {
     /// Keeps this shard's lane of both pools full, until they close.
     pub async fn fill(&self, admission: &Admission, [vm_turns, berth_turns]: &[Semaphore; 2]) {
         let lane = shard::current();
-        let vms = self.vms.fill(lane, vm_turns, async |hurry| {
+        let vms = self.vms.fill(lane, vm_turns, async |promotion| {
             match admission.spare_memory(self.recipe.shape.memory_mib) {
                 Some(memory) => {
                     let began = Instant::now();
-                    let warmed = self.warm_vm(memory, hurry).await;
+                    let warmed = self.warm_vm(memory, promotion).await;
                     let note = |_: &_| self.workshop.metrics.note_refill(began.elapsed());
                     self.outcome("pool", warmed.inspect(note))
                 }
                 None => Refill::NoRoom,
             }
         });
-        let berths = self.berths.fill(lane, berth_turns, async |hurry| {
+        let berths = self.berths.fill(lane, berth_turns, async |promotion| {
             self.outcome(
                 "berths",
-                self.workshop.berth(self.recipe.shape, &self.snapshot, hurry).await,
+                self.workshop.berth(self.recipe.shape, &self.snapshot, promotion).await,
             )
         });
         tokio::join!(vms, berths);
     }
 
     /// Restores and rehearses a VM in the background, and promotes it, so a hit has nothing to do.
-    async fn warm_vm(&self, memory: OwnedSemaphorePermit, hurry: Hurry) -> Result<Instance> {
-        let berth = self.berth(&hurry).await?;
+    async fn warm_vm(
+        &self,
+        memory: OwnedSemaphorePermit,
+        promotion: PromotionSignal,
+    ) -> Result<Instance> {
+        let berth = self.berth(&promotion).await?;
         *berth.memory.lock() = Some(memory);
         berth.vm.set_priority(Priority::Background);
         let berth = Arc::new(berth);
         let mut warm = std::pin::pin!(async {
             let patience = self.workshop.agent_timeout();
             let instance = Instance::start(&self.workshop, berth.clone(), patience).await?;
-            warm_up(&instance, &self.recipe, &hurry).await?;
+            warm_up(&instance, &self.recipe, &promotion).await?;
             Ok(instance)
         });
         let done = tokio::select! {
             result = &mut warm => Some(result),
-            _ = timeout(MAX_BACKGROUND, hurry.wanted()) => None,
+            _ = timeout(MAX_BACKGROUND, promotion.wait()) => None,
         };
         berth.vm.set_priority(Priority::Normal);
         match done {

@@ -7,8 +7,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use kindling_client::model::{self, IssueKey, Key, Quota, Usage};
-use kindling_gateway::random;
+use kindling_keys::random;
+use kindling_model::{self as model, IssueKey, Key, Quota, Usage};
 use kindling_snapfs::{Database, open_database};
 use parking_lot::{Mutex, RwLock};
 use rusqlite::{Connection, params};

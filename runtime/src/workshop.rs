@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use kindling_gateway::Gateway;
 use kindling_netfast::Slots;
-use kindling_pool::Hurry;
+use kindling_pool::PromotionSignal;
 use kindling_snapfs::pages::Paging;
 use kindling_snapfs::{Snapshot, Store};
 use kindling_vmm::{Choice, Hypervisor, Kind, Memory, Origin, Priority, Program, Shape, Vm};
@@ -152,20 +152,20 @@ impl Workshop {
         self: &Arc<Self>,
         shape: Shape,
         snapshot: &Arc<Snapshot>,
-        hurry: Hurry,
+        promotion: PromotionSignal,
     ) -> crate::Result<Berth> {
         let memory =
             if self.is_paged() { Memory::Userfaultfd(Paging::Prefetch) } else { Memory::File };
-        Ok(self.prepare(shape, Origin::Restore(snapshot.clone(), memory), hurry).await?)
+        Ok(self.prepare(shape, Origin::Restore(snapshot.clone(), memory), promotion).await?)
     }
 
     pub(crate) async fn prepare(
         self: &Arc<Self>,
         shape: Shape,
         origin: Origin,
-        hurry: Hurry,
+        promotion: PromotionSignal,
     ) -> Result<Berth> {
-        self.prepare_with(self.program().clone(), shape, origin, hurry).await
+        self.prepare_with(self.program().clone(), shape, origin, promotion).await
     }
 
     pub(crate) async fn prepare_with(
@@ -173,14 +173,14 @@ impl Workshop {
         program: Program,
         shape: Shape,
         origin: Origin,
-        hurry: Hurry,
+        promotion: PromotionSignal,
     ) -> Result<Berth> {
-        let priority = if hurry.is_wanted() { Priority::Normal } else { Priority::Background };
+        let priority = if promotion.is_raised() { Priority::Normal } else { Priority::Background };
         let this = self.clone();
         let job = move || {
             ensure!(!this.closing.is_cancelled(), "the daemon is stopping");
             this.check_room(0)?;
-            let is_urgent = || hurry.is_wanted();
+            let is_urgent = || promotion.is_raised();
             let vm = this.hypervisor.prepare(
                 &program,
                 this.slots.take()?,

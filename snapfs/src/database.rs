@@ -4,8 +4,9 @@ use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use rusqlite::Connection;
+use rusqlite_migration::{M, Migrations};
 use tokio::sync::{mpsc, oneshot};
 
 /// Jobs that may wait for a database. Whoever brings one more waits too.
@@ -18,14 +19,14 @@ pub fn open_database(path: &Path, migrations: &[&str]) -> Result<Connection> {
         // Closing any descriptor of a file drops the process's locks on it, so one that is there
         // is not opened here.
         let _ = File::options().write(true).create_new(true).mode(0o600).open(path);
-        let db = Connection::open(path)?;
-        let version: u32 = db.pragma_query_value(None, "user_version", |row| row.get(0))?;
-        let is_known = version as usize <= migrations.len();
-        ensure!(is_known, "it has format {version}, and needs a newer kindling");
+        let mut db = Connection::open(path)?;
         db.execute_batch("PRAGMA journal_mode = WAL")?;
-        for (sql, next) in migrations.iter().zip(1..).skip(version as usize) {
-            db.execute_batch(&format!("BEGIN; {sql}; PRAGMA user_version = {next}; COMMIT;"))?;
+        let migrations = Migrations::from_iter(migrations.iter().copied().map(M::up));
+        if migrations.pending_migrations(&db)? < 0 {
+            let version = usize::from(&migrations.current_version(&db)?);
+            bail!("it has format {version}, and needs a newer kindling");
         }
+        migrations.to_latest(&mut db)?;
         Ok(db)
     };
     open().with_context(|| format!("cannot open {}", path.display()))

@@ -6,6 +6,7 @@ mod cache;
 mod database;
 mod files;
 pub mod pages;
+mod pending_writes;
 mod snapshot;
 mod space;
 mod state;
@@ -18,6 +19,7 @@ pub use database::{Database, open_database};
 pub use files::{
     clone_file, entries, make_disk, make_read_only_disk, remove_tree, run_tool, write_private,
 };
+pub use pending_writes::PendingWrites;
 pub use snapshot::Snapshot;
 pub use space::allocated_bytes;
 pub use state::{StateDir, StateLock};

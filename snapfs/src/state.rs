@@ -49,6 +49,10 @@ impl StateDir {
         self.0.join("tenants.db")
     }
 
+    pub fn builds(&self) -> PathBuf {
+        self.0.join("builds.db")
+    }
+
     pub fn secrets(&self) -> PathBuf {
         self.0.join("secrets.db")
     }

@@ -10,6 +10,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use kindling_snapfs::{Snapshot, clone_file};
+use parking_lot::Mutex;
 
 use crate::jail::kept;
 use crate::program::Release;
@@ -21,6 +22,8 @@ pub struct Capture {
     memory_bytes: u64,
     has_base: bool,
     overlooks_packets: bool,
+    /// How many packets the guest had received at the last [`Vm::measure_capture`].
+    packets: Mutex<Option<u64>>,
     root: std::path::PathBuf,
 }
 
@@ -43,13 +46,17 @@ impl Vm {
                 && !release.corrupts_diffs(memory_mib)
                 && self.jail.kept(kept::BASE).exists(),
             overlooks_packets: release.overlooks_packets(),
+            packets: Mutex::default(),
             root: self.jail.root(),
         }
     }
 
-    /// The most that it can add to the store. That can grow until the guest is paused.
-    pub fn capture_bytes(&self, capture: &Capture) -> u64 {
-        match self.diff_suffices(capture, self.process.packets_received()) {
+    /// Returns the most that the snapshot can add to the store. That can grow while the guest runs,
+    /// so call this once more between the pause and [`Self::capture`].
+    pub fn measure_capture(&self, capture: &Capture) -> u64 {
+        let packets = self.process.packets_received();
+        *capture.packets.lock() = packets;
+        match self.diff_suffices(capture, packets) {
             true => capture.memory_bytes.min(self.process.resident_bytes()),
             false => capture.memory_bytes,
         }
@@ -95,7 +102,7 @@ impl Vm {
         let write = async {
             match self.kind {
                 Kind::Firecracker => {
-                    let packets = self.process.packets_received();
+                    let packets = *capture.packets.lock();
                     let is_diff = self.diff_suffices(capture, packets);
                     *self.received.lock() = packets.map_or(Received::Unknown, Received::Packets);
                     firecracker::snapshot(&self.root, is_diff, memory, state).await

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use parking_lot::Mutex;
+use procfs::process::Process;
 
 use crate::systemd;
 
@@ -188,11 +189,9 @@ fn record(records: &Path, controller: &str) -> PathBuf {
 
 fn own_v1_group(controller: &str) -> PathBuf {
     let mount = Path::new(MOUNT).join(controller);
-    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let own = groups.lines().find_map(|line| {
-        let (names, path) = line.split_once(':')?.1.split_once(":/")?;
-        names.split(',').any(|name| name == controller).then(|| mount.join(path))
-    });
+    let groups = Process::myself().and_then(|own| own.cgroups()).map(|it| it.0).unwrap_or_default();
+    let own = groups.iter().find(|group| group.controllers.iter().any(|name| name == controller));
+    let own = own.map(|group| mount.join(group.pathname.trim_start_matches('/')));
     // In a container the mount often starts at the container's own group.
     own.filter(|folder| folder.exists()).unwrap_or(mount)
 }

@@ -22,6 +22,7 @@ use kindling_wire::net::guest_mac_text;
 use serde::Serialize;
 use serde_json::json;
 
+use crate::error::VmmError;
 use crate::jail::Jail;
 use crate::program::Release;
 use crate::vm::Mode;
@@ -152,7 +153,10 @@ impl Api {
         let (head, body) = self.0.send_request(request).await?.into_parts();
         let body = Limited::new(body, MAX_REPLY_BYTES).collect().await.map_err(|e| anyhow!(e))?;
         let fault = String::from_utf8_lossy(&body.to_bytes()).into_owned();
-        ensure!(head.status.is_success(), "Firecracker refused {path}: {fault}");
+        ensure!(
+            head.status.is_success(),
+            VmmError::new(format!("Firecracker refused {path}: {fault}"))
+        );
         Ok(())
     }
 }

@@ -7,6 +7,7 @@
 mod capture;
 mod cgroup;
 mod dialer;
+mod error;
 mod firecracker;
 mod hypervisor;
 mod jail;
@@ -31,6 +32,7 @@ use serde::{Deserialize, Serialize};
 pub use capture::Capture;
 pub use cgroup::{Priority, cgroup_version};
 pub use dialer::Dialer;
+pub use error::Shortage;
 pub use hypervisor::Hypervisor;
 pub use program::{Choice, Kind, Program, cpu_model, install_firecracker, prune_firecrackers};
 pub use sweep::{Survivor, sweep};

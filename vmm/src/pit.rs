@@ -5,14 +5,13 @@
 //! the VMM's vCPU threads, so its id is just below theirs. Two VMs that start in the same instant
 //! may get each other's, and each thread is then still under one VM's limits.
 
-use std::fs;
-use std::path::Path;
-
 use anyhow::Result;
-use kindling_snapfs::entries;
 use parking_lot::Mutex;
+use procfs::process::{Process, Task};
 
 use crate::cgroup::Cgroup;
+
+const KTHREADD: i32 = 2;
 
 /// How many ids other processes may have taken between the two.
 const MAX_GAP: u32 = 1024;
@@ -30,20 +29,19 @@ pub fn confine(vmm: u32, cgroup: &Cgroup) -> Result<()> {
 
 /// Finds none in a container, where kernel threads cannot be seen.
 fn find_timer_thread(vmm: u32) -> Option<u32> {
-    let is_vcpu = |thread: &std::path::PathBuf| {
-        fs::read_to_string(thread.join("comm")).is_ok_and(|name| name == "fc_vcpu 0\n")
-    };
-    let vcpu = entries(Path::new(&format!("/proc/{vmm}/task"))).find(is_vcpu)?;
-    let vcpu: u32 = vcpu.file_name()?.to_str()?.parse().ok()?;
-    let is_free = |id: &u32| is_timer(*id) && !read(*id, "cgroup").contains("/vm-");
-    (vcpu.saturating_sub(MAX_GAP)..vcpu).rev().find(is_free)
+    let threads = Process::new(vmm as i32).ok()?.tasks().ok()?;
+    let is_vcpu = |thread: &Task| thread.stat().is_ok_and(|stat| stat.comm == "fc_vcpu 0");
+    let vcpu = threads.flatten().find(is_vcpu)?.tid as u32;
+    (vcpu.saturating_sub(MAX_GAP)..vcpu).rev().find(|id| is_timer(*id) && !is_confined(*id))
 }
 
 /// Any process can take the name, but only a kernel thread has `kthreadd` as its parent.
 fn is_timer(id: u32) -> bool {
-    read(id, "comm") == "kvm-pit/1\n" && read(id, "status").contains("\nPPid:\t2\n")
+    let stat = Process::new(id as i32).and_then(|process| process.stat());
+    stat.is_ok_and(|stat| stat.comm == "kvm-pit/1" && stat.ppid == KTHREADD)
 }
 
-fn read(id: u32, name: &str) -> String {
-    fs::read_to_string(format!("/proc/{id}/{name}")).unwrap_or_default()
+fn is_confined(id: u32) -> bool {
+    let groups = Process::new(id as i32).and_then(|process| process.cgroups());
+    groups.is_ok_and(|groups| groups.0.iter().any(|group| group.pathname.contains("/vm-")))
 }

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use kindling_netfast::TAP_NAME;
+use procfs::ProcResult;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::io::retry_on_intr;
@@ -16,6 +17,7 @@ use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_send
 use rustix::thread::{LinkNameSpaceType, UnshareFlags};
 
 use crate::cgroup::{Cgroup, Priority};
+use crate::error::VmmError;
 
 /// The console is a file in memory that cannot grow, so a guest can neither fill nor block it.
 const CONSOLE_BYTES: u64 = 64 * 1024;
@@ -63,27 +65,27 @@ impl Process {
     }
 
     pub fn resident_bytes(&self) -> u64 {
-        self.stat(24) * 4096
+        self.read(procfs::process::Process::stat).map_or(0, |stat| stat.rss * procfs::page_size())
     }
 
     /// The guest's and the VMM's own.
     pub fn processor_time(&self) -> Duration {
-        Duration::from_millis((self.stat(14) + self.stat(15)) * 10)
+        let ticks = self.read(procfs::process::Process::stat).map_or(0, |it| it.utime + it.stime);
+        Duration::from_millis(ticks * 1000 / procfs::ticks_per_second())
     }
 
-    /// What the VMM has read from its TAP, which counts that as sent.
+    /// All that it has written to files, counted when it enters the page cache.
+    pub fn written_bytes(&self) -> u64 {
+        self.read(procfs::process::Process::io).map_or(0, |io| io.write_bytes)
+    }
+
+    /// What the VMM has read from its TAP device, which counts that as sent.
     pub fn packets_received(&self) -> Option<u64> {
-        let text = std::fs::read_to_string(format!("/proc/{}/net/dev", self.pid)).ok()?;
-        let tap =
-            text.lines().find_map(|line| line.trim().strip_prefix(TAP_NAME)?.strip_prefix(':'))?;
-        tap.split_whitespace().nth(9)?.parse().ok()
+        Some(self.read(procfs::process::Process::dev_status)?.get(TAP_NAME)?.sent_packets)
     }
 
-    /// A field of `/proc/PID/stat`, by its number in the manual.
-    fn stat(&self, field: usize) -> u64 {
-        let text = std::fs::read_to_string(format!("/proc/{}/stat", self.pid)).unwrap_or_default();
-        let field = text.rsplit(") ").next().and_then(|rest| rest.split(' ').nth(field - 3));
-        field.and_then(|field| field.parse().ok()).unwrap_or(0)
+    fn read<T>(&self, file: fn(&procfs::process::Process) -> ProcResult<T>) -> Option<T> {
+        file(&procfs::process::Process::new(self.pid as i32).ok()?).ok()
     }
 
     /// Readable once the process has ended.
@@ -108,11 +110,11 @@ impl Process {
 
     /// Prefers the reason why the process ended, if it has, to the `error` that this caused.
     pub fn explain(&self, error: anyhow::Error) -> anyhow::Error {
-        self.obituary().map_or(error, anyhow::Error::msg)
+        self.exit_reason().map_or(error, |reason| VmmError::new(reason).into())
     }
 
     /// Why the process ended, if it has.
-    pub fn obituary(&self) -> Option<String> {
+    pub fn exit_reason(&self) -> Option<String> {
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
         let status = match rustix::process::waitid(WaitId::PidFd(self.pidfd()), options) {
             Err(_) if is_readable(self.pidfd(), Duration::ZERO) => None,
@@ -125,13 +127,18 @@ impl Process {
             Some((Some(code), _)) => format!("the VMM exited with status {code}"),
             Some((None, signal)) => format!("the VMM was killed by signal {}", signal.unwrap_or(0)),
         };
-        Some(format!("{how}{}", self.last_words()))
+        Some(format!("{how}{}", self.console_summary()))
+    }
+
+    pub fn read_console(&self) -> Vec<u8> {
+        let mut bytes = vec![0; CONSOLE_BYTES as usize];
+        let _ = self.console.as_ref().map(|console| console.read_at(&mut bytes, 0));
+        bytes
     }
 
     /// The end of the console, ready to be appended to a message.
-    pub fn last_words(&self) -> String {
-        let mut bytes = vec![0; CONSOLE_BYTES as usize];
-        let _ = self.console.as_ref().map(|console| console.read_at(&mut bytes, 0));
+    pub fn console_summary(&self) -> String {
+        let bytes = self.read_console();
         // What did not fit was lost, so the end of a full console is old news.
         if bytes.last() != Some(&0) {
             return "; its console is full".into();

@@ -7,6 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 use kindling_snapfs::{entries, remove_tree, run_tool};
+use procfs::{CpuInfo, Current};
 use serde::{Deserialize, Serialize};
 
 const QEMU: &str = "qemu-system-x86_64";
@@ -74,9 +75,8 @@ pub fn cpu_model() -> String {
 }
 
 fn cpu_field(name: &str) -> String {
-    let info = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let mut fields = info.lines().filter_map(|line| line.split_once(':'));
-    fields.find(|(key, _)| key.trim() == name).map_or("", |(_, value)| value.trim()).into()
+    let info = CpuInfo::current().ok();
+    info.as_ref().and_then(|info| info.get_field(0, name)).unwrap_or_default().into()
 }
 
 /// An installed VMM of a version that works.

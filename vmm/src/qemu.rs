@@ -16,6 +16,7 @@ use kindling_wire::net::guest_mac_text;
 use serde_json::json;
 use tokio::net::UnixStream;
 
+use crate::error::VmmError;
 use crate::jail::Jail;
 use crate::names::{AGENT, CONTROL, DISK, INITRAMFS, KERNEL, MEMORY, VM_STATE};
 use crate::qmp::Qmp;
@@ -52,7 +53,7 @@ pub fn command(
         -machine microvm,acpi=on,rtc=off,pit=off,pic=off,memory-backend=ram
         -accel tcg,tb-size=128 -cpu max,-la57 -smp {vcpus} -m {memory_mib}M
         -object memory-backend-{backend},id=ram,size={memory_mib}M
-        -drive id=disk,if=none,file={DISK},format=raw,file.locking=off,werror=report,discard=unmap
+        -drive id=disk,if=none,file={DISK},format=raw,file.locking=off,werror=enospc,discard=unmap
         -device virtio-blk-device,drive=disk
         -netdev tap,id=net,ifname={TAP_NAME},script=no,downscript=no
         -device virtio-net-device,netdev=net,mac={mac}
@@ -68,7 +69,7 @@ pub fn command(
     command.current_dir(jail.root()).args(options.split_whitespace());
     // They come last, so the other devices have the addresses that every snapshot expects.
     for (index, Drive { name, is_read_only }) in drives.iter().enumerate() {
-        let access = if *is_read_only { "readonly=on" } else { "werror=report,discard=unmap" };
+        let access = if *is_read_only { "readonly=on" } else { "werror=enospc,discard=unmap" };
         let drive =
             format!("id=drive{index},if=none,file={name},format=raw,file.locking=off,{access}");
         command.args([
@@ -118,6 +119,17 @@ pub async fn set_paused(root: &File, is_paused: bool) -> Result<()> {
     Qmp::connect(root).await?.call(command, json!({})).await.map(drop)
 }
 
+/// QEMU pauses a guest whose write finds the store full. This resumes such a guest, which repeats
+/// the write. Returns whether the guest was paused for that reason.
+pub async fn retry_write(root: &File) -> Result<bool> {
+    let mut qmp = Qmp::connect(root).await?;
+    let is_waiting = qmp.call("query-status", json!({})).await?["status"] == "io-error";
+    if is_waiting {
+        qmp.call("cont", json!({})).await?;
+    }
+    Ok(is_waiting)
+}
+
 pub async fn snapshot(root: &File, state: &str) -> Result<()> {
     let mut qmp = Qmp::connect(root).await?;
     qmp.call("migrate-set-parameters", json!({"max-bandwidth": 1u64 << 40})).await?;
@@ -146,7 +158,8 @@ async fn migrate(qmp: &mut Qmp, direction: &str, state: &str) -> Result<()> {
     qmp.await_news().await?;
     let end = qmp.migration_end().await?;
     let why = end["error-desc"].as_str().unwrap_or_default();
-    ensure!(end["status"] == "completed", "QEMU could not move the VM's state: {why}");
+    let error = || VmmError::new(format!("QEMU could not move the VM's state: {why}"));
+    ensure!(end["status"] == "completed", error());
     Ok(())
 }
 

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
+use crate::error::VmmError;
 use crate::{names, socket};
 
 const MAX_LINE_BYTES: u64 = 64 * 1024;
@@ -32,7 +33,7 @@ impl Qmp {
         loop {
             let mut message = self.read().await?;
             if let Some(error) = message.get("error") {
-                bail!("QEMU refused {command}: {}", error["desc"]);
+                bail!(VmmError::new(format!("QEMU refused {command}: {}", error["desc"])));
             }
             if let Some(value) = message.get_mut("return") {
                 return Ok(value.take());

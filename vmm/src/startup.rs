@@ -76,7 +76,7 @@ impl<'a> Startup<'a> {
         let most = most.try_into()?;
         rustix::io::retry_on_intr(|| poll(&mut fds, Some(&most)))?;
         ensure!(fds[0].revents().is_empty(), "the VMM ended");
-        ensure!(waited < START_TIMEOUT, "the VMM did not start{}", self.vmm.last_words());
+        ensure!(waited < START_TIMEOUT, "the VMM did not start{}", self.vmm.console_summary());
         Ok(())
     }
 }

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use kindling_snapfs::{entries, remove_tree};
+use procfs::process::Process;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use crate::Kind;
@@ -35,7 +36,8 @@ pub fn sweep_except(jails: &Path, wanted: &HashSet<&str>) -> Result<Vec<Survivor
     let roots: HashMap<_, _> = folders(jails)
         .filter_map(|(kind, jail)| Some((inode(&jail.join("root"))?, (kind, id_of(&jail)))))
         .collect();
-    let vmms = entries(Path::new("/proc")).filter_map(|process| as_vmm(&process, &roots));
+    let vmms =
+        procfs::process::all_processes()?.flatten().filter_map(|process| as_vmm(&process, &roots));
     let (spared, doomed): (Vec<_>, Vec<_>) = vmms.partition(|vmm| wanted.contains(&*vmm.jail_id));
     for vmm in &doomed {
         let _ = pidfd_send_signal(&vmm.pidfd, Signal::KILL);
@@ -63,13 +65,12 @@ pub fn folders(jails: &Path) -> impl Iterator<Item = (Kind, PathBuf)> {
 
 /// A VMM works in its jail from its first instruction, and is the first process of its namespace.
 /// No pid is recorded, so none can be stale, and an operator's shell in a jail is spared.
-fn as_vmm(process: &Path, roots: &HashMap<(u64, u64), (Kind, String)>) -> Option<Survivor> {
-    let pid: u32 = process.file_name()?.to_str()?.parse().ok()?;
-    let pidfd = pidfd_open(Pid::from_raw(pid as i32)?, PidfdFlags::empty()).ok()?;
-    let (kind, jail_id) = roots.get(&inode(&process.join("cwd"))?)?.clone();
-    let status = fs::read_to_string(process.join("status")).ok()?;
-    let pids = status.lines().find_map(|line| line.strip_prefix("NSpid:"))?;
-    pids.ends_with("\t1").then_some(Survivor { jail_id, kind, pid, pidfd })
+fn as_vmm(process: &Process, roots: &HashMap<(u64, u64), (Kind, String)>) -> Option<Survivor> {
+    let pidfd = pidfd_open(Pid::from_raw(process.pid)?, PidfdFlags::empty()).ok()?;
+    let directory = inode(Path::new(&format!("/proc/{}/cwd", process.pid)))?;
+    let (kind, jail_id) = roots.get(&directory)?.clone();
+    let is_first = process.status().ok()?.nspid?.last() == Some(&1);
+    is_first.then_some(Survivor { jail_id, kind, pid: process.pid as u32, pidfd })
 }
 
 fn id_of(jail: &Path) -> String {

@@ -7,9 +7,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use kindling_netfast::{Ports, Slot};
 use kindling_snapfs::pages::Service;
 use kindling_snapfs::{TemplateFile, TemplateVersion, allocated_bytes, clone_file};
@@ -21,13 +21,14 @@ use tokio::net::UnixStream;
 use tokio::time::timeout;
 
 use crate::capture::Received;
+use crate::error::{VmmError, shows_lost_write};
 use crate::jail::{Jail, kept};
 use crate::process::{Process, is_readable};
 use crate::startup::START_TIMEOUT;
 use crate::{Dialer, Kind, Priority, Shape, firecracker, names, qemu};
 
 /// A dying VMM closes its sockets a little before its pidfd says why.
-const LAST_BREATH: Duration = Duration::from_millis(200);
+const EXIT_DELAY: Duration = Duration::from_millis(200);
 
 const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -48,6 +49,17 @@ impl Mode {
     }
 }
 
+/// Whether the VMM's process may run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Scheduling {
+    /// With the time at which it was last released, if it was ever held.
+    Running(Option<Instant>),
+    /// It is stopped until [`Vm::set_held`] releases it.
+    Held,
+    /// It is stopped until it is dropped.
+    Frozen,
+}
+
 /// What a VM costs the host.
 #[derive(Default)]
 pub struct Usage {
@@ -64,6 +76,7 @@ pub struct Vm {
     /// Only a guest that boots has it.
     pub(crate) boot: Option<firecracker::Boot>,
     is_kept: AtomicBool,
+    scheduling: Mutex<Scheduling>,
     pub(crate) received: Mutex<Received>,
     pub(crate) process: Process,
     pub(crate) paging: Option<Service>,
@@ -85,7 +98,8 @@ impl Vm {
     pub(crate) fn new(kind: Kind, process: Process, root: File, jail: Jail, slot: Slot) -> Self {
         let (root, is_kept, received) = (root.into(), false.into(), Mutex::default());
         let (start, boot, paging) = (None, None, None);
-        Self { kind, start, boot, is_kept, received, process, paging, root, jail, slot }
+        let scheduling = Scheduling::Running(None).into();
+        Self { kind, start, boot, is_kept, scheduling, received, process, paging, root, jail, slot }
     }
 
     /// By this the next daemon finds it.
@@ -141,7 +155,10 @@ impl Vm {
     /// Like [`Self::set_paused`], for an adopted VM, which may be in the middle of a snapshot.
     pub async fn settle(&self, is_paused: bool) -> Result<()> {
         *self.received.lock() = Received::Unknown;
-        self.process.signal(Signal::CONT);
+        // The last daemon may have held it.
+        if let Scheduling::Running(_) = *self.scheduling.lock() {
+            self.process.signal(Signal::CONT);
+        }
         if self.kind == Kind::Qemu {
             self.guard_slow(qemu::cancel_snapshot(&self.root)).await?;
         }
@@ -227,7 +244,47 @@ impl Vm {
 
     /// Stops the guest at once, leaving the slow part of ending it to the drop.
     pub fn freeze(&self) {
+        *self.scheduling.lock() = Scheduling::Frozen;
         self.process.signal(Signal::STOP);
+    }
+
+    /// Stops the VMM's process, so that it writes nothing, or lets it run again. A step that talks to
+    /// the VMM waits meanwhile, and does not time out.
+    pub fn set_held(&self, is_held: bool) {
+        let mut scheduling = self.scheduling.lock();
+        let (next, signal) = match (*scheduling, is_held) {
+            (Scheduling::Running(_), true) => (Scheduling::Held, Signal::STOP),
+            (Scheduling::Held, false) => (Scheduling::Running(Some(Instant::now())), Signal::CONT),
+            _ => return,
+        };
+        *scheduling = next;
+        self.process.signal(signal);
+    }
+
+    /// Whether it is held, or was released less than `time` ago.
+    pub fn was_held_within(&self, time: Duration) -> bool {
+        match *self.scheduling.lock() {
+            Scheduling::Running(released) => released.is_some_and(|at| at.elapsed() < time),
+            Scheduling::Held => true,
+            Scheduling::Frozen => false,
+        }
+    }
+
+    /// All that the VMM has written to files. This blocks.
+    pub fn written_bytes(&self) -> u64 {
+        self.process.written_bytes()
+    }
+
+    /// Whether a write to the guest's disk has failed because the store was full. This blocks.
+    pub fn has_lost_write(&self) -> bool {
+        self.kind == Kind::Firecracker
+            && shows_lost_write(&String::from_utf8_lossy(&self.process.read_console()))
+    }
+
+    /// Repeats a write that the VMM has kept back because the store was full. Returns whether there
+    /// was one. Do not call it for a guest that is meant to be paused.
+    pub async fn retry_write(&self) -> bool {
+        self.kind == Kind::Qemu && qemu::retry_write(&self.root).await.unwrap_or(false)
     }
 
     pub fn is_lost(&self) -> bool {
@@ -246,12 +303,12 @@ impl Vm {
             () = readable(self.process.pidfd()) => "the VMM ended".into(),
             reason = unserved => reason,
         };
-        self.process.obituary().unwrap_or(reason)
+        self.process.exit_reason().unwrap_or(reason)
     }
 
     /// The end of the guest's console, ready to be appended to a message.
-    pub fn last_words(&self) -> String {
-        self.process.last_words()
+    pub fn console_summary(&self) -> String {
+        self.process.console_summary()
     }
 
     /// For a step that may have to write or read all of the guest's memory, or wait for one.
@@ -262,17 +319,21 @@ impl Vm {
     /// Gives up on `step` if the VM is lost or takes too long.
     async fn guard<T>(&self, most: Duration, step: impl Future<Output = Result<T>>) -> Result<T> {
         let mut lost = std::pin::pin!(self.lost());
-        let error = tokio::select! {
-            biased;
-            result = timeout(most, step) => match result {
-                Ok(Ok(value)) => return Ok(value),
-                Ok(Err(error)) => error,
-                Err(_) => anyhow!("the VMM gave no answer in {} s", most.as_secs()),
-            },
-            reason = &mut lost => return Err(anyhow!(reason)),
+        let mut step = std::pin::pin!(step);
+        let error = loop {
+            tokio::select! {
+                biased;
+                result = timeout(most, &mut step) => match result {
+                    Ok(Ok(value)) => return Ok(value),
+                    Ok(Err(error)) => break error,
+                    Err(_) if self.was_held_within(most) => {}
+                    Err(_) => break VmmError::timeout(most.as_secs()).into(),
+                },
+                reason = &mut lost => return Err(VmmError::new(reason).into()),
+            }
         };
-        Err(match timeout(LAST_BREATH, lost).await {
-            Ok(reason) => error.context(reason),
+        Err(match timeout(EXIT_DELAY, lost).await {
+            Ok(reason) => error.context(VmmError::new(reason)),
             Err(_) => error,
         })
     }

@@ -21,6 +21,12 @@ pub use message::{Claim, Exit, Mode, Program, Recalled, Size, Spawn, Stream, ToG
 /// The protocol's version. Agents live on in snapshots, so a host speaks every earlier one.
 pub const VERSION: u32 = 4;
 
+/// The first version that has [`ToGuest::Freeze`].
+pub const FREEZE_VERSION: u32 = 4;
+
+/// Where the initramfs has `e2fsck` and its libraries, if the root disk may need a repair.
+pub const REPAIR_FOLDER: &str = "/repair";
+
 /// The vsock port on which the agent listens.
 pub const VSOCK_PORT: u32 = 1024;
 

@@ -61,6 +61,9 @@ pub enum ToGuest {
     },
     /// The commands so far are not for any later `Recall`.
     Forget,
+    /// Since [`FREEZE_VERSION`](crate::FREEZE_VERSION). Freezes all processes until the next claim
+    /// or command, so that no copy of a snapshot runs them before its random generator is reseeded.
+    Freeze,
 }
 
 /// From the agent.

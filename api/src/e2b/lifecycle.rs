@@ -5,7 +5,7 @@ use std::time::Duration;
 use axum::Json;
 use axum::http::StatusCode;
 use jiff::Timestamp;
-use kindling_client::model::{self, Fork};
+use kindling_model::{self as model, Fork};
 use kindling_runtime::{Error, Lease};
 use serde::Deserialize;
 use serde_json::{Value, json};

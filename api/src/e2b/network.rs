@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use axum::http::{HeaderValue, StatusCode};
 use ipnet::IpNet;
-use kindling_client::model::Network;
+use kindling_model::Network;
 use kindling_runtime::Lease;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};

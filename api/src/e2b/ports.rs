@@ -4,7 +4,7 @@ use axum::extract::{FromRequest, Request};
 use axum::http::header::{CONTENT_LENGTH, HOST};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::Response;
-use kindling_client::model::Pairs;
+use kindling_model::Pairs;
 use serde_json::{Map, Value, json};
 
 use super::envd;

@@ -7,7 +7,7 @@ use axum::extract::RawQuery;
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use jiff::Timestamp;
-use kindling_client::model::{DEFAULT_TEMPLATE, Pairs, SandboxSpec};
+use kindling_model::{DEFAULT_TEMPLATE, Pairs, SandboxSpec};
 use kindling_runtime::{Lease, Tenure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};

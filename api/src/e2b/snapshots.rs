@@ -4,7 +4,7 @@ use axum::Json;
 use axum::extract::RawQuery;
 use axum::http::StatusCode;
 use axum::response::Response;
-use kindling_client::model::{Checkpoint, CreateCheckpoint, DEFAULT_TEMPLATE};
+use kindling_model::{Checkpoint, CreateCheckpoint, DEFAULT_TEMPLATE};
 use kindling_runtime::{Caller, Error};
 use serde::Deserialize;
 use serde_json::{Value, json};

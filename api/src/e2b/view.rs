@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use kindling_client::model::{Sandbox, State};
+use kindling_model::{Sandbox, State};
 use kindling_runtime::{Caller, Dossier, Error, Lease};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};

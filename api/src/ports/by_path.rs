@@ -4,7 +4,7 @@ use axum::extract::Request;
 use axum::http::header::{self, HeaderName};
 use axum::http::{HeaderMap, HeaderValue};
 use axum::response::Response;
-use kindling_client::model::ErrorBody;
+use kindling_model::ErrorBody;
 use url::Url;
 
 use super::{parse_port, proxy};

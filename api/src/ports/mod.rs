@@ -9,7 +9,7 @@ use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::http::header::{CONNECTION, UPGRADE};
 use axum::response::{IntoResponse, Response};
-use kindling_client::model::{CreatePreview, ErrorBody, Preview};
+use kindling_model::{CreatePreview, ErrorBody, Preview};
 
 pub use self::preview::{Previews, confine_cookies, divert};
 use crate::State;

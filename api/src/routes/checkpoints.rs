@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::extract::RawQuery;
 use axum::http::StatusCode;
-use kindling_client::model::{Checkpoint, CreateCheckpoint, ErrorBody, List, Rollback, Sandbox};
+use kindling_model::{Checkpoint, CreateCheckpoint, ErrorBody, List, Rollback, Sandbox};
 use kindling_runtime::Caller;
 
 use crate::auth::Who;

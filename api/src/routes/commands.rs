@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use kindling_client::model::{
+use kindling_model::{
     Chunk, CommandDetail, CommandInfo, CommandResult, ErrorBody, Input, List, RunCommand, RunSpec,
     SendSignal, Start, TerminalSize,
 };

@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::extract::RawQuery;
 use axum::http::StatusCode;
-use kindling_client::model::{AuditRecord, Decision, ErrorBody, List, Network, PutSecret, Secret};
+use kindling_model::{AuditRecord, Decision, ErrorBody, List, Network, PutSecret, Secret};
 use kindling_runtime::AuditFilter;
 
 use crate::State;

@@ -7,7 +7,7 @@ use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use axum::http::request::Parts;
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
-use kindling_client::model::{ErrorBody, FileInfo, List, MakeFolder, MoveFile};
+use kindling_model::{ErrorBody, FileInfo, List, MakeFolder, MoveFile};
 use kindling_runtime::{Caller, Files, ToolRun};
 use utoipa::IntoParams;
 

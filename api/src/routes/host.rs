@@ -4,9 +4,7 @@ use axum::Json;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
-use kindling_client::model::{
-    Drained, ErrorBody, List, Pool, PoolSpec, Pruned, Status, StoreUsage,
-};
+use kindling_model::{Drained, ErrorBody, List, Pool, PoolSpec, Pruned, Status, StoreUsage};
 
 use crate::State;
 use crate::auth::Who;

@@ -4,7 +4,7 @@ use axum::Json;
 use axum::extract::RawQuery;
 use axum::http::StatusCode;
 use axum::response::Response;
-use kindling_client::model::{ErrorBody, Fork, List, Sandbox, Wake};
+use kindling_model::{ErrorBody, Fork, List, Sandbox, Wake};
 
 use crate::auth::Who;
 use crate::error::Result;

@@ -17,7 +17,7 @@ use axum::http::{Method, StatusCode, Uri};
 use axum::routing::{any, get};
 use axum::{Router, middleware};
 use bytes::Bytes;
-use kindling_client::model::{Chunk, Decision, Exit, FileChange, LifeEvent, Lost, Start};
+use kindling_model::{Chunk, Decision, Exit, FileChange, LifeEvent, Lost, Start};
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa_axum::router::OpenApiRouter;

@@ -4,9 +4,7 @@ use axum::Json;
 use axum::extract::RawQuery;
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
-use kindling_client::model::{
-    self, ErrorBody, List, Sandbox, SandboxSpec, SandboxUsage, UpdateSandbox,
-};
+use kindling_model::{self, ErrorBody, List, Sandbox, SandboxSpec, SandboxUsage, UpdateSandbox};
 use kindling_runtime::{Filter, Phases, Tenure};
 
 use crate::State;

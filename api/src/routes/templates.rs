@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
-use kindling_client::model::{Build, BuildSpec, ErrorBody, List, Template, Upload};
+use kindling_model::{Build, BuildSpec, ErrorBody, List, Template, Upload};
 
 use crate::auth::Who;
 use crate::error::Result;

@@ -2,7 +2,7 @@
 
 use axum::Json;
 use axum::http::StatusCode;
-use kindling_client::model::{ErrorBody, IssueKey, Key, List, Quota, Tenant};
+use kindling_model::{ErrorBody, IssueKey, Key, List, Quota, Tenant};
 
 use crate::State;
 use crate::auth::Who;

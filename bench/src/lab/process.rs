@@ -1,12 +1,13 @@
 //! The lab's processes, and readings of them from `/proc`. One that is gone reads as zero.
 
-use std::fs;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use procfs::process::{Process, all_processes};
+use procfs::{Current, Meminfo, ProcResult};
 use rustix::process::{Pid, Signal, kill_process};
 
 /// Dropping it stops the process cleanly, and waits for that.
@@ -30,48 +31,47 @@ impl Drop for Helper {
     }
 }
 
-fn read(pid: u32, file: &str) -> String {
-    fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default()
+fn read<T>(pid: u32, file: fn(&Process) -> ProcResult<T>) -> Option<T> {
+    file(&Process::new(pid as i32).ok()?).ok()
 }
 
-/// The sum of the numbers on the lines that start with `label`.
-fn total(text: &str, label: &str) -> f64 {
-    let lines = text.lines().filter(|line| line.starts_with(label));
-    lines.filter_map(|line| line.split_whitespace().nth(1)?.parse::<f64>().ok()).sum()
+fn mib(bytes: Option<u64>) -> f64 {
+    bytes.unwrap_or(0) as f64 / f64::from(1 << 20)
 }
 
 pub fn children(parent: u32) -> Vec<u32> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    pids.filter(|pid| total(&read(*pid, "status"), "PPid:") == f64::from(parent)).collect()
+    let all = all_processes().into_iter().flatten().flatten().flat_map(|process| process.stat());
+    all.filter(|stat| stat.ppid as u32 == parent).map(|stat| stat.pid as u32).collect()
 }
 
 pub fn page_server(daemon: u32) -> Option<u32> {
-    children(daemon).into_iter().find(|pid| read(*pid, "comm").trim() == "kindling-pages")
+    let is_it = |pid: &u32| read(*pid, Process::stat).is_some_and(|it| it.comm == "kindling-pages");
+    children(daemon).into_iter().find(is_it)
 }
 
 pub fn resident_mib(pid: u32) -> f64 {
-    total(&read(pid, "status"), "VmRSS:") / 1024.0
+    mib(read(pid, Process::status).and_then(|status| Some(status.vmrss? << 10)))
 }
 
 /// The most that it has ever had resident.
 pub fn peak_mib(pid: u32) -> f64 {
-    total(&read(pid, "status"), "VmHWM:") / 1024.0
+    mib(read(pid, Process::status).and_then(|status| Some(status.vmhwm? << 10)))
 }
 
 /// Pages that no other process maps, clean or dirty.
 pub fn private_mib(pid: u32) -> f64 {
-    total(&read(pid, "smaps_rollup"), "Private_") / 1024.0
+    mib(read(pid, Process::smaps_rollup).map(|rollup| {
+        let fields = rollup.memory_map_rollup.iter().flat_map(|all| &all.extension.map);
+        fields.filter(|(name, _)| name.starts_with("Private_")).map(|(_, bytes)| bytes).sum()
+    }))
 }
 
 pub fn available_mib() -> f64 {
-    total(&fs::read_to_string("/proc/meminfo").unwrap_or_default(), "MemAvailable:") / 1024.0
+    mib(Meminfo::current().ok().and_then(|memory| memory.mem_available))
 }
 
 /// In user space and in the kernel, over all threads, past ones included.
 pub fn processor_time(pid: u32) -> Duration {
-    const TICK: Duration = Duration::from_millis(10);
-    let stat = read(pid, "stat");
-    let fields = stat.rsplit(") ").next().unwrap_or_default().split(' ');
-    TICK * fields.skip(11).take(2).filter_map(|ticks| ticks.parse::<u32>().ok()).sum::<u32>()
+    let ticks = read(pid, Process::stat).map_or(0, |stat| stat.utime + stat.stime);
+    Duration::from_millis(ticks * 1000 / procfs::ticks_per_second())
 }

@@ -9,6 +9,7 @@ use kindling_client::Client;
 use kindling_client::model::{AuditRecord, Network, PutSecret, Secret, SecretValue};
 use rustix::termios::{self, LocalModes, OptionalActions};
 
+use super::secret_changes::widenings;
 use super::show::{either, table};
 use crate::egress_args::{AuditArgs, NetworkAction, SecretAction, SecretArgs};
 
@@ -27,9 +28,31 @@ pub async fn secret(client: &Client, action: Option<SecretAction>, json: bool) -
     match action.unwrap_or(SecretAction::Ls) {
         SecretAction::Ls => return Ok(either(json, &client.secrets().await?[..], show_secrets)?),
         SecretAction::Rm { name, scope } => client.delete_secret(&name, scope.as_deref()).await?,
-        SecretAction::Set(args) => client.put_secret(&args.name.clone(), &describe(*args)?).await?,
+        SecretAction::Set(args) => set_secret(client, *args).await?,
+        SecretAction::Rotate { name, from_file, scope } => {
+            client.rotate_secret(&name, read_value(from_file.as_deref())?, scope.as_deref()).await?
+        }
     }
     Ok(String::new())
+}
+
+/// Warns if the new secret has lost a setting or a limit of the one that it replaces.
+async fn set_secret(client: &Client, args: SecretArgs) -> Result<()> {
+    let (name, request) = (args.name.clone(), describe(args)?);
+    let before = client.secrets().await?;
+    client.put_secret(&name, &request).await?;
+    for new in client.secrets().await?.iter().filter(|new| new.name == name) {
+        let old = before.iter().find(|old| old.name == name && old.scope == new.scope);
+        let changes = old.map(|old| widenings(old, new)).unwrap_or_default();
+        if !changes.is_empty() {
+            eprintln!(
+                "Warning: this widens the secret {name}: {}. `kindling secret rotate` changes only \
+                 the value.",
+                changes.join("; ")
+            );
+        }
+    }
+    Ok(())
 }
 
 pub async fn audit(client: &Client, args: AuditArgs) -> Result<String> {

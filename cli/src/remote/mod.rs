@@ -10,6 +10,7 @@ mod forward;
 mod lifecycle;
 mod pieces;
 mod presets;
+mod secret_changes;
 pub mod show;
 mod templates;
 mod tenants;

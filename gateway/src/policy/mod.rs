@@ -9,7 +9,7 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
-use kindling_client::model::Network;
+use kindling_model::Network;
 
 pub use self::address::classify;
 pub use self::host::{Host, parse_name, split_port};

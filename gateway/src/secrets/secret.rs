@@ -9,7 +9,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper::Method;
 use hyper::header::{self, HeaderName, HeaderValue};
 use jiff::Timestamp;
-use kindling_client::model::{self, PutSecret};
+use kindling_model::{self as model, PutSecret, SecretValue};
 use parking_lot::Mutex;
 use percent_encoding::percent_decode;
 use tokio::time::Instant;
@@ -66,8 +66,12 @@ impl Secret {
             updated_at: Timestamp::now(),
             header,
         };
-        // A value that was read from a file ends in a line break.
-        Self::assemble(about, tenant, put.value.0.trim_end_matches(['\r', '\n']).into())
+        Self::assemble(about, tenant, check_value(&put.value)?)
+    }
+
+    pub(super) fn with_value(&self, value: &SecretValue) -> Result<Self, String> {
+        let about = model::Secret { updated_at: Timestamp::now(), ..self.about.clone() };
+        Self::assemble(about, self.tenant.clone(), check_value(value)?)
     }
 
     pub(super) fn assemble(
@@ -151,6 +155,12 @@ fn is_under(prefix: &str, path: &str) -> bool {
         && !plain.split(|byte| b"/\\".contains(byte)).any(climbs)
 }
 
+/// A value that was read from a file ends in a line break, which is removed.
+fn check_value(SecretValue(value): &SecretValue) -> Result<String, String> {
+    require(value.len() <= MAX_VALUE_BYTES, "value is over 8192 bytes")?;
+    Ok(value.trim_end_matches(['\r', '\n']).into())
+}
+
 fn check(name: &str, put: &PutSecret) -> Result<(), String> {
     let is_word = |text: &str, others: &[u8]| {
         (1..=MAX_NAME_LEN).contains(&text.len())
@@ -169,7 +179,6 @@ fn check(name: &str, put: &PutSecret) -> Result<(), String> {
             is_word(name, b"._-"),
             "a secret's name is 1 to 128 letters, digits, \".\", \"_\" or \"-\"",
         ),
-        (put.value.0.len() <= MAX_VALUE_BYTES, "value is over 8192 bytes"),
         (is_list(&put.hosts), "hosts must name 1 to 64 hosts to which the secret may be sent"),
         (holds(&put.header, &|_| true), "header is too long"),
         (

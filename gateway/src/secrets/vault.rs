@@ -3,20 +3,18 @@
 //! A change is on disk before it is in memory, and in memory before it is acknowledged.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use chacha20poly1305::XChaCha20Poly1305;
-use chacha20poly1305::aead::{Aead, KeyInit, Payload};
-use kindling_client::model;
-use kindling_snapfs::{Database, open_database, write_private};
+use anyhow::{Context, Result, anyhow};
+use kindling_keys::SealingKey;
+use kindling_model as model;
+use kindling_snapfs::{Database, open_database};
 use parking_lot::RwLock;
 use rusqlite::{Connection, Row, params};
 
 use super::{Scope, Secret};
-use crate::{Owner, random};
+use crate::Owner;
 
 const SCHEMA: &str = "
     CREATE TABLE secrets (
@@ -28,15 +26,16 @@ const SCHEMA: &str = "
         PRIMARY KEY (scope, name)
     ) STRICT";
 
-/// Names the cipher, and is the file's version.
-const KEY_PREFIX: &str = "xchacha20poly1305-v1:";
-const NONCE_BYTES: usize = 24;
-
 type Table = BTreeMap<Scope, BTreeMap<String, Arc<Secret>>>;
+
+pub enum RotationError {
+    NoSuchSecret,
+    InvalidValue(String),
+}
 
 pub struct Vault {
     db: Database,
-    cipher: XChaCha20Poly1305,
+    key: Arc<SealingKey>,
     table: Arc<RwLock<Table>>,
 }
 
@@ -45,40 +44,45 @@ impl Vault {
         let db = open_database(path, &[SCHEMA])?;
         db.execute_batch("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")?;
         let is_empty = db.query_row("SELECT count(*) = 0 FROM secrets", [], |row| row.get(0))?;
-        if is_empty && !key_path.try_exists()? {
-            write_private(key_path, &format!("{KEY_PREFIX}{}\n", hex::encode(random::<32>())))?;
+        if is_empty {
+            SealingKey::create_if_missing(key_path)?;
         }
-        let open = || read_key(key_path).and_then(|cipher| Ok((read(&db, &cipher)?, cipher)));
-        let (table, cipher) = open().with_context(|| {
+        let open = || SealingKey::read(key_path).and_then(|key| Ok((read(&db, &key)?, key)));
+        let (table, key) = open().with_context(|| {
             let (path, key) = (path.display(), key_path.display());
             format!(
                 "cannot open the secrets with {key}; restore that file, or remove it and {path}"
             )
         })?;
-        Ok(Self { db: Database::start("secrets", db)?, cipher, table: Arc::new(table.into()) })
+        let db = Database::start("secrets", db)?;
+        Ok(Self { db, key: key.into(), table: Arc::new(table.into()) })
     }
 
     /// Adds a secret, or replaces the one of its scope and name.
-    pub async fn put(&self, mut secret: Secret) -> Result<()> {
-        let (about, nonce) = (serde_json::to_string(&secret.about)?, random::<NONCE_BYTES>());
-        // All that says where it may go is bound to the value.
-        let payload = Payload { msg: secret.value.as_bytes(), aad: about.as_bytes() };
-        let sealed =
-            self.cipher.encrypt(&nonce.into(), payload).map_err(|_| anyhow!("cannot seal it"))?;
-        let table = self.table.clone();
-        let save = move |db: &Connection| {
-            let model::Secret { scope, name, .. } = &secret.about;
-            let values = params![scope, name, secret.tenant, about, [&nonce[..], &sealed].concat()];
-            db.execute("REPLACE INTO secrets VALUES (?, ?, ?, ?, ?)", values)?;
-            let mut table = table.write();
-            let scope = table.entry(secret.scope.clone()).or_default();
-            if let Some(old) = scope.get(name) {
-                (secret.revoked, secret.uses) = (old.revoked.clone(), old.uses.clone());
-            }
-            scope.insert(name.clone(), secret.into());
-            Ok(())
-        };
+    pub async fn put(&self, secret: Secret) -> Result<()> {
+        let (key, table) = (self.key.clone(), self.table.clone());
+        let save = move |db: &Connection| save(db, &key, &table, secret);
         self.db.run(save).await.context("cannot save the secret")
+    }
+
+    /// Replaces a secret's value, and keeps all of its other fields.
+    pub async fn rotate(
+        &self,
+        scope: Scope,
+        name: String,
+        value: model::SecretValue,
+    ) -> Result<Result<(), RotationError>> {
+        let (key, table) = (self.key.clone(), self.table.clone());
+        // It is looked up on the database's thread, so no other change can come in between.
+        let rotate = move |db: &Connection| {
+            let old = table.read().get(&scope).and_then(|all| all.get(&name).cloned());
+            match old.map(|old| old.with_value(&value)) {
+                Some(Ok(new)) => save(db, &key, &table, new).map(Ok),
+                Some(Err(message)) => Ok(Err(RotationError::InvalidValue(message))),
+                None => Ok(Err(RotationError::NoSuchSecret)),
+            }
+        };
+        self.db.run(rotate).await.context("cannot save the secret")
     }
 
     /// Gives `to` its own copies of what `from` has. They share the originals' rate limits.
@@ -157,20 +161,31 @@ impl Vault {
     }
 }
 
-fn read_key(path: &Path) -> Result<XChaCha20Poly1305> {
-    let text = fs::read_to_string(path)?;
-    let key = text.trim_start_matches('\u{feff}').trim().strip_prefix(KEY_PREFIX);
-    let key = hex::decode(key.context("it is no key, or needs a newer kindling")?).ok();
-    key.and_then(|key| XChaCha20Poly1305::new_from_slice(&key).ok()).context("the key is damaged")
+fn save(
+    db: &Connection,
+    key: &SealingKey,
+    table: &RwLock<Table>,
+    mut secret: Secret,
+) -> Result<()> {
+    // The description is authenticated with the value, so nobody can edit where the value may go.
+    let about = serde_json::to_string(&secret.about)?;
+    let sealed = key.seal(secret.value.as_bytes(), about.as_bytes())?;
+    let model::Secret { scope, name, .. } = &secret.about;
+    let values = params![scope, name, secret.tenant, about, sealed];
+    db.execute("REPLACE INTO secrets VALUES (?, ?, ?, ?, ?)", values)?;
+    let mut table = table.write();
+    let scope = table.entry(secret.scope.clone()).or_default();
+    if let Some(old) = scope.get(name) {
+        (secret.revoked, secret.uses) = (old.revoked.clone(), old.uses.clone());
+    }
+    scope.insert(name.clone(), secret.into());
+    Ok(())
 }
 
-fn read(db: &Connection, cipher: &XChaCha20Poly1305) -> Result<Table> {
+fn read(db: &Connection, key: &SealingKey) -> Result<Table> {
     let unseal = |row: &Row| -> Result<Secret> {
         let (about, sealed): (String, Vec<u8>) = (row.get("about_json")?, row.get("sealed")?);
-        ensure!(sealed.len() > NONCE_BYTES, "a secret is damaged");
-        let (nonce, msg) = sealed.split_at(NONCE_BYTES);
-        let value = cipher.decrypt(nonce.try_into()?, Payload { msg, aad: about.as_bytes() });
-        let value = value.map_err(|_| anyhow!("the key is another one, or a secret is damaged"))?;
+        let value = key.unseal(&sealed, about.as_bytes())?;
         let about = serde_json::from_str(&about)?;
         Secret::assemble(about, row.get("tenant")?, String::from_utf8(value)?)
             .map_err(|e| anyhow!(e))
@@ -188,6 +203,8 @@ fn read(db: &Connection, cipher: &XChaCha20Poly1305) -> Result<Table> {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use serde_json::json;
 
     use super::super::secret::tests::secret;

@@ -15,7 +15,7 @@ mod wildcard;
 mod words;
 
 use anyhow::{Context, Result, bail, ensure};
-use kindling_client::model::Pairs;
+use kindling_model::Pairs;
 
 use self::lines::Line;
 pub use self::run::MAX_MOUNTED_DISKS;

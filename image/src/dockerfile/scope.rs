@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use anyhow::{Context, Result, bail, ensure};
 use kindling_archive::absolute;
-use kindling_client::model::Pairs;
+use kindling_model::Pairs;
 
 use super::budget::Budget;
 use super::lines::Line;

@@ -8,8 +8,8 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use kindling_client::model::{RegistryAuth, SecretValue};
 use kindling_client::tls::{Trust, trusting_nobody};
+use kindling_model::{RegistryAuth, SecretValue};
 use percent_encoding::percent_decode_str;
 use reqwest::header::{
     ACCEPT, CONTENT_RANGE, HeaderName, LOCATION, RANGE, RETRY_AFTER, WWW_AUTHENTICATE,

@@ -9,7 +9,7 @@ use std::io::Write;
 use std::net::SocketAddr;
 
 use anyhow::{Context, Error, Result, ensure};
-use kindling_client::model::RegistryAuth;
+use kindling_model::RegistryAuth;
 use reqwest::Url;
 use serde::Deserialize;
 

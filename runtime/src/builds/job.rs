@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
-use kindling_client::model::ResizePool;
 use kindling_image::{ImageConfig, PullOptions};
+use kindling_model::ResizePool;
 use kindling_snapfs::Cache;
 use kindling_vmm::Shape;
 

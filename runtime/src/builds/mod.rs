@@ -20,8 +20,8 @@ use std::time::Instant;
 
 use futures_util::future::OptionFuture;
 use jiff::Timestamp;
-use kindling_client::model::{self, BUILD_NEEDS_CONTEXT, BuildSpec, BuildState};
-use kindling_gateway::random;
+use kindling_keys::random;
+use kindling_model::{self as model, BUILD_NEEDS_CONTEXT, BuildSpec, BuildState};
 use kindling_vmm::Priority;
 use kindling_wire::{Exit, Stream};
 use parking_lot::Mutex;

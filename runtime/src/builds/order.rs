@@ -3,9 +3,9 @@
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
-use kindling_client::model::BuildSpec;
 use kindling_image::dockerfile::{Dockerfile, Plan};
 use kindling_image::{Blob, Digest, Reference, ignore};
+use kindling_model::BuildSpec;
 
 use super::inputs;
 use crate::catalog::key_of;

@@ -6,11 +6,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use kindling_client::model::DEFAULT_TEMPLATE;
 use kindling_image::dockerfile::{self, Dockerfile, Plan, SCRATCH, Stage};
 use kindling_image::{
     Blob, Digest, Image, ImageConfig, Layer, PullOptions, Reference, Registry, decompress,
 };
+use kindling_model::DEFAULT_TEMPLATE;
 
 use super::job::Job;
 use super::order::{self, Source};

@@ -10,9 +10,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use kindling_client::model::Usage;
 use kindling_image::Digest;
 use kindling_image::dockerfile::{self, Action, Plan, SCRATCH, Step};
+use kindling_model::Usage;
 use kindling_snapfs::{TemplateFile, allocated_bytes, clone_file, make_disk};
 use kindling_vmm::{MAX_EXTRA_DISKS, Purpose, Shape};
 

@@ -2,10 +2,10 @@
 
 use anyhow::{Result, bail};
 use kindling_archive::ModeChange;
-use kindling_client::model::Network;
 use kindling_gateway::Policy;
 use kindling_image::dockerfile::{Action, CopyFiles, Run, Source, StageRef};
 use kindling_image::{Selection, decompress};
+use kindling_model::Network;
 use kindling_wire::build::{BuildTool, CopyRequest};
 use kindling_wire::tool::Tool;
 use kindling_wire::{Exit, Mode, Program, Spawn};

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use anyhow::Context;
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
-use kindling_client::model::Upload;
 use kindling_image::Hashing;
+use kindling_model::Upload;
 use kindling_vmm::Priority;
 use tokio::sync::{Semaphore, mpsc};
 

@@ -143,7 +143,7 @@ fn checkpoint(db: &Connection) {
 #[cfg(test)]
 mod tests {
     use jiff::Timestamp;
-    use kindling_client::model::{Checkpoint, Network, Sandbox, Source, State};
+    use kindling_model::{Checkpoint, Network, Sandbox, Source, State};
 
     use super::*;
 

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use jiff::Timestamp;
-use kindling_client::model::{Checkpoint, Sandbox, Source, State, Usage};
+use kindling_model::{Checkpoint, Sandbox, Source, State, Usage};
 use rusqlite::{Connection, Row, params};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};

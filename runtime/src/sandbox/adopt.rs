@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use anyhow::Context;
-use kindling_client::model::{LifeEventKind as Kind, State, Usage};
+use kindling_model::{LifeEventKind as Kind, State, Usage};
 use kindling_vmm::Vm;
 
 use super::entry::{Entry, Now};

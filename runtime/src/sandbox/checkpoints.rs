@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use kindling_client::model::{self, CreateCheckpoint, LifeEventKind as Kind, List};
+use kindling_model::{self as model, CreateCheckpoint, LifeEventKind as Kind, List};
 
 use super::Phase;
 use super::entry::{Entry, Turn};

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use kindling_client::model::{
+use kindling_gateway::Scope;
+use kindling_model::{
     LifeEventKind as Kind, List, Network, Sandbox, SandboxUsage, State, UpdateSandbox,
 };
-use kindling_gateway::Scope;
 use kindling_snapfs::allocated_bytes;
 use kindling_vmm::Usage;
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use futures_util::{StreamExt, stream};
-use kindling_client::model::Drained;
+use kindling_model::Drained;
 
 use super::Entry;
 use crate::{Error, Result, Runtime};

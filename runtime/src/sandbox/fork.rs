@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use kindling_client::model::{Fork, Sandbox, Source, State};
 use kindling_gateway::Scope;
+use kindling_model::{Fork, Sandbox, Source, State};
 
 use super::Newborn;
 use super::entry::Turn;

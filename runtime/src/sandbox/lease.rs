@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use kindling_client::model::{Sandbox, State};
+use kindling_model::{Sandbox, State};
 use serde::{Deserialize, Serialize};
 
 use super::entry::Entry;

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use kindling_client::model::Sandbox;
 use kindling_gateway::{Owner, Policy};
+use kindling_model::Sandbox;
 use parking_lot::Mutex;
 
 use crate::Result;

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use kindling_client::model::{LifeEventKind as Kind, State};
+use kindling_model::{LifeEventKind as Kind, State};
 
 use super::Live;
 use super::entry::{Entry, Turn};

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use kindling_client::model::{self, List};
+use kindling_model::{self as model, List};
 use parking_lot::Mutex;
 
 use super::entry::cursor;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kindling_client::model::{LifeEventKind as Kind, Rollback, Sandbox, Usage};
+use kindling_model::{LifeEventKind as Kind, Rollback, Sandbox, Usage};
 
 use super::entry::{Entry, Turn};
 use super::{Live, Phase, Presence};

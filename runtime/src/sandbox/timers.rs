@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use kindling_client::model::{LifeEventKind as Kind, State};
+use kindling_model::{LifeEventKind as Kind, State};
 use tokio::sync::watch::Receiver;
 use tokio::time::{Instant, timeout};
 

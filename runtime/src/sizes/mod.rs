@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use kindling_client::model::{Tenant, Usage};
+use kindling_model::{Tenant, Usage};
 use kindling_snapfs::{TemplateFile, allocated_bytes, clone_file};
 use kindling_vmm::Shape;
 use parking_lot::Mutex;

@@ -10,7 +10,7 @@ mod take;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use kindling_gateway::random;
+use kindling_keys::random;
 use kindling_snapfs::{Snapshot, allocated_bytes, clone_file, entries, remove_tree};
 pub use manifest::Blueprint;
 pub use revive::Loadable;

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use kindling_client::model::Sandbox;
-use kindling_pool::Hurry;
+use kindling_model::Sandbox;
+use kindling_pool::PromotionSignal;
 use kindling_snapfs::pages::Paging;
 use kindling_vmm::{Kind, Memory, Origin, Priority, Program, Purpose};
 use tokio::time::timeout;
@@ -112,7 +112,9 @@ impl Runtime {
         let supplies = self.catalog.supplies().into_iter();
         let mut supplies = supplies.filter(|supply| suits && supply.recipe.shape == shape);
         let Some(mut berth) = supplies.find_map(|supply| supply.ready_berth()) else {
-            return Ok(workshop.prepare_with(program.clone(), shape, origin, Hurry::now()).await?);
+            return Ok(workshop
+                .prepare_with(program.clone(), shape, origin, PromotionSignal::raised())
+                .await?);
         };
         let refit = move || {
             workshop.check_store()?;
@@ -135,7 +137,7 @@ impl Runtime {
         };
         let gathered = self.workshop.workers.run(Priority::Normal, gather).await?;
         let (shape, files) = (from.blueprint.recipe.shape, gathered.0.clone());
-        Ok(self.workshop.prepare(shape, Origin::Boot(files), Hurry::now()).await?)
+        Ok(self.workshop.prepare(shape, Origin::Boot(files), PromotionSignal::raised()).await?)
     }
 }
 

@@ -29,7 +29,7 @@ impl Runtime {
             let (memory_mib, version) =
                 (about.recipe.shape.memory_mib, &about.platform.vmm_version);
             let capture = source.vm.plan_capture(memory_mib, version);
-            to.workshop.check_room(source.vm.capture_bytes(&capture))?;
+            to.workshop.check_room(source.vm.measure_capture(&capture))?;
             to.workshop.store.make_snapshot_dir(&to.id)?;
             source.vm.prepare_capture(&capture).map(|()| capture)
         };
@@ -58,7 +58,7 @@ impl Runtime {
         }
 
         let _turn = self.snapshot_turns.acquire().await;
-        let (workers, bytes) = (&self.workshop.workers, berth.vm.capture_bytes(capture));
+        let (workers, bytes) = (&self.workshop.workers, berth.vm.measure_capture(capture));
         let (workshop, source) = (self.workshop.clone(), berth.clone());
         let reserve = move || {
             let room = workshop.promise_room(bytes)?;
@@ -70,7 +70,7 @@ impl Runtime {
         let write = async {
             let _room = room?;
             // A last packet can turn a diff into a full snapshot.
-            let _more_room = match berth.vm.capture_bytes(capture).saturating_sub(bytes) {
+            let _more_room = match berth.vm.measure_capture(capture).saturating_sub(bytes) {
                 0 => None,
                 more => {
                     let workshop = self.workshop.clone();

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use kindling_image::Defaults;
-use kindling_pool::Hurry;
+use kindling_pool::PromotionSignal;
 use kindling_vmm::{BootFiles, Origin, Purpose, Shape};
 use kindling_wire::ToGuest;
 use kindling_wire::tool::Tool;
@@ -55,7 +55,9 @@ impl Booted {
     pub async fn start(workshop: &Arc<Workshop>, shape: Shape, spec: BootSpec<'_>) -> Result<Self> {
         let workdir = spec.defaults.and_then(|defaults| defaults.workdir.clone());
         let (files, _scratch) = boot_files(workshop, spec)?;
-        let berth = Arc::new(workshop.prepare(shape, Origin::Boot(files), Hurry::now()).await?);
+        let berth = Arc::new(
+            workshop.prepare(shape, Origin::Boot(files), PromotionSignal::raised()).await?,
+        );
         let instance = Instance::start(workshop, berth.clone(), BOOT_TIMEOUT).await?;
         // An image need not hold the folder that it names.
         if let Some(path) = workdir {

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use kindling_pool::Hurry;
+use kindling_pool::PromotionSignal;
 use kindling_snapfs::pages::{Paging, WorkingSet};
 use kindling_snapfs::{Snapshot, TemplateFile, TemplateVersion, clone_file};
 use kindling_vmm::{Memory, Origin, Purpose};
@@ -67,10 +67,10 @@ pub fn open(workshop: &Workshop, version: TemplateVersion) -> Result<Loaded> {
 /// Restores a VM as a create would, and runs a command in it.
 pub async fn self_test(workshop: &Arc<Workshop>, name: &str) -> Result<()> {
     let Loaded { recipe, snapshot, .. } = load(workshop, name).await?;
-    let berth = workshop.berth(recipe.shape, &snapshot.into(), Hurry::now()).await?;
+    let berth = workshop.berth(recipe.shape, &snapshot.into(), PromotionSignal::raised()).await?;
     let instance = Instance::start(workshop, berth.into(), workshop.agent_timeout()).await?;
     let (_, output) =
-        rehearsal::run(&instance, recipe.spawn("uname -n"), &Hurry::default()).await?;
+        rehearsal::run(&instance, recipe.spawn("uname -n"), &PromotionSignal::default()).await?;
     ensure!(output.trim() == instance.id, "the guest gave {output:?} as its hostname");
     Ok(())
 }
@@ -94,9 +94,9 @@ async fn take_snapshot(
         .entry()
         .await?;
     // A parent's may not suit this template, and only fills caches.
-    let _ = rehearse(&guest.instance, recipe, &recipe.preload, &Hurry::default()).await;
+    let _ = rehearse(&guest.instance, recipe, &recipe.preload, &PromotionSignal::default()).await;
     start::run(&guest.instance, recipe).await?;
-    warm_up(&guest.instance, recipe, &Hurry::default()).await?;
+    warm_up(&guest.instance, recipe, &PromotionSignal::default()).await?;
     // Otherwise every clone would write the same dirty pages to its own disk.
     guest.sync().await?;
     guest.berth.vm.snapshot().await?;
@@ -112,8 +112,8 @@ async fn record_working_set(
     let log = scratch.path().join("faults");
     let memory = Memory::Userfaultfd(Paging::Record(log.clone()));
     let origin = Origin::Restore(workshop.store.share(draft)?.into(), memory);
-    let berth = workshop.prepare(recipe.shape, origin, Hurry::now()).await?;
+    let berth = workshop.prepare(recipe.shape, origin, PromotionSignal::raised()).await?;
     let instance = Instance::start(workshop, berth.into(), BOOT_TIMEOUT).await?;
-    warm_up(&instance, recipe, &Hurry::default()).await?;
+    warm_up(&instance, recipe, &PromotionSignal::default()).await?;
     WorkingSet::from_log(&fs::read(log)?).save(&draft.file(TemplateFile::WorkingSet))
 }

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use kindling_pool::Hurry;
+use kindling_pool::PromotionSignal;
 use kindling_wire::{Exit, Spawn, ToGuest};
 use tokio::time::timeout;
 
@@ -18,10 +18,14 @@ const KEPT_OUTPUT_BYTES: usize = 500;
 
 /// With no warm-up of its own, a template gets a little one, if it has a shell. The guest then
 /// forgets every command so far.
-pub async fn warm_up(instance: &Instance, recipe: &Recipe, hurry: &Hurry) -> Result<()> {
+pub async fn warm_up(
+    instance: &Instance,
+    recipe: &Recipe,
+    promotion: &PromotionSignal,
+) -> Result<()> {
     if !recipe.warm_up.is_empty() {
-        rehearse(instance, recipe, &recipe.warm_up, hurry).await?;
-    } else if let Err(error) = rehearse(instance, recipe, &["ls / || :".into()], hurry).await
+        rehearse(instance, recipe, &recipe.warm_up, promotion).await?;
+    } else if let Err(error) = rehearse(instance, recipe, &["ls / || :".into()], promotion).await
         && !matches!(error, Error::NotStarted(_))
     {
         return Err(error);
@@ -35,14 +39,14 @@ pub async fn rehearse(
     instance: &Instance,
     recipe: &Recipe,
     scripts: &[String],
-    hurry: &Hurry,
+    promotion: &PromotionSignal,
 ) -> Result<()> {
-    for script in scripts.iter().take_while(|_| !hurry.is_wanted()) {
+    for script in scripts.iter().take_while(|_| !promotion.is_raised()) {
         let failed = |how| Error::Host(format!("the template's command {script:?} {how}"));
-        let ran = timeout(TIMEOUT, run(instance, recipe.spawn(script), hurry)).await;
+        let ran = timeout(TIMEOUT, run(instance, recipe.spawn(script), promotion)).await;
         let late = |_| failed(format!("did not end in {} s", TIMEOUT.as_secs()));
         let (exit, output) = ran.map_err(late)??;
-        if exit.code != 0 && !hurry.is_wanted() {
+        if exit.code != 0 && !promotion.is_raised() {
             return Err(failed(format!("exited with {}: {:?}", exit.code, output.trim())));
         }
     }
@@ -50,12 +54,16 @@ pub async fn rehearse(
 }
 
 /// Returns the exit, and the last of the output.
-pub async fn run(instance: &Instance, spawn: Spawn, hurry: &Hurry) -> Result<(Exit, String)> {
+pub async fn run(
+    instance: &Instance,
+    spawn: Spawn,
+    promotion: &PromotionSignal,
+) -> Result<(Exit, String)> {
     let mut command = instance.spawn(spawn).await?;
     let mut output = Vec::new();
     let exit = tokio::select! {
         exit = finish(&mut command, &mut output) => exit?,
-        () = hurry.wanted() => {
+        () = promotion.wait() => {
             command.control.kill();
             finish(&mut command, &mut output).await?
         }

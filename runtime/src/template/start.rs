@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use kindling_pool::Hurry;
+use kindling_pool::PromotionSignal;
 use serde::{Deserialize, Serialize};
 use tokio::time::{MissedTickBehavior, interval, timeout};
 
@@ -46,7 +46,7 @@ pub async fn run(instance: &Instance, recipe: &Recipe) -> Result<()> {
             ticks.tick().await;
             let exit;
             (exit, answer) =
-                rehearsal::run(instance, recipe.spawn(ready), &Hurry::default()).await?;
+                rehearsal::run(instance, recipe.spawn(ready), &PromotionSignal::default()).await?;
             if exit.code == 0 {
                 return Ok(None);
             }

@@ -4,7 +4,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
-use kindling_gateway::{Egress, random};
+use kindling_gateway::Egress;
+use kindling_keys::random;
 use kindling_wire::tool::{self, Tool};
 use kindling_wire::{Claim, Mode, Program, Recalled, Spawn, ToGuest, path};
 use sha2::{Digest, Sha256};

@@ -44,7 +44,7 @@ impl Owner {
             error = talk => Some(error),
             reason = vm.lost() => Some(reason),
             () = self.silence(&heard) => Some(format!(
-                "the agent gave no answer for {} s{}", self.patience.as_secs(), vm.last_words()
+                "the agent gave no answer for {} s{}", self.patience.as_secs(), vm.console_summary()
             )),
             () = self.workshop.closing.cancelled() => None,
             never = self.confine_timer_thread() => never,

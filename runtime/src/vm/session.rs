@@ -7,7 +7,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use kindling_gateway::random;
+use kindling_keys::random;
 use kindling_wire::{
     HostLink, MAX_REMEMBERED, Mode, Program, Recalled, Spawn, ToGuest, ToHost, WINDOW_BYTES,
     chunk_cost,

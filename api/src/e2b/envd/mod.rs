@@ -15,7 +15,7 @@ use axum::http::request::Parts;
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use kindling_client::model::Pairs;
+use kindling_model::Pairs;
 use kindling_runtime::{Caller, Errands};
 
 pub use self::connect::{STREAM, refuse_stream};

@@ -6,7 +6,7 @@ use axum::Json;
 use axum::response::Response;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::{StreamExt, stream};
-use kindling_client::model::{Pairs, Pty, RunCommand, SendSignal, TerminalSize};
+use kindling_model::{Pairs, Pty, RunCommand, SendSignal, TerminalSize};
 use kindling_runtime::{Error, Presence, Process, Reader, Record};
 use kindling_wire::{Exit, Stream};
 use serde::Deserialize;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::response::Response;
 use futures_util::{StreamExt, stream};
-use kindling_gateway::random;
+use kindling_keys::random;
 use kindling_runtime::{Error, Life, Lookout};
 use kindling_wire::tool::Change;
 use parking_lot::Mutex;

@@ -4,8 +4,8 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kindling_client::model::BuildSpec;
-use kindling_gateway::random;
+use kindling_keys::random;
+use kindling_model::BuildSpec;
 use kindling_runtime::{Caller, Error};
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};

@@ -7,9 +7,7 @@ use axum::Json;
 use axum::extract::RawQuery;
 use axum::http::{HeaderMap, StatusCode};
 use jiff::Timestamp;
-use kindling_client::model::{
-    BuildSpec, BuildState, DEFAULT_TEMPLATE, Network, RegistryAuth, SecretValue,
-};
+use kindling_model::{BuildSpec, BuildState, DEFAULT_TEMPLATE, Network, RegistryAuth, SecretValue};
 use kindling_runtime::Record;
 use serde::Deserialize;
 use serde_json::{Value, json};

@@ -1,6 +1,6 @@
 //! A build's steps as a Dockerfile. Whatever a step's words hold, they stay words.
 
-use kindling_client::model::Pairs;
+use kindling_model::Pairs;
 use serde::Deserialize;
 use serde_json::json;
 
