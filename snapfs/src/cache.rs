@@ -1,6 +1,7 @@
-//! The builds' cache: uploads, layers, and the disk behind each step. Any of it may go at any time.
+//! The build cache: uploads, layers, and the disk after each step. Any entry may be evicted at any
+//! time.
 //!
-//! Each tenant has its own, so that knowing a digest gives nobody another's image.
+//! Each tenant has its own cache, so that knowing a digest gives no access to another's image.
 
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
@@ -26,14 +27,14 @@ impl Cache {
         Some(file)
     }
 
-    /// Returns whether it made `to`.
+    /// Copies the entry to `to`. Returns whether that succeeded.
     pub fn copy_out(&self, name: &str, to: &Path) -> bool {
         let copy = || clone_file(&self.0.join(name), to).inspect_err(|_| drop(fs::remove_file(to)));
         self.open(name).is_some() && copy().is_ok()
     }
 
-    /// Moves `file`, which is at `draft` in the store, into the cache. `shared_bytes` of it are
-    /// those of the disk that it was cloned from, and do not count against the tenant again.
+    /// Moves `file`, which is at `draft` in the store, into the cache. It shares `shared_bytes`
+    /// with the disk that it was cloned from, and those are not charged to the tenant again.
     pub fn keep(&self, file: &File, draft: &Path, name: &str, shared_bytes: u64) -> Result<()> {
         let _ =
             rustix::fs::fsetxattr(file, SHARED, &shared_bytes.to_le_bytes(), XattrFlags::empty());
@@ -51,7 +52,7 @@ impl Cache {
     }
 }
 
-/// Removes what was used longest ago, down to `max_bytes`, but never the newest.
+/// Evicts the least recently used files until `max_bytes` remain, but never the newest.
 fn trim(files: impl Iterator<Item = PathBuf>, max_bytes: u64, shared_bytes: impl Fn(&Path) -> u64) {
     let mut files: Vec<_> = files.filter_map(|path| Some((path.metadata().ok()?, path))).collect();
     files.sort_by_key(|(found, _)| std::cmp::Reverse(found.modified().ok()));
@@ -69,7 +70,8 @@ impl Store {
         Cache(self.cache_dir().join(tenant))
     }
 
-    /// Here each disk counts in full, since the one that it shared with may be gone.
+    /// Trims all tenants' caches together. Each disk counts in full here, since the disk that it
+    /// shared blocks with may be gone.
     pub fn trim_caches(&self, max_bytes: u64) {
         trim(self.cached(), max_bytes, |_| 0);
     }
@@ -82,7 +84,7 @@ impl Store {
         entries(&self.cache_dir()).flat_map(|tenant| entries(&tenant))
     }
 
-    /// The number is the version of what it holds.
+    /// The number in the path is the version of the cache's format.
     pub fn cache_dir(&self) -> PathBuf {
         self.state().store().join("cache/1")
     }

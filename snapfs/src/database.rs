@@ -1,4 +1,5 @@
-//! The state folder's SQLite files: private to root, versioned, and used from threads of their own.
+//! The state directory's SQLite files: private to root, versioned, and used from threads of their
+//! own.
 
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
@@ -9,15 +10,15 @@ use rusqlite::Connection;
 use rusqlite_migration::{M, Migrations};
 use tokio::sync::{mpsc, oneshot};
 
-/// Jobs that may wait for a database. Whoever brings one more waits too.
-const QUEUE: usize = 256;
+/// The most jobs that may be queued for a database. Further callers wait for room.
+const MAX_QUEUED_JOBS: usize = 256;
 
 /// Opens a database in WAL mode. `migrations[n]` takes it from version n to the next, and the
 /// version is kept in `user_version`.
 pub fn open_database(path: &Path, migrations: &[&str]) -> Result<Connection> {
     let open = || -> Result<_> {
-        // Closing any descriptor of a file drops the process's locks on it, so one that is there
-        // is not opened here.
+        // Closing any descriptor of a file drops the process's locks on it, so an existing file is
+        // not opened here.
         let _ = File::options().write(true).create_new(true).mode(0o600).open(path);
         let mut db = Connection::open(path)?;
         db.execute_batch("PRAGMA journal_mode = WAL")?;
@@ -39,7 +40,7 @@ pub struct Database(mpsc::Sender<Job>);
 
 impl Database {
     pub fn start(name: &str, db: Connection) -> Result<Self> {
-        let (jobs, mut queue) = mpsc::channel::<Job>(QUEUE);
+        let (jobs, mut queue) = mpsc::channel::<Job>(MAX_QUEUED_JOBS);
         std::thread::Builder::new().name(name.into()).spawn(move || {
             while let Some(job) = queue.blocking_recv() {
                 job(&db);

@@ -1,4 +1,4 @@
-//! Small jobs on files that the rest of the store is built from.
+//! File helpers that the rest of the store is built on.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Seek, Write};
@@ -12,14 +12,14 @@ use rustix::fs::{OFlags, SeekFrom};
 use rustix::io::Errno;
 use tempfile::NamedTempFile;
 
-/// Makes `to` a private copy of `from`: a reflink where there are any, and sparse otherwise.
+/// Makes `to` a private copy of `from`: a reflink if the file system can, or else a sparse copy.
 pub fn clone_file(from: &Path, to: &Path) -> Result<File> {
     let copy = || -> io::Result<File> {
         // A VMM can write in its jail, so what is found there may be a link or a FIFO.
-        let wary = (OFlags::NOFOLLOW | OFlags::NONBLOCK).bits() as i32;
-        let source = File::options().read(true).custom_flags(wary).open(from)?;
+        let flags = (OFlags::NOFOLLOW | OFlags::NONBLOCK).bits() as i32;
+        let source = File::options().read(true).custom_flags(flags).open(from)?;
         if !source.metadata()?.is_file() {
-            return Err(io::Error::other("it is no plain file"));
+            return Err(io::Error::other("it is not a regular file"));
         }
         let target = File::options().write(true).create_new(true).mode(0o600).open(to)?;
         match rustix::fs::ioctl_ficlone(&target, &source) {
@@ -77,7 +77,7 @@ fn make_ext4(image: &Path, len: u64, tree: Option<&Path>, options: &[&str]) -> R
     run_tool(mkfs.args(tree.iter().flat_map(|tree| [Path::new("-d"), tree])).arg(image)).map(drop)
 }
 
-/// Saves a file that only its owner can read. After a crash it is there whole, or not at all.
+/// Writes a file that only its owner can read. A crash never leaves it partly written.
 pub fn write_private(path: &Path, text: &str) -> Result<()> {
     let write = || -> io::Result<()> {
         let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
@@ -91,7 +91,7 @@ pub fn write_private(path: &Path, text: &str) -> Result<()> {
     write().with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// What a folder holds, which is nothing if it cannot be read.
+/// The paths in a directory, or none if it cannot be read.
 pub fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
@@ -101,7 +101,7 @@ pub(crate) fn names_in(folder: &Path) -> Result<Vec<String>> {
     Ok(entries?.flatten().filter_map(|entry| entry.file_name().into_string().ok()).collect())
 }
 
-/// Removes a folder and all in it. One that is not there counts as removed.
+/// Removes a directory and its contents. A missing directory is not an error.
 pub fn remove_tree(path: &Path) -> Result<()> {
     match fs::remove_dir_all(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
@@ -109,7 +109,7 @@ pub fn remove_tree(path: &Path) -> Result<()> {
     }
 }
 
-/// Runs one of the host's programs and returns its output. An error quotes its last words.
+/// Runs a host program and returns its stdout. An error quotes the last lines of its stderr.
 pub fn run_tool(command: &mut Command) -> Result<Vec<u8>> {
     let name = command.get_program().display().to_string();
     let output = command

@@ -10,7 +10,7 @@ type FsInfo = [u8; 1024];
 
 const BTRFS_IOC_FS_INFO: Opcode = opcode::read::<FsInfo>(0x94, 31);
 
-/// Reads as zero on any other file system.
+/// The amount of pending data. Always zero on a file system other than btrfs.
 pub struct PendingWrites(Option<PathBuf>);
 
 impl PendingWrites {

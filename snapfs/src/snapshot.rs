@@ -1,4 +1,4 @@
-//! The files from which VMs are restored, and the folders `snapshots/ID` that hold sandboxes' own.
+//! The files that VMs are restored from. Sandboxes' snapshots are in `snapshots/ID`.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -8,16 +8,17 @@ use anyhow::{Context, Result};
 use crate::files::{entries, names_in};
 use crate::{Store, TemplateFile};
 
-/// All but the disk are read-only and lie beside the jails, because a hard link cannot leave a
-/// subvolume, and clones share cached pages only through one inode.
+/// A snapshot's files. All but the disk are read-only and in the same subvolume as the jails,
+/// because a hard link cannot cross subvolumes, and clones share the page cache only through one
+/// inode.
 pub struct Snapshot {
     pub disk: PathBuf,
     pub manifest: PathBuf,
-    /// Absent unless the page server has use for it.
+    /// The file exists only if the page server needs it.
     pub working_set: PathBuf,
-    /// Absent if the VM's state holds its memory.
+    /// The file does not exist if `vm_state` holds the memory.
     pub memory: PathBuf,
-    /// Absent if the guest has no disk of kernel modules.
+    /// The file does not exist if the guest has no disk of kernel modules.
     pub modules: PathBuf,
     pub vm_state: PathBuf,
 }

@@ -1,4 +1,4 @@
-//! What fills the store, and the ways to more room.
+//! Measures the store's disk usage, reclaims space, and grows the store.
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use crate::files::entries;
 use crate::{StateDir, Store, run_tool, volume};
 
-/// The blocks of a file, or of all that is in a folder. A block that files share counts for each.
+/// Bytes allocated to a file or a directory tree. A shared block counts once for each file.
 pub fn allocated_bytes(path: &Path) -> u64 {
     match path.symlink_metadata() {
         Ok(found) if found.is_dir() => entries(path).map(|path| allocated_bytes(&path)).sum(),
@@ -19,7 +19,8 @@ pub fn allocated_bytes(path: &Path) -> u64 {
 }
 
 impl Store {
-    /// Deleted files give their room back when btrfs commits, and an image's only when trimmed.
+    /// Frees the space of deleted files. btrfs frees it only at a commit, and an image returns it
+    /// to the host only when trimmed.
     pub fn reclaim(&self) -> Result<()> {
         let root = self.state().store();
         rustix::fs::syncfs(File::open(&root)?).context("cannot sync the store")?;
@@ -32,29 +33,29 @@ impl Store {
 }
 
 impl StateDir {
-    /// Of the file system that holds the store.
+    /// The size of the file system that holds the store.
     pub fn size_bytes(&self) -> Result<u64> {
         let stats = rustix::fs::statvfs(self.store()).context("cannot read the store's size")?;
         Ok(stats.f_blocks * stats.f_frsize)
     }
 
-    /// The room under the store's image, if it is one.
+    /// Free bytes on the file system that holds the store's image, if the store is an image.
     pub fn free_bytes_under_image(&self) -> Result<Option<u64>> {
         self.store_image().exists().then(|| volume::free_bytes(self.path())).transpose()
     }
 
-    /// Lengthens the store's image. A daemon and its VMs may be using it meanwhile.
+    /// Grows the store's image. A daemon and its VMs may be using it meanwhile.
     pub fn grow(&self, size_bytes: u64) -> Result<()> {
         let (path, store) = (self.store_image(), self.store());
         ensure!(
             path.exists(),
-            "{} is no image, but part of the host's own file system; grow that",
+            "{} is not an image, but part of the host's own file system; grow that",
             store.display()
         );
         let image = File::options().write(true).open(&path).context("cannot open the image")?;
         let (found, gib) = (image.metadata()?, |bytes| bytes as f64 / f64::from(1 << 30));
         ensure!(size_bytes >= found.len(), "the store has {:.1} GiB already", gib(found.len()));
-        // btrfs takes a failed write to its device far worse than being full.
+        // btrfs copes with being full, but not with a failed write to its device.
         let most = found.blocks() * 512 + volume::free_bytes(self.path())?;
         ensure!(size_bytes <= most, "the disk under the image has room for {:.1} GiB", gib(most));
         if self.is_unmounted() {

@@ -1,4 +1,4 @@
-//! The state folder: where each thing is, and the lock that gives it one owner.
+//! The state directory: the paths in it, and the lock that gives it one owner.
 
 use std::fs::{DirBuilder, File, TryLockError};
 use std::os::unix::fs::DirBuilderExt;
@@ -9,14 +9,15 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{template, volume};
 
-/// A child that a killed daemon had just forked shares its lock, until it runs its own program.
-const LOCK_PATIENCE: Duration = Duration::from_secs(3);
+/// How long to wait for the lock. A child that a killed daemon had just forked still holds the lock
+/// until it calls `exec`.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(3);
 const LOCK_RETRY: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Debug)]
 pub struct StateDir(PathBuf);
 
-/// Held by the one `setup` or daemon that may change a state folder.
+/// Held by the one `setup` or daemon that may change a state directory.
 pub struct StateLock {
     dir: StateDir,
     _file: File,
@@ -35,12 +36,12 @@ impl StateDir {
         self.0.join("api-key")
     }
 
-    /// Where the daemon last listened, for the local command line.
+    /// Holds the URL at which the daemon last listened, for the local command line.
     pub fn url(&self) -> PathBuf {
         self.0.join("url")
     }
 
-    /// The certificate that it served there, if any.
+    /// The TLS certificate that the daemon served at that URL, if any.
     pub fn listener_certificate(&self) -> PathBuf {
         self.0.join("listener.der")
     }
@@ -61,7 +62,7 @@ impl StateDir {
         self.0.join("secrets.key")
     }
 
-    /// It signs previews' links.
+    /// The key that signs preview links.
     pub fn preview_key(&self) -> PathBuf {
         self.0.join("preview.key")
     }
@@ -70,7 +71,7 @@ impl StateDir {
         self.0.join("audit.db")
     }
 
-    /// It lies in the store, beside the snapshots that trust it.
+    /// The gateway's CA. It is in the store, with the snapshots that trust it.
     pub fn authority(&self) -> PathBuf {
         self.store().join("authority.json")
     }
@@ -79,7 +80,7 @@ impl StateDir {
         self.store().join("vmm")
     }
 
-    /// It lies outside the store, so that a full store cannot keep a delete from being recorded.
+    /// The journal is outside the store, so that a delete can be recorded when the store is full.
     pub fn journal(&self) -> PathBuf {
         self.0.join("journal.db")
     }
@@ -109,7 +110,7 @@ impl StateDir {
         self.store_image().exists() || volume::is_btrfs(&self.store())
     }
 
-    /// The room in the store or under its image, whichever is less.
+    /// Free bytes in the store or on the file system that holds its image, whichever is less.
     pub fn free_bytes(&self) -> Result<u64> {
         let inside = volume::free_bytes(&self.store())?;
         if !self.store_image().exists() {
@@ -118,7 +119,8 @@ impl StateDir {
         Ok(inside.min(volume::free_bytes(&self.0)?))
     }
 
-    /// Makes the folder if need be, and takes it. It waits a moment for an owner to let go.
+    /// Creates the directory if needed, and locks it. Waits briefly if another process has the
+    /// lock.
     pub fn lock(&self) -> Result<StateLock> {
         let shown = self.0.display();
         let file = DirBuilder::new()
@@ -132,7 +134,7 @@ impl StateDir {
             match file.try_lock() {
                 Ok(()) => return Ok(StateLock { dir: self.clone(), _file: file }),
                 Err(TryLockError::WouldBlock) => ensure!(
-                    began.elapsed() < LOCK_PATIENCE,
+                    began.elapsed() < LOCK_TIMEOUT,
                     "another kindling is using the state folder {shown}; stop it, or pass --state-dir"
                 ),
                 Err(TryLockError::Error(error)) => {

@@ -19,12 +19,12 @@ const FORMAT: &str = "1";
 pub struct Store {
     lock: StateLock,
     root: PathBuf,
-    /// Held to remove a template's folder, and to put a first version in one.
+    /// Held while removing a template's directory, or adding a first version to one.
     pub(crate) template_folders: Mutex<()>,
 }
 
 impl Store {
-    /// Opens the store, making it first if there is none. `warn` hears why it is not btrfs.
+    /// Opens the store, creating it if needed. Calls `warn` with the reason if it cannot use btrfs.
     pub fn create(lock: StateLock, image_bytes: Option<u64>, warn: impl Fn(&str)) -> Result<Self> {
         let (state, root) = (lock.dir(), lock.dir().store());
         fs::create_dir_all(&root).with_context(|| format!("cannot make {}", root.display()))?;
@@ -34,7 +34,7 @@ impl Store {
             if !volume::is_btrfs(&root)
                 && let Err(error) = volume::create_image(state, image_bytes)
             {
-                warn(&format!("each disk will be a slow copy, for want of btrfs: {error:#}"));
+                warn(&format!("each disk will be a slow copy, as btrfs is unavailable: {error:#}"));
             }
             fs::set_permissions(&root, Permissions::from_mode(0o700))?;
             let draft = format.with_extension("new");
@@ -85,7 +85,7 @@ impl Store {
         self.root.join("jails")
     }
 
-    /// A folder for half-made work. It goes when it is dropped, or when the store is next opened.
+    /// A temporary directory. It is deleted when dropped, or when the store is next opened.
     pub fn scratch(&self, purpose: &str) -> Result<TempDir> {
         TempDir::with_prefix_in(purpose, self.scratch_dir()).context("cannot write to the store")
     }
@@ -107,7 +107,7 @@ impl Store {
     }
 }
 
-/// A reboot unmounts the image.
+/// Mounts the store's image again if a reboot has unmounted it.
 fn remount(state: &StateDir) -> Result<()> {
     if state.is_unmounted() {
         volume::mount_image(state)?;

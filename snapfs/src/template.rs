@@ -1,8 +1,8 @@
 //! Templates in the store: `templates/NAME/N`, each a read-only subvolume.
 //!
-//! A version is written under a hidden name and renamed once it is whole and on disk, so an
-//! interrupted build leaves the one before it in place. An empty file as the newest version says
-//! that the template is deleted, so no number is used twice.
+//! A version is written under a hidden name and renamed once it is complete and synced, so an
+//! interrupted build leaves the previous version in place. An empty file as the newest version
+//! marks the template as deleted, so no number is used twice.
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -42,7 +42,7 @@ impl TemplateFile {
     }
 }
 
-/// A sealed version of a template.
+/// A complete, read-only version of a template.
 #[derive(Clone)]
 pub struct TemplateVersion(PathBuf);
 
@@ -84,7 +84,7 @@ impl Stage {
 
 impl Drop for Stage {
     fn drop(&mut self) {
-        // What cannot be removed now goes with the next `collect`.
+        // If this fails, the next `collect` removes the draft.
         let _ = remove_version(&self.draft.0);
     }
 }
@@ -104,7 +104,8 @@ impl Store {
         path.is_dir().then_some(TemplateVersion(path))
     }
 
-    /// Returns its last version, which stays until it is removed or collected.
+    /// Marks a template as deleted. Returns its last version, which stays on disk until
+    /// `remove_version` or `collect`.
     pub fn delete_template(&self, name: &str) -> Result<Option<TemplateVersion>> {
         let (last, folder) = (self.template(name), self.templates_dir().join(name));
         let mark = folder.join((self.newest(name).unwrap_or(0) + 1).to_string());
@@ -112,7 +113,7 @@ impl Store {
         delete().map(|()| last).context("cannot delete the template")
     }
 
-    /// Removes a template that has no version left, and forgets its numbers.
+    /// Removes the directory of a template that has no version left, so its numbering restarts.
     pub fn forget_template(&self, name: &str) {
         let _no_new_stage = self.template_folders.lock();
         if fs::remove_dir(self.templates_dir().join(name)).is_ok() {

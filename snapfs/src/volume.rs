@@ -22,10 +22,10 @@ pub fn free_bytes(path: &Path) -> Result<u64> {
     Ok(stats.f_bavail * stats.f_frsize)
 }
 
-/// Makes a sparse image and mounts it, or leaves no image.
+/// Creates a sparse image and mounts it. On failure no image is left.
 ///
-/// By default it is smaller than the free space under it, since btrfs takes a failed write to its
-/// device far worse than being full.
+/// By default the image is smaller than the host's free space, since btrfs copes with being full,
+/// but not with a failed write to its device.
 pub fn create_image(state: &StateDir, size_bytes: Option<u64>) -> Result<()> {
     let default = (free_bytes(state.path())? / 5 * 4).min(MAX_DEFAULT_IMAGE_BYTES);
     let (image, draft) = (state.store_image(), state.store_image().with_extension("new"));

@@ -1,8 +1,9 @@
-//! Snapshots of a VM that goes on running.
+//! Takes snapshots of a VM that keeps running afterwards.
 //!
-//! Firecracker writes only the pages that changed since its last snapshot, even if that one failed.
-//! So the jail keeps a link to the last good memory file, the *base*, and gives it up before each
-//! attempt. With no base, as after a failure or a crash, the next snapshot is a full one.
+//! Firecracker writes only the pages that changed since its last snapshot, even if that snapshot
+//! failed. So the jail keeps a link to the last good memory file, the *base*, and removes the link
+//! before each attempt. With no base, as after a failure or a crash, the next snapshot is a full
+//! one.
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -16,12 +17,12 @@ use crate::jail::kept;
 use crate::program::Release;
 use crate::{Kind, Vm, firecracker, names, qemu};
 
-/// A snapshot under way. Its steps are in order, and those that are not `async` block. Dropping it
-/// blocks too.
+/// A snapshot in progress. The [`Vm`] methods below are its steps, in order. Those that are not
+/// `async` block, and so does dropping a `Capture`.
 pub struct Capture {
     memory_bytes: u64,
     has_base: bool,
-    overlooks_packets: bool,
+    diffs_miss_packets: bool,
     /// How many packets the guest had received at the last [`Vm::measure_capture`].
     packets: Mutex<Option<u64>>,
     root: std::path::PathBuf,
@@ -29,7 +30,7 @@ pub struct Capture {
 
 /// How many packets a guest had received at its last snapshot.
 #[derive(Clone, Copy, Default)]
-pub enum Received {
+pub enum PacketsAtSnapshot {
     #[default]
     NoSnapshotYet,
     Packets(u64),
@@ -37,7 +38,7 @@ pub enum Received {
 }
 
 impl Vm {
-    /// It changes nothing.
+    /// Plans a snapshot, without changing the VM or its files.
     pub fn plan_capture(&self, memory_mib: u32, vmm_version: &str) -> Capture {
         let release = Release::parse(vmm_version).unwrap_or_default();
         Capture {
@@ -45,14 +46,14 @@ impl Vm {
             has_base: self.kind == Kind::Firecracker
                 && !release.corrupts_diffs(memory_mib)
                 && self.jail.kept(kept::BASE).exists(),
-            overlooks_packets: release.overlooks_packets(),
+            diffs_miss_packets: release.diffs_miss_packets(),
             packets: Mutex::default(),
             root: self.jail.root(),
         }
     }
 
-    /// Returns the most that the snapshot can add to the store. That can grow while the guest runs,
-    /// so call this once more between the pause and [`Self::capture`].
+    /// Returns the most bytes that the snapshot can add to the store. The number can grow while the
+    /// guest runs, so call this again between the pause and [`Self::capture`].
     pub fn measure_capture(&self, capture: &Capture) -> u64 {
         let packets = self.process.packets_received();
         *capture.packets.lock() = packets;
@@ -63,31 +64,33 @@ impl Vm {
     }
 
     fn diff_suffices(&self, capture: &Capture, packets: Option<u64>) -> bool {
-        let none_overlooked = match *self.received.lock() {
-            Received::NoSnapshotYet => true,
-            Received::Packets(then) => packets == Some(then),
-            Received::Unknown => false,
+        let none_missed = match *self.received.lock() {
+            PacketsAtSnapshot::NoSnapshotYet => true,
+            PacketsAtSnapshot::Packets(then) => packets == Some(then),
+            PacketsAtSnapshot::Unknown => false,
         };
-        capture.has_base && (none_overlooked || !capture.overlooks_packets)
+        capture.has_base && (none_missed || !capture.diffs_miss_packets)
     }
 
-    /// Even a failed one leaves the stream to the agent dead.
+    /// Whether a snapshot, even a failed one, breaks the stream to the agent.
     pub fn snapshots_cut_streams(&self) -> bool {
         self.kind == Kind::Firecracker
     }
 
-    /// Does all that need not wait for the guest to stop.
+    /// Does the part of the work that is possible while the guest still runs.
     pub fn prepare_capture(&self, capture: &Capture) -> Result<()> {
-        clear_drafts(&capture.root);
+        remove_partial_snapshot(&capture.root);
         if capture.has_base {
             let base = self.jail.kept(kept::BASE);
-            // Firecracker syncs the file while the guest waits, and would sync the reflink too.
+            // Firecracker syncs this file while the guest is paused. Syncing the reflink here keeps
+            // that cost out of the pause.
             self.jail.copy_in(&base, names::NEXT_MEMORY)?.sync_all()?;
         }
         Ok(())
     }
 
-    /// It comes last before the pause, so that a snapshot that finds no room leaves the base.
+    /// Removes the link to the base. Call it last before the pause, so that a snapshot that is
+    /// refused for lack of disk space keeps the base.
     pub fn give_up_base(&self) -> Result<()> {
         let base = self.jail.kept(kept::BASE);
         if base.try_exists()? {
@@ -96,7 +99,7 @@ impl Vm {
         Ok(())
     }
 
-    /// The guest must be paused.
+    /// Has the VMM write the snapshot into its jail. The guest must be paused.
     pub async fn capture(&self, capture: &Capture) -> Result<()> {
         let (memory, state) = (names::NEXT_MEMORY, names::NEXT_VM_STATE);
         let write = async {
@@ -104,17 +107,18 @@ impl Vm {
                 Kind::Firecracker => {
                     let packets = *capture.packets.lock();
                     let is_diff = self.diff_suffices(capture, packets);
-                    *self.received.lock() = packets.map_or(Received::Unknown, Received::Packets);
+                    *self.received.lock() =
+                        packets.map_or(PacketsAtSnapshot::Unknown, PacketsAtSnapshot::Packets);
                     firecracker::snapshot(&self.root, is_diff, memory, state).await
                 }
                 Kind::Qemu => qemu::snapshot(&self.root, state).await,
             }
         };
-        self.guard_slow(write).await.context("cannot take a snapshot")
+        self.with_long_timeout(write).await.context("cannot take a snapshot")
     }
 
-    /// Puts the memory and the state in `to`. The guest may run again by now. They are copies, as
-    /// the VMM could go on writing to its own files.
+    /// Copies the memory and the VM state to `to`. The guest may already be running again. The
+    /// files are copied, not linked, because the VMM could keep writing to its own.
     pub fn finish_capture(&self, capture: Capture, to: &Snapshot) -> Result<()> {
         let take = |name, to: &Path| -> Result<File> {
             let file = clone_file(&capture.root.join(name), to)?;
@@ -135,11 +139,11 @@ impl Vm {
 
 impl Drop for Capture {
     fn drop(&mut self) {
-        clear_drafts(&self.root);
+        remove_partial_snapshot(&self.root);
     }
 }
 
-pub fn clear_drafts(root: &Path) {
+pub fn remove_partial_snapshot(root: &Path) {
     for name in [names::NEXT_MEMORY, names::NEXT_VM_STATE] {
         let _ = fs::remove_file(root.join(name));
     }

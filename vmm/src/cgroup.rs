@@ -1,4 +1,4 @@
-//! A cgroup for each VM, under one parent for each state folder, on cgroup v2 or v1.
+//! A cgroup for each VM, under one parent for each state directory, on cgroup v2 or v1.
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
@@ -21,7 +21,7 @@ const MAX_THREADS: u32 = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Priority {
-    /// Runs only on processor time that no sandbox wants.
+    /// Runs only on CPU time that no sandbox needs.
     Background,
     Normal,
 }
@@ -39,11 +39,11 @@ pub fn cgroup_version() -> Result<u8> {
     bail!("the cpu, memory and pids controllers are not all mounted under {MOUNT}")
 }
 
-/// One group: a folder for each of [`CONTROLLERS`], which on v2 are all the same.
+/// One cgroup: a directory for each of [`CONTROLLERS`]. On v2 the three are the same.
 pub struct Cgroup {
     folders: [PathBuf; 3],
     unified: bool,
-    /// Kept open, since opening it can wait for a lock that a slow worker holds.
+    /// Kept open, since opening the file can wait for a kernel lock that a slow worker holds.
     priority: Option<PriorityFile>,
     /// Groups that could not be removed yet, as they held another VM's timer thread.
     busy: Arc<Mutex<Vec<PathBuf>>>,
@@ -56,11 +56,11 @@ struct PriorityFile {
 }
 
 impl PriorityFile {
-    /// Linux has `cpu.idle` from 5.15. Before that the least weight is the nearest thing.
+    /// Linux has `cpu.idle` from 5.15. Older kernels get the lowest CPU weight instead.
     fn open(cpu: &Path) -> Option<Self> {
-        let knobs =
+        let candidates =
             [("cpu.idle", "1", "0"), ("cpu.weight", "1", "100"), ("cpu.shares", "2", "1024")];
-        knobs.into_iter().find_map(|(name, background, normal)| {
+        candidates.into_iter().find_map(|(name, background, normal)| {
             let file = File::options().write(true).open(cpu.join(name)).ok()?;
             Some(Self { file, background, normal })
         })
@@ -68,8 +68,8 @@ impl PriorityFile {
 }
 
 impl Cgroup {
-    /// Makes the parent of all VMs' groups. Links to it are left in `records`, by which the next
-    /// daemon finds it, and goes on with it if VMs are left.
+    /// Creates the parent cgroup of all VMs. Symlinks in `records` point to it, so that the next
+    /// daemon can find it, and reuse it if it still holds VMs.
     pub fn parent(name: &str, records: &Path) -> Result<Self> {
         let unified = cgroup_version()? == 2;
         let place = |controller| -> Result<PathBuf> {
@@ -91,7 +91,7 @@ impl Cgroup {
         Ok(parent)
     }
 
-    /// Removes the groups that `records` leads to, but for those that still hold a process.
+    /// Removes the cgroups that the links in `records` point to, except those with a process.
     pub fn remove_recorded(records: &Path) {
         for parent in CONTROLLERS.iter().filter_map(|c| fs::read_link(record(records, c)).ok()) {
             for child in fs::read_dir(&parent).into_iter().flatten().flatten() {
@@ -108,14 +108,15 @@ impl Cgroup {
         let mut child = self.existing_child(name);
         child.make_folders()?;
         let [cpu, memory, pids] = &child.folders;
-        // Half a processor more than the guest has, for the VMM's own threads.
+        // Half a CPU more than the guest has, for the VMM's own threads.
         let quota = u32::from(vcpus) * PERIOD_US + PERIOD_US / 2;
         let bytes = u64::from(memory_mib) << 20;
         if self.unified {
             set(cpu, "cpu.max", format!("{quota} {PERIOD_US}"))?;
             set(memory, "memory.max", bytes)?;
         } else {
-            // Version 1 refuses a quota above an ancestor's, which then is the stricter limit.
+            // cgroup v1 refuses a quota above an ancestor's. The ancestor's stricter limit then
+            // applies.
             let _ = set(cpu, "cpu.cfs_quota_us", quota);
             set(memory, "memory.limit_in_bytes", bytes)?;
         }
@@ -140,9 +141,9 @@ impl Cgroup {
     }
 
     pub fn set_priority(&self, priority: Priority) -> Result<()> {
-        let knob = self.priority.as_ref().context("the cgroup has no weight")?;
-        let value = if priority == Priority::Normal { knob.normal } else { knob.background };
-        (&knob.file).write_all(value.as_bytes()).context("cannot set a cgroup's weight")
+        let control = self.priority.as_ref().context("the cgroup has no weight")?;
+        let value = if priority == Priority::Normal { control.normal } else { control.background };
+        (&control.file).write_all(value.as_bytes()).context("cannot set a cgroup's weight")
     }
 
     pub fn ran_out_of_memory(&self) -> bool {
@@ -172,7 +173,8 @@ impl Drop for Cgroup {
     }
 }
 
-/// A group with processes can have no children with limits, which rules out the daemon's own.
+/// Picks the parent cgroup's path on v2. It cannot be under the daemon's own cgroup, since a cgroup
+/// that holds processes cannot have children with limits.
 fn v2_parent(name: &str) -> Result<PathBuf> {
     let mount = Path::new(MOUNT);
     if systemd::is_running() {
@@ -196,7 +198,7 @@ fn own_v1_group(controller: &str) -> PathBuf {
     own.filter(|folder| folder.exists()).unwrap_or(mount)
 }
 
-/// Lets a v2 group's children use the controllers, writing only if they cannot yet.
+/// Enables the controllers for a v2 cgroup's children. Writes only those that are missing.
 fn delegate(folder: &Path) -> Result<()> {
     const FILE: &str = "cgroup.subtree_control";
     let enabled = fs::read_to_string(folder.join(FILE))?;

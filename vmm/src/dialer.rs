@@ -16,19 +16,20 @@ const CLOSED_PORT: u32 = VSOCK_PORT - 1;
 pub struct Dialer {
     pub(crate) kind: Kind,
     pub(crate) root: Arc<File>,
-    /// The guest may not have noticed yet that its connection ended with the snapshot.
+    /// If set, the guest may not have noticed yet that the snapshot ended its connection.
     pub(crate) is_just_restored: bool,
 }
 
 impl Dialer {
-    /// Fails if the agent does not listen yet. It has no deadline of its own.
+    /// Connects to the agent, with no timeout. Fails if the agent is not listening yet.
     pub async fn dial(&mut self) -> io::Result<UnixStream> {
         if self.kind == Kind::Qemu {
             return socket::connect(&self.root, names::AGENT);
         }
-        // Firecracker before 1.15 numbers its own ports afresh, so the first call can look like the
-        // connection that the guest still has, and get no answer at all. A call to another port
-        // always gets one, and the interrupt that brings it also brings word of the snapshot.
+        // Firecracker before 1.15 restarts its host port numbers after a restore. The first connect
+        // can then look like the connection that the guest still has, and get no answer. A connect
+        // to another port is always answered, and its interrupt also notifies the guest of the
+        // snapshot.
         if self.is_just_restored {
             let _ = self.open_vsock(CLOSED_PORT).await;
             self.is_just_restored = false;
@@ -36,7 +37,8 @@ impl Dialer {
         self.open_vsock(VSOCK_PORT).await
     }
 
-    /// The agent speaks only when spoken to, so nothing is read too far.
+    /// The agent sends nothing before the host's hello, so reading the reply consumes no other
+    /// data.
     async fn open_vsock(&self, port: u32) -> io::Result<UnixStream> {
         let mut stream = socket::connect(&self.root, names::AGENT)?;
         stream.write_all(format!("CONNECT {port}\n").as_bytes()).await?;
@@ -76,7 +78,7 @@ mod tests {
         let mut dialer = Dialer { kind: Kind::Firecracker, root, is_just_restored: true };
         dialer.dial().await.unwrap();
         dialer.dial().await.unwrap();
-        // With too few calls, the listener would wait for ever.
+        // Unblocks the listener if the dialer made too few connections.
         drop(dialer.open_vsock(0).await);
         let calls: String = vmm.join().unwrap();
         assert_eq!(calls, "CONNECT 1023\nCONNECT 1024\nCONNECT 1024\n");

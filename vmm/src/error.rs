@@ -1,10 +1,10 @@
-//! Gives a type to a VMM's errors. A VMM reports them only as text, which is read here alone.
+//! Classifies a VMM's errors. A VMM reports them only as text, and only this module parses it.
 
 use std::io;
 
 use rustix::io::Errno;
 
-/// What the host lacked for a step, which may therefore succeed later.
+/// The host resource that ran out during a step. A retry may succeed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shortage {
     Disk,
@@ -21,16 +21,16 @@ pub struct VmmError {
 }
 
 impl VmmError {
-    /// For a message that quotes a VMM.
+    /// Wraps a message that quotes a VMM, and looks in it for a shortage.
     pub fn new(message: String) -> Self {
-        const SIGNS: [(&str, Shortage); 4] = [
+        const PATTERNS: [(&str, Shortage); 4] = [
             ("No space left", Shortage::Disk),
             ("allocate memory", Shortage::Memory),
             ("out of memory", Shortage::Memory),
             ("Too many open files", Shortage::Descriptors),
         ];
-        let sign = SIGNS.into_iter().find(|(sign, _)| message.contains(sign));
-        Self { shortage: sign.map(|(_, shortage)| shortage), message }
+        let pattern = PATTERNS.into_iter().find(|(pattern, _)| message.contains(pattern));
+        Self { shortage: pattern.map(|(_, shortage)| shortage), message }
     }
 
     pub fn timeout(seconds: u64) -> Self {
@@ -40,7 +40,7 @@ impl VmmError {
 }
 
 impl Shortage {
-    /// What caused an error of a VMM or of a system call, if a shortage did.
+    /// The shortage, if any, that caused a VMM's or a system call's error.
     pub fn of(error: &anyhow::Error) -> Option<Self> {
         let of_call = || match Errno::from_io_error(error.downcast_ref::<io::Error>()?)? {
             Errno::NOSPC => Some(Self::Disk),
@@ -48,7 +48,7 @@ impl Shortage {
             Errno::MFILE | Errno::NFILE => Some(Self::Descriptors),
             _ => None,
         };
-        // A context is found only by `downcast_ref`, and a cause behind it only in the chain.
+        // Only `downcast_ref` finds an anyhow context, and only `chain` finds the causes under it.
         let mut of_vmm = error
             .downcast_ref()
             .into_iter()
@@ -57,8 +57,8 @@ impl Shortage {
     }
 }
 
-/// Whether Firecracker's log says that a guest's write found the store full. Firecracker cannot
-/// hold such a write back, so the guest has had an I/O error.
+/// Whether Firecracker's log shows that a guest's write failed on a full store. Firecracker cannot
+/// delay such a write, so the guest has seen an I/O error.
 pub fn shows_lost_write(console: &str) -> bool {
     console.lines().any(|line| line.contains("virtio block") && line.contains("No space left"))
 }

@@ -37,8 +37,9 @@ const OWN_KERNEL_ARGS: &str = "reboot=k pci=off no-kvmapf KINDLING_CHANNEL=vsock
 const MAX_REPLY_BYTES: usize = 16 * 1024;
 const GUEST_CID: u32 = 3;
 
-/// The process is in its namespaces and cgroup already. Asked for version 1 and no group, the
-/// jailer leaves cgroups alone on any host. It makes the mount namespace, and drops privileges.
+/// The jailer's command line. The daemon sets up the other namespaces and the cgroup itself. With
+/// cgroup version 1 and no cgroup named, the jailer leaves cgroups alone on any host, and only
+/// creates the mount namespace and drops privileges.
 pub fn command(program: &Program, jails: &Path, jail: &Jail) -> Command {
     let (mut command, uid) =
         (Command::new(program.path.with_file_name("jailer")), jail.uid.to_string());
@@ -55,7 +56,7 @@ pub async fn restore(root: &File, mode: Mode) -> Result<()> {
         _ => (BackendType::File, names::MEMORY),
     };
     let load = SnapshotLoadParams {
-        // The one name for dirty-page tracking that both versions know.
+        // Turns on dirty-page tracking, by the only field name that both 1.12 and 1.17 accept.
         enable_diff_snapshots: Some(true),
         mem_file_path: None,
         mem_backend: Some(MemoryBackend { backend_type, backend_path: path.into() }),
@@ -65,7 +66,7 @@ pub async fn restore(root: &File, mode: Mode) -> Result<()> {
     Api::connect(root).await?.call(Method::PUT, "/snapshot/load", load).await
 }
 
-/// What a boot needs to know, and a snapshot records by itself.
+/// Settings that only a boot needs. A restore gets them from the snapshot.
 pub struct Boot {
     pub drives: Vec<Drive>,
     pub release: Release,
@@ -115,14 +116,14 @@ pub async fn boot(root: &File, shape: Shape, Boot { drives, release }: &Boot) ->
     api.call(Method::PUT, "/actions", start).await
 }
 
-/// Asking for the state that it is in does no harm.
+/// Pauses or resumes the guest. Idempotent.
 pub async fn set_paused(root: &File, is_paused: bool) -> Result<()> {
     let state = if is_paused { VM_STATE_PAUSED } else { VM_STATE_RESUMED };
     Api::connect(root).await?.call(Method::PATCH, "/vm", state).await
 }
 
-/// A diff patches `memory` in place. The first since boot is whole, and unlike a full snapshot it
-/// leaves unused pages as holes.
+/// Writes a snapshot. A diff patches `memory` in place. The first diff since boot is complete, and
+/// unlike a full snapshot it leaves unused pages as holes.
 pub async fn snapshot(root: &File, is_diff: bool, memory: &str, state: &str) -> Result<()> {
     let create = SnapshotCreateParams {
         mem_file_path: memory.into(),

@@ -1,4 +1,4 @@
-//! Builds jails, each with a VMM that waits in it, and takes over those of earlier daemons.
+//! Creates jails, each with an idle VMM in it, and adopts those that earlier daemons left.
 
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -25,7 +25,7 @@ pub struct Hypervisor {
 }
 
 impl Hypervisor {
-    /// Takes charge of the folder `jails`, and ends whatever still runs there and is not `wanted`.
+    /// Takes over the directory `jails`, and kills each VMM there whose jail is not in `wanted`.
     pub fn new(
         program: Program,
         jails: PathBuf,
@@ -39,7 +39,7 @@ impl Hypervisor {
         Ok((Self { program, jails, cgroup, page_server: PageServer::new()? }, survivors))
     }
 
-    /// The one for all VMs but those whose snapshot needs an earlier version.
+    /// The default VMM. A snapshot from an earlier version may need another.
     pub fn program(&self) -> &Program {
         &self.program
     }
@@ -48,8 +48,8 @@ impl Hypervisor {
         self.page_server.counts()
     }
 
-    /// Blocks until a VMM is jailed on `slot`, with a disk of its own, and ready for [`Vm::start`].
-    /// It runs in the background for as long as `is_urgent` says no.
+    /// Blocks until a VMM is jailed on `slot`, with its own disk, and ready for [`Vm::start`]. The
+    /// VMM runs at background priority until `is_urgent` returns true.
     pub fn prepare(
         &self,
         program: &Program,
@@ -61,7 +61,8 @@ impl Hypervisor {
         let (kind, id) = (program.kind, format!("vm-{:016x}", fastrand::u64(..)));
         let jail = Jail::create(&self.jails, kind, id, slot.uid())?;
         let root = jail.open_root()?;
-        let (mode, drives) = (furnish(&jail, kind, shape, origin)?, add_drives(&jail, origin)?);
+        let (mode, drives) =
+            (add_origin_files(&jail, kind, shape, origin)?, add_drives(&jail, origin)?);
         let (command, overhead_mib) = match kind {
             Kind::Firecracker => {
                 (firecracker::command(program, &self.jails, &jail), firecracker::OVERHEAD_MIB)
@@ -80,7 +81,7 @@ impl Hypervisor {
         if mode.is_boot() {
             vm.boot = Some(firecracker::Boot { drives, release: program.release });
         }
-        self.arm(&mut vm, shape, mode, origin)?;
+        self.set_start_mode(&mut vm, shape, mode, origin)?;
         let startup = Startup::new(&vm.process, is_urgent);
         startup
             .connect(&vm.root, names::CONTROL)
@@ -92,8 +93,8 @@ impl Hypervisor {
         Ok(vm)
     }
 
-    /// Has a Firecracker that still waits start from another origin, of the same shape. This
-    /// blocks, but for far less time than a new jail would take.
+    /// Points a Firecracker that has not started yet at another origin of the same shape. This
+    /// blocks, but for far less time than creating a new jail.
     pub fn refit(&self, vm: &mut Vm, origin: &Origin) -> Result<()> {
         let (shape, _) = vm.start.context("the VM has started")?;
         ensure!(vm.kind == Kind::Firecracker, "QEMU has opened its files already");
@@ -103,12 +104,12 @@ impl Hypervisor {
         for path in inside.chain(beside.map(|name| vm.jail.kept(name))) {
             let _ = fs::remove_file(path);
         }
-        let mode = furnish(&vm.jail, vm.kind, shape, origin)?;
+        let mode = add_origin_files(&vm.jail, vm.kind, shape, origin)?;
         add_drives(&vm.jail, origin)?;
-        self.arm(vm, shape, mode, origin)
+        self.set_start_mode(vm, shape, mode, origin)
     }
 
-    fn arm(&self, vm: &mut Vm, shape: Shape, mode: Mode, origin: &Origin) -> Result<()> {
+    fn set_start_mode(&self, vm: &mut Vm, shape: Shape, mode: Mode, origin: &Origin) -> Result<()> {
         (vm.start, vm.paging) = (Some((shape, mode)), None);
         if let (Origin::Restore(snapshot, Memory::Userfaultfd(paging)), Mode::RestorePaged) =
             (origin, mode)
@@ -120,8 +121,8 @@ impl Hypervisor {
         Ok(())
     }
 
-    /// The VM is [kept](Vm::keep), and may be in the middle of anything: see [`Vm::settle`]. If
-    /// this fails, the VM is ended. This blocks.
+    /// Adopts a VM of an earlier daemon. The VM is [kept](Vm::keep), and may be in the middle of
+    /// any operation: see [`Vm::settle`]. If adoption fails, the VM is killed. This blocks.
     pub fn adopt(&self, survivor: Survivor, slots: &Slots) -> Result<Vm> {
         let Survivor { jail_id, kind, pid, pidfd } = survivor;
         let jail = Jail::adopt(&self.jails, kind, jail_id)?;
@@ -131,12 +132,12 @@ impl Hypervisor {
         let mut vm = Vm::new(kind, process, root, jail, slot);
         let fifo = vm.jail.kept(kept::PAGING);
         vm.paging = fifo.exists().then(|| Service::find(&fifo)).transpose()?;
-        capture::clear_drafts(&vm.jail.root());
+        capture::remove_partial_snapshot(&vm.jail.root());
         vm.keep(true);
         Ok(vm)
     }
 
-    /// Unless VMs were kept, this ends the page server and removes the parent cgroup.
+    /// Stops the page server and removes the parent cgroup, unless kept VMs still need them.
     pub fn close(&self) {
         match sweep::folders(&self.jails).next() {
             Some(_) => self.page_server.release(),
@@ -152,7 +153,7 @@ impl Drop for Hypervisor {
     }
 }
 
-fn furnish(jail: &Jail, kind: Kind, shape: Shape, origin: &Origin) -> Result<Mode> {
+fn add_origin_files(jail: &Jail, kind: Kind, shape: Shape, origin: &Origin) -> Result<Mode> {
     match origin {
         Origin::Boot(files) => {
             jail.copy_in(&files.disk, names::DISK)?;
@@ -172,7 +173,7 @@ fn furnish(jail: &Jail, kind: Kind, shape: Shape, origin: &Origin) -> Result<Mod
         Origin::Restore(snapshot, memory) => {
             jail.copy_in(&snapshot.disk, names::DISK)?;
             jail.link_in(&snapshot.vm_state, names::VM_STATE)?;
-            // A template that is being built has neither yet.
+            // A template that is being built has neither file yet.
             [(&snapshot.manifest, kept::MANIFEST), (&snapshot.working_set, kept::WORKING_SET)]
                 .into_iter()
                 .filter(|(file, _)| file.exists())
@@ -191,7 +192,7 @@ fn furnish(jail: &Jail, kind: Kind, shape: Shape, origin: &Origin) -> Result<Mod
     }
 }
 
-/// Returns them in the order in which the guest finds them.
+/// Adds the disks other than the root, and returns them in the order that the guest sees.
 fn add_drives(jail: &Jail, origin: &Origin) -> Result<Vec<Drive>> {
     let (modules, extra_disks) = match origin {
         Origin::Boot(files) => (files.modules.as_ref(), &files.extra_disks[..]),

@@ -1,4 +1,4 @@
-//! A jail's folder: all of the file system that one VMM sees, and beside it what is kept about it.
+//! A jail's directory: the root that one VMM sees, and beside it the daemon's files about the VM.
 
 use std::fs::{self, File};
 use std::os::unix::fs::{MetadataExt, chown, fchown};
@@ -9,23 +9,23 @@ use kindling_snapfs::{clone_file, remove_tree};
 
 use crate::Kind;
 
-/// The names beside a jail's root, out of the VMM's reach. With them a VM needs neither its
-/// template nor the snapshot that it came from. The next daemon reads them, so they stay for good.
+/// Names of the files beside a jail's root, which the VMM cannot reach. With them a VM needs
+/// neither its template nor its original snapshot. Later daemons read them, so never change a name.
 pub mod kept {
     /// The memory at the VM's last snapshot.
     pub const BASE: &str = "base";
     pub const MANIFEST: &str = "manifest.json";
     pub const MODULES: &str = "modules.ext4";
-    /// The page server holds its other end.
+    /// The page server holds this FIFO's writing end.
     pub const PAGING: &str = "paging.fifo";
     pub const WORKING_SET: &str = "working-set";
 }
 
-/// It is laid out as the jailer wants it, `JAILS/VMM/ID/root`. Dropping it removes it.
+/// A jail, in the layout that the jailer expects: `JAILS/VMM/ID/root`. Dropping it removes it.
 pub struct Jail {
     pub id: String,
     pub uid: u32,
-    /// Then a drop leaves it.
+    /// If set, dropping the jail does not remove it.
     pub is_released: bool,
     folder: PathBuf,
 }
@@ -61,13 +61,13 @@ impl Jail {
         File::open(self.root()).context("cannot open the jail")
     }
 
-    /// Gives the VMM a copy of its own.
+    /// Copies a file into the jail, owned by the VMM's user.
     pub fn copy_in(&self, from: &Path, name: &str) -> Result<File> {
         let file = clone_file(from, &self.root().join(name))?;
         Ok(fchown(&file, Some(self.uid), Some(self.uid)).map(|()| file)?)
     }
 
-    /// Lets the VMM read a file that others read too.
+    /// Hard-links a shared, read-only file into the jail.
     pub fn link_in(&self, from: &Path, name: &str) -> Result<()> {
         link(from, &self.root().join(name))
     }

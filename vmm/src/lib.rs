@@ -1,8 +1,8 @@
 //! Runs one guest in one confined process: Firecracker under its jailer, or QEMU.
 //!
-//! [`Hypervisor::prepare`] does all that blocks and returns a [`Vm`] whose VMM waits, so it can be
-//! done ahead of demand on any thread. Starting and talking to a VM is asynchronous. Dropping one
-//! blocks until its process, cgroup and files are gone, unless it is kept for the next daemon.
+//! [`Hypervisor::prepare`] does all the blocking work and returns a [`Vm`] whose VMM is idle, so it
+//! can run ahead of demand on any thread. Starting and talking to a VM is asynchronous. Dropping a
+//! VM blocks until its process, cgroup and files are gone, unless it is kept for the next daemon.
 
 mod capture;
 mod cgroup;
@@ -38,7 +38,7 @@ pub use program::{Choice, Kind, Program, cpu_model, install_firecracker, prune_f
 pub use sweep::{Survivor, sweep};
 pub use vm::{Usage, Vm};
 
-/// A guest's processors and memory.
+/// A guest's vCPU count and memory size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shape {
     pub vcpus: u8,
@@ -59,7 +59,7 @@ pub struct BootFiles {
     pub disk: PathBuf,
     /// A read-only disk of kernel modules, which all guests share.
     pub modules: Option<PathBuf>,
-    /// At most [`MAX_EXTRA_DISKS`], of each of which the guest gets a writable copy.
+    /// At most [`MAX_EXTRA_DISKS`]. The guest gets a writable copy of each.
     pub extra_disks: Vec<PathBuf>,
     pub purpose: Purpose,
 }
@@ -67,9 +67,9 @@ pub struct BootFiles {
 #[derive(Clone)]
 pub enum Purpose {
     Template,
-    /// With the text of [`Vm::manifest`].
+    /// Holds the text to store at [`Vm::manifest`].
     Sandbox(String),
-    /// It is never snapshotted, so its memory, which may hold secrets, is in no file.
+    /// A build's guest is never snapshotted, so its memory, which may hold secrets, is in no file.
     Build,
 }
 
@@ -90,23 +90,24 @@ pub enum Memory {
     Userfaultfd(Paging),
 }
 
-/// Raise it with any change to a guest's devices or kernel arguments, and templates' snapshots are
-/// made anew.
+/// The version of the virtual machine's definition. Raise it with any change to a guest's devices
+/// or kernel arguments, so that templates' snapshots are rebuilt.
 pub const MACHINE_VERSION: u32 = 3;
 
-/// The oldest whose snapshots QEMU can load. Version 2 differs only in having no disk of modules.
+/// The oldest machine version whose snapshots QEMU can load. Version 2 only lacks the modules disk.
 pub const OLDEST_QEMU_MACHINE: u32 = 2;
 
-/// What both VMMs put on the kernel's command line. A panic ends the VM, so the host sees it.
+/// The kernel arguments that both VMMs use. A panic ends the VM, so the host notices it.
 ///
-/// Firecracker 1.12 moves kvm-clock on by a snapshot's age. So time is kept by the TSC, which
-/// resumes where it was, and the watchdogs, which would take the gap for a hang, are off.
-/// Proactive compaction would wake an idle guest twice a second.
+/// Firecracker 1.12 advances kvm-clock by a snapshot's age. So the clock source is the TSC, which
+/// resumes where it was, and the watchdogs, which would take the gap for a hang, are off. Proactive
+/// compaction is off because it would wake an idle guest twice a second.
 const KERNEL_ARGS: &str = "console=ttyS0 quiet panic=-1 noautogroup cryptomgr.notests \
     clocksource=tsc tsc=reliable nowatchdog rcupdate.rcu_cpu_stall_suppress=1 \
     sysctl.vm.compaction_proactiveness=0";
 
-/// The names in a jail. A snapshot records some, so they are the same in every jail, for good.
+/// File names inside a jail. Snapshots record some, so they are the same in every jail and must
+/// never change.
 mod names {
     pub const AGENT: &str = "agent.sock";
     pub const CONTROL: &str = "control.sock";

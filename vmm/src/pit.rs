@@ -1,9 +1,9 @@
 //! Confines the kernel thread with which KVM emulates a guest's interval timer.
 //!
-//! It starts outside the VMM's cgroup, and a guest can keep it busy. KVM names it after the VMM's
-//! pid, which is 1 in every jail, so the name does not say whose it is. But it is made just before
-//! the VMM's vCPU threads, so its id is just below theirs. Two VMs that start in the same instant
-//! may get each other's, and each thread is then still under one VM's limits.
+//! The thread starts outside the VMM's cgroup, and a guest can keep it busy. KVM names it after the
+//! VMM's pid, which is 1 in every jail, so the name does not identify the VM. But KVM creates it
+//! just before the VMM's vCPU threads, so its id is just below theirs. Two VMs that start in the
+//! same instant may swap timer threads, and each thread is then still under one VM's limits.
 
 use anyhow::Result;
 use parking_lot::Mutex;
@@ -13,21 +13,21 @@ use crate::cgroup::Cgroup;
 
 const KTHREADD: i32 = 2;
 
-/// How many ids other processes may have taken between the two.
+/// The most ids that other processes may have taken between the timer thread and the first vCPU.
 const MAX_GAP: u32 = 1024;
 
-/// Does nothing if an earlier daemon has done it.
+/// Moves the VMM's timer thread into `cgroup`, unless an earlier daemon already has.
 pub fn confine(vmm: u32, cgroup: &Cgroup) -> Result<()> {
-    // Otherwise two VMs could both take one thread, and leave the other.
+    // Without the lock, two VMs could pick the same thread and leave the other unconfined.
     static SEARCH: Mutex<()> = Mutex::new(());
-    let _alone = SEARCH.lock();
+    let _guard = SEARCH.lock();
     if cgroup.processes().into_iter().any(is_timer) {
         return Ok(());
     }
     find_timer_thread(vmm).map_or(Ok(()), |thread| cgroup.add(thread))
 }
 
-/// Finds none in a container, where kernel threads cannot be seen.
+/// Returns `None` in a container, where kernel threads are not visible.
 fn find_timer_thread(vmm: u32) -> Option<u32> {
     let threads = Process::new(vmm as i32).ok()?.tasks().ok()?;
     let is_vcpu = |thread: &Task| thread.stat().is_ok_and(|stat| stat.comm == "fc_vcpu 0");

@@ -1,4 +1,4 @@
-//! A VMM's process: born in its own namespaces and cgroup, and watched through a pidfd.
+//! A VMM's process: started in its own namespaces and cgroup, and watched through a pidfd.
 
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -19,20 +19,21 @@ use rustix::thread::{LinkNameSpaceType, UnshareFlags};
 use crate::cgroup::{Cgroup, Priority};
 use crate::error::VmmError;
 
-/// The console is a file in memory that cannot grow, so a guest can neither fill nor block it.
+/// The console is a fixed-size memory file, so a guest can neither fill a disk with it nor block on
+/// it.
 const CONSOLE_BYTES: u64 = 64 * 1024;
 
-/// How long a VMM may be left to background priority, which on a busy host gets next to nothing.
-pub const PATIENCE: Duration = Duration::from_secs(1);
+/// How long a VMM may stay at background priority, which gets almost no CPU on a busy host.
+pub const MAX_BACKGROUND_TIME: Duration = Duration::from_secs(1);
 
 pub struct Process {
     pid: u32,
-    /// An adopted one is not ours to wait for.
+    /// `None` for an adopted process, which is not this daemon's child.
     child: Option<Child>,
     pidfd: OwnedFd,
     console: Option<File>,
     cgroup: Cgroup,
-    /// Then a drop leaves it running.
+    /// If set, dropping this does not kill the process.
     pub is_released: bool,
 }
 
@@ -57,7 +58,7 @@ impl Process {
     }
 
     pub fn adopt(pid: u32, pidfd: OwnedFd, cgroup: Cgroup) -> Self {
-        // Whatever the VMM has put there, opening it must not block.
+        // The VMM may have replaced its stderr with anything, so the open must not block.
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
         let console = rustix::fs::open(format!("/proc/{pid}/fd/2"), flags, Mode::empty());
         let console = console.ok().map(File::from);
@@ -68,18 +69,18 @@ impl Process {
         self.read(procfs::process::Process::stat).map_or(0, |stat| stat.rss * procfs::page_size())
     }
 
-    /// The guest's and the VMM's own.
+    /// CPU time of the guest and the VMM together.
     pub fn processor_time(&self) -> Duration {
         let ticks = self.read(procfs::process::Process::stat).map_or(0, |it| it.utime + it.stime);
         Duration::from_millis(ticks * 1000 / procfs::ticks_per_second())
     }
 
-    /// All that it has written to files, counted when it enters the page cache.
+    /// Bytes that the VMM has written to files, counted when they enter the page cache.
     pub fn written_bytes(&self) -> u64 {
         self.read(procfs::process::Process::io).map_or(0, |io| io.write_bytes)
     }
 
-    /// What the VMM has read from its TAP device, which counts that as sent.
+    /// Packets that the VMM has read from its TAP device. The device counts them as sent.
     pub fn packets_received(&self) -> Option<u64> {
         Some(self.read(procfs::process::Process::dev_status)?.get(TAP_NAME)?.sent_packets)
     }
@@ -108,7 +109,7 @@ impl Process {
         }
     }
 
-    /// Prefers the reason why the process ended, if it has, to the `error` that this caused.
+    /// Replaces `error` with the reason why the process ended, if it has ended.
     pub fn explain(&self, error: anyhow::Error) -> anyhow::Error {
         self.exit_reason().map_or(error, |reason| VmmError::new(reason).into())
     }
@@ -139,7 +140,7 @@ impl Process {
     /// The end of the console, ready to be appended to a message.
     pub fn console_summary(&self) -> String {
         let bytes = self.read_console();
-        // What did not fit was lost, so the end of a full console is old news.
+        // Output that did not fit was lost, so a full console does not end with the latest lines.
         if bytes.last() != Some(&0) {
             return "; its console is full".into();
         }
@@ -157,12 +158,12 @@ impl Drop for Process {
         }
         self.set_priority(Priority::Background);
         self.signal(Signal::KILL);
-        if !is_readable(self.pidfd(), PATIENCE) {
+        if !is_readable(self.pidfd(), MAX_BACKGROUND_TIME) {
             self.set_priority(Priority::Normal);
         }
         match &mut self.child {
             Some(child) => drop(child.wait()),
-            None => while !is_readable(self.pidfd(), PATIENCE) {},
+            None => while !is_readable(self.pidfd(), MAX_BACKGROUND_TIME) {},
         }
     }
 }
@@ -180,8 +181,8 @@ fn make_console() -> std::io::Result<File> {
     Ok(console)
 }
 
-/// A child inherits the namespaces of the thread that starts it. Using a spare thread, rather
-/// than a hook after `fork`, keeps `posix_spawn`, which does not stall the daemon's other threads.
+/// A child inherits the namespaces of the thread that starts it. A temporary thread, unlike a hook
+/// after `fork`, lets std use `posix_spawn`, which does not stall the daemon's other threads.
 fn spawn_isolated(command: &mut Command, network: BorrowedFd) -> Result<Child> {
     let spawn = || -> Result<Child> {
         rustix::thread::move_into_link_name_space(network, Some(LinkNameSpaceType::Network))?;

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 const QEMU: &str = "qemu-system-x86_64";
 
-/// Each Firecracker has a folder, whose name is this and its version.
+/// Each installed Firecracker has a directory named with this prefix and its version.
 const FOLDER_PREFIX: &str = "firecracker-";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,15 +40,15 @@ pub struct Choice {
 
 impl Choice {
     pub fn new(asked: Option<Kind>) -> Self {
-        let (kind, reason) = match (asked, kvm_obstacle()) {
+        let (kind, reason) = match (asked, why_kvm_is_unusable()) {
             (Some(kind), _) => (kind, "it was asked for".into()),
-            (None, Some(obstacle)) => (Kind::Qemu, obstacle),
+            (None, Some(reason)) => (Kind::Qemu, reason),
             (None, None) => (Kind::Firecracker, "KVM is usable".into()),
         };
         Self { kind, reason }
     }
 
-    /// `kvm`; `kvm-emulated`, where the processor under KVM is QEMU's; or `tcg`.
+    /// `kvm`, `kvm-emulated` (KVM on a CPU that QEMU emulates) or `tcg`.
     pub fn accelerator(&self) -> &'static str {
         const TCG: &[u8; 4] = b"TCGT";
         let hypervisor = std::arch::x86_64::__cpuid(0x4000_0000).ebx.to_le_bytes();
@@ -60,8 +60,9 @@ impl Choice {
     }
 }
 
-/// Some clouds offer a `/dev/kvm` with no hardware behind it, on which a stock kernel never boots.
-fn kvm_obstacle() -> Option<String> {
+/// Why KVM cannot be used, if it cannot. Some clouds offer a `/dev/kvm` with no hardware support,
+/// on which a stock kernel never boots.
+fn why_kvm_is_unusable() -> Option<String> {
     if let Err(error) = File::options().read(true).write(true).open("/dev/kvm") {
         return Some(format!("/dev/kvm does not open: {error}"));
     }
@@ -88,7 +89,7 @@ pub struct Program {
     pub(crate) release: Release,
 }
 
-/// A version's major, minor and patch numbers. Its methods are about Firecracker's.
+/// A version's major, minor and patch numbers. The predicates name known Firecracker bugs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Release(u32, u32, u32);
 
@@ -101,25 +102,25 @@ impl Release {
         (self.0, self.1)
     }
 
-    /// It marks a receive buffer as changed when the guest offers it, and not when a packet fills
-    /// it. So a diff misses what arrives in buffers that were offered before the last snapshot.
-    pub fn overlooks_packets(self) -> bool {
+    /// Before 1.13, a receive buffer is marked dirty when the guest offers it, not when a packet
+    /// fills it. So a diff misses packets that arrive in buffers offered before the last snapshot.
+    pub fn diffs_miss_packets(self) -> bool {
         self.series() < (1, 13)
     }
 
-    /// Over 3 GiB a guest has two regions of memory, and these write a diff of the second wrongly.
+    /// A guest over 3 GiB has two memory regions, and these releases corrupt the second one's diff.
     pub fn corrupts_diffs(self, memory_mib: u32) -> bool {
         matches!(self, Self(1, 14, 0 | 1)) && memory_mib > 3 * 1024
     }
 
-    /// Its snapshots leave out the `IA32_XSS` register.
+    /// Whether this release leaves the `IA32_XSS` register out of snapshots.
     pub fn loses_xss(self) -> bool {
         self < Self(1, 16, 1)
     }
 }
 
 impl Program {
-    /// Looks for Firecracker in the store's `vmm_dir`, and for QEMU on the path.
+    /// Looks for Firecracker in the store's `vmm_dir`, and for QEMU on `PATH`.
     pub fn find(kind: Kind, vmm_dir: &Path) -> Result<Self> {
         let path = match kind {
             Kind::Firecracker => fs::canonicalize(vmm_dir.join("firecracker/firecracker"))
@@ -129,7 +130,7 @@ impl Program {
         Self::at(kind, path)
     }
 
-    /// The VMM that loads what this `version` of the same one saved.
+    /// Finds the program that can load a snapshot saved by `version` of this kind of VMM.
     pub fn for_snapshot(&self, version: &str, vmm_dir: &Path) -> Result<Self> {
         let series = Release::parse(version).map(Release::series);
         match self.kind {
@@ -138,8 +139,8 @@ impl Program {
             Kind::Qemu => bail!("it needs QEMU {version}, and this host has {}", self.version),
             Kind::Firecracker => {
                 let path = vmm_dir.join(format!("{FOLDER_PREFIX}{version}/firecracker"));
-                let is_there = !version.contains('/') && path.exists();
-                ensure!(is_there, "it needs Firecracker {version}, which is not in the store");
+                let is_installed = !version.contains('/') && path.exists();
+                ensure!(is_installed, "it needs Firecracker {version}, which is not in the store");
                 Self::at(self.kind, fs::canonicalize(path)?)
             }
         }
@@ -208,18 +209,18 @@ pub fn install_firecracker(vmm_dir: &Path, firecracker: &Path, jailer: &Path) ->
 /// Removes the versions that are neither in use nor `needed`.
 pub fn prune_firecrackers(vmm_dir: &Path, needed: impl Fn(&str) -> bool) -> Result<()> {
     let in_use = fs::read_link(vmm_dir.join("firecracker")).unwrap_or_default();
-    let is_idle = |folder: &PathBuf| {
+    let is_unused = |folder: &PathBuf| {
         let name = folder.file_name().unwrap_or_default().to_string_lossy();
         in_use != Path::new(&*name)
             && name.strip_prefix(FOLDER_PREFIX).is_some_and(|it| !needed(it))
     };
-    entries(vmm_dir).filter(is_idle).try_for_each(|folder| remove_tree(&folder))
+    entries(vmm_dir).filter(is_unused).try_for_each(|folder| remove_tree(&folder))
 }
 
 fn version_of(path: &Path) -> Result<(String, Release)> {
     let output = run_tool(Command::new(path).arg("--version"))?;
     parse_version(&String::from_utf8_lossy(&output))
-        .with_context(|| format!("{} does not tell its version", path.display()))
+        .with_context(|| format!("{} does not report its version", path.display()))
 }
 
 fn parse_version(text: &str) -> Option<(String, Release)> {

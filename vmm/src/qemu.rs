@@ -1,8 +1,8 @@
 //! QEMU's `microvm` under software emulation, for hosts with no usable KVM.
 //!
-//! The memory of a guest that boots for a template is a shared file, so its snapshot adds only the
-//! devices' state, and a clone maps the same file privately. Any other guest's state holds all of
-//! its memory.
+//! A guest that boots for a template has its memory in a shared file, so its snapshot adds only the
+//! device state, and a clone maps the same file privately. For any other guest, the state file
+//! holds all of the memory.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -62,12 +62,13 @@ pub fn command(
         -qmp unix:{CONTROL},server=on,wait=off -S"
     );
     let mut command = Command::new(&program.path);
-    // Setting PATH would make `spawn` fork, so the variables that may be secret go one by one.
+    // Setting PATH would make `spawn` fork, so the other variables, which may hold secrets, are
+    // removed one by one.
     for (name, _) in std::env::vars_os().filter(|(name, _)| name != "PATH") {
         command.env_remove(name);
     }
     command.current_dir(jail.root()).args(options.split_whitespace());
-    // They come last, so the other devices have the addresses that every snapshot expects.
+    // These drives come last, so the other devices keep the addresses that every snapshot expects.
     for (index, Drive { name, is_read_only }) in drives.iter().enumerate() {
         let access = if *is_read_only { "readonly=on" } else { "werror=enospc,discard=unmap" };
         let drive =
@@ -90,20 +91,20 @@ pub fn command(
     command
 }
 
-/// QEMU listens long before its machine is built. It is ready once it has answered a command.
+/// Waits until QEMU answers a command. Its socket listens long before its machine is built.
 pub fn await_ready(mut control: &std::os::unix::net::UnixStream, startup: &Startup) -> Result<()> {
     control.write_all(br#"{"execute":"qmp_capabilities"}"#)?;
-    let mut said = Vec::new();
-    while !String::from_utf8_lossy(&said).contains("\"return\"") {
-        startup.pause(control.as_fd())?;
-        // This keeps what it read before it would have blocked.
-        let _ = control.take(4096).read_to_end(&mut said);
+    let mut received = Vec::new();
+    while !String::from_utf8_lossy(&received).contains("\"return\"") {
+        startup.wait_readable(control.as_fd())?;
+        // `read_to_end` keeps the bytes that it read before it failed with `WouldBlock`.
+        let _ = control.take(4096).read_to_end(&mut received);
     }
     Ok(())
 }
 
 pub async fn start(root: &File, mode: Mode) -> Result<UnixStream> {
-    // The snapshot was taken with a host attached. Finding one again, the guest notices no change.
+    // The snapshot was taken with a host connected. Connect first, so the guest sees no change.
     let agent = socket::connect(root, AGENT).context("cannot reach the agent's port")?;
     let mut qmp = Qmp::connect(root).await?;
     if !mode.is_boot() {
@@ -113,7 +114,7 @@ pub async fn start(root: &File, mode: Mode) -> Result<UnixStream> {
     Ok(agent)
 }
 
-/// Asking for the state that it is in does no harm.
+/// Pauses or resumes the guest. Idempotent.
 pub async fn set_paused(root: &File, is_paused: bool) -> Result<()> {
     let command = if is_paused { "stop" } else { "cont" };
     Qmp::connect(root).await?.call(command, json!({})).await.map(drop)
@@ -137,7 +138,8 @@ pub async fn snapshot(root: &File, state: &str) -> Result<()> {
     finish_migration(&mut qmp).await.and(written)
 }
 
-/// A snapshot goes on when whoever asked for it has left, and stops the guest at its end.
+/// Cancels any snapshot in progress. QEMU continues one after its client disconnects, and leaves
+/// the guest stopped when it completes.
 pub async fn cancel_snapshot(root: &File) -> Result<()> {
     let mut qmp = Qmp::connect(root).await?;
     qmp.call("migrate_cancel", json!({})).await?;
@@ -145,7 +147,8 @@ pub async fn cancel_snapshot(root: &File) -> Result<()> {
     finish_migration(&mut qmp).await
 }
 
-/// QEMU tells of a migration's end a moment before it lets the guest run, and of that not at all.
+/// QEMU reports a migration's end shortly before the guest can be resumed, and sends no event for
+/// that moment, so this polls.
 async fn finish_migration(qmp: &mut Qmp) -> Result<()> {
     while qmp.call("query-status", json!({})).await?["status"] == "finish-migrate" {}
     Ok(())
@@ -155,7 +158,7 @@ async fn migrate(qmp: &mut Qmp, direction: &str, state: &str) -> Result<()> {
     let on = ["x-ignore-shared", "events"].map(|name| json!({"capability": name, "state": true}));
     qmp.call("migrate-set-capabilities", json!({"capabilities": on})).await?;
     qmp.call(direction, json!({"uri": format!("file:{state}")})).await?;
-    qmp.await_news().await?;
+    qmp.await_migration_event().await?;
     let end = qmp.migration_end().await?;
     let why = end["error-desc"].as_str().unwrap_or_default();
     let error = || VmmError::new(format!("QEMU could not move the VM's state: {why}"));
@@ -165,7 +168,7 @@ async fn migrate(qmp: &mut Qmp, direction: &str, state: &str) -> Result<()> {
 
 /// The rate of the host's time-stamp counter, which an emulated guest reads as its own.
 fn tsc_khz() -> u64 {
-    // SAFETY: every x86-64 processor has the instruction, and it touches no memory.
+    // SAFETY: every x86-64 CPU has the instruction, and it touches no memory.
     let ticks = || unsafe { std::arch::x86_64::_rdtsc() };
     // Of several readings, the quickest is the one that was not interrupted.
     let reading = || {

@@ -14,14 +14,15 @@ const MAX_LINE_BYTES: u64 = 64 * 1024;
 
 pub struct Qmp {
     stream: BufReader<UnixStream>,
-    /// Whether a migration's status has changed. That may be told before the reply to its cause.
-    has_news: bool,
+    /// Whether a `MIGRATION` event has arrived. It may precede the reply to the command that caused
+    /// it.
+    has_migration_event: bool,
 }
 
 impl Qmp {
     pub async fn connect(root: &File) -> Result<Self> {
         let stream = socket::connect(root, names::CONTROL).context("cannot reach QEMU")?;
-        let mut qmp = Self { stream: BufReader::new(stream), has_news: false };
+        let mut qmp = Self { stream: BufReader::new(stream), has_migration_event: false };
         while qmp.read().await?.get("QMP").is_none() {}
         qmp.call("qmp_capabilities", json!({})).await?;
         Ok(qmp)
@@ -44,17 +45,17 @@ impl Qmp {
     /// Waits until no migration is under way, and returns how the last one ended.
     pub async fn migration_end(&mut self) -> Result<Value> {
         loop {
-            self.has_news = false;
+            self.has_migration_event = false;
             let found = self.call("query-migrate", json!({})).await?;
             if let None | Some("completed" | "failed" | "cancelled") = found["status"].as_str() {
                 return Ok(found);
             }
-            self.await_news().await?;
+            self.await_migration_event().await?;
         }
     }
 
-    pub async fn await_news(&mut self) -> Result<()> {
-        while !self.has_news {
+    pub async fn await_migration_event(&mut self) -> Result<()> {
+        while !self.has_migration_event {
             self.read().await?;
         }
         Ok(())
@@ -65,7 +66,7 @@ impl Qmp {
         (&mut self.stream).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await?;
         ensure!(!line.is_empty(), "QEMU closed its control socket");
         let message: Value = serde_json::from_slice(&line).context("QEMU is not understood")?;
-        self.has_news |= message["event"] == "MIGRATION";
+        self.has_migration_event |= message["event"] == "MIGRATION";
         Ok(message)
     }
 }

@@ -18,7 +18,7 @@ pub fn listen(root: &File, name: &str, uid: u32) -> io::Result<UnixListener> {
     Ok(listener)
 }
 
-/// Never blocks, and neither does the stream that it returns.
+/// Connects without blocking, and returns a non-blocking stream.
 pub fn try_connect(root: &File, name: &str) -> io::Result<UnixStream> {
     let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let file = rustix::fs::openat(root, name, flags, Mode::empty())?;

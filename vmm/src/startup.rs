@@ -11,21 +11,22 @@ use anyhow::{Result, ensure};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
-use crate::process::{PATIENCE, Process};
+use crate::process::{MAX_BACKGROUND_TIME, Process};
 use crate::{Priority, socket};
 
 pub const START_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// How often a wait is broken off to ask whether the VMM has become urgent.
-const TICK: Duration = Duration::from_millis(10);
+/// How often a wait is interrupted to check whether the VMM has become urgent.
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-/// How soon a socket is tried again between its `bind` and its `listen`, which no event tells of.
-const RETRY: Duration = Duration::from_micros(500);
+/// The retry interval for a socket between its `bind` and its `listen`, which raises no event.
+const CONNECT_RETRY_INTERVAL: Duration = Duration::from_micros(500);
 
 thread_local! {
-    /// It is kept, because closing one takes about as long as a VMM takes to start. A thread that
-    /// the kernel's limit leaves without one goes by the tick.
-    static INOTIFY: Option<OwnedFd> = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok();
+    /// Kept for the thread's life, because closing an inotify instance takes about as long as
+    /// starting a VMM. A thread that gets none, at the kernel's limit, polls every `POLL_INTERVAL`.
+    static INOTIFY: Option<OwnedFd> =
+        inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok();
 }
 
 pub struct Startup<'a> {
@@ -52,22 +53,24 @@ impl<'a> Startup<'a> {
                 while events.is_some_and(|fd| rustix::io::read(fd, &mut [0; 1024]).is_ok()) {}
                 match socket::try_connect(root, name) {
                     Ok(stream) => return Ok(stream),
-                    Err(error) if error.kind() == ErrorKind::NotFound => self.wait(events, TICK)?,
-                    Err(_) => self.wait(None, RETRY)?,
+                    Err(error) if error.kind() == ErrorKind::NotFound => {
+                        self.wait(events, POLL_INTERVAL)?
+                    }
+                    Err(_) => self.wait(None, CONNECT_RETRY_INTERVAL)?,
                 }
             }
         })
     }
 
-    /// Waits a moment for something to read.
-    pub fn pause(&self, fd: BorrowedFd) -> Result<()> {
-        self.wait(Some(fd), TICK)
+    /// Waits until `fd` is readable, for at most `POLL_INTERVAL`.
+    pub fn wait_readable(&self, fd: BorrowedFd) -> Result<()> {
+        self.wait(Some(fd), POLL_INTERVAL)
     }
 
     /// Fails if the VMM has ended or is taking too long.
     fn wait(&self, fd: Option<BorrowedFd>, most: Duration) -> Result<()> {
         let waited = self.since.elapsed();
-        if (waited > PATIENCE || (self.is_urgent)()) && !self.promoted.replace(true) {
+        if (waited > MAX_BACKGROUND_TIME || (self.is_urgent)()) && !self.promoted.replace(true) {
             self.vmm.set_priority(Priority::Normal);
         }
         let pidfd = self.vmm.pidfd();

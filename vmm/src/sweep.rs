@@ -1,4 +1,4 @@
-//! Finds the VMs that earlier daemons left, and clears away those that nobody wants.
+//! Finds the VMs that earlier daemons left, and removes the unwanted ones.
 
 use std::collections::{HashMap, HashSet};
 use std::fs;
@@ -26,45 +26,47 @@ pub struct Survivor {
     pub(crate) pidfd: OwnedFd,
 }
 
-/// Ends every VMM that lives in `jails`, and removes their cgroups and folders.
+/// Kills every VMM in `jails`, and removes their cgroups and directories.
 pub fn sweep(jails: &Path) -> Result<()> {
     sweep_except(jails, &HashSet::new()).map(drop)
 }
 
-/// Spares the VMMs whose jails are `wanted`.
+/// Like [`sweep`], but keeps and returns the VMMs whose jails are `wanted`.
 pub fn sweep_except(jails: &Path, wanted: &HashSet<&str>) -> Result<Vec<Survivor>> {
     let roots: HashMap<_, _> = folders(jails)
         .filter_map(|(kind, jail)| Some((inode(&jail.join("root"))?, (kind, id_of(&jail)))))
         .collect();
     let vmms =
         procfs::process::all_processes()?.flatten().filter_map(|process| as_vmm(&process, &roots));
-    let (spared, doomed): (Vec<_>, Vec<_>) = vmms.partition(|vmm| wanted.contains(&*vmm.jail_id));
-    for vmm in &doomed {
+    let (survivors, unwanted): (Vec<_>, Vec<_>) =
+        vmms.partition(|vmm| wanted.contains(&*vmm.jail_id));
+    for vmm in &unwanted {
         let _ = pidfd_send_signal(&vmm.pidfd, Signal::KILL);
     }
-    for vmm in &doomed {
+    for vmm in &unwanted {
         let has_ended = is_readable(vmm.pidfd.as_fd(), EXIT_TIMEOUT);
         ensure!(has_ended, "a VMM of the last daemon does not end");
     }
     Cgroup::remove_recorded(jails);
-    if spared.is_empty() {
+    if survivors.is_empty() {
         remove_tree(jails)?;
         fs::create_dir(jails)?;
     }
-    let ids: HashSet<_> = spared.iter().map(|vmm| &vmm.jail_id).collect();
+    let ids: HashSet<_> = survivors.iter().map(|vmm| &vmm.jail_id).collect();
     let mut empty = folders(jails).filter(|(_, jail)| !ids.contains(&id_of(jail)));
     empty.try_for_each(|(_, jail)| remove_tree(&jail))?;
-    Ok(spared)
+    Ok(survivors)
 }
 
-/// Every jail's folder.
+/// Every jail's directory.
 pub fn folders(jails: &Path) -> impl Iterator<Item = (Kind, PathBuf)> {
     let of = |kind: Kind| entries(&jails.join(kind.name())).map(move |jail| (kind, jail));
     [Kind::Firecracker, Kind::Qemu].into_iter().flat_map(of)
 }
 
-/// A VMM works in its jail from its first instruction, and is the first process of its namespace.
-/// No pid is recorded, so none can be stale, and an operator's shell in a jail is spared.
+/// Recognizes a VMM: its working directory is a jail's root from the start, and it is PID 1 of its
+/// namespace. So no pid is recorded that could go stale, and an operator's shell in a jail is not
+/// killed.
 fn as_vmm(process: &Process, roots: &HashMap<(u64, u64), (Kind, String)>) -> Option<Survivor> {
     let pidfd = pidfd_open(Pid::from_raw(process.pid)?, PidfdFlags::empty()).ok()?;
     let directory = inode(Path::new(&format!("/proc/{}/cwd", process.pid)))?;

@@ -1,9 +1,9 @@
 //! Gets a delegated cgroup from systemd, which owns the root of the cgroup tree.
 //!
-//! The group is that of a transient scope, and not the daemon's own. The VMs must outlive the daemon,
-//! which may also be run from a terminal, and systemd before 254 cannot restart a service whose
-//! group still has children with controllers. Unlike a service, a scope lasts for as long as any
-//! process in it does, and nothing restarts it.
+//! The group is that of a transient scope, and not the daemon's own. The VMs must outlive the
+//! daemon, which may also be run from a terminal, and systemd before 254 cannot restart a service
+//! whose group still has children with controllers. Unlike a service, a scope lasts for as long as
+//! any process in it does, and nothing restarts it.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -24,14 +24,14 @@ pub fn is_running() -> bool {
     Path::new("/run/systemd/system").is_dir()
 }
 
-/// Starts the unit `name` if need be. Returns its group, which holds no process of its own.
+/// Starts the unit `name` if needed. Returns its cgroup, which holds no process directly.
 pub fn delegated_group(name: &str, mount: &Path) -> Result<PathBuf> {
     let unit = format!("{name}.scope");
     if group_of(&unit)?.is_empty() {
         let mut start = Command::new("systemd-run");
         start.args(["--quiet", "--collect", "--scope", "--unit", &unit]);
         start.args(PROPERTIES.map(|property| format!("--property={property}")));
-        // This process keeps the scope while it has no VM.
+        // This process keeps the scope alive while there is no VM in it.
         let holder = "setsid sleep infinity </dev/null >/dev/null 2>&1 &";
         run_tool(start.args(["sh", "-c", holder]).current_dir("/"))?;
     }
@@ -54,7 +54,7 @@ pub fn release(group: &Path) {
     }
 }
 
-/// Its path below the root, or nothing if the unit is not running.
+/// The unit's cgroup path below the root, which is empty if the unit is not running.
 fn group_of(unit: &str) -> Result<String> {
     let shown = run_tool(Command::new("systemctl").args(["show", "-P", "ControlGroup", unit]))?;
     Ok(String::from_utf8(shown)?.trim().trim_start_matches('/').into())

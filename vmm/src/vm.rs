@@ -20,14 +20,14 @@ use tokio::io::unix::AsyncFd;
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 
-use crate::capture::Received;
+use crate::capture::PacketsAtSnapshot;
 use crate::error::{VmmError, shows_lost_write};
 use crate::jail::{Jail, kept};
 use crate::process::{Process, is_readable};
 use crate::startup::START_TIMEOUT;
 use crate::{Dialer, Kind, Priority, Shape, firecracker, names, qemu};
 
-/// A dying VMM closes its sockets a little before its pidfd says why.
+/// A dying VMM closes its sockets shortly before its exit status is available.
 const EXIT_DELAY: Duration = Duration::from_millis(200);
 
 const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(600);
@@ -35,11 +35,11 @@ const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(600);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
     BootTemplate,
-    /// The memory is the VMM's own, and not a file.
+    /// Boots with anonymous memory, not backed by a file.
     BootPrivate,
     RestoreMapped,
     RestorePaged,
-    /// The state holds the memory.
+    /// Restores from a state file that also holds the memory.
     RestoreWhole,
 }
 
@@ -52,11 +52,11 @@ impl Mode {
 /// Whether the VMM's process may run.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Scheduling {
-    /// With the time at which it was last released, if it was ever held.
+    /// Holds the time at which the last hold ended, if there was one.
     Running(Option<Instant>),
-    /// It is stopped until [`Vm::set_held`] releases it.
+    /// Stopped until [`Vm::set_held`] releases the VM.
     Held,
-    /// It is stopped until it is dropped.
+    /// Stopped until the VM is dropped.
     Frozen,
 }
 
@@ -68,16 +68,16 @@ pub struct Usage {
     pub disk_bytes: u64,
 }
 
-/// The fields are dropped in order: the process ends before its jail goes and its slot is reused.
+/// The fields drop in order, so the process ends before its jail is removed or its slot reused.
 pub struct Vm {
     pub(crate) kind: Kind,
-    /// An adopted one has started already.
+    /// `None` for an adopted VM, which has already started.
     pub(crate) start: Option<(Shape, Mode)>,
-    /// Only a guest that boots has it.
+    /// `None` unless the guest boots, as opposed to being restored.
     pub(crate) boot: Option<firecracker::Boot>,
     is_kept: AtomicBool,
     scheduling: Mutex<Scheduling>,
-    pub(crate) received: Mutex<Received>,
+    pub(crate) received: Mutex<PacketsAtSnapshot>,
     pub(crate) process: Process,
     pub(crate) paging: Option<Service>,
     pub(crate) root: Arc<File>,
@@ -102,17 +102,17 @@ impl Vm {
         Self { kind, start, boot, is_kept, scheduling, received, process, paging, root, jail, slot }
     }
 
-    /// By this the next daemon finds it.
+    /// The id by which the next daemon finds this VM.
     pub fn jail_id(&self) -> &str {
         &self.jail.id
     }
 
-    /// The manifest of the snapshot that it started from.
+    /// The manifest of the snapshot that the VM started from.
     pub fn manifest(&self) -> PathBuf {
         self.jail.kept(kept::MANIFEST)
     }
 
-    /// A VM that is kept goes on when it is dropped.
+    /// Sets whether the VM keeps running after this handle is dropped.
     pub fn keep(&self, is_kept: bool) {
         self.is_kept.store(is_kept, SeqCst);
     }
@@ -121,7 +121,7 @@ impl Vm {
         self.is_kept.load(SeqCst)
     }
 
-    /// Boots or restores the guest. On QEMU this gives the first stream to the agent.
+    /// Boots or restores the guest. On QEMU this also returns the first stream to the agent.
     pub async fn start(&self) -> Result<Option<UnixStream>> {
         let (shape, mode) = self.start.context("the VM has started")?;
         let start = async {
@@ -134,13 +134,13 @@ impl Vm {
             }
         };
         let started = match mode {
-            Mode::RestoreWhole => self.guard_slow(start).await,
-            _ => self.guard(START_TIMEOUT, start).await,
+            Mode::RestoreWhole => self.with_long_timeout(start).await,
+            _ => self.with_timeout(START_TIMEOUT, start).await,
         };
         started.context("cannot start the VM")
     }
 
-    /// Stops the guest's processors, or starts them again. Repeating it does no harm.
+    /// Stops or restarts the guest's vCPUs. Idempotent.
     pub async fn set_paused(&self, is_paused: bool) -> Result<()> {
         let set = async {
             match self.kind {
@@ -149,23 +149,23 @@ impl Vm {
             }
         };
         let step = if is_paused { "cannot pause the VM" } else { "cannot resume the VM" };
-        self.guard_slow(set).await.context(step)
+        self.with_long_timeout(set).await.context(step)
     }
 
     /// Like [`Self::set_paused`], for an adopted VM, which may be in the middle of a snapshot.
     pub async fn settle(&self, is_paused: bool) -> Result<()> {
-        *self.received.lock() = Received::Unknown;
-        // The last daemon may have held it.
+        *self.received.lock() = PacketsAtSnapshot::Unknown;
+        // The previous daemon may have stopped the process with `set_held`.
         if let Scheduling::Running(_) = *self.scheduling.lock() {
             self.process.signal(Signal::CONT);
         }
         if self.kind == Kind::Qemu {
-            self.guard_slow(qemu::cancel_snapshot(&self.root)).await?;
+            self.with_long_timeout(qemu::cancel_snapshot(&self.root)).await?;
         }
         self.set_paused(is_paused).await
     }
 
-    /// This blocks.
+    /// Reads the VM's current resource usage. This blocks.
     pub fn usage(&self) -> Usage {
         Usage {
             processor_time: self.process.processor_time(),
@@ -174,7 +174,7 @@ impl Vm {
         }
     }
 
-    /// Pauses a booted guest for good, and writes its state for [`Vm::export`].
+    /// Pauses a booted guest permanently, and writes its state for [`Vm::export`].
     pub async fn snapshot(&self) -> Result<()> {
         let (memory, state) = (names::MEMORY, names::VM_STATE);
         let ((shape, _), boot) = self.start.zip(self.boot.as_ref()).context("it was not booted")?;
@@ -188,7 +188,7 @@ impl Vm {
             }
         };
         self.set_paused(true).await?;
-        self.guard_slow(snapshot).await.context("cannot take a snapshot")
+        self.with_long_timeout(snapshot).await.context("cannot take a snapshot")
     }
 
     /// Copies the snapshot into a template. This blocks.
@@ -215,7 +215,7 @@ impl Vm {
         clone_file(&self.jail.root().join(names::DISK), to).map(drop)
     }
 
-    /// The same, for one of a booted guest's extra disks.
+    /// Like [`Self::export_disk`], for one of a booted guest's extra disks.
     pub fn export_extra_disk(&self, index: usize, to: &Path) -> Result<File> {
         clone_file(&self.jail.root().join(names::extra_disk(index)), to)
     }
@@ -228,7 +228,7 @@ impl Vm {
         }
     }
 
-    /// The sockets at which the guest's traffic arrives. They are handed over once.
+    /// The sockets at which the guest's traffic arrives. Only the first call returns them.
     pub fn take_ports(&self) -> Option<Ports> {
         self.slot.take_ports()
     }
@@ -242,14 +242,14 @@ impl Vm {
         self.process.set_priority(priority);
     }
 
-    /// Stops the guest at once, leaving the slow part of ending it to the drop.
+    /// Stops the guest at once. The slow part of the teardown happens when the VM is dropped.
     pub fn freeze(&self) {
         *self.scheduling.lock() = Scheduling::Frozen;
         self.process.signal(Signal::STOP);
     }
 
-    /// Stops the VMM's process, so that it writes nothing, or lets it run again. A step that talks to
-    /// the VMM waits meanwhile, and does not time out.
+    /// Stops the VMM's process, so that it writes nothing, or lets it run again. A step that talks
+    /// to the VMM waits meanwhile, and does not time out.
     pub fn set_held(&self, is_held: bool) {
         let mut scheduling = self.scheduling.lock();
         let (next, signal) = match (*scheduling, is_held) {
@@ -261,7 +261,7 @@ impl Vm {
         self.process.signal(signal);
     }
 
-    /// Whether it is held, or was released less than `time` ago.
+    /// Whether the VM is held, or was released less than `time` ago.
     pub fn was_held_within(&self, time: Duration) -> bool {
         match *self.scheduling.lock() {
             Scheduling::Running(released) => released.is_some_and(|at| at.elapsed() < time),
@@ -270,7 +270,7 @@ impl Vm {
         }
     }
 
-    /// All that the VMM has written to files. This blocks.
+    /// Bytes that the VMM has written to files. This blocks.
     pub fn written_bytes(&self) -> u64 {
         self.process.written_bytes()
     }
@@ -281,8 +281,8 @@ impl Vm {
             && shows_lost_write(&String::from_utf8_lossy(&self.process.read_console()))
     }
 
-    /// Repeats a write that the VMM has kept back because the store was full. Returns whether there
-    /// was one. Do not call it for a guest that is meant to be paused.
+    /// Retries a write that the VMM delayed because the store was full. Returns whether there was
+    /// one. Do not call it for a guest that should stay paused.
     pub async fn retry_write(&self) -> bool {
         self.kind == Kind::Qemu && qemu::retry_write(&self.root).await.unwrap_or(false)
     }
@@ -292,7 +292,7 @@ impl Vm {
         paging.into_iter().chain([self.process.pidfd()]).any(|fd| is_readable(fd, Duration::ZERO))
     }
 
-    /// Waits until the VMM ends or its memory is no longer served, and says why.
+    /// Waits until the VMM ends or its memory is no longer served, and returns the reason.
     pub async fn lost(&self) -> String {
         let unserved = async {
             let Some(session) = &self.paging else { return pending().await };
@@ -311,13 +311,21 @@ impl Vm {
         self.process.console_summary()
     }
 
-    /// For a step that may have to write or read all of the guest's memory, or wait for one.
-    pub(crate) async fn guard_slow<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
-        self.guard(SNAPSHOT_TIMEOUT, step).await
+    /// Runs `step` with the long timeout, for a step that may write or read all of the guest's
+    /// memory, or wait for another that does.
+    pub(crate) async fn with_long_timeout<T>(
+        &self,
+        step: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        self.with_timeout(SNAPSHOT_TIMEOUT, step).await
     }
 
-    /// Gives up on `step` if the VM is lost or takes too long.
-    async fn guard<T>(&self, most: Duration, step: impl Future<Output = Result<T>>) -> Result<T> {
+    /// Runs `step`, and fails if the VM is lost or the step takes longer than `most`.
+    async fn with_timeout<T>(
+        &self,
+        most: Duration,
+        step: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
         let mut lost = std::pin::pin!(self.lost());
         let mut step = std::pin::pin!(step);
         let error = loop {
@@ -339,11 +347,12 @@ impl Vm {
     }
 }
 
-/// Also returns if `fd` cannot be watched: a VM that nobody watches is as good as lost.
+/// Waits until `fd` is readable. Also returns if `fd` cannot be watched, so that a VM that cannot
+/// be monitored counts as lost.
 async fn readable(fd: BorrowedFd<'_>) {
     // One descriptor cannot be registered twice, and a VM may have several watchers.
     let Ok(fd) = fd.try_clone_to_owned() else { return };
-    // SAFETY: the registration owns the descriptor, which so stays open.
+    // SAFETY: the registration owns the descriptor, so it stays open.
     if let Ok(fd) = unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) } {
         let _ = fd.readable().await;
     }

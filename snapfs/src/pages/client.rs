@@ -25,9 +25,9 @@ const SEND_TIMEOUT: Duration = Duration::from_secs(10);
 /// What the page server does for a VM, besides serving its faults.
 #[derive(Clone)]
 pub enum Paging {
-    /// For a template, whose working set is then held ready for the next VM.
+    /// Prefetch a template's working set, and keep it in memory for the next VM.
     Prefetch,
-    /// For a sandbox's own snapshot, which few VMs load.
+    /// Prefetch without keeping a copy. For a sandbox's own snapshot, which few VMs load.
     PrefetchOnce,
     /// Log the faults to this file, for [`super::WorkingSet::from_log`].
     Record(PathBuf),
@@ -53,12 +53,12 @@ impl PageServer {
         Ok(Self { running: Mutex::new(None), counters: counters::create()? })
     }
 
-    /// Totals over every page server that this has started. It does not block.
+    /// Totals over every page server that this handle has started. Does not block.
     pub fn counts(&self) -> PageCounts {
         counters::read(&self.counters)
     }
 
-    /// Has the VMM that connects to `listener` served. It makes a FIFO at `fifo`.
+    /// Asks the page server to serve the VMM that connects to `listener`. Creates a FIFO at `fifo`.
     pub fn attach(
         &self,
         snapshot: &Snapshot,
@@ -91,12 +91,12 @@ impl PageServer {
         Ok(ours)
     }
 
-    /// Leaves the page server to end with its last VM.
+    /// Disconnects from the page server, which then exits after its last VM.
     pub fn release(&self) {
         self.running.lock().take();
     }
 
-    /// Ends the page server. No VM may be left.
+    /// Kills the page server. Call it only when no VM is left.
     pub fn stop(&self) {
         if let Some(mut server) = self.running.lock().take() {
             let _ = server.child.kill();
@@ -110,7 +110,7 @@ impl Running {
         let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
         let (control, theirs) = rustix::net::socketpair(family, kind, SocketFlags::CLOEXEC, None)?;
         set_socket_timeout(&control, Timeout::Send, Some(SEND_TIMEOUT))?;
-        // This path stays the running program even after an upgrade has replaced its file.
+        // This path names the running program even after an upgrade has replaced its file.
         let child = Command::new("/proc/self/exe")
             .arg0("kindling")
             .arg(PageServer::SUBCOMMAND)

@@ -1,4 +1,4 @@
-//! What the page server has done, in memory that the daemon can read at any time.
+//! The page server's counters, in shared memory that the daemon can read at any time.
 
 use std::fs::File;
 use std::io;
@@ -29,7 +29,7 @@ pub fn read(file: &File) -> PageCounts {
     PageCounts { faults, prefetched_bytes }
 }
 
-/// The page server's side.
+/// The page server's writable mapping of the counters.
 pub struct Counters(MmapRaw);
 
 impl Counters {

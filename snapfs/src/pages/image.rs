@@ -19,7 +19,8 @@ pub struct Image {
     mapping: Mmap,
     extents: Vec<Range<u64>>,
     runs: Vec<Range<u64>>,
-    /// The bytes of `runs`, end to end. Held here, they cannot be evicted between restores.
+    /// The bytes of `runs`, concatenated. Unlike the page cache, this copy cannot be evicted
+    /// between restores.
     prefetched: Option<Vec<u8>>,
 }
 
@@ -30,8 +31,8 @@ impl Image {
         Ok(Self { prefetched: Some(prefetched), ..image })
     }
 
-    /// For a file that is not cached, and that would be read for one VM alone. It holds no copy,
-    /// and reads only what is asked for.
+    /// Maps an uncached file that only one VM will read. Unlike [`Self::load`], it keeps no copy of
+    /// the working set, and reads only what is requested.
     pub fn map(memory: &File, working_set: &File) -> Result<Self> {
         let image = Self::open(memory, Some(working_set))?;
         let _ = image.mapping.advise(Advice::Random);
@@ -89,7 +90,7 @@ fn read_runs(file: &File, runs: &[Range<u64>]) -> io::Result<Vec<u8>> {
         (piece, rest) = rest.split_at_mut(len);
         reads.push((run.start, piece));
     }
-    // Some hosts forbid io_uring. Plain reads then do it all, as they finish any short read.
+    // Some hosts forbid io_uring. The plain reads that finish a short read then do all the work.
     let mut ring = IoUring::new(RING_ENTRIES as u32).ok();
     for batch in reads.chunks_mut(RING_ENTRIES) {
         let done = ring.as_mut().map_or([0; RING_ENTRIES], |ring| read_batch(ring, file, batch));
@@ -115,7 +116,7 @@ fn read_batch(
     }
     let (mut done, mut pending) = ([0; RING_ENTRIES], batch.len());
     while pending > 0 {
-        // With a valid ring this fails only for passing causes: a signal, or a lack of memory.
+        // With a valid ring this fails only for transient causes: a signal, or a lack of memory.
         let _ = ring.submit_and_wait(pending);
         for completion in ring.completion() {
             done[completion.user_data() as usize] = completion.result().max(0) as usize;

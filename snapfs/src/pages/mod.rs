@@ -21,10 +21,11 @@ pub use working_set::WorkingSet;
 
 const PAGE_BYTES: u64 = 4096;
 
-/// A request's one byte: what its fourth descriptor is for.
+/// A request is one byte, the mode, which says what its fourth descriptor is for.
 const PREFETCH: u8 = 0;
 const RECORD: u8 = 1;
 const PREFETCH_ONCE: u8 = 2;
 
-/// The session's FIFO, the listener, the memory file, the working set or log, and a pidfd.
+/// A request's descriptors: the session's FIFO, the listener, the memory file, the working set or
+/// log, and the VMM's pidfd.
 const REQUEST_FDS: usize = 5;

@@ -49,7 +49,7 @@ fn serve_one(images: &Images, counters: &Counters, mode: u8, fds: [OwnedFd; REQU
     }
 }
 
-/// The templates' images in use, by device and inode. Each lasts as long as a session needs it.
+/// The template images in use, by device and inode. Each is freed with its last session.
 #[derive(Default)]
 struct Images(Mutex<HashMap<(u64, u64), Weak<Image>>>);
 

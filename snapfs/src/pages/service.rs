@@ -1,6 +1,6 @@
-//! The sign that a VM is being served: a FIFO whose writing end the page server holds.
+//! Shows whether a VM's memory is being served, by a FIFO whose writing end the page server holds.
 //!
-//! It has a name, so a later daemon can watch a page server that it did not start.
+//! The FIFO has a path, so a later daemon can watch a page server that it did not start.
 
 use std::fs::File;
 use std::io::{ErrorKind, Read};
@@ -11,14 +11,16 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result, bail};
 use rustix::fs::{CWD, Mode, OFlags};
 
-/// It becomes readable when serving stops.
+const SERVER_DIED: &str = "the page server died, and the guest's memory with it";
+
+/// The FIFO's reading end, which becomes readable when serving stops.
 pub struct Service {
     fifo: File,
     reason: OnceLock<String>,
 }
 
 impl Service {
-    /// Also returns the page server's end.
+    /// Creates the FIFO, and also returns the page server's end.
     pub(super) fn create(path: &Path) -> Result<(Self, File)> {
         rustix::fs::mkfifoat(CWD, path, Mode::RUSR | Mode::WUSR).context("cannot make a FIFO")?;
         let fifo = open(path, OFlags::RDONLY)?;
@@ -27,12 +29,12 @@ impl Service {
 
     pub fn find(path: &Path) -> Result<Self> {
         let mut fifo = open(path, OFlags::RDONLY)?;
-        // One whose writer was gone before it was opened never tells of a hang-up.
+        // `poll` reports no hang-up if the writer closed before this open, so check with a read.
         match fifo.read(&mut [0]) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
                 Ok(Self { fifo, reason: OnceLock::new() })
             }
-            _ => bail!("the page server died, and the guest's memory with it"),
+            _ => bail!(SERVER_DIED),
         }
     }
 
@@ -44,7 +46,7 @@ impl Service {
                 Ok(len @ 1..) => {
                     format!("the page server failed: {}", String::from_utf8_lossy(&text[..len]))
                 }
-                _ => "the page server died, and the guest's memory with it".into(),
+                _ => SERVER_DIED.into(),
             }
         })
     }

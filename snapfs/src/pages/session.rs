@@ -17,7 +17,8 @@ use super::counters::Counters;
 use super::image::Image;
 use super::server::receive;
 
-/// A fault brings in its whole aligned block: a trip to this process costs more than the copy.
+/// A fault loads its whole aligned block, since a round trip to this process costs more than the
+/// copy.
 const BLOCK_BYTES: u64 = 16 * PAGE_BYTES;
 
 const MAX_HANDSHAKE_BYTES: usize = 64 * 1024;
@@ -37,7 +38,7 @@ struct Session<'a> {
     log: Option<File>,
 }
 
-/// With a `log`, each page is served alone and noted there.
+/// Serves one VM. With a `log`, each fault loads a single page and is recorded there.
 pub fn run(
     image: &Image,
     counters: &Counters,
@@ -46,7 +47,7 @@ pub fn run(
     fifo: &File,
     log: Option<File>,
 ) -> Result<()> {
-    // Until the VMM connects, the daemon may call the session off by closing the FIFO.
+    // Until the VMM connects, the daemon may cancel the session by closing the FIFO.
     let mut fds = [
         PollFd::new(&listener, PollFlags::IN),
         PollFd::new(&vmm, PollFlags::IN),
@@ -90,7 +91,7 @@ fn wait_for(fd: BorrowedFd, vmm: &OwnedFd) -> Result<bool> {
     Ok(fds[1].revents().is_empty())
 }
 
-/// Firecracker sends one JSON array with no frame around it, and then stays silent.
+/// Reads Firecracker's handshake: one unframed JSON array, after which it sends nothing.
 fn handshake(stream: &UnixStream, vmm: &OwnedFd) -> Result<Option<(Vec<Region>, OwnedFd)>> {
     let (mut text, mut fds, mut buffer) = (Vec::new(), Vec::new(), [0; 4096]);
     while wait_for(stream.as_fd(), vmm)? {
@@ -109,7 +110,8 @@ fn handshake(stream: &UnixStream, vmm: &OwnedFd) -> Result<Option<(Vec<Region>, 
 }
 
 impl Session<'_> {
-    /// Faults wait meanwhile. Most are for these very pages, which come cheaper by the run.
+    /// Loads the working set while faults wait. Most faults are for these pages, and copying a
+    /// whole run is cheaper than serving each.
     fn prefetch(&self) -> Result<()> {
         for (offset, bytes) in self.image.working_set() {
             for region in &self.regions {
@@ -136,8 +138,8 @@ impl Session<'_> {
         self.fill(region, block.clone(), self.image.data(block))
     }
 
-    /// Puts `bytes`, or zeros, in the pages that `range` of the file stands for, and wakes whoever
-    /// waits for them. Pages that are there already stay as they are.
+    /// Copies `bytes`, or zeros, into the guest pages for `range` of the file, and wakes the
+    /// threads that wait for them. Pages that are already present are left unchanged.
     fn fill(&self, region: &Region, range: Range<u64>, bytes: Option<&[u8]>) -> Result<()> {
         let address = (region.base_host_virt_addr + (range.start - region.offset)) as usize;
         let (len, page) = ((range.end - range.start) as usize, PAGE_BYTES as usize);
@@ -157,7 +159,7 @@ impl Session<'_> {
                 Err(Error::PartiallyCopied(filled)) if (1..=left).contains(&filled) => filled,
                 Err(Error::CopyFailed(errno) | Error::ZeropageFailed(errno)) => {
                     match Errno::from_raw_os_error(errno as i32) {
-                        // The second is a partial fill of zeros, whose first page is there now.
+                        // `AGAIN` means a partial zero fill, which did fill the first page.
                         Errno::EXIST | Errno::AGAIN => page,
                         // The VMM is ending.
                         Errno::SRCH | Errno::NOENT => return Ok(()),

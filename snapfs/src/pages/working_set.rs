@@ -12,7 +12,7 @@ use super::PAGE_BYTES;
 
 const VERSION: u32 = 1;
 
-/// Runs this close are joined: copying a few idle pages costs less than another call.
+/// Runs at most this far apart are merged: copying a few unused pages costs less than another call.
 const MAX_GAP_BYTES: u64 = 2 * PAGE_BYTES;
 
 #[derive(Debug, Serialize, Deserialize)]
