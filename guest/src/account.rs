@@ -17,19 +17,19 @@ impl Account {
         Self { name: "root".into(), uid: 0, gid: 0, groups: Vec::new(), home: "/root".into() }
     }
 
-    /// `user`, and an optional `:group` behind it, are names or numbers. A number needs no entry.
+    /// Looks up `user` or `user:group`, each a name or a number. A number needs no entry.
     pub fn find(user: &str) -> Option<Self> {
         Self::find_in(Path::new("/"), user)
     }
 
-    /// The same, in the image whose files are at `root`.
+    /// Like [`Self::find`], in the image whose files are at `root`.
     pub fn find_in(root: &Path, user: &str) -> Option<Self> {
         Self::parse(user, &read(root.join("etc/passwd")), &read(root.join("etc/group")))
     }
 
     fn parse(user: &str, passwd: &str, group: &str) -> Option<Self> {
         if let Some((user, wanted)) = user.split_once(':') {
-            // With none, it is the user's own, or root's for a user who has no entry.
+            // An empty group means the user's own, or root's if the user has no entry.
             if wanted.is_empty() {
                 return Self::parse(user, &format!("{passwd}\n{user}:x:{user}:0::/"), group);
             }
@@ -44,7 +44,7 @@ impl Account {
             }
             _ => None,
         });
-        // An image made from nothing has no such file, and still has root.
+        // A `FROM scratch` image has no passwd file, but root must still work.
         let unlisted = || match user {
             "root" => Some((user, 0, 0, "/root")),
             _ => user.parse().ok().map(|uid| (user, uid, uid, "/")),
@@ -78,7 +78,7 @@ impl Names {
     }
 }
 
-/// One that has no entry goes by its number.
+/// Falls back to the number if the id has no entry.
 fn name_of(text: &str, id: u32) -> String {
     let id = id.to_string();
     let listed = records(text).find(|fields| fields.get(2) == Some(&&*id));

@@ -24,8 +24,8 @@ use crate::{launch, sys};
 
 const CHILD_TOKEN: u64 = 2;
 
-/// A command's tokens are its key, a multiple of this, plus 0 for stdout, 1 for stderr or 2 for
-/// stdin.
+/// A command's epoll tokens are its key, a multiple of this, plus 0 for stdout, 1 for stderr or 2
+/// for stdin.
 const TOKENS_PER_COMMAND: u64 = 4;
 
 /// The longest single wait; `epoll` takes no more than 24 days.
@@ -50,7 +50,7 @@ pub struct Agent {
 
 impl Agent {
     pub fn new() -> Result<Self> {
-        sys::run_ahead_of_commands()?;
+        sys::raise_priority()?;
         let epoll = epoll::create(CreateFlags::CLOEXEC)?;
         let child_signals = sys::child_signals()?;
         epoll::add(&epoll, &child_signals, EventData::new_u64(CHILD_TOKEN), EventFlags::IN)?;
@@ -92,7 +92,7 @@ impl Agent {
             busy = self.pump_commands();
             self.channel.flush(&mut self.link);
             if reaped {
-                self.cgroups.sort_retired();
+                self.cgroups.recycle_retired();
             }
         }
     }
@@ -176,8 +176,8 @@ impl Agent {
         let pid = process.pid;
         self.commands.insert(self.last_key, Command::new(id, process, cgroup, spawn, mode));
         if self.commands.values().filter(|it| it.is_remembered()).count() > MAX_REMEMBERED {
-            let is_past = |it: &&mut Command| it.is_remembered() && it.exit().is_some();
-            self.commands.values_mut().find(is_past).into_iter().for_each(Command::detach);
+            let has_ended = |it: &&mut Command| it.is_remembered() && it.exit().is_some();
+            self.commands.values_mut().find(has_ended).into_iter().for_each(Command::detach);
         }
         Ok(pid)
     }
@@ -221,12 +221,12 @@ impl Agent {
         busy
     }
 
-    /// The oldest commands give up their output first.
+    /// Enforces the limit on stored output, discarding from the oldest commands first.
     fn trim_transcripts(&mut self) {
         let all = self.commands.values_mut().filter_map(Command::transcript);
         let excess = all.map(|it| it.bytes()).sum::<usize>().saturating_sub(MAX_SHARED_BYTES);
         let all = self.commands.values_mut().filter_map(Command::transcript);
-        all.fold(excess, |excess, transcript| transcript.shed(excess));
+        all.fold(excess, |excess, transcript| transcript.discard_oldest(excess));
     }
 
     fn time_to_next_deadline(&self) -> Option<Duration> {
@@ -235,7 +235,7 @@ impl Agent {
     }
 }
 
-/// A reason quotes the request, which may be too long for one message.
+/// Formats an error and shortens it, since it may quote a request too long for one message.
 fn reason(error: &anyhow::Error) -> String {
     let text: Vec<char> = format!("{error:#}").chars().collect();
     if text.len() <= MAX_REASON_LEN {

@@ -13,8 +13,9 @@ use rustix::process::{chdir, chroot};
 use crate::trust::Authority;
 use crate::{claim, devices, disks, modules, network, profile, system};
 
-/// Returns the gateway's CA. A guest that is only to copy files onto its disk is given none. It
-/// stays in the initramfs, and so adds nothing of its own to that disk.
+/// Prepares the system, and returns the gateway's CA. A guest that only copies files onto its disk
+/// gets no CA. Such a guest stays in the initramfs, so that it adds no files of its own to the
+/// disk.
 pub fn prepare() -> Result<Option<Authority>> {
     system::mount_at("/dev", "devtmpfs", MountFlags::NOSUID, c"mode=755")?;
     modules::load_drivers()?;
@@ -27,7 +28,7 @@ pub fn prepare() -> Result<Option<Authority>> {
     }
     system::prepare()?;
     if let Some(authority) = &authority {
-        // An image may have anything at these paths, and is still of use without them.
+        // An image may have anything at these paths, so a failure here only prints a warning.
         let outcomes = [
             ("some clients will not trust the gateway", authority.install()),
             ("login shells will lose variables", profile::install()),

@@ -42,7 +42,7 @@ impl Cgroup {
 /// Making a cgroup costs about as much as starting a process, so clean ones are used again.
 pub struct Cgroups {
     free: Vec<Cgroup>,
-    /// Those whose command has ended. Background processes may live on in them.
+    /// Cgroups whose command has ended. They may still hold background processes.
     retired: Vec<Cgroup>,
     made: u64,
 }
@@ -68,7 +68,7 @@ impl Cgroups {
 
     pub fn take(&mut self) -> io::Result<Cgroup> {
         if self.free.is_empty() {
-            self.sort_retired();
+            self.recycle_retired();
         }
         if let Some(cgroup) = self.free.pop() {
             return Ok(cgroup);
@@ -83,8 +83,8 @@ impl Cgroups {
         self.retired.push(cgroup);
     }
 
-    /// Frees or removes the retired cgroups that have emptied. Call it when nobody is waiting.
-    pub fn sort_retired(&mut self) {
+    /// Reuses or removes the retired cgroups that are empty. Call it when no request is waiting.
+    pub fn recycle_retired(&mut self) {
         let empty = |cgroup: &mut Cgroup| cgroup.count("cgroup.events", "populated ") == 0;
         for cgroup in self.retired.extract_if(.., empty) {
             // Some kernels kill whatever is later cloned into a cgroup that was once killed.

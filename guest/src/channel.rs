@@ -15,14 +15,14 @@ pub const LISTENER_TOKEN: u64 = 0;
 pub const STREAM_TOKEN: u64 = 1;
 
 pub struct Channel {
-    /// Only vsock has one. A serial port stays open while hosts come and go.
+    /// Only vsock has a listener. A serial port stays open across host connections.
     listener: Option<OwnedFd>,
     stream: Option<OwnedFd>,
 }
 
 impl Channel {
     pub fn open(epoll: BorrowedFd) -> Result<Self> {
-        // The kernel passes words of its command line that it does not know as variables.
+        // The kernel passes command-line parameters that it does not know as environment variables.
         if std::env::var_os("KINDLING_CHANNEL").is_some_and(|kind| kind == "vsock") {
             let listener = sys::vsock_listener(VSOCK_PORT).context("cannot listen on vsock")?;
             epoll::add(epoll, &listener, EventData::new_u64(LISTENER_TOKEN), EventFlags::IN)?;

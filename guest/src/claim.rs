@@ -38,7 +38,8 @@ impl Identity {
         Ok(Self { random, hostname: String::new(), machine_id: String::new(), env: Vec::new() })
     }
 
-    /// A pooled guest learns its names in rehearsal, so the claim on the create path skips them.
+    /// Applies a claim. A pooled guest gets its hostname and machine id during warm-up, so the
+    /// claim on the create path skips writing them.
     pub fn apply(&mut self, claim: Claim) -> Result<()> {
         let tv_sec = (claim.unix_time_ns / 1_000_000_000) as i64;
         let tv_nsec = (claim.unix_time_ns % 1_000_000_000) as i64;
@@ -59,7 +60,8 @@ impl Identity {
         Ok(())
     }
 
-    /// Adding entropy alone would leave every clone on the same stream until the next reseed.
+    /// Adding entropy alone would leave all clones with the same random stream until the next
+    /// reseed.
     fn reseed(&self, bytes: [u8; 32]) -> std::io::Result<()> {
         let mut entropy = Entropy { bits: 256, len: 32, bytes };
         // SAFETY: `Entropy` is the kernel's `rand_pool_info`, and reseeding ignores its argument.
@@ -70,10 +72,10 @@ impl Identity {
     }
 }
 
-/// Writes a plain file, also where the image has a link.
+/// Writes a regular file, replacing any link that the image has at `path`.
 pub fn replace_file(path: &str, text: &str) -> Result<()> {
-    // The snapshot has names of the same length. Writing over them spares a restored guest the
-    // file system's allocators, whose code and data it has yet to touch.
+    // The snapshot's files have contents of the same length. Overwriting them in place avoids the
+    // file system's allocators, whose pages a restored guest would have to fault in.
     let fits = |old: Metadata| old.is_file() && old.nlink() == 1 && old.len() == text.len() as u64;
     if !fs::symlink_metadata(path).is_ok_and(fits) {
         let _ = fs::remove_file(path);

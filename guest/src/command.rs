@@ -15,7 +15,7 @@ use crate::launch::Process;
 use crate::terminal;
 use crate::transcript::Transcript;
 
-/// A terminal cannot say how much it holds, but it is less than this.
+/// An upper bound on a terminal's buffered output, whose exact size cannot be queried.
 const MAX_TERMINAL_BYTES: usize = 256 * 1024;
 
 /// The agent's end of an output pipe.
@@ -24,7 +24,7 @@ struct Pipe {
     /// Events are edge-triggered, so this stays set until a read finds nothing.
     readable: bool,
     /// After the process has ended: how much of what it wrote is still in the pipe.
-    owed: usize,
+    unread_bytes: usize,
 }
 
 enum Phase {
@@ -32,19 +32,19 @@ enum Phase {
         deadline: Option<Instant>,
         timed_out: bool,
     },
-    /// The process has ended, and the exit waits behind its output.
+    /// The process has ended, and its exit is reported once its output has been sent.
     Draining(Exit),
-    /// Reported. Background children may still write, which is read and discarded.
+    /// The exit has been reported. Any later output from background children is discarded.
     Reported(Exit),
 }
 
-/// How far the host is behind.
+/// How much of a command's output the host has received.
 #[derive(Clone, Copy, PartialEq)]
-enum Host {
+enum HostProgress {
     Current,
-    /// It knows of the command, and has seen none of its output.
+    /// A new host knows of the command, but has received none of its output.
     Recalled,
-    /// It is due this chunk of the transcript.
+    /// The index of the transcript's next chunk to send.
     Replaying(usize),
 }
 
@@ -53,7 +53,7 @@ pub struct Command {
     pub pid: u32,
     cgroup: Option<Cgroup>,
     phase: Phase,
-    /// Until the process ends.
+    /// `None` once the process has ended.
     pub input: Option<Input>,
     terminal: Option<OwnedFd>,
     mode: Mode,
@@ -61,14 +61,14 @@ pub struct Command {
     pipes: [Option<Pipe>; 2],
     /// How much output may be sent. `None` once nobody reads it.
     window: Option<u32>,
-    /// A tool has none.
+    /// `None` for a tool, and for a detached command.
     transcript: Option<Transcript>,
-    host: Host,
+    host: HostProgress,
 }
 
 impl Command {
     pub fn new(id: u64, process: Process, cgroup: Cgroup, spawn: Spawn, mode: Mode) -> Self {
-        let pipe = |fd| Pipe { fd, readable: false, owed: 0 };
+        let pipe = |fd| Pipe { fd, readable: false, unread_bytes: 0 };
         let deadline =
             spawn.timeout_ms.and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms)));
         let mut input = Input::new(process.stdin, spawn.stdin);
@@ -87,7 +87,7 @@ impl Command {
             pipes: [Some(pipe(process.stdout)), process.stderr.map(pipe)],
             window: Some(WINDOW_BYTES),
             transcript: (spawn.program != Program::Tool).then(|| Transcript::new(&spawn.program)),
-            host: Host::Current,
+            host: HostProgress::Current,
         }
     }
 
@@ -107,18 +107,18 @@ impl Command {
         self.transcript.is_some()
     }
 
-    /// Unless it is being replayed, and so must stay as it is.
+    /// The transcript, for trimming. `None` during a replay, when it must not change.
     pub fn transcript(&mut self) -> Option<&mut Transcript> {
-        self.transcript.as_mut().filter(|_| !matches!(self.host, Host::Replaying(_)))
+        self.transcript.as_mut().filter(|_| !matches!(self.host, HostProgress::Replaying(_)))
     }
 
-    /// The host that started it is gone. It runs on, unless it is a tool.
+    /// Describes the command to a new host. A tool is killed, and any other command keeps running.
     pub fn recall(&mut self) -> Option<Recalled> {
         if self.is_tool {
             self.kill();
         }
-        (self.window, self.host) = (None, Host::Recalled);
-        self.input.iter_mut().for_each(Input::write_off);
+        (self.window, self.host) = (None, HostProgress::Recalled);
+        self.input.iter_mut().for_each(Input::reset_credit);
         let is_interactive = self.input.as_ref().is_some_and(Input::is_open);
         self.transcript.as_ref().map(|transcript| Recalled {
             command: self.id,
@@ -131,8 +131,8 @@ impl Command {
     }
 
     pub fn replay(&mut self) -> Option<ToHost> {
-        let (skipped, count) = self.transcript.as_ref()?.extent();
-        (self.window, self.host) = (Some(WINDOW_BYTES), Host::Replaying(0));
+        let (skipped, count) = self.transcript.as_ref()?.chunk_counts();
+        (self.window, self.host) = (Some(WINDOW_BYTES), HostProgress::Replaying(0));
         Some(ToHost::Replaying { command: self.id, skipped: skipped as u32, count: count as u32 })
     }
 
@@ -146,7 +146,7 @@ impl Command {
     }
 
     pub fn kill(&mut self) {
-        // It may have left its cgroup. It cannot leave its process group, as it leads a session.
+        // The process may have left its cgroup, but as a session leader it cannot leave its group.
         self.signal(Signal::KILL.as_raw() as u8);
         // A tool has no children, and a cgroup that was killed cannot be used again.
         if !self.is_tool {
@@ -173,16 +173,16 @@ impl Command {
         self.window = self.window.map(|window| window.saturating_add(bytes));
     }
 
-    /// Nobody will read it again.
+    /// Discards the command's output from here on, since no host will read it.
     pub fn detach(&mut self) {
-        (self.window, self.transcript, self.host) = (None, None, Host::Current);
+        (self.window, self.transcript, self.host) = (None, None, HostProgress::Current);
     }
 
     pub fn mark_readable(&mut self, index: usize) {
         self.pipes[index].iter_mut().for_each(|pipe| pipe.readable = true);
     }
 
-    /// Notes that the process has ended, and gives up its cgroup.
+    /// Records that the process has ended, and returns its cgroup.
     pub fn ended(&mut self, status: WaitStatus) -> Option<Cgroup> {
         let signal = status.terminating_signal().map(|signal| signal as u8);
         let code = signal.map_or(status.exit_status().unwrap_or(0) as u8, |signal| 128 + signal);
@@ -196,7 +196,7 @@ impl Command {
         let is_terminal = self.terminal.take().is_some();
         for pipe in self.pipes.iter_mut().flatten() {
             let held = || rustix::io::ioctl_fionread(&pipe.fd).unwrap_or(0) as usize;
-            pipe.owed = if is_terminal { MAX_TERMINAL_BYTES } else { held() };
+            pipe.unread_bytes = if is_terminal { MAX_TERMINAL_BYTES } else { held() };
             pipe.readable = true;
         }
         self.cgroup.take()
@@ -205,19 +205,19 @@ impl Command {
     /// Moves at most one chunk from each pipe, so that no command starves another. Returns whether
     /// there may be more to move.
     pub fn pump(&mut self, link: &mut GuestLink, buffer: &mut [u8]) -> bool {
-        if let Some(bytes) = self.input.as_mut().and_then(Input::take_room) {
+        if let Some(bytes) = self.input.as_mut().and_then(Input::take_credit) {
             let _ = link.send(&ToHost::Room { command: self.id, bytes });
         }
-        if let Host::Replaying(index) = self.host {
+        if let HostProgress::Replaying(index) = self.host {
             return self.pump_transcript(index, link);
         }
         let moved = self.pump_pipe(Stream::Stdout, link, buffer)
             | self.pump_pipe(Stream::Stderr, link, buffer);
         if let Phase::Draining(exit) = self.phase
-            && self.pipes.iter().flatten().all(|pipe| pipe.owed == 0)
+            && self.pipes.iter().flatten().all(|pipe| pipe.unread_bytes == 0)
         {
             let _ = link.send(&match self.host {
-                Host::Recalled => ToHost::Ended { command: self.id, exit },
+                HostProgress::Recalled => ToHost::Ended { command: self.id, exit },
                 _ => ToHost::Exit { command: self.id, exit },
             });
             (self.phase, self.window) = (Phase::Reported(exit), None);
@@ -228,7 +228,7 @@ impl Command {
 
     fn pump_transcript(&mut self, index: usize, link: &mut GuestLink) -> bool {
         let Some((stream, bytes)) = self.transcript.as_ref().and_then(|it| it.chunk(index)) else {
-            self.host = Host::Current;
+            self.host = HostProgress::Current;
             if let Some(exit) = self.exit() {
                 let _ = link.send(&ToHost::Exit { command: self.id, exit });
                 self.window = None;
@@ -240,7 +240,7 @@ impl Command {
         };
         let _ =
             link.send(&ToHost::Output { command: self.id, stream: *stream, bytes: bytes.clone() });
-        (self.window, self.host) = (Some(left), Host::Replaying(index + 1));
+        (self.window, self.host) = (Some(left), HostProgress::Replaying(index + 1));
         true
     }
 
@@ -251,16 +251,16 @@ impl Command {
             buffer.len().min(window.saturating_sub(chunk_cost(0)) as usize)
         });
         if matches!(self.phase, Phase::Draining(_)) {
-            room = room.min(pipe.owed);
+            room = room.min(pipe.unread_bytes);
         }
         if room == 0 {
             return false;
         }
         match rustix::io::read(&pipe.fd, &mut buffer[..room]) {
-            Err(Errno::AGAIN) => (pipe.readable, pipe.owed) = (false, 0),
+            Err(Errno::AGAIN) => (pipe.readable, pipe.unread_bytes) = (false, 0),
             Ok(0) | Err(_) => *slot = None,
             Ok(len) => {
-                pipe.owed = pipe.owed.saturating_sub(len);
+                pipe.unread_bytes = pipe.unread_bytes.saturating_sub(len);
                 if let Some(transcript) = &mut self.transcript
                     && !matches!(self.phase, Phase::Reported(_))
                 {

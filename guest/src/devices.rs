@@ -10,7 +10,7 @@ use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 use crate::account::Account;
 use crate::modules;
 
-/// A name, its mode, and its group, which applies if the image has it.
+/// Each device's name, mode and group. The group applies only if the image has it.
 const PERMISSIONS: [(&str, u32, &str); 14] = [
     ("autofs", 0o644, "root"),
     ("fuse", 0o666, "root"),
@@ -49,7 +49,7 @@ pub fn prepare() -> Result<()> {
     Ok(())
 }
 
-/// A line such as `tun net/tun c10:200`.
+/// Parses a line such as `tun net/tun c10:200`.
 fn parse_node(line: &str) -> Option<(&str, FileType, u64)> {
     let mut words = line.split_whitespace().skip(1);
     let (name, numbers) = (words.next()?, words.next()?);

@@ -14,8 +14,8 @@ use crate::sys;
 
 const EXT4_IOC_RESIZE_FS: libc::c_ulong = 0x4008_6610;
 
-/// Like [`mount_and_grow`]. If that fails, as it does once ext4 has recorded an error, and the host
-/// has sent `e2fsck`, the disk is repaired and tried again.
+/// Like [`mount_and_grow`], which fails once ext4 has recorded an error. After a failure, this
+/// repairs the disk and retries, if the host has supplied `e2fsck`.
 pub fn mount_or_repair(device: &Path, at: &Path) -> Result<()> {
     let tools = Path::new(REPAIR_FOLDER);
     let mounted = match mount_and_grow(device, at) {
@@ -28,19 +28,20 @@ pub fn mount_or_repair(device: &Path, at: &Path) -> Result<()> {
                 .arg(tools.join("e2fsck"))
                 .arg("-fy")
                 .arg(device);
-            // Its report could fill the console.
+            // The output is captured, since it could fill the console.
             let status = e2fsck.output().context("cannot run e2fsck")?.status;
             mount_and_grow(device, at)
                 .with_context(|| format!("{error:#}; e2fsck did not repair it ({status})"))
         }
         mounted => mounted,
     };
-    // The initramfs takes up the guest's memory.
+    // Files in the initramfs use the guest's memory.
     let _ = fs::remove_dir_all(tools);
     mounted
 }
 
-/// The host enlarges a disk by lengthening its file, whose contents it never reads.
+/// Mounts a disk and grows its file system to fill the device. The host enlarges a disk only by
+/// extending its file, and never reads the contents.
 pub fn mount_and_grow(device: &Path, at: &Path) -> Result<()> {
     fs::create_dir_all(at)?;
     // The inode tables are holes, which read as zeros already.

@@ -8,8 +8,8 @@ use std::path::PathBuf;
 pub struct Freezer(Vec<PathBuf>);
 
 impl Freezer {
-    /// Covers every top-level cgroup, since container engines make their own. One that its user has
-    /// frozen stays frozen after [`Self::thaw`].
+    /// Freezes every top-level cgroup, since container engines create their own. A cgroup that the
+    /// user had already frozen stays frozen after [`Self::thaw`].
     pub fn freeze(&mut self) {
         for group in fs::read_dir("/sys/fs/cgroup").into_iter().flatten().flatten() {
             let switch = group.path().join("cgroup.freeze");

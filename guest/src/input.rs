@@ -6,13 +6,13 @@ use std::os::fd::OwnedFd;
 use kindling_wire::{WINDOW_BYTES, chunk_cost};
 use rustix::io::Errno;
 
-/// On a terminal, this is how a user ends the input.
+/// Ctrl-D, which ends the input on a terminal.
 const END_OF_FILE: u8 = 4;
 
 pub struct Input {
-    /// Once it is gone, input is discarded.
+    /// Once this is `None`, input is discarded.
     fd: Option<OwnedFd>,
-    /// Each with what it took from the host's window.
+    /// Each chunk, with how much of the host's window it used.
     chunks: VecDeque<(Vec<u8>, u32)>,
     is_closing: bool,
     freed: u32,
@@ -57,14 +57,14 @@ impl Input {
         !self.is_closing
     }
 
-    /// A new host has a whole window, and is owed nothing for what an earlier one sent.
-    pub fn write_off(&mut self) {
+    /// Drops the credit owed to an earlier host, since a new host starts with a full window.
+    pub fn reset_credit(&mut self) {
         self.chunks.iter_mut().for_each(|(_, cost)| *cost = 0);
         self.freed = 0;
     }
 
-    /// The room to give back to the host, once that is worth a message.
-    pub fn take_room(&mut self) -> Option<u32> {
+    /// The window credit to return to the host, once there is enough to be worth a message.
+    pub fn take_credit(&mut self) -> Option<u32> {
         (self.freed >= WINDOW_BYTES / 4).then(|| std::mem::take(&mut self.freed))
     }
 }

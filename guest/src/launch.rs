@@ -1,4 +1,4 @@
-//! Starts one process: its user, folder, environment and standard streams.
+//! Starts one process: its user, directory, environment and standard streams.
 
 use std::collections::BTreeMap;
 use std::ffi::{CString, c_char};
@@ -37,7 +37,7 @@ enum Step {
 }
 
 /// Everything the child needs, allocated beforehand, since the child may not allocate.
-struct Plan {
+struct ExecPlan {
     /// Files to try, in order, as `execvp` does.
     candidates: Vec<CString>,
     argv: Vec<CString>,
@@ -55,11 +55,11 @@ pub fn start(
     cgroup: BorrowedFd,
     null: BorrowedFd,
 ) -> Result<Process> {
-    let plan = Plan::new(spawn, mode, sandbox_env)?;
-    let own = |fd: OwnedFd| rustix::io::ioctl_fionbio(&fd, true).map(|()| fd);
+    let plan = ExecPlan::new(spawn, mode, sandbox_env)?;
+    let set_nonblocking = |fd: OwnedFd| rustix::io::ioctl_fionbio(&fd, true).map(|()| fd);
     if let Some(size) = mode.terminal {
         let (ours, theirs) = terminal::open(size).context("cannot open a terminal")?;
-        let (ours, theirs) = (own(ours)?, plan.give(theirs)?);
+        let (ours, theirs) = (set_nonblocking(ours)?, plan.chown_to_user(theirs)?);
         let (stdin, stdout) = (Some(ours.try_clone()?), ours.try_clone()?);
         let pid = execute(&plan, cgroup, [theirs.as_fd(); 3])?;
         return Ok(Process { pid, stdin, stdout, stderr: None, terminal: Some(ours) });
@@ -69,17 +69,23 @@ pub fn start(
     let (stdout, stderr) = (plan.pipe()?, plan.pipe()?);
     let input = stdin.as_ref().map_or(null, |pipe| pipe.0.as_fd());
     let pid = execute(&plan, cgroup, [input, stdout.1.as_fd(), stderr.1.as_fd()])?;
-    let stdin = stdin.map(|pipe| own(pipe.1)).transpose()?;
-    Ok(Process { pid, stdin, stdout: own(stdout.0)?, stderr: Some(own(stderr.0)?), terminal: None })
+    let stdin = stdin.map(|pipe| set_nonblocking(pipe.1)).transpose()?;
+    Ok(Process {
+        pid,
+        stdin,
+        stdout: set_nonblocking(stdout.0)?,
+        stderr: Some(set_nonblocking(stderr.0)?),
+        terminal: None,
+    })
 }
 
-fn execute(plan: &Plan, cgroup: BorrowedFd, streams: [BorrowedFd; 3]) -> Result<u32> {
+fn execute(plan: &ExecPlan, cgroup: BorrowedFd, streams: [BorrowedFd; 3]) -> Result<u32> {
     let (argv, env) = (pointers(&plan.argv), pointers(&plan.env));
 
     let mut failure = None;
     let child = || {
-        failure = Some(plan.become_program(streams, &argv, &env));
-        // SAFETY: `_exit` runs no destructors, so the shared memory stays whole.
+        failure = Some(plan.exec_program(streams, &argv, &env));
+        // SAFETY: `_exit` runs no destructors, so the shared memory stays intact.
         unsafe { libc::_exit(127) }
     };
     // SAFETY: the child makes only system calls, on little stack, and then execs or exits.
@@ -95,7 +101,7 @@ fn execute(plan: &Plan, cgroup: BorrowedFd, streams: [BorrowedFd; 3]) -> Result<
     Ok(pid)
 }
 
-impl Plan {
+impl ExecPlan {
     fn new(spawn: &Spawn, mode: Mode, sandbox_env: &[(String, String)]) -> Result<Self> {
         let account = match &spawn.user {
             Some(user) => Account::find(user)
@@ -122,7 +128,8 @@ impl Plan {
                 vec![shell.context("the image has neither bash nor sh")?, "-c", "--", script]
             }
             Program::Tool => {
-                // The image's variables are for the image's C library.
+                // The image's variables are meant for its own C library, and could break the
+                // agent's.
                 env = BTreeMap::from([("HOME", &*account.home)]);
                 vec![tools::NAME]
             }
@@ -156,11 +163,11 @@ impl Plan {
 
     fn pipe(&self) -> Result<(OwnedFd, OwnedFd)> {
         let (reader, writer) = pipe_with(PipeFlags::CLOEXEC).context("cannot make a pipe")?;
-        Ok((self.give(reader)?, writer))
+        Ok((self.chown_to_user(reader)?, writer))
     }
 
-    /// The user owns its streams, or opening `/dev/stdout` would be refused.
-    fn give(&self, stream: OwnedFd) -> Result<OwnedFd> {
+    /// Makes the user the stream's owner, or opening `/dev/stdout` would be refused.
+    fn chown_to_user(&self, stream: OwnedFd) -> Result<OwnedFd> {
         if let Some((uid, ..)) = self.ids {
             rustix::fs::fchown(&stream, Some(uid), None)?;
         }
@@ -168,7 +175,7 @@ impl Plan {
     }
 
     /// Runs in the child, and returns only on failure.
-    fn become_program(
+    fn exec_program(
         &self,
         streams: [BorrowedFd; 3],
         argv: &[*const c_char],

@@ -1,6 +1,6 @@
 //! The agent: PID 1 in every guest. One thread prepares the system, then serves the host.
 //!
-//! It needs nothing from the root file system, so any Linux image can be one.
+//! The agent needs nothing from the root file system, so any Linux image can serve as the root.
 
 mod account;
 mod agent;

@@ -1,7 +1,7 @@
 //! Kernel modules: the drivers that a boot needs, and the rest on demand.
 //!
-//! The rest are on a read-only disk that all guests share. When the kernel wants one it runs the
-//! agent's program as its loader, so an image needs no `modprobe`.
+//! The rest are on a read-only disk that all guests share. When the kernel needs a module it runs
+//! the agent's program as the loader, so an image needs no `modprobe`.
 
 use std::ffi::CString;
 use std::fs::{self, File};
@@ -15,17 +15,17 @@ use rustix::mount::MountFlags;
 /// What the kernel runs, and so what the loader has as `argv[0]`.
 pub const LOADER: &str = "/proc/1/exe";
 
-/// A build's extra disks are writable, so a second disk that is not holds the modules.
+/// The second disk holds the modules if it is read-only. A build's extra disks are writable.
 const DISK: &str = "vdb";
 
-/// How far one module's optional dependencies may lead to others'.
+/// The recursion limit for soft dependencies.
 const MAX_DEPTH: usize = 4;
 
 pub fn folder() -> PathBuf {
     Path::new("/lib/modules").join(&*rustix::system::uname().release().to_string_lossy())
 }
 
-/// The host names the files in the initramfs so that their order is the order to load them in.
+/// Loads the drivers in the initramfs. The host names the files so that they sort in load order.
 pub fn load_drivers() -> Result<()> {
     let mut modules: Vec<_> = fs::read_dir("/modules")?.flatten().map(|e| e.path()).collect();
     modules.sort();
@@ -72,7 +72,8 @@ impl Index {
         let mut has_loaded = false;
         for files in self.modules_for(name).into_iter().filter_map(|it| self.files_of(it)) {
             has_loaded |= files.into_iter().all(|file| {
-                for first in self.wanted_before(module_name(file)).filter(|_| depth < MAX_DEPTH) {
+                for first in self.soft_dependencies(module_name(file)).filter(|_| depth < MAX_DEPTH)
+                {
                     self.load(first, depth + 1);
                 }
                 insert(&folder().join(file)).is_ok()
@@ -90,14 +91,14 @@ impl Index {
         aliases.filter(|(pattern, _)| matches(pattern, name)).map(|(_, module)| module).collect()
     }
 
-    /// A module's file, after those of the modules that it needs.
+    /// The files to load for a module: its dependencies first, and its own last.
     fn files_of(&self, module: &str) -> Option<Vec<&str>> {
         let mut lines = self.dependencies.lines().filter_map(|line| line.split_once(':'));
         let (file, needed) = lines.find(|(file, _)| is_same(module_name(file), module))?;
         Some(needed.split_whitespace().rev().chain([file]).collect())
     }
 
-    fn wanted_before<'a>(&'a self, module: &'a str) -> impl Iterator<Item = &'a str> {
+    fn soft_dependencies<'a>(&'a self, module: &'a str) -> impl Iterator<Item = &'a str> {
         let lines =
             self.optional.lines().filter_map(|it| it.strip_prefix("softdep ")?.split_once(' '));
         lines.filter(move |(own, _)| is_same(own, module)).flat_map(|(_, rest)| {
@@ -152,7 +153,7 @@ mod tests {
         assert_eq!(index.modules_for("block-major-7-3"), ["loop"]);
         assert_eq!(index.modules_for("crypto-x"), ["a", "b"]);
         assert!(index.modules_for("block-major-8-3").is_empty());
-        assert_eq!(index.wanted_before("loop").collect::<Vec<_>>(), ["one", "two"]);
-        assert_eq!(index.wanted_before("dm-mod").count(), 0);
+        assert_eq!(index.soft_dependencies("loop").collect::<Vec<_>>(), ["one", "two"]);
+        assert_eq!(index.soft_dependencies("dm-mod").count(), 0);
     }
 }

@@ -13,7 +13,8 @@ use crate::sys::ioctl;
 const INTERFACE: &CStr = c"eth0";
 
 pub fn bring_up() -> io::Result<()> {
-    // The slot drops IPv6, and soliciting routers would wake an idle VM. The kernel may lack it.
+    // The host's network slot drops IPv6, and router solicitations would wake an idle VM. The write
+    // fails on a kernel without IPv6.
     let _ = std::fs::write("/proc/sys/net/ipv6/conf/eth0/disable_ipv6", "1");
     let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
     let configure = |name: &CStr, operation, value| {

@@ -1,4 +1,4 @@
-//! Keeps a command's variables through the programs that reset them: login shells and sudo.
+//! Preserves a command's variables across the programs that reset them: login shells and sudo.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -12,7 +12,7 @@ use crate::trust;
 /// Holds the `PATH` that an image or a request set, which `/etc/profile` overwrites.
 pub const SAVED_PATH: &str = "KINDLING_PATH";
 
-/// It is read first, so that the image's own scripts can add to what it sets.
+/// This script sorts first, so that the image's own scripts can add to what it sets.
 const PROFILE: &str = "/etc/profile.d/00-kindling.sh";
 const SUDOERS: &str = "/etc/sudoers.d/kindling";
 
@@ -27,7 +27,7 @@ pub fn install() -> Result<()> {
             trust::VARIABLES.map(|(name, path)| format!("export {name}=\"${{{name}-{path}}}\"\n"));
         write(PROFILE, &(restore_path + &exports.concat()), 0o644)?;
     }
-    // It is written even if sudo is not there, since it may be installed later.
+    // Written even if sudo is missing, since it may be installed later.
     let names = trust::VARIABLES.map(|(name, _)| name).join(" ");
     write(SUDOERS, &format!("Defaults env_keep += \"{names}\"\n"), 0o440)
 }

@@ -3,7 +3,8 @@
 use std::ffi::c_void;
 use std::io;
 use std::mem::offset_of;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::path::PathBuf;
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
@@ -16,6 +17,11 @@ fn check(result: libc::c_int) -> io::Result<libc::c_int> {
 pub unsafe fn ioctl<T>(fd: BorrowedFd, operation: libc::c_ulong, value: &mut T) -> io::Result<()> {
     // SAFETY: the caller vouches for the type, and the reference is valid for the call.
     check(unsafe { libc::ioctl(fd.as_raw_fd(), operation, value as *mut T) }).map(drop)
+}
+
+/// A path to the file that `fd` refers to, valid while `fd` is open.
+pub fn fd_path(fd: &impl AsFd) -> PathBuf {
+    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
 }
 
 pub fn vsock_listener(port: u32) -> io::Result<OwnedFd> {
@@ -35,11 +41,11 @@ pub fn vsock_listener(port: u32) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
-/// Holds each `execve` of a file on one file system until it is allowed.
+/// Blocks each `execve` of a file on one file system until [`Fanotify::allow`] is called.
 pub struct Fanotify(OwnedFd);
 
 impl Fanotify {
-    pub fn hold_programs_on(file_system: BorrowedFd) -> io::Result<Self> {
+    pub fn block_programs_on(file_system: BorrowedFd) -> io::Result<Self> {
         let flags = libc::FAN_CLASS_CONTENT | libc::FAN_CLOEXEC | libc::FAN_UNLIMITED_MARKS;
         let opened_as = (libc::O_RDONLY | libc::O_CLOEXEC) as libc::c_uint;
         // SAFETY: the call takes only flags, and the descriptor is new.
@@ -48,7 +54,7 @@ impl Fanotify {
         this.mark(libc::FAN_MARK_FILESYSTEM, 0, file_system).map(|()| this)
     }
 
-    /// Lasts until the file is changed, or leaves the kernel's cache.
+    /// Stops blocking `file`, until it is changed or leaves the kernel's cache.
     pub fn ignore(&self, file: BorrowedFd) -> io::Result<()> {
         self.mark(libc::FAN_MARK_IGNORED_MASK | libc::FAN_MARK_EVICTABLE, 0, file)
     }
@@ -64,7 +70,7 @@ impl Fanotify {
         check(unsafe { libc::fanotify_mark(own, flags, events, file, std::ptr::null()) }).map(drop)
     }
 
-    /// Waits for a program that is being held.
+    /// Waits for a blocked `execve`, and returns the program's file.
     pub fn next_program(&self) -> io::Result<OwnedFd> {
         use libc::fanotify_event_metadata as Event;
         let mut event = [0; size_of::<Event>()];
@@ -100,8 +106,9 @@ pub fn unblock_signals() {
     unsafe { libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), std::ptr::null_mut()) };
 }
 
-/// Lets the agent answer however busy the commands are. They do not inherit the favour.
-pub fn run_ahead_of_commands() -> io::Result<()> {
+/// Raises the agent's priority, so it answers however busy the commands are. Children do not
+/// inherit the priority.
+pub fn raise_priority() -> io::Result<()> {
     let policy = libc::SCHED_OTHER | libc::SCHED_RESET_ON_FORK;
     // SAFETY: the parameter is valid for the call.
     check(unsafe {

@@ -23,7 +23,7 @@ const MOUNTS: [Mount; 6] = [
     ("/run/lock", "tmpfs", SPECIAL, c"mode=1777"),
 ];
 
-/// A kernel of the operator's own may lack any of these.
+/// A custom kernel may lack any of these.
 const OPTIONAL_MOUNTS: [Mount; 7] = [
     ("/dev/hugepages", "hugetlbfs", NO_DEVICES, c""),
     ("/dev/mqueue", "mqueue", SPECIAL, c""),
@@ -34,7 +34,7 @@ const OPTIONAL_MOUNTS: [Mount; 7] = [
     ("/sys/kernel/tracing", "tracefs", SPECIAL, c""),
 ];
 
-/// Each is made only where nothing has its name, and its folder exists.
+/// Each symlink is created only if its path is free and its directory exists.
 const LINKS: [(&str, &str); 8] = [
     ("/dev/core", "/proc/kcore"),
     ("/dev/fd", "/proc/self/fd"),
@@ -46,7 +46,7 @@ const LINKS: [(&str, &str); 8] = [
     ("/var/run", "/run"),
 ];
 
-/// Where a booted Debian 13 differs from its kernel's defaults.
+/// The sysctls in which a booted Debian 13 differs from its kernel's defaults.
 const DEBIAN_SETTINGS: [(&str, &str); 12] = [
     ("fs/file-max", "9223372036854775807"),
     ("fs/nr_open", "1073741816"),
@@ -62,11 +62,11 @@ const DEBIAN_SETTINGS: [(&str, &str); 12] = [
     ("vm/max_map_count", "1048576"),
 ];
 
-/// Where developers' tools need more than Debian gives.
-const GENEROUS_SETTINGS: [(&str, &str); 3] = [
-    // Each of the host's watches takes one.
+/// The sysctls that developer tools need higher than Debian sets them.
+const DEVELOPER_SETTINGS: [(&str, &str); 3] = [
+    // Each watch that the host requests uses one instance.
     ("fs/inotify/max_user_instances", "1024"),
-    // Editors and bundlers watch every folder of a project, and the default goes by memory.
+    // Editors and bundlers watch every directory of a project, and the default scales with memory.
     ("fs/inotify/max_user_watches", "1048576"),
     // Otherwise no mapping may exceed the guest's memory, and Chromium reserves more than that.
     ("vm/overcommit_memory", "1"),
@@ -79,13 +79,13 @@ pub fn prepare() -> Result<()> {
     for (path, kind, flags, options) in OPTIONAL_MOUNTS {
         let _ = mount_at(path, kind, flags, options);
     }
-    // Container runtimes need this for volumes that pass their mounts on.
+    // Container runtimes need this for volumes with mount propagation.
     mount_change("/", MountPropagationFlags::SHARED | MountPropagationFlags::REC)
         .context("cannot share the mounts")?;
     for (path, target) in LINKS {
         let _ = symlink(target, path);
     }
-    for (name, value) in DEBIAN_SETTINGS.into_iter().chain(GENEROUS_SETTINGS) {
+    for (name, value) in DEBIAN_SETTINGS.into_iter().chain(DEVELOPER_SETTINGS) {
         let _ = fs::write(format!("/proc/sys/{name}"), value);
     }
     Ok(setrlimit(Resource::Nofile, Rlimit { current: Some(65_536), maximum: Some(1 << 20) })?)

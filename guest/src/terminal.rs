@@ -13,7 +13,7 @@ pub fn open(size: Size) -> Result<(OwnedFd, OwnedFd)> {
     let ours = openpt(flags)?;
     unlockpt(&ours)?;
     let theirs = ioctl_tiocgptpeer(&ours, flags)?;
-    // So that a backspace takes back a whole character.
+    // Makes backspace erase a whole UTF-8 character.
     let mut modes = tcgetattr(&theirs)?;
     modes.input_modes |= InputModes::IUTF8;
     tcsetattr(&theirs, OptionalActions::Now, &modes)?;

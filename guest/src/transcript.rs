@@ -1,6 +1,6 @@
 //! A command's latest output, kept for a host that has not seen it.
 //!
-//! It is in the guest's memory, so it outlives the daemon, and every snapshot holds it as it was.
+//! The output is in the guest's memory, so it outlives the daemon and is part of every snapshot.
 
 use std::collections::VecDeque;
 use std::time::SystemTime;
@@ -11,7 +11,7 @@ pub struct Transcript {
     pub summary: String,
     pub started_at_us: u64,
     chunks: VecDeque<(Stream, Vec<u8>)>,
-    /// The chunks that came before those.
+    /// How many earlier chunks were discarded.
     dropped: u64,
     bytes: usize,
 }
@@ -26,11 +26,11 @@ impl Transcript {
     pub fn add(&mut self, stream: Stream, bytes: &[u8]) {
         self.bytes += chunk_cost(bytes.len()) as usize;
         self.chunks.push_back((stream, bytes.into()));
-        self.shed(self.bytes.saturating_sub(MAX_KEPT_BYTES));
+        self.discard_oldest(self.bytes.saturating_sub(MAX_KEPT_BYTES));
     }
 
-    /// Drops the oldest `excess` bytes. Returns how many of those it did not have.
-    pub fn shed(&mut self, mut excess: usize) -> usize {
+    /// Discards the oldest `excess` bytes. Returns how much of `excess` is left over.
+    pub fn discard_oldest(&mut self, mut excess: usize) -> usize {
         while excess > 0
             && let Some((_, bytes)) = self.chunks.pop_front()
         {
@@ -45,8 +45,8 @@ impl Transcript {
         self.bytes
     }
 
-    /// How many chunks are gone, and how many are kept.
-    pub fn extent(&self) -> (u64, usize) {
+    /// How many chunks were discarded, and how many are kept.
+    pub fn chunk_counts(&self) -> (u64, usize) {
         (self.dropped, self.chunks.len())
     }
 

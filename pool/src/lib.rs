@@ -17,25 +17,25 @@ use tokio_util::sync::CancellationToken;
 const FIRST_BACK_OFF: Duration = Duration::from_millis(250);
 const MAX_BACK_OFF: Duration = Duration::from_secs(30);
 
-/// The start of a refill slows the first use of the item that was just taken. So a lane that was
-/// full holds off for an eighth of its last refill's time, unless that was the pool's last item.
+/// Starting a refill slows the first use of the item that was just taken. So a lane that was full
+/// delays its refill by an eighth of the last refill's duration, unless the pool is empty.
 const HOLD_OFF_DIVISOR: u32 = 8;
 const MAX_HOLD_OFF: Duration = Duration::from_millis(250);
 
 /// How an attempt to make an item ended.
 pub enum Refill<T> {
     Made(T),
-    /// Real work has the resources. Nothing is wrong, so the pool soon asks again.
+    /// The resources are in use by real requests. This is no failure, so the pool soon retries.
     NoRoom,
     Failed(String),
 }
 
-/// Tells a refill that a caller has begun to wait for its item.
+/// Signals to a refill that a caller has started waiting for its item.
 #[derive(Clone, Default)]
 pub struct PromotionSignal(CancellationToken);
 
 impl PromotionSignal {
-    /// For work that a caller waits for from the start.
+    /// A signal that is already raised, for work that a caller waits for from the start.
     pub fn raised() -> Self {
         let promotion = Self::default();
         promotion.0.cancel();
@@ -60,12 +60,12 @@ pub struct Pool<T> {
 
 struct Lane<T> {
     ready: SegQueue<T>,
-    making: Mutex<Option<Order<T>>>,
+    in_progress: Mutex<Option<PendingRefill<T>>>,
     taken: Notify,
     resized: Notify,
 }
 
-struct Order<T> {
+struct PendingRefill<T> {
     promotion: PromotionSignal,
     waiter: Option<oneshot::Sender<T>>,
 }
@@ -74,7 +74,7 @@ impl<T> Pool<T> {
     pub fn new(lanes: usize, size: usize) -> Self {
         let lane = |_| Lane {
             ready: SegQueue::new(),
-            making: Mutex::new(None),
+            in_progress: Mutex::new(None),
             taken: Notify::new(),
             resized: Notify::new(),
         };
@@ -98,20 +98,20 @@ impl<T> Pool<T> {
     /// Waits for an item that is being made and that nobody else waits for, if there is one.
     pub async fn intercept(&self, home: usize) -> Option<T> {
         let receiver = self.lanes_from(home).find_map(|lane| {
-            let mut making = lane.making.lock();
-            let order = making.as_mut()?;
-            if order.waiter.as_ref().is_some_and(|waiter| !waiter.is_closed()) {
+            let mut in_progress = lane.in_progress.lock();
+            let pending = in_progress.as_mut()?;
+            if pending.waiter.as_ref().is_some_and(|waiter| !waiter.is_closed()) {
                 return None;
             }
             let (sender, receiver) = oneshot::channel();
-            order.waiter = Some(sender);
-            order.promotion.0.cancel();
+            pending.waiter = Some(sender);
+            pending.promotion.0.cancel();
             Some(receiver)
         });
         receiver?.await.ok()
     }
 
-    /// Drops the ready items that fail `keep`, and has them replaced.
+    /// Drops the ready items for which `keep` returns false, and refills their places.
     pub fn retain(&self, keep: impl Fn(&T) -> bool) {
         for lane in &self.lanes {
             for item in (0..lane.ready.len()).map_while(|_| lane.ready.pop()) {
@@ -123,7 +123,8 @@ impl<T> Pool<T> {
         }
     }
 
-    /// Also ends any back-off, so an operator who has mended the cause need not wait.
+    /// Sets the pool's size. Also ends any back-off, so an operator who fixed the cause need not
+    /// wait.
     pub fn resize(&self, size: usize) {
         self.size.store(size, Ordering::Relaxed);
         for lane in &self.lanes {
@@ -132,7 +133,7 @@ impl<T> Pool<T> {
         }
     }
 
-    /// Ends the filling tasks, which drop all that is ready or half made.
+    /// Stops the filling tasks, which drop all items, ready or in progress.
     pub fn close(&self) {
         self.closed.cancel();
     }
@@ -150,25 +151,26 @@ impl<T> Pool<T> {
         self.error.lock().clone()
     }
 
-    /// Keeps lane `index` at its share until the pool closes. Every refill takes one of `turns`.
+    /// Keeps lane `index` at its share of the size until the pool closes. Each refill holds a
+    /// permit of `permits`.
     pub async fn fill<F>(
         &self,
         index: usize,
-        turns: &Semaphore,
+        permits: &Semaphore,
         make: impl Fn(PromotionSignal) -> F,
     ) where
         F: Future<Output = Refill<T>>,
     {
-        self.closed.run_until_cancelled(self.fill_forever(index, turns, make)).await;
+        self.closed.run_until_cancelled(self.fill_forever(index, permits, make)).await;
         let lane = &self.lanes[index];
-        lane.making.lock().take();
+        lane.in_progress.lock().take();
         while lane.ready.pop().is_some() {}
     }
 
     async fn fill_forever<F>(
         &self,
         index: usize,
-        turns: &Semaphore,
+        permits: &Semaphore,
         make: impl Fn(PromotionSignal) -> F,
     ) where
         F: Future<Output = Refill<T>>,
@@ -186,18 +188,20 @@ impl<T> Pool<T> {
                 }
                 continue;
             }
-            let turn = turns.acquire().await;
+            let permit = permits.acquire().await;
             let promotion = PromotionSignal::default();
-            *lane.making.lock() = Some(Order { promotion: promotion.clone(), waiter: None });
+            *lane.in_progress.lock() =
+                Some(PendingRefill { promotion: promotion.clone(), waiter: None });
             let began = Instant::now();
             let refill = make(promotion).await;
             hold_off = MAX_HOLD_OFF.min(began.elapsed() / HOLD_OFF_DIVISOR);
-            let waiter = lane.making.lock().take().and_then(|order| order.waiter);
-            drop(turn);
+            let waiter = lane.in_progress.lock().take().and_then(|pending| pending.waiter);
+            drop(permit);
             let pause = match refill {
                 Refill::Made(item) => {
                     match waiter {
-                        // If the waiter has left, the item goes too, as it was made in haste.
+                        // If the waiter has left, the item is dropped, since a promoted refill may
+                        // have skipped steps.
                         Some(waiter) => drop(waiter.send(item)),
                         None => lane.ready.push(item),
                     }

@@ -11,14 +11,14 @@ const SECOND: Duration = Duration::from_secs(1);
 /// Starts a pool of two lanes. `make` is given the lane.
 fn start<F>(
     size: usize,
-    turns: usize,
+    permits: usize,
     make: impl Fn(usize, PromotionSignal) -> F + Send + Sync + 'static,
 ) -> Arc<Pool<usize>>
 where
     F: Future<Output = Refill<usize>> + Send,
 {
     let pool = Arc::new(Pool::new(2, size));
-    let shared = Arc::new((Semaphore::new(turns), make));
+    let shared = Arc::new((Semaphore::new(permits), make));
     for lane in 0..2 {
         let (pool, shared) = (pool.clone(), shared.clone());
         tokio::spawn(async move { pool.fill(lane, &shared.0, |h| shared.1(lane, h)).await });
@@ -97,7 +97,7 @@ async fn failures_back_off_until_a_resize() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_item_made_in_haste_is_never_pooled() {
+async fn a_promoted_item_is_never_pooled() {
     let pool = start(1, 1, |_, promotion| async move {
         sleep(SECOND).await;
         Refill::Made(promotion.is_raised().into())

@@ -8,26 +8,26 @@ pub type Drive = u8;
 /// An `owner` is a user with an optional `:group`, as in `--chown`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum BuildTool {
-    /// With its parents.
+    /// Creates the directory and its parents.
     MakeFolder { path: String, owner: Option<String> },
-    /// Gives `Ready` if the path leads to a folder, and otherwise nothing.
+    /// Replies `Ready` if the path resolves to a directory, and otherwise nothing.
     IsFolder { path: String },
-    /// Takes a tar archive. With no `owner`, the files keep the archive's.
+    /// Unpacks a tar archive from its input. With no `owner`, the archive's owners are kept.
     Unpack { path: String, owner: Option<String>, mode: Option<String> },
     /// Copies from another stage's disk.
     Copy(Drive, CopyRequest),
-    /// Takes a tar archive for each `MountSource::Archive`, in order, and gives `Ready`. The mounts
-    /// last until its input closes. `scratch` is an empty disk, for the mounts that need room.
+    /// Reads a tar archive for each `MountSource::Archive`, in order, and replies `Ready`. The
+    /// mounts stay until the input closes. `scratch` is an empty disk, for mounts that need space.
     Mount { mounts: Vec<Mount>, scratch: Option<Drive> },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CopyRequest {
     pub sources: Vec<String>,
-    /// It ends in a slash if it is known to be a folder.
+    /// The destination. Ends in a slash if it is known to be a directory.
     pub to: String,
     pub owner: Option<String>,
-    /// As `chmod` takes it.
+    /// In `chmod` syntax.
     pub mode: Option<String>,
     pub keeps_parents: bool,
     pub excludes: Vec<String>,
@@ -44,7 +44,7 @@ pub struct Mount {
 pub enum MountSource {
     /// A path on another stage's disk. A writable one is first copied to the scratch disk.
     Stage(Drive, String),
-    /// A folder on a disk that outlives the build. A new one is filled from `seed`.
+    /// A directory on a disk that outlives the build. A new one is filled from `seed`.
     Cache {
         drive: Drive,
         seed: Option<(Drive, String)>,
@@ -52,7 +52,7 @@ pub enum MountSource {
         gid: u32,
         mode: u32,
     },
-    /// The archive's contents, or its one `file`. They go on the scratch disk, or stay in memory.
+    /// The archive's contents, or only its `file`, unpacked on the scratch disk or in memory.
     Archive {
         file: Option<String>,
         is_in_memory: bool,

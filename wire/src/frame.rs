@@ -16,7 +16,7 @@ pub enum Header {
         nonce: u64,
         ack: u64,
     },
-    /// Answers the hello with this `nonce`. Whatever came before it is stale.
+    /// Answers the hello with this `nonce`. Any bytes before the welcome are stale.
     Welcome {
         version: u32,
         nonce: u64,
@@ -75,7 +75,7 @@ impl Decoder {
         self.buffer.extend_from_slice(bytes);
     }
 
-    /// The next whole frame. After an error, decoding goes on behind the bad bytes.
+    /// The next complete frame. After an error, decoding continues after the bad bytes.
     pub fn next(&mut self) -> Result<Option<(Header, &[u8])>, Error> {
         let frame = loop {
             let zero = self.buffer[self.scanned..].iter().position(|&byte| byte == 0);

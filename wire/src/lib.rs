@@ -18,7 +18,7 @@ mod window;
 pub use link::{GuestLink, HostLink};
 pub use message::{Claim, Exit, Mode, Program, Recalled, Size, Spawn, Stream, ToGuest, ToHost};
 
-/// The protocol's version. Agents live on in snapshots, so a host speaks every earlier one.
+/// The protocol's version. Snapshots contain old agents, so a host supports every earlier version.
 pub const VERSION: u32 = 4;
 
 /// The first version that has [`ToGuest::Freeze`].
@@ -30,7 +30,7 @@ pub const REPAIR_FOLDER: &str = "/repair";
 /// The vsock port on which the agent listens.
 pub const VSOCK_PORT: u32 = 1024;
 
-/// Where a guest that stays in its initramfs has its disk.
+/// Where a guest that stays in its initramfs mounts its disk.
 pub const DISK_FOLDER: &str = "/disk";
 
 /// The most input or output that one message carries.
@@ -46,7 +46,7 @@ pub const MAX_REMEMBERED: usize = 256;
 pub const MAX_KEPT_BYTES: usize = 1 << 20;
 pub const MAX_SHARED_BYTES: usize = 8 << 20;
 
-/// What a chunk takes from its command's window. The fixed part keeps a flood of tiny
+/// How much of its command's flow-control window a chunk uses. The fixed part keeps many tiny
 /// chunks from holding more of the host's memory than a few large ones.
 pub fn chunk_cost(len: usize) -> u32 {
     u32::try_from(len).unwrap_or(u32::MAX).saturating_add(64)

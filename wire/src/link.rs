@@ -1,7 +1,7 @@
 //! The two ends of the protocol.
 //!
-//! The owner of a link writes `outgoing` to its stream and reports `wrote`; it passes what it
-//! reads to `feed`, and then calls `receive` until that gives `None`.
+//! The owner of a link writes `outgoing` to its stream and reports the length to `wrote`. It passes
+//! what it reads to `feed`, and then calls `receive` until that returns `None`.
 
 use crate::frame::{Decoder, Header};
 use crate::window::Window;
@@ -10,7 +10,7 @@ use crate::{Error, MAX_CHUNK_BYTES, ToGuest, ToHost, VERSION};
 const MAX_TO_HOST_BYTES: usize = MAX_CHUNK_BYTES + 1024;
 const MAX_TO_GUEST_BYTES: usize = 4 << 20;
 
-/// The most that the host keeps for a guest that acknowledges nothing.
+/// The most bytes that the host buffers for a guest that acknowledges nothing.
 const MAX_BACKLOG_BYTES: usize = 16 << 20;
 
 /// The most stale bytes that may precede a welcome: a few times what a serial line buffers.
@@ -28,7 +28,7 @@ pub struct HostLink {
 }
 
 impl HostLink {
-    /// `session` must be random: by it the agent tells a new host from one that reconnects.
+    /// `session` must be random: the agent uses it to distinguish a new host from a reconnect.
     pub fn new(session: u64) -> Self {
         Self {
             window: Window::default(),
@@ -65,7 +65,8 @@ impl HostLink {
         self.window.backlog_bytes() < MAX_BACKLOG_BYTES / 2
     }
 
-    /// Whether little enough is on its way that input may join it. The agent acknowledges sooner.
+    /// Whether the backlog is small enough to send more command input. The agent acknowledges
+    /// before the backlog reaches this limit.
     pub fn wants_input(&self) -> bool {
         self.window.backlog_bytes() < 1 << 20
     }
@@ -132,7 +133,7 @@ impl HostLink {
     }
 }
 
-/// The agent's end. It skips what it cannot read, since a cut leaves half frames behind.
+/// The agent's end. It skips unreadable frames, since a broken connection leaves partial ones.
 pub struct GuestLink {
     window: Window,
     decoder: Decoder,

@@ -1,6 +1,6 @@
-//! What the two ends say to each other.
+//! The messages that the host and the agent exchange.
 //!
-//! The encoding goes by position. A later version appends variants and changes none.
+//! Variants and fields are encoded by position, so a later version may only append variants.
 
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +14,7 @@ pub enum ToGuest {
         command: u64,
         spawn: Spawn,
     },
-    /// Widens the command's output window.
+    /// Adds `bytes` to the command's output window.
     Credit {
         command: u64,
         bytes: u32,
@@ -29,7 +29,7 @@ pub enum ToGuest {
     Kill {
         command: u64,
     },
-    /// From here on they are of version 2. This one is a `Spawn`, with more to say.
+    /// Like `Spawn`, with a mode. This variant and those below need version 2.
     Start {
         command: u64,
         spawn: Spawn,
@@ -43,7 +43,7 @@ pub enum ToGuest {
     CloseInput {
         command: u64,
     },
-    /// For the command's process group.
+    /// Send a signal to the command's process group.
     Signal {
         command: u64,
         signal: u8,
@@ -52,14 +52,15 @@ pub enum ToGuest {
         command: u64,
         size: Size,
     },
-    /// From here on they are of version 3. With this a new host takes over: the agent ends its
-    /// tools, stops sending output, and answers with a `Recalled` for each command, oldest first.
+    /// Sent by a new host that takes over. The agent kills its tools, stops sending output, and
+    /// answers with a `Recalled` for each command, oldest first. This variant and those below need
+    /// version 3.
     Recall(u64),
-    /// Send what is kept of a recalled command's output, and go on from there.
+    /// Send the stored output of a recalled command, and then its new output.
     Replay {
         command: u64,
     },
-    /// The commands so far are not for any later `Recall`.
+    /// Leave all commands so far out of any later `Recall`.
     Forget,
     /// Since [`FREEZE_VERSION`](crate::FREEZE_VERSION). Freezes all processes until the next claim
     /// or command, so that no copy of a snapshot runs them before its random generator is reseeded.
@@ -86,24 +87,25 @@ pub enum ToHost {
         #[serde(with = "serde_bytes")]
         bytes: Vec<u8>,
     },
-    /// The last word about a command, after all of its output.
+    /// The last message about a command, after all of its output.
     Exit {
         command: u64,
         exit: Exit,
     },
-    /// Widens the command's input window.
+    /// Adds `bytes` to the command's input window.
     Room {
         command: u64,
         bytes: u32,
     },
-    /// It has the token of the `Recall` that it answers.
+    /// Carries the token of the `Recall` that it answers.
     Recalled(u64, Recalled),
-    /// A recalled command has ended. Its `Exit` comes only behind its replay.
+    /// A recalled command has ended. Its `Exit` is sent only after its output is replayed.
     Ended {
         command: u64,
         exit: Exit,
     },
-    /// The first `skipped` chunks are gone, and the next `count` are from before this.
+    /// Starts a replay. The first `skipped` chunks were discarded, and the next `count` are stored
+    /// output.
     Replaying {
         command: u64,
         skipped: u32,
@@ -117,12 +119,12 @@ pub struct Recalled {
     pub pid: u32,
     pub summary: String,
     pub started_at_us: u64,
-    /// It is interactive for as long as its input is open.
+    /// `is_interactive` is set only while the command's input is still open.
     pub mode: Mode,
     pub exit: Option<Exit>,
 }
 
-/// Makes a clone of a snapshot into one particular sandbox.
+/// Gives a clone of a snapshot the identity of one sandbox.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Claim {
     pub unix_time_ns: u64,
@@ -142,7 +144,7 @@ pub enum Program {
 }
 
 impl Program {
-    /// Its words or its script, cut at 1,024 characters.
+    /// The arguments or the script, truncated to 1,024 characters.
     pub fn summary(&self) -> String {
         let words = match self {
             Self::Argv(words) => &words[..],
@@ -155,11 +157,11 @@ impl Program {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mode {
-    /// Leave its input open for more.
+    /// Keep the command's input open for `Input` messages.
     pub is_interactive: bool,
-    /// Run it on a terminal, whose input stays open and whose output is all stdout.
+    /// Run the command on a terminal, whose input stays open and whose output is all stdout.
     pub terminal: Option<Size>,
-    /// When it ends, end what it left running.
+    /// When the command ends, kill the processes that it left running.
     pub ends_leftovers: bool,
 }
 
@@ -174,7 +176,7 @@ pub struct Spawn {
     pub program: Program,
     pub cwd: Option<String>,
     pub env: Vec<(String, String)>,
-    /// With an optional `:group`.
+    /// The user to run as, with an optional `:group`.
     pub user: Option<String>,
     #[serde(with = "serde_bytes")]
     pub stdin: Vec<u8>,

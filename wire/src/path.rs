@@ -17,7 +17,7 @@ pub fn to_text(path: &Path) -> String {
     bytes_to_text(path.as_os_str().as_encoded_bytes(), true)
 }
 
-/// For bytes that a client sent, which may hold escapes from a listing already.
+/// Escapes only invalid UTF-8. For a client's bytes, which may already hold escapes from a listing.
 pub fn escape_invalid(bytes: &[u8]) -> String {
     bytes_to_text(bytes, false)
 }

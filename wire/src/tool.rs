@@ -1,8 +1,8 @@
 //! Jobs that the agent does in a process of its own, so that they cannot block it.
 //!
-//! A tool is a command like any other. Its input is a [`Tool`] and then raw bytes, and its output is
-//! [`Reply`]s and then raw bytes. If it fails, its exit status is an `errno`, and stderr says why.
-//! Paths are written as [`crate::path`] describes.
+//! A tool runs as an ordinary command. Its input is a [`Tool`] and then raw bytes, and its output
+//! is [`Reply`]s and then raw bytes. If it fails, its exit status is an `errno`, and stderr has the
+//! message. Paths are written as [`crate::path`] describes.
 
 use std::io::{self, Read};
 
@@ -16,11 +16,11 @@ const MAX_RECORD_BYTES: usize = 32 * 1024;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Tool {
-    /// Gives `Ready`, and the file.
+    /// Replies `Ready`, then the file's bytes.
     Read {
         path: String,
     },
-    /// Takes the file, puts it in place when its input closes, and gives its `Entry`.
+    /// Writes its input to the file, which appears when the input closes. Replies with its `Entry`.
     Write {
         path: String,
         mode: Option<u32>,
@@ -29,13 +29,14 @@ pub enum Tool {
         path: String,
         follow: bool,
     },
-    /// Gives the entries whose names sort behind `after`.
+    /// Replies with the entries whose names sort after `after`.
     List {
         path: String,
         after: String,
         limit: u32,
     },
-    /// With its parents. `owner` is not used, and keeps the encoding of earlier versions.
+    /// Creates the directory and its parents. `owner` is unused, and stays for compatibility with
+    /// earlier versions' encoding.
     MakeFolder {
         path: String,
         owner: Option<String>,
@@ -48,25 +49,26 @@ pub enum Tool {
         path: String,
         recursive: bool,
     },
-    /// Gives `Ready`, and each `Change`.
+    /// Replies `Ready`, then each `Change`.
     Watch {
         path: String,
         recursive: bool,
     },
-    /// Gives `Ready`, and the folder's contents as tar.
+    /// Replies `Ready`, then the directory's contents as tar.
     Pack {
         path: String,
     },
-    /// Takes a tar archive, plain or in gzip.
+    /// Unpacks a tar archive, plain or gzipped, from its input.
     Unpack {
         path: String,
         how: Unpacking,
     },
-    /// Gives `Ready`, and then carries a TCP connection.
+    /// Replies `Ready`, then relays a TCP connection.
     Connect {
         port: u16,
     },
-    /// Done as root for `user`, at whose home the path begins, and whose the new files are.
+    /// A file operation that runs as root on behalf of `user`. A relative path starts at that
+    /// user's home, and new files belong to that user.
     Errand {
         user: String,
         path: String,
@@ -77,7 +79,7 @@ pub enum Tool {
 }
 
 impl Tool {
-    /// The paths in a tool that a client can ask for.
+    /// The paths that this tool names, if it is one that a client can request.
     pub fn paths(&self) -> impl Iterator<Item = &String> {
         let paths = match self {
             Self::Move { from, to }
@@ -100,26 +102,26 @@ impl Tool {
     }
 }
 
-/// Each gives one `Listing`, unless it says otherwise.
+/// A file operation on behalf of a user. Each replies with one `Listing`, unless noted.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Errand {
-    /// Gives `Ready`, and the file.
+    /// Replies `Ready`, then the file's bytes.
     Read,
-    /// Takes the file, and writes it in place.
+    /// Overwrites the file in place with its input.
     Write,
     Stat,
     MakeFolder,
     Move {
         to: String,
     },
-    /// Gives one for each entry, down to this depth.
+    /// Replies with a `Listing` for each entry, down to this depth.
     List {
         depth: u32,
     },
-    /// Gives nothing.
+    /// Sends no reply.
     Remove,
-    /// Gives `Ready`, and each `Change`. It answers each byte of input with another `Ready`, once
-    /// it has told of all that came before.
+    /// Replies `Ready`, then each `Change`. Answers each byte of input with another `Ready`, once
+    /// all earlier changes have been reported.
     Watch {
         recursive: bool,
     },
@@ -127,7 +129,7 @@ pub enum Errand {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Unpacking {
-    /// The files are the tool's user's.
+    /// The files belong to the user that runs the tool.
     Plain,
     /// An image's layer, of which `path` is the root. Only a build's guest is sent this.
     Layer,
@@ -143,9 +145,9 @@ pub enum Reply {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Listing {
-    /// A link's target is where it leads in the end.
+    /// For a symlink, `target` is the fully resolved path.
     pub entry: Entry,
-    /// That of what a link leads to, or else the entry's own.
+    /// The mode of a symlink's target, or else of the entry itself.
     pub target_mode: u32,
     pub owner: String,
     pub group: String,
@@ -154,7 +156,7 @@ pub struct Listing {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
     pub path: String,
-    /// With the bits of its type.
+    /// Includes the file type bits.
     pub mode: u32,
     pub len: u64,
     pub uid: u32,
@@ -170,17 +172,17 @@ pub enum Change {
     Attributes,
     Removed,
     Lost,
-    /// Only an errand tells this apart from `Removed`.
+    /// Only [`Errand::Watch`] reports this. [`Tool::Watch`] reports `Removed` instead.
     Renamed,
 }
 
-/// A record is its length, in four bytes, and itself.
+/// Encodes a record: a four-byte length, then the body.
 pub fn encode(record: &impl Serialize) -> Vec<u8> {
     let body = postcard::to_stdvec(record).expect("a record is plain data");
     [&(body.len() as u32).to_le_bytes()[..], &body].concat()
 }
 
-/// Reads a request. The agent trusts the host, so any length is taken.
+/// Reads a request. The agent trusts the host, so any length is accepted.
 pub fn read_request(input: &mut impl Read) -> io::Result<Tool> {
     let mut len = [0; 4];
     input.read_exact(&mut len)?;
@@ -189,7 +191,7 @@ pub fn read_request(input: &mut impl Read) -> io::Result<Tool> {
     postcard::from_bytes(&body).map_err(|_| io::Error::other(Error::Unknown))
 }
 
-/// Takes the first record out of `bytes`, if it is whole.
+/// Removes and decodes the first record of `bytes`, if it is complete.
 pub fn take<T: DeserializeOwned>(bytes: &mut &[u8]) -> Result<Option<T>, Error> {
     let Some((len, rest)) = bytes.split_first_chunk() else { return Ok(None) };
     let len = u32::from_le_bytes(*len) as usize;

@@ -7,10 +7,10 @@ use serde::{Serialize, de::DeserializeOwned};
 use crate::Error;
 use crate::frame::{self, Header};
 
-/// Acknowledgements ride on messages. One goes alone only after this much, because waking an idle
-/// guest costs more than holding a few messages.
-const LONE_ACK_MESSAGES: u64 = 32;
-const LONE_ACK_BYTES: usize = 64 * 1024;
+/// Acknowledgements are piggybacked on messages. One is sent alone only after this many messages or
+/// bytes, because waking an idle guest costs more than buffering a few messages.
+const STANDALONE_ACK_MESSAGES: u64 = 32;
+const STANDALONE_ACK_BYTES: usize = 64 * 1024;
 
 /// Messages are framed into one write until it is this long.
 const BATCH_BYTES: usize = 64 * 1024;
@@ -53,7 +53,7 @@ impl Window {
         Ok(())
     }
 
-    /// Starts both counts afresh. Unacknowledged messages are kept, under new numbers.
+    /// Restarts the numbering in both directions. Unacknowledged messages get new numbers.
     pub fn renumber(&mut self) {
         (self.first_unacked, self.received, self.reported) = (0, 0, 0);
     }
@@ -118,8 +118,8 @@ impl Window {
             frame::encode(Header::Data { seq, ack }, body, &mut self.out);
             self.framed += 1;
         }
-        let overdue =
-            ack - self.reported >= LONE_ACK_MESSAGES || self.unreported_bytes >= LONE_ACK_BYTES;
+        let overdue = ack - self.reported >= STANDALONE_ACK_MESSAGES
+            || self.unreported_bytes >= STANDALONE_ACK_BYTES;
         if self.out.is_empty() && overdue {
             frame::encode(Header::Ack { ack }, &[], &mut self.out);
         }

@@ -152,8 +152,8 @@ fn a_guest_that_acknowledges_nothing_cannot_bloat_the_host() {
     assert_eq!(error, Some(Error::Backlog));
 }
 
-/// Agents in stored snapshots read exactly these bytes. In the hello, which they take whatever
-/// version it names, only that number and the checksum may change.
+/// Agents in stored snapshots read exactly these bytes. They accept a hello of any version, so only
+/// its version number and checksum may change.
 #[test]
 fn the_encoding_of_version_1_is_fixed() {
     let mut host = Line::new().host;

@@ -1,4 +1,4 @@
-//! The tools for single files and folders.
+//! The tools for single files and directories.
 
 use std::collections::BinaryHeap;
 use std::fs::{self, File, Metadata};
@@ -19,7 +19,7 @@ pub fn read(path: &Path, out: &mut File) -> Result<()> {
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
     let found = file.metadata()?;
     require_file(&found)?;
-    // Files in /proc and /sys are not as long as they say.
+    // Files in /proc and /sys report a wrong size.
     let mut start = Vec::with_capacity(BUFFER_BYTES);
     let read = (&file).take(BUFFER_BYTES as u64).read_to_end(&mut start)? as u64;
     let len = match read < BUFFER_BYTES as u64 {
@@ -62,7 +62,7 @@ pub fn list(folder: &Path, after: &str, limit: u32, out: &mut File) -> Result<()
     let mut out = BufWriter::new(out);
     for (_, name) in first.into_sorted_vec() {
         let path = folder.join(name);
-        // It may be gone by now.
+        // The entry may have been deleted since `read_dir`.
         if let Err(error) = stat(&path, false, &mut out)
             && !matches!(path.try_exists(), Ok(false))
         {
@@ -105,7 +105,7 @@ fn copy_into(from: &Path, folder: &Path) -> Result<PathBuf> {
 }
 
 pub fn remove(path: &Path, recursive: bool) -> Result<()> {
-    // With a slash behind it, a link would stand for what it leads to.
+    // Strips any trailing slash, which would make a symlink mean its target.
     let path: PathBuf = path.components().collect();
     ensure!(path.file_name().is_some(), "give the folder by its name");
     Ok(match (fs::symlink_metadata(&path)?.is_dir(), recursive) {

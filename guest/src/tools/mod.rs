@@ -1,8 +1,8 @@
 //! The agent's program as a tool: a process that does one job for the host, as the job's user.
 
 mod build;
-mod errand;
 mod files;
+mod for_user;
 mod port;
 mod watch;
 mod write;
@@ -59,7 +59,7 @@ fn run() -> Result<()> {
         Tool::Move { from, to } => files::rename(&locate(&from), &locate(&to), out)
             .with_context(|| format!("cannot move {from:?} to {to:?}")),
         Tool::Remove { path, recursive } => {
-            // Checked before it is joined to the home folder, whose name it would then have.
+            // Checked first, since joined to the home directory the path would have a file name.
             ensure!(Path::new(&path).file_name().is_some(), "give the folder by its name");
             files::remove(&locate(&path), recursive).with_context(cannot("remove", &path))
         }
@@ -80,12 +80,12 @@ fn run() -> Result<()> {
             unpack(Unpacker::for_layer(path.as_ref())?, input)
         }
         Tool::Connect { port } => port::run(port, input, output),
-        Tool::Errand { user, path, errand } => errand::run(&user, &path, errand, input, out),
+        Tool::Errand { user, path, errand } => for_user::run(&user, &path, errand, input, out),
         Tool::Build(tool) => build::run(tool, input, out),
     }
 }
 
-/// A relative path begins at the user's home, even if that has yet to be made.
+/// A relative path starts at the user's home, even if that does not exist yet.
 fn locate(text: &str) -> PathBuf {
     let home = std::env::var_os("HOME").unwrap_or_default();
     Path::new("/").join(home).join(path::from_text(text))

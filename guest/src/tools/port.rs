@@ -10,10 +10,10 @@ use kindling_wire::net::GUEST_ADDRESS;
 
 use super::{READY, relay, reply};
 
-/// A server with a full backlog takes a connection only when the kernel tries again.
+/// A server with a full backlog accepts a connection only when the kernel retransmits the SYN.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// It ends when the server has no more to say.
+/// Relays until the server closes its side.
 pub fn run(port: u16, input: File, mut output: File) -> Result<()> {
     let server =
         connect(port).with_context(|| format!("port {port} is not open in the sandbox"))?;

@@ -1,4 +1,4 @@
-//! The tool that reports changes in a folder.
+//! The tool that reports changes in a directory.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -34,25 +34,31 @@ struct Watcher<'a> {
     folders: HashMap<i32, PathBuf>,
 }
 
-/// It ends when the folder is gone. With `questions` it is an errand, whose paths are relative.
-pub fn run(path: &Path, recursive: bool, questions: Option<File>, out: &mut File) -> Result<()> {
+/// Reports changes until the directory is removed. `sync_requests` is given for `Errand::Watch`,
+/// which reports relative paths.
+pub fn run(
+    path: &Path,
+    recursive: bool,
+    sync_requests: Option<File>,
+    out: &mut File,
+) -> Result<()> {
     let (inotify, top) = (inotify::init(CreateFlags::CLOEXEC)?, std::path::absolute(path)?);
     let top_watch = inotify::add_watch(&inotify, &top, EVENTS)?;
     let mut watcher = Watcher { inotify: &inotify, recursive, folders: HashMap::new() };
     watcher.add(&top)?;
     reply(out, &READY)?;
-    let (out, is_errand) = (&*out, questions.is_some());
+    let (out, is_for_user) = (&*out, sync_requests.is_some());
     let report = |change, path: &Path| {
         let is_draft = path.iter().any(|name| name.as_bytes().starts_with(DRAFT_PREFIX.as_bytes()));
-        let path = path.strip_prefix(&top).ok().filter(|_| is_errand).unwrap_or(path);
+        let path = path.strip_prefix(&top).ok().filter(|_| is_for_user).unwrap_or(path);
         let change = Reply::Change(change, path::to_text(path));
         if is_draft { Ok(()) } else { reply(&mut &*out, &change) }
     };
     let mut buffer = [MaybeUninit::uninit(); 16 * 1024];
     let mut events = Reader::new(&inotify, &mut buffer);
     loop {
-        if let Some(questions) = questions.as_ref().filter(|_| events.is_buffer_empty()) {
-            answer_while_quiet(&inotify, questions, out)?;
+        if let Some(sync_requests) = sync_requests.as_ref().filter(|_| events.is_buffer_empty()) {
+            answer_sync_requests(&inotify, sync_requests, out)?;
         }
         let event = events.next()?;
         let has = |flags| event.events().intersects(flags);
@@ -67,7 +73,7 @@ pub fn run(path: &Path, recursive: bool, questions: Option<File>, out: &mut File
             None => {}
             Some(path) if has(ReadFlags::CREATE | ReadFlags::MOVED_TO) => {
                 report(Change::Created, &path)?;
-                // It may have been filled before it was watched.
+                // Files may have been created in the new directory before its watch was added.
                 if recursive && has(ReadFlags::ISDIR) {
                     watcher
                         .add(&path)?
@@ -79,7 +85,7 @@ pub fn run(path: &Path, recursive: bool, questions: Option<File>, out: &mut File
                 if has(ReadFlags::ISDIR) && has(ReadFlags::MOVED_FROM) {
                     watcher.forget(&path);
                 }
-                let is_renamed = is_errand && has(ReadFlags::MOVED_FROM);
+                let is_renamed = is_for_user && has(ReadFlags::MOVED_FROM);
                 report(if is_renamed { Change::Renamed } else { Change::Removed }, &path)?;
             }
             Some(path) if has(ReadFlags::MODIFY) => report(Change::Modified, &path)?,
@@ -88,22 +94,23 @@ pub fn run(path: &Path, recursive: bool, questions: Option<File>, out: &mut File
     }
 }
 
-/// Returns once there is an event to read.
-fn answer_while_quiet(inotify: &OwnedFd, mut questions: &File, mut out: &File) -> Result<()> {
+/// Answers each sync request with `Ready`, and returns once there is an event to read.
+fn answer_sync_requests(inotify: &OwnedFd, mut sync_requests: &File, mut out: &File) -> Result<()> {
     loop {
-        // An event that came before a question is seen, as its descriptor is looked at last.
-        let mut fds = [PollFd::new(questions, PollFlags::IN), PollFd::new(inotify, PollFlags::IN)];
+        // inotify is polled last, so any event that preceded a request is seen before the answer.
+        let mut fds =
+            [PollFd::new(sync_requests, PollFlags::IN), PollFd::new(inotify, PollFlags::IN)];
         retry_on_intr(|| poll(&mut fds, None))?;
         if !fds[1].revents().is_empty() {
             return Ok(());
         }
-        questions.read_exact(&mut [0])?;
+        sync_requests.read_exact(&mut [0])?;
         reply(&mut out, &READY)?;
     }
 }
 
 impl Watcher<'_> {
-    /// Returns what it found in the folder, if it is recursive.
+    /// Watches `top`. If recursive, also watches its subdirectories and returns all paths under it.
     fn add(&mut self, top: &Path) -> Result<Vec<PathBuf>> {
         let (mut pending, mut found) = (vec![top.to_owned()], Vec::new());
         while let Some(folder) = pending.pop() {

@@ -1,11 +1,10 @@
 //! The tool that writes a file.
 //!
-//! The bytes go to a file with no name, so a tool that is killed leaves the old file as it was. The
-//! new file then takes the old one's name, unless that would not be the same as writing to it.
+//! The bytes go to an unnamed file, so a killed tool leaves the old file intact. The new file is
+//! then renamed over the old one, unless that would differ from writing to the old one.
 
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{BufWriter, Read, Seek, Write};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
@@ -15,8 +14,9 @@ use rustix::fs::{Access, AtFlags, CWD};
 use rustix::io::Errno;
 
 use super::{BUFFER_BYTES, files, relay};
+use crate::sys::fd_path;
 
-/// As many as the kernel follows.
+/// The kernel's own limit on a chain of symlinks.
 const MAX_LINKS: usize = 40;
 
 pub fn run(path: &Path, mode: Option<u32>, input: File, out: &mut File) -> Result<()> {
@@ -30,7 +30,7 @@ pub fn run(path: &Path, mode: Option<u32>, input: File, out: &mut File) -> Resul
     let mut options = File::options();
     options.read(true).write(true).custom_flags(libc::O_TMPFILE);
     let (mut new, is_beside) = match options.open(files::make_parent(&target)?) {
-        // As in /proc and /sys, or in a folder that the user may not write to.
+        // This happens in /proc and /sys, and in a directory that the user may not write to.
         Err(_) if old.is_some() => {
             (options.open("/tmp").or_else(|_| options.open("/dev/shm"))?, false)
         }
@@ -48,7 +48,7 @@ pub fn run(path: &Path, mode: Option<u32>, input: File, out: &mut File) -> Resul
 
 /// Returns false if the old file is one that can be written, but not replaced.
 fn replace(target: &Path, old: Option<&Metadata>, mode: Option<u32>, new: &File) -> Result<bool> {
-    // Only root can give a file away.
+    // Only root can change a file's owner.
     if old.is_some_and(|old| fchown(new, Some(old.uid()), Some(old.gid())).is_err()) {
         return Ok(false);
     }
@@ -56,8 +56,7 @@ fn replace(target: &Path, old: Option<&Metadata>, mode: Option<u32>, new: &File)
         new.set_permissions(Permissions::from_mode(mode))?;
     }
     let draft = target.with_file_name(format!("{DRAFT_PREFIX}{}", std::process::id()));
-    let nameless = format!("/proc/self/fd/{}", new.as_raw_fd());
-    rustix::fs::linkat(CWD, nameless, CWD, &draft, AtFlags::SYMLINK_FOLLOW)?;
+    rustix::fs::linkat(CWD, fd_path(new), CWD, &draft, AtFlags::SYMLINK_FOLLOW)?;
     match rustix::fs::rename(&draft, target).inspect_err(|_| drop(fs::remove_file(&draft))) {
         Err(Errno::BUSY) => Ok(false),
         result => Ok(result.map(|()| true)?),
@@ -66,10 +65,10 @@ fn replace(target: &Path, old: Option<&Metadata>, mode: Option<u32>, new: &File)
 
 fn write_in_place(target: &Path, mode: Option<u32>, bytes: impl Read) -> Result<()> {
     let file = File::options().write(true).open(target)?;
-    // First, so that a mode which the user may not set leaves the old bytes.
+    // The mode is set first, so that a failure to set it leaves the old contents.
     mode.map_or(Ok(()), |mode| file.set_permissions(Permissions::from_mode(mode)))?;
     file.set_len(0)?;
-    // The kernel takes a setting's value only in one write.
+    // A file in /proc or /sys needs its value in a single write.
     let mut out = BufWriter::with_capacity(BUFFER_BYTES, file);
     relay(bytes, &mut out)?;
     Ok(out.flush()?)

@@ -1,13 +1,13 @@
 //! Adds the gateway's CA to a JDK's own trust store, just before the JDK runs.
 //!
-//! A JDK reads neither the system's roots nor a variable that it would not also announce on stderr,
-//! and one can be unpacked at any time. So fanotify holds the first run of each program on the root
-//! disk until this thread has looked for a trust store beside it. Later runs are not held, nor are
-//! the system's own programs, which is where a create's first command is.
+//! A JDK ignores the system's roots, announces on stderr any variable that could change them, and
+//! can be unpacked at any time. So fanotify blocks the first run of each program on the root disk
+//! until this thread has looked for a trust store beside it. Later runs are not blocked. Nor are
+//! programs in the system directories, where a new sandbox's first command usually is.
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
 
@@ -15,11 +15,11 @@ use anyhow::{Context, Result, ensure};
 use kindling_archive::DRAFT_PREFIX;
 
 use super::keystore;
-use crate::sys::Fanotify;
+use crate::sys::{Fanotify, fd_path};
 
 const SYSTEM_FOLDERS: [&str; 4] = ["/bin", "/sbin", "/usr/bin", "/usr/sbin"];
 
-/// Beside the `bin` of a JDK, of one before version 9, and of an application from `jpackage`.
+/// Relative to the parent of `bin`: in a JDK, a JDK before version 9, and a `jpackage` application.
 const TRUST_STORES: [&str; 3] =
     ["lib/security/cacerts", "jre/lib/security/cacerts", "lib/runtime/lib/security/cacerts"];
 
@@ -27,18 +27,18 @@ const MAX_STORE_BYTES: u64 = 4 << 20;
 
 /// `certificate` is in DER.
 pub fn watch(certificate: Vec<u8>) -> Result<()> {
-    let fanotify = Fanotify::hold_programs_on(File::open("/")?.as_fd())?;
+    let fanotify = Fanotify::block_programs_on(File::open("/")?.as_fd())?;
     for folder in SYSTEM_FOLDERS.into_iter().flat_map(File::open) {
-        // Before Linux 6.0 this fails, and each of those programs is held once.
+        // Before Linux 6.0 this fails, and each of those programs is blocked once.
         let _ = fanotify.ignore_children(folder.as_fd());
     }
-    // If the thread ends, its descriptor closes, and nothing is held any more.
+    // If the thread ends, its descriptor closes, and no program is blocked any more.
     let serve = move || -> std::io::Result<()> {
-        // A command waits for it, however busy the others are.
+        // Commands wait for this thread, so it must run however busy the guest is.
         rustix::process::setpriority_process(None, -20)?;
         loop {
             let program = fanotify.next_program()?;
-            let path = fs::read_link(format!("/proc/self/fd/{}", program.as_raw_fd()));
+            let path = fs::read_link(fd_path(&program));
             match path.ok().as_deref().and_then(trust_store_of) {
                 Some(store) => drop(add_to(&store, &certificate)),
                 None => drop(fanotify.ignore(program.as_fd())),
@@ -55,7 +55,7 @@ fn trust_store_of(program: &Path) -> Option<PathBuf> {
     TRUST_STORES.into_iter().find_map(|store| fs::canonicalize(home.join(store)).ok())
 }
 
-/// The store is replaced whole, since another process of the JDK may be reading it.
+/// Replaces the store atomically, since another JDK process may be reading it.
 fn add_to(store: &Path, certificate: &[u8]) -> Result<()> {
     // Opening a FIFO would wait for a writer.
     let old = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(store)?;

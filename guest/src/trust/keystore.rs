@@ -24,7 +24,7 @@ const ANY_KEY_USAGE: &[u64] = &[2, 5, 29, 37, 0];
 
 /// `certificate` is in DER. Returns nothing if the store is in neither format.
 pub fn with_certificate(store: &[u8], certificate: &[u8]) -> Option<Vec<u8>> {
-    // A disk that was built under another CA has that one's entry too.
+    // The alias is unique to this CA, since a disk built under another CA has an entry too.
     let alias = format!("kindling-{}", hex::encode(&Sha1::digest(certificate)[..4]));
     match store.starts_with(&JKS_MAGIC) {
         true => append_to_jks(store, certificate, &alias),
@@ -36,7 +36,7 @@ fn append_to_jks(store: &[u8], certificate: &[u8], alias: &str) -> Option<Vec<u8
     let (body, digest) = store.split_last_chunk::<20>()?;
     let (version, rest) = body.get(JKS_MAGIC.len()..)?.split_first_chunk()?;
     let (count, entries) = rest.split_first_chunk()?;
-    // Under another password, `keytool` would call the result tampered with.
+    // If the store has another password, `keytool` would report the result as tampered with.
     if u32::from_be_bytes(*version) != JKS_VERSION || jks_digest(body) != *digest {
         return None;
     }

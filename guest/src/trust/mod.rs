@@ -1,4 +1,4 @@
-//! Has the image's TLS clients trust the gateway's certificate authority.
+//! Makes the image's TLS clients trust the gateway's certificate authority.
 
 mod java;
 mod keystore;
@@ -14,20 +14,20 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 /// Made if the image lacks it, so that the variables below always name a file.
 const BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
 
-/// Where other distributions keep theirs.
+/// Where other distributions keep their CA bundles.
 const OTHER_BUNDLES: [&str; 3] =
     ["/etc/ssl/cert.pem", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem"];
 
-/// `update-ca-certificates` makes the bundle anew from here.
+/// `update-ca-certificates` rebuilds the bundle from this file's directory.
 const CERTIFICATE: &str = "/usr/local/share/ca-certificates/kindling.crt";
 
-/// And `update-ca-trust` from here, where there is such a folder.
+/// `update-ca-trust` rebuilds the bundle from this directory, on images that have it.
 const ANCHORS: &str = "/etc/pki/ca-trust/source/anchors";
 
 const BROWSER_FOLDERS: [&str; 3] =
     ["/etc/chromium", "/etc/opt/chrome", "/etc/opt/chrome_for_testing"];
 
-/// For the clients that bring roots of their own.
+/// Environment variables for the clients that ship their own root certificates.
 pub const VARIABLES: [(&str, &str); 10] = [
     ("AWS_CA_BUNDLE", BUNDLE),
     ("DENO_CERT", CERTIFICATE),
@@ -41,7 +41,7 @@ pub const VARIABLES: [(&str, &str); 10] = [
     ("SSL_CERT_FILE", BUNDLE),
 ];
 
-/// What the host put in the initramfs.
+/// The gateway's CA, as the host put it in the initramfs.
 pub struct Authority {
     pem: String,
     /// The files of an NSS database, which is all that Chromium's headless shell reads.
@@ -65,7 +65,8 @@ impl Authority {
         })
     }
 
-    /// A database that the image brought is left as it is. One from an earlier boot is replaced.
+    /// Leaves an NSS database that came with the image alone, and replaces one from an earlier
+    /// boot.
     fn install_database(&self, home: &Path) -> Result<()> {
         let (parent, folder) = (home.join(".pki"), home.join(".pki/nssdb"));
         let mark = folder.join("from-kindling");
@@ -73,15 +74,15 @@ impl Authority {
             return Ok(());
         }
         let owner = home.metadata()?;
-        let give = |path: &Path| chown(path, Some(owner.uid()), Some(owner.gid()));
+        let chown_to_owner = |path: &Path| chown(path, Some(owner.uid()), Some(owner.gid()));
         fs::create_dir_all(&folder)?;
         for (name, bytes) in &self.database {
             fs::write(folder.join(name), bytes)?;
-            give(&folder.join(name))?;
+            chown_to_owner(&folder.join(name))?;
         }
         fs::write(mark, "")?;
-        give(&folder)?;
-        Ok(give(&parent)?)
+        chown_to_owner(&folder)?;
+        Ok(chown_to_owner(&parent)?)
     }
 }
 
@@ -109,14 +110,14 @@ fn install_pem(pem: &str) -> Result<()> {
     }
     let policy = format!("{{\"CACertificates\": [\"{}\"]}}\n", base64_in(pem));
     BROWSER_FOLDERS.into_iter().try_for_each(|folder| {
-        // A disk that was built under another CA has that one's.
+        // A disk that was built under another CA has that CA's policy here.
         let path = Path::new(folder).join("policies/managed/kindling.json");
         let _ = fs::remove_file(&path);
         append(&path, &policy)
     })
 }
 
-/// Adds the lines unless they are there, as they are when two names lead to one file.
+/// Appends the lines unless the file already has them, as when two paths name one file.
 fn append(path: &Path, lines: &str) -> Result<()> {
     let old = String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
     if old.contains(lines) {

@@ -53,7 +53,7 @@ pub fn run(stage: &Path, disk: &Disk, request: &CopyRequest) -> Result<()> {
     Ok(())
 }
 
-/// Makes `to`, whose parent exists, a copy of the file or folder `from`.
+/// Makes `to`, whose parent exists, a copy of the file or directory `from`.
 pub fn duplicate(from: &Path, to: &Path) -> Result<()> {
     let (parent, name) = to.parent().zip(to.file_name()).context("it has no name")?;
     let (found, unpacker) =
@@ -65,7 +65,7 @@ pub fn duplicate(from: &Path, to: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The paths in `stage` that a pattern matches, which may be none. A plain path stands for itself.
+/// The paths in `stage` that a pattern matches, possibly none. A plain path is returned as is.
 fn expand(stage: &Path, pattern: &str) -> Result<Vec<PathBuf>> {
     if !has_wildcards(pattern) || resolve(stage, pattern.as_ref()).is_ok() {
         return Ok(vec![pattern.into()]);
@@ -80,7 +80,7 @@ fn expand(stage: &Path, pattern: &str) -> Result<Vec<PathBuf>> {
         }
         paths = matches;
     }
-    // A link that leads nowhere has nothing to copy.
+    // Dangling symlinks are skipped.
     paths.retain(|path| resolve(stage, path).is_ok());
     paths.sort();
     Ok(paths)

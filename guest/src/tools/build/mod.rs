@@ -5,7 +5,7 @@ mod mounts;
 mod staging;
 
 use std::fs::{self, File, Permissions};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -19,6 +19,7 @@ use rustix::mount::{OpenTreeFlags, open_tree};
 use self::staging::Staging;
 use super::{READY, reply, unpack};
 use crate::account::Account;
+use crate::sys::fd_path;
 
 pub fn run(tool: BuildTool, input: File, out: &mut File) -> Result<()> {
     let disk = Disk::open()?;
@@ -50,7 +51,7 @@ impl Disk {
     }
 
     fn root(&self) -> PathBuf {
-        format!("/proc/self/fd/{}", self.0.as_raw_fd()).into()
+        fd_path(&self.0)
     }
 
     fn is_folder(&self, path: &Path) -> bool {
@@ -58,7 +59,8 @@ impl Disk {
         found.and_then(|found| File::from(found).metadata()).is_ok_and(|it| it.is_dir())
     }
 
-    /// It makes the folder. Those that are new get the `--chown`, and a `--chmod` that is octal.
+    /// Creates `folder` and returns an unpacker for it. New directories get the `--chown` owner,
+    /// and the `--chmod` mode if that is octal.
     fn unpacker(
         &self,
         folder: &Path,
@@ -68,18 +70,17 @@ impl Disk {
         let new: Vec<_> = folder.ancestors().take_while(|it| !self.is_folder(it)).collect();
         let unpacker = Unpacker::new(&self.root(), folder, self.fidelity(owner)?)?;
         if let Some(mode) = mode.as_ref().and_then(|text| u32::from_str_radix(text, 8).ok()) {
-            // Whoever may read a folder may also enter it, which Docker does not see to.
+            // Adds search permission wherever there is read permission, which Docker does not do.
             let permissions = Permissions::from_mode(mode | (mode & 0o444) >> 2);
             for folder in new {
                 let found = Root::open(&self.root())?.resolve(folder)?;
-                let path = format!("/proc/self/fd/{}", found.as_raw_fd());
-                fs::set_permissions(path, permissions.clone())?;
+                fs::set_permissions(fd_path(&found), permissions.clone())?;
             }
         }
         Ok(unpacker)
     }
 
-    /// As in `--chown`, a number alone is the group's too.
+    /// As in `--chown`, a number with no group is used as both uid and gid.
     fn fidelity(&self, owner: &Option<String>) -> Result<Fidelity> {
         let Some(owner) = owner else { return Ok(Fidelity::Exact) };
         let named = || Account::find_in(&self.root(), owner).map(|it| (it.uid, it.gid));

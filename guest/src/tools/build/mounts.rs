@@ -14,42 +14,44 @@ use super::copy::duplicate;
 use super::staging::{Staging, resolve};
 use crate::tools::{BUFFER_BYTES, READY, reply};
 
-/// An archive ends with two empty blocks, and its reader stops after the first.
+/// A tar archive ends with two empty blocks, and the unpacker reads only the first.
 const TAR_BLOCK_BYTES: usize = 512;
 
-/// A mount, and the files and folders that were made for it to be mounted on, outermost first.
+/// A mount, and the files and directories that were made for it to be mounted on, outermost first.
 struct Mounted {
     target: PathBuf,
     made: Vec<PathBuf>,
 }
 
-/// If it fails, the build fails, and its guest is discarded as it is.
+/// Does not clean up after an error, since the build then fails and its guest is discarded.
 pub fn run(mounts: &[Mount], scratch: Option<Drive>, input: File, out: &mut File) -> Result<()> {
     let (mut staging, mut input) = (Staging::new()?, BufReader::with_capacity(BUFFER_BYTES, input));
-    let mut room = staging.memory().to_owned();
+    let mut scratch_dir = staging.memory().to_owned();
     if let Some(scratch) = scratch {
-        room = staging.drive(scratch)?.join("step");
+        scratch_dir = staging.drive(scratch)?.join("step");
         // An earlier step's files may be there.
-        let _ = fs::remove_dir_all(&room);
-        fs::create_dir(&room)?;
+        let _ = fs::remove_dir_all(&scratch_dir);
+        fs::create_dir(&scratch_dir)?;
     }
     let mut mounted = Vec::new();
     for (number, mount) in mounts.iter().enumerate() {
-        let [on_disk, in_memory] = [&room, staging.memory()].map(|it| it.join(number.to_string()));
+        let [on_disk, in_memory] =
+            [&scratch_dir, staging.memory()].map(|it| it.join(number.to_string()));
         let done = prepare(mount, &mut staging, [&on_disk, &in_memory], &mut input)
             .and_then(|source| bind(&source, mount.target.as_ref()));
         mounted.push(done.with_context(|| format!("cannot mount {:?}", mount.target))?);
     }
-    // Last, so that a mount point can be made within a read-only mount.
+    // Read-only is applied last, so that a mount point can be created within a read-only mount.
     for mount in mounts.iter().filter(|mount| mount.is_read_only) {
         mount_remount(&mount.target, MountFlags::BIND | MountFlags::RDONLY, "")?;
     }
-    let drives = staging.hide();
+    let drives = staging.unmount_keeping_drives();
     reply(out, &READY)?;
 
     io::copy(&mut input, &mut io::sink())?;
     for Mounted { target, made } in mounted.iter().rev() {
-        // The step may have unmounted it, or put files of its own in a folder that was made for it.
+        // The step may have unmounted it, or put files of its own in a directory that was made for
+        // it.
         let _ = unmount(target, UnmountFlags::DETACH);
         for path in made.iter().rev() {
             let _ = fs::remove_dir(path).or_else(|_| fs::remove_file(path));
@@ -58,7 +60,8 @@ pub fn run(mounts: &[Mount], scratch: Option<Drive>, input: File, out: &mut File
     Ok(drives.iter().try_for_each(rustix::fs::syncfs)?)
 }
 
-/// Returns the path to bind. The two paths are free for this mount's use.
+/// Prepares a mount's source, and returns the path to bind. `on_disk` and `in_memory` are unused
+/// paths that this mount may create.
 fn prepare(
     request: &Mount,
     staging: &mut Staging,

@@ -1,7 +1,6 @@
-//! A private folder in memory, under which a tool mounts the guest's extra disks.
+//! A private directory in memory, under which a tool mounts the guest's extra disks.
 
 use std::fs::{self, File};
-use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -9,12 +8,12 @@ use kindling_archive::Root;
 use kindling_wire::build::Drive;
 use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags, mount_change, unmount};
 
-use crate::{boot, disks, system};
+use crate::{boot, disks, sys, system};
 
-/// It is in `/dev`, so that nothing is added to the disk that is being built.
+/// Under `/dev`, so that nothing is added to the disk that is being built.
 const FOLDER: &str = "/dev/.kindling-build";
 
-/// Dropping it unmounts it, and leaves only what was bound elsewhere.
+/// The staging directory. Dropping it unmounts it, and leaves only the bind mounts made from it.
 pub struct Staging {
     drives: Vec<File>,
 }
@@ -30,22 +29,23 @@ impl Staging {
         Path::new(FOLDER)
     }
 
-    /// Mounts the drive if need be, and returns its root.
+    /// Mounts the drive if needed, and returns its root.
     pub fn drive(&mut self, drive: Drive) -> Result<PathBuf> {
         let name = format!("vd{}", char::from(b'b' + drive));
         let root = self.memory().join(&name);
         if !root.exists() {
             disks::mount_and_grow(&boot::find_device(&name)?, &root)
                 .context("cannot use a cached disk, which --no-cache replaces")?;
-            // The drive is this guest's own copy, and the folder is no part of a stage's files.
+            // `lost+found` is not one of a stage's files. Removing it is safe, as the drive is a
+            // private copy.
             let _ = fs::remove_dir(root.join("lost+found"));
             self.drives.push(File::open(&root)?);
         }
         Ok(root)
     }
 
-    /// Unmounts the folder, and returns the root of each drive, which stays open.
-    pub fn hide(mut self) -> Vec<File> {
+    /// Unmounts the directory, and returns the root of each drive, which stays open.
+    pub fn unmount_keeping_drives(mut self) -> Vec<File> {
         std::mem::take(&mut self.drives)
     }
 }
@@ -57,8 +57,8 @@ impl Drop for Staging {
     }
 }
 
-/// Where `path` leads, if every link on the way is followed within `root`.
+/// Resolves `path`, following every symlink as if `root` were `/`.
 pub fn resolve(root: &Path, path: &Path) -> std::io::Result<PathBuf> {
     let found = Root::open(root)?.resolve(path)?;
-    fs::read_link(format!("/proc/self/fd/{}", found.as_raw_fd()))
+    fs::read_link(sys::fd_path(&found))
 }

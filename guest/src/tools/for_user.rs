@@ -1,5 +1,5 @@
-//! File tools that act as root on a user's behalf: paths begin at that user's home, and what they
-//! make is that user's.
+//! File tools that run as root on a user's behalf. Relative paths start at that user's home, and
+//! new files belong to that user.
 
 use std::fs::{self, File};
 use std::io::{BufWriter, ErrorKind, Write};
@@ -64,7 +64,7 @@ fn perform(user: &Account, path: &Path, errand: Errand, input: File, out: &mut F
     reply(out, &describe(&shown, &Names::read())?)
 }
 
-/// From the root, with no `~`, `.` or `..`.
+/// Makes a path absolute, with no `~`, `.` or `..`.
 fn locate(home: &str, text: &str) -> PathBuf {
     let path = &path::from_text(text);
     let mut clean = PathBuf::from("/");
@@ -91,12 +91,12 @@ fn make_folders(user: &Account, path: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Each folder is followed by what it holds. Links are listed, and not entered.
+/// Lists depth first, each directory before its contents. Symlinks are listed, not followed.
 fn list(folder: &Path, depth: u32, names: &Names, out: &mut impl Write) -> Result<()> {
     let mut entries: Vec<_> = fs::read_dir(folder)?.flatten().collect();
     entries.sort_by_cached_key(fs::DirEntry::file_name);
     for entry in entries {
-        // It may be gone by now.
+        // The entry may have been deleted since `read_dir`.
         let Ok(listing) = describe(&entry.path(), names) else { continue };
         reply(out, &listing)?;
         if depth > 1
