@@ -1,4 +1,4 @@
-//! The benchmark lab: it runs the scenarios beside their yardsticks, and reports on them.
+//! The benchmark lab: runs each scenario beside a reference measurement, and writes a report.
 
 #![forbid(unsafe_code)]
 

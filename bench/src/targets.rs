@@ -1,4 +1,4 @@
-//! The bounds that a run is held to.
+//! Performance targets: the bounds that a run's figures must meet.
 
 use anyhow::{Result, anyhow, ensure};
 use serde::Deserialize;

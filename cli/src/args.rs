@@ -17,7 +17,7 @@ use crate::workspace_args::{CommandAction, CopyArgs, FileAction, ForwardArgs};
 #[derive(Parser)]
 #[command(version, after_help = "Clients also read KINDLING_URL and KINDLING_API_KEY.")]
 pub struct Cli {
-    /// The folder for the store, the journal and the API key
+    /// The directory for the store, the journal and the API key
     #[arg(long, global = true, value_name = "DIR", display_order = 100)]
     #[arg(env = "KINDLING_STATE_DIR", default_value = "/var/lib/kindling")]
     pub state_dir: PathBuf,
@@ -43,7 +43,7 @@ pub enum Command {
         #[arg(long, global = true)]
         json: bool,
     },
-    /// Measure this host's latency, on private daemons, beside a baseline and the floors
+    /// Measure this host's latency on private daemons, against a baseline and lower bounds
     Bench(Box<BenchArgs>),
     #[command(name = PageServer::SUBCOMMAND, hide = true)]
     PageServer,
@@ -53,7 +53,7 @@ pub enum Command {
 
 #[derive(Subcommand)]
 pub enum Remote {
-    /// Run a command in a new sandbox, delete that, and exit with the command's status
+    /// Run a command in a new sandbox, delete the sandbox, and exit with the command's status
     Run {
         #[command(flatten)]
         sandbox: SandboxArgs,
@@ -87,7 +87,7 @@ pub enum Remote {
         /// Set a variable for this command
         #[arg(long, short, value_name = "NAME=VALUE", value_parser = pair)]
         env: Vec<(String, String)>,
-        /// Print the command's id, and do not wait; `kindling command` finds it again
+        /// Print the command's id and do not wait; use `kindling command` to attach later
         #[arg(long)]
         background: bool,
         #[command(flatten)]
@@ -100,7 +100,7 @@ pub enum Remote {
         /// The account to run as [default: the template's, or root]
         #[arg(long, short)]
         user: Option<String>,
-        /// The folder to begin in
+        /// The directory to start in
         #[arg(long, value_name = "DIR")]
         cwd: Option<String>,
     },
@@ -112,22 +112,22 @@ pub enum Remote {
         #[arg(long, global = true)]
         json: bool,
     },
-    /// Copy a file or a folder into a sandbox, or out of one
+    /// Copy a file or a directory into a sandbox, or out of one
     Cp(CopyArgs),
     /// List, move, remove and watch a sandbox's files
     File {
         #[command(subcommand)]
         action: FileAction,
-        /// The account that acts [default: the template's, or root]
+        /// The account to act as [default: the template's, or root]
         #[arg(long, short, global = true)]
         user: Option<String>,
         /// Print JSON
         #[arg(long, global = true)]
         json: bool,
     },
-    /// Forward local ports to a sandbox's
+    /// Forward local ports to a sandbox's ports
     Forward(ForwardArgs),
-    /// Print a link by which a browser reaches a sandbox's port
+    /// Print a link that opens a sandbox's port in a browser
     Preview {
         /// The sandbox
         id: String,
@@ -205,7 +205,7 @@ pub enum Remote {
 pub enum PoolAction {
     /// List the pools
     Ls,
-    /// Set how many VMs a template's pool keeps, at the template's size or at another
+    /// Set how many VMs a template's pool keeps, for the template's VM size or another
     Set {
         template: String,
         size: usize,
@@ -216,7 +216,7 @@ pub enum PoolAction {
 
 #[derive(Args)]
 pub struct SizeArgs {
-    /// Processors [default: the template's]
+    /// Virtual CPUs [default: the template's]
     #[arg(long, value_name = "N")]
     pub vcpus: Option<u8>,
     /// Memory [default: the template's]
@@ -255,10 +255,10 @@ pub struct ServeArgs {
     /// The size of the `base` template's pool [default: the last one set, or 4]
     #[arg(long, value_name = "N")]
     pub pool: Option<usize>,
-    /// Serve HTTPS with this certificate, and its chain after it, in PEM
+    /// Serve HTTPS with this certificate, followed by its chain, in PEM
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     pub tls_certificate: Option<PathBuf>,
-    /// Its private key, in PEM
+    /// The certificate's private key, in PEM
     #[arg(long, value_name = "FILE", requires = "tls_certificate")]
     pub tls_key: Option<PathBuf>,
 }
@@ -268,7 +268,7 @@ pub struct ServeArgs {
 pub struct SetupArgs {
     #[command(flatten)]
     pub host: HostArgs,
-    /// Processors for each sandbox [default: 1]
+    /// Virtual CPUs for each sandbox [default: 1]
     #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=32))]
     pub vcpus: Option<u8>,
     /// Memory for each sandbox [default: 512]
@@ -277,7 +277,7 @@ pub struct SetupArgs {
     /// Disk for each sandbox [default: 4096]
     #[arg(long, value_name = "MIB", value_parser = value_parser!(u32).range(768..=1 << 22))]
     pub disk_mib: Option<u32>,
-    /// A shell command that pooled VMs rehearse; may be repeated [default: "ls /"]
+    /// A shell command that each pooled VM runs to warm up; may be repeated [default: "ls /"]
     #[arg(long, value_name = "COMMAND")]
     pub warm_up: Option<Vec<String>>,
     /// Fetch the guest kernel and Debian again, with their updates
@@ -292,19 +292,20 @@ pub struct SetupArgs {
     /// Use this Firecracker binary rather than fetch the pinned release
     #[arg(long, value_name = "FILE")]
     pub firecracker: Option<PathBuf>,
-    /// Its jailer [default: the one beside it]
+    /// The jailer for --firecracker [default: the one beside that binary]
     #[arg(long, value_name = "FILE", requires = "firecracker")]
     pub jailer: Option<PathBuf>,
     /// Use this guest kernel, a bzImage or an ELF, rather than Debian's
     #[arg(long, value_name = "FILE")]
     pub kernel: Option<PathBuf>,
-    /// Its modules, which it needs unless virtio, vsock and ext4 are built in
+    /// The modules for --kernel, needed unless virtio, vsock and ext4 are built in
     #[arg(long, value_name = "DIR", requires = "kernel")]
     pub modules: Option<PathBuf>,
-    /// The size of a new store's image, off btrfs [default: 80% of the free space]
+    /// The size of a new store's image, if the host is not on btrfs [default: 80% of the free
+    /// space]
     #[arg(long, value_name = "GIB", value_parser = value_parser!(u32).range(3..))]
     pub store_gib: Option<u32>,
-    /// Name the host's missing packages rather than install them
+    /// List the host's missing packages rather than install them
     #[arg(long)]
     pub no_install: bool,
 }
@@ -342,7 +343,7 @@ pub struct SandboxArgs {
 
 #[derive(Args)]
 pub struct CommandArgs {
-    /// The folder to run in [default: the template's WORKDIR, or the user's home]
+    /// The directory to run in [default: the template's WORKDIR, or the user's home]
     #[arg(long, value_name = "DIR")]
     pub cwd: Option<String>,
     /// The account to run as [default: the template's, or root]
@@ -351,10 +352,10 @@ pub struct CommandArgs {
     /// Kill the command after this long
     #[arg(long, value_name = "MS")]
     pub timeout_ms: Option<u64>,
-    /// Pass standard input on to it
+    /// Pass standard input to the command
     #[arg(long)]
     pub stdin: bool,
-    /// Run it on a terminal, connected to this one
+    /// Run the command on a terminal, connected to this one
     #[arg(long)]
     pub tty: bool,
     /// The program and its arguments

@@ -13,14 +13,14 @@ use kindling_loadgen::{E2b, Load, Pattern, Probe, Ramp, Server, Span, Tally, Wor
 use kindling_snapfs::StateDir;
 
 use crate::bench_args::{BenchAction, BenchArgs, LabArgs, LoadArgs};
-use crate::progress::Meter;
+use crate::progress::StatusLine;
 use crate::signals::Stop;
 use crate::{AGENT, config, remote, require_root};
 
 const INTERRUPTED: u8 = 130;
 
 /// The server gets this long to refill between two steps of a ramp.
-const RAMP_REST: Duration = Duration::from_secs(5);
+const RAMP_PAUSE: Duration = Duration::from_secs(5);
 
 /// Returns the exit status.
 pub async fn run(state: &StateDir, args: BenchArgs) -> Result<u8> {
@@ -39,14 +39,14 @@ async fn lab(state: &StateDir, args: LabArgs) -> Result<u8> {
     let config = config::load(&args.host)?;
     require_root("bench")?;
     make_folder(&args.out)?;
-    let (meter, mut stop, quick) = (Meter::new(), Stop::listen()?, args.quick);
-    let progress = &|text| meter.show(text);
+    let (status_line, mut stop, quick) = (StatusLine::new(), Stop::listen()?, args.quick);
+    let progress = &|text| status_line.show(text);
     let (program, command) = (&std::env::current_exe()?, command_line());
     let lab = Lab::new(Plan { state, config, quick, program, agent: AGENT, command, progress })?;
     let result = stop.or(lab.run()).await;
-    meter.show("Cleaning up".into());
+    status_line.show("Cleaning up".into());
     lab.close().await;
-    drop(meter);
+    drop(status_line);
 
     let mut report = result?;
     report.verdicts = targets.judge(&report);
@@ -63,7 +63,7 @@ fn read_targets(path: &Path) -> Result<Targets> {
     targets.with_context(|| format!("cannot use the targets {}", path.display()))
 }
 
-/// Also returns a report that says what the server is.
+/// Connects to a Kindling server. Also returns a report that describes the server.
 async fn native(
     state: &StateDir,
     args: &LoadArgs,
@@ -71,7 +71,7 @@ async fn native(
 ) -> Result<(Server, Report)> {
     let client = remote::connect(state, args.url.clone())?;
     let templates = client.templates().await;
-    // Only the admin key may see them.
+    // Only the admin key may list pools.
     let pools = client.pools().await.unwrap_or_default();
     let mut report = Report::new(client.status().await?, command_line());
     for (name, weight) in mix {
@@ -84,7 +84,8 @@ async fn native(
     Ok((Server::Native(client), report))
 }
 
-/// No setting has a default, so that no load goes to a server that nobody named.
+/// Connects to an E2B server. No setting has a default, so load goes only to a server that the user
+/// named.
 fn e2b(mix: &[(String, u32)]) -> Result<(Server, Report)> {
     let setting = |name| {
         let value = std::env::var(name).ok().filter(|value| !value.trim().is_empty());
@@ -92,7 +93,7 @@ fn e2b(mix: &[(String, u32)]) -> Result<(Server, Report)> {
     };
     let server =
         E2b::new(&setting("E2B_API_URL")?, &setting("E2B_SANDBOX_URL")?, &setting("E2B_API_KEY")?)?;
-    let mut report = Report::of_a_stranger(command_line());
+    let mut report = Report::of_unknown_host(command_line());
     report
         .method
         .extend(mix.iter().map(|(name, weight)| format!("Template {name:?}: weight {weight}.")));
@@ -109,19 +110,20 @@ async fn load(state: &StateDir, args: LoadArgs) -> Result<u8> {
         (mix, args.command.clone().map_or(Probe::Echo, Probe::Shell));
     args.out.as_deref().map(make_folder).transpose()?;
 
-    let (meter, mut stop, mut tally) = (Meter::new(), Stop::listen()?, Tally::default());
-    let finished = stop.or(drive(&workload, &args, &meter, &mut tally, &mut report)).await.is_ok();
-    meter.show("Deleting what is left".into());
+    let (status_line, mut stop, mut tally) = (StatusLine::new(), Stop::listen()?, Tally::default());
+    let finished =
+        stop.or(drive(&workload, &args, &status_line, &mut tally, &mut report)).await.is_ok();
+    status_line.show("Deleting what is left".into());
     if let Err(error) = stop.or(workload.clean_up()).await {
         tally.record(Err(error.context("cannot clean up")));
     }
-    drop(meter);
+    drop(status_line);
     if !finished {
         report.method.push("Interrupted: requests that were under way are left out.".into());
     }
     report.add_tally("load", &tally);
     publish(&report, &report.to_string(), args.out.as_deref())?;
-    // A ramp is meant to go too far, so its steps' errors do not fail it.
+    // A ramp overloads the server on purpose, so errors in its steps do not fail the run.
     let found_a_rate = report.figures.contains_key("highest_rate_per_s");
     let failed = !tally.errors.is_empty() || (args.ramp_p90_ms.is_some() && !found_a_rate);
     Ok(if finished { failed.into() } else { INTERRUPTED })
@@ -131,12 +133,12 @@ async fn load(state: &StateDir, args: LoadArgs) -> Result<u8> {
 async fn drive(
     workload: &Workload,
     args: &LoadArgs,
-    meter: &Meter,
+    status_line: &StatusLine,
     tally: &mut Tally,
     report: &mut Report,
 ) -> Result<()> {
     let progress = &|tally: &Tally| {
-        meter.tick(|| format!("{} done, {} errors", tally.count(), tally.error_count()))
+        status_line.tick(|| format!("{} done, {} errors", tally.count(), tally.error_count()))
     };
     let load = Load { unit: async |due| workload.once(due).await, progress };
     let (pause, poisson) = (Duration::from_millis(args.pause_ms.into()), args.poisson);
@@ -164,7 +166,7 @@ async fn drive(
     };
     let mut ramp = Ramp::new(args.rate.unwrap_or(1.0));
     while let Some(rate) = ramp.next_rate() {
-        meter.show(format!("Trying {rate:.2} a second"));
+        status_line.show(format!("Trying {rate:.2} a second"));
         load.run(Pattern::Open { rate, poisson }, span.unwrap_or(time(20)), tally).await;
         let verdict = if ramp.judge(rate, tally, p90_ms) { "holds" } else { "does not hold" };
         let p90 = tally.first_output().percentile_ms(90.0);
@@ -173,12 +175,12 @@ async fn drive(
             .push(format!("{rate:.2} a second {verdict} {p90_ms} ms: its p90 is {p90:.1}."));
         report.add_tally(&format!("at_{rate:.2}"), &std::mem::take(tally));
         report.add_value("highest_rate_per_s", ramp.best.as_slice());
-        tokio::time::sleep(RAMP_REST).await;
+        tokio::time::sleep(RAMP_PAUSE).await;
     }
     Ok(())
 }
 
-/// Done first, so that a long run is not lost for want of a folder.
+/// Checks the output directory first, so that a long run's report is not lost.
 fn make_folder(folder: &Path) -> Result<()> {
     let made = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
     ensure!(made.is_ok(), "cannot write to {}: {}", folder.display(), made.unwrap_err());
@@ -194,7 +196,7 @@ fn publish(report: &Report, text: &str, folder: Option<&Path>) -> Result<()> {
     Ok(())
 }
 
-/// Without `--out`, which says nothing about the run.
+/// This program's command line without `--out`, which does not affect the results.
 fn command_line() -> String {
     let mut words: Vec<_> =
         std::env::args_os().skip(1).map(|word| word.display().to_string()).collect();

@@ -19,7 +19,7 @@ pub struct BenchArgs {
 pub enum BenchAction {
     /// Put load on a running server, local or remote
     Load(LoadArgs),
-    /// Say what moved between two reports by more than their noise
+    /// Show the figures that differ between two reports by more than their noise
     Compare {
         #[arg(value_name = "A.json")]
         a: PathBuf,
@@ -38,13 +38,13 @@ pub struct LabArgs {
     /// Print only the main figures; the report has the rest
     #[arg(long)]
     pub summary: bool,
-    /// Exit with 1 if a target is missed; an error does so in any case
+    /// Exit with 1 if a target is missed; an error always exits with 1
     #[arg(long)]
     pub check: bool,
     /// Your own targets, in TOML
     #[arg(long, value_name = "FILE")]
     pub targets: Option<PathBuf>,
-    /// The folder for the JSON, the HTML page and the plots
+    /// The directory for the JSON, the HTML page and the plots
     #[arg(long, value_name = "DIR", default_value = "kindling-bench")]
     pub out: PathBuf,
 }
@@ -85,7 +85,7 @@ pub struct LoadArgs {
     /// A template, and its share of the mix; may be repeated [default: base]
     #[arg(long, value_name = "NAME[=WEIGHT]", value_parser = weighted)]
     pub template: Vec<(String, u32)>,
-    /// A folder for the JSON, the HTML page and the plots
+    /// A directory for the JSON, the HTML page and the plots
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
 }

@@ -1,4 +1,4 @@
-//! Reads the configuration file, and lays the flags over it.
+//! Reads the configuration file, and overrides it with the flags.
 
 use anyhow::{Context, Result, anyhow};
 use kindling_runtime::{Config, VmmSetting};

@@ -16,11 +16,11 @@ use crate::setup::missing_packages;
 
 enum Finding {
     Good(String),
-    Doubtful(String),
+    Warning(String),
     Bad(String),
 }
 
-use Finding::{Bad, Doubtful, Good};
+use Finding::{Bad, Good, Warning};
 
 /// Returns the exit status, which is 1 if anything would keep sandboxes from running.
 pub fn run(state: &StateDir, config: &Config) -> Result<u8> {
@@ -41,7 +41,7 @@ pub fn run(state: &StateDir, config: &Config) -> Result<u8> {
     for (subject, finding) in &findings {
         let (mark, text) = match finding {
             Good(text) => ("ok", text),
-            Doubtful(text) => ("warn", text),
+            Warning(text) => ("warn", text),
             Bad(text) => ("FAIL", text),
         };
         writeln!(io::stdout(), "{mark:<5} {subject:<10} {text}")?;
@@ -61,20 +61,20 @@ fn kvm(kind: Kind) -> Finding {
     let remedy = "use a bare-metal host, or turn on nested virtualization";
     match (automatic.kind, kind) {
         (Kind::Firecracker, _) => Good(automatic.reason),
-        (Kind::Qemu, Kind::Qemu) => Doubtful(format!("{}; for speed, {remedy}", automatic.reason)),
+        (Kind::Qemu, Kind::Qemu) => Warning(format!("{}; for speed, {remedy}", automatic.reason)),
         (Kind::Qemu, _) => Bad(format!("{}; pass --vmm qemu, or {remedy}", automatic.reason)),
     }
 }
 
 fn vmm(state: &StateDir, choice: &Choice) -> Finding {
     if choice.kind == Kind::Firecracker && state.is_unmounted() {
-        return Doubtful("it is in the store, which is not mounted".into());
+        return Warning("it is in the store, which is not mounted".into());
     }
     match Program::find(choice.kind, &state.vmm_dir()) {
         Err(error) => Bad(format!("{error:#}")),
         Ok(program) => {
             let name = format!("{} {}", choice.kind.name(), program.version);
-            program.warning().map_or(Good(name.clone()), |why| Doubtful(format!("{name}: {why}")))
+            program.warning().map_or(Good(name.clone()), |why| Warning(format!("{name}: {why}")))
         }
     }
 }
@@ -103,16 +103,14 @@ fn network() -> Finding {
 fn trust() -> Finding {
     match Trust::of_host() {
         Ok(_) => Good("the gateway can verify servers".into()),
-        Err(error) => Doubtful(format!("guests will reach no HTTPS site, as {error}")),
+        Err(error) => Warning(format!("guests will reach no HTTPS site, as {error}")),
     }
 }
 
 fn store(state: &StateDir, config: &Config) -> Finding {
     let shown = state.path().display();
     if state.is_unmounted() {
-        return Doubtful(format!(
-            "the image in {shown} is not mounted; `kindling serve` mounts it"
-        ));
+        return Warning(format!("the image in {shown} is not mounted; `kindling serve` mounts it"));
     }
     if !state.has_template(DEFAULT_TEMPLATE) {
         return Bad(format!("{shown} holds no template; run `kindling setup`"));
@@ -123,7 +121,7 @@ fn store(state: &StateDir, config: &Config) -> Finding {
             Bad(format!("only {free} MiB are free in {shown}; delete sandboxes or free disk space"))
         }
         Ok(_) if !state.has_reflinks() => {
-            Doubtful(format!("{shown} has no reflinks, so disks are copied; put it on btrfs"))
+            Warning(format!("{shown} has no reflinks, so disks are copied; put it on btrfs"))
         }
         Ok(free) => Good(format!("btrfs in {shown}, {free} MiB free")),
     }
@@ -151,7 +149,7 @@ fn isolation() -> Finding {
     let found: Vec<_> = risks.into_iter().filter_map(|(on, name)| on.then_some(name)).collect();
     match found.is_empty() {
         true => Good("swap, KSM and SMT are off".into()),
-        false => Doubtful(format!("against leaks between guests, turn off {}", found.join(", "))),
+        false => Warning(format!("against leaks between guests, turn off {}", found.join(", "))),
     }
 }
 

@@ -7,13 +7,13 @@ use kindling_client::model::Network;
 
 #[derive(Clone, Args)]
 pub struct PolicyArgs {
-    /// Let it reach a name, *.suffix, address or CIDR, with an optional :port; * is the internet
+    /// Allow a name, *.suffix, address or CIDR, with an optional :port; * is the internet
     #[arg(long, value_name = "RULE", value_delimiter = ',')]
     pub allow: Vec<String>,
-    /// Keep it from this, whatever is allowed
+    /// Deny this destination, even if another rule allows it
     #[arg(long, value_name = "RULE", value_delimiter = ',')]
     pub deny: Vec<String>,
-    /// Let it reach this with TLS unopened, for clients that pin certificates
+    /// Allow this destination without TLS interception, for clients that pin certificates
     #[arg(long, value_name = "RULE", value_delimiter = ',')]
     pub passthrough: Vec<String>,
 }
@@ -28,7 +28,7 @@ impl From<PolicyArgs> for Network {
 pub enum NetworkAction {
     /// Show a sandbox's policy
     Show { id: String },
-    /// Replace the whole policy, and close what it no longer allows; with no rules, cut it off
+    /// Replace the whole policy, and close connections that it denies; no rules means no access
     Set {
         id: String,
         #[command(flatten)]
@@ -40,7 +40,7 @@ pub enum NetworkAction {
 pub enum SecretAction {
     /// List secrets, without their values
     Ls,
-    /// Store a secret, replacing all of one with the same name; the value is read from standard input
+    /// Store a secret, fully replacing any of the same name; the value is read from standard input
     Set(Box<SecretArgs>),
     /// Change a secret's value and nothing else; the value is read from standard input
     Rotate {
@@ -48,14 +48,14 @@ pub enum SecretAction {
         /// Read the value from this file
         #[arg(long, value_name = "FILE")]
         from_file: Option<PathBuf>,
-        /// As it was stored [default: tenant]
+        /// The scope that the secret was stored with [default: tenant]
         #[arg(long)]
         scope: Option<String>,
     },
     /// Revoke a secret
     Rm {
         name: String,
-        /// As it was stored [default: tenant]
+        /// The scope that the secret was stored with [default: tenant]
         #[arg(long)]
         scope: Option<String>,
     },
@@ -64,7 +64,7 @@ pub enum SecretAction {
 #[derive(Args)]
 pub struct SecretArgs {
     pub name: String,
-    /// Where it may be sent: a name, *.suffix or address, with an optional :port
+    /// Where the secret may be sent: a name, *.suffix or address, with an optional :port
     #[arg(long = "host", value_name = "HOST", value_delimiter = ',', required = true)]
     pub hosts: Vec<String>,
     /// Read the value from this file
@@ -98,10 +98,10 @@ pub struct SecretArgs {
 
 #[derive(Args)]
 pub struct AuditArgs {
-    /// Only this sandbox's
+    /// Only this sandbox's records
     #[arg(long, value_name = "ID")]
     pub sandbox: Option<String>,
-    /// Only this tenant's
+    /// Only this tenant's records
     #[arg(long, value_name = "NAME")]
     pub tenant: Option<String>,
     /// Only those about this name or address
@@ -128,7 +128,7 @@ pub struct AuditArgs {
 pub enum KeyAction {
     /// List the keys
     Ls,
-    /// Issue a key and print it, once; a new tenant is made
+    /// Issue a key and print it, only once; the tenant is created if it is new
     Issue {
         tenant: String,
         /// A label of your own
@@ -143,16 +143,16 @@ pub enum KeyAction {
 pub enum TenantAction {
     /// List tenants, with their usage and quotas
     Ls,
-    /// Replace a tenant's quota; a bound that is not given is the configuration's
+    /// Replace a tenant's quota; a limit that is not given comes from the configuration
     Quota {
         tenant: String,
         /// The most sandboxes
         #[arg(long, value_name = "N")]
         sandboxes: Option<u32>,
-        /// The most memory that they may have together
+        /// The most memory over all of the tenant's sandboxes
         #[arg(long, value_name = "MIB")]
         memory_mib: Option<u32>,
-        /// The most disk that they may have together
+        /// The most disk over all of the tenant's sandboxes
         #[arg(long, value_name = "MIB")]
         disk_mib: Option<u32>,
     },

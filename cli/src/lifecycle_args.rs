@@ -1,4 +1,4 @@
-//! The arguments of the commands by which sandboxes last and branch, and of `store`.
+//! The command line for pausing, suspending, forking and checkpointing, and for `store`.
 
 use clap::{Args, Subcommand, value_parser};
 
@@ -6,7 +6,7 @@ use crate::args::pair;
 
 #[derive(Subcommand)]
 pub enum Lifecycle {
-    /// Stop sandboxes' processors, and keep their memory resident
+    /// Stop sandboxes' vCPUs, and keep their memory resident
     Pause {
         #[arg(required = true)]
         ids: Vec<String>,
@@ -20,7 +20,7 @@ pub enum Lifecycle {
     Wake {
         #[arg(required = true)]
         ids: Vec<String>,
-        /// Boot from the snapshot's disk, giving up its processes
+        /// Boot from the snapshot's disk, without its processes
         #[arg(long)]
         disk_only: bool,
     },
@@ -49,7 +49,7 @@ pub enum Lifecycle {
     Update {
         /// The sandbox
         id: String,
-        /// Delete it this long from now; 0 is never
+        /// Delete the sandbox this long from now; 0 is never
         #[arg(long, value_name = "SECONDS")]
         ttl_s: Option<u64>,
         #[command(flatten)]
@@ -60,15 +60,15 @@ pub enum Lifecycle {
     },
     /// Show what sandboxes cost the host
     Usage {
-        /// [default: all]
+        /// The sandboxes [default: all]
         ids: Vec<String>,
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
-    /// Print changes in sandboxes' lives as they happen
+    /// Print sandboxes' lifecycle events as they happen
     Events {
-        /// Only this sandbox's
+        /// Only this sandbox's events
         id: Option<String>,
         /// Print a line of JSON for each
         #[arg(long)]
@@ -76,7 +76,7 @@ pub enum Lifecycle {
     },
     /// Suspend every sandbox, as before a reboot, and refuse new ones until the daemon restarts
     Drain {
-        /// Take requests again
+        /// Accept requests again
         #[arg(long)]
         undo: bool,
     },
@@ -107,7 +107,7 @@ pub enum CheckpointAction {
     },
     /// List checkpoints, oldest first
     Ls {
-        /// Only this sandbox's
+        /// Only this sandbox's checkpoints
         id: Option<String>,
     },
     /// Take a sandbox back to one of its checkpoints
@@ -130,9 +130,9 @@ pub enum CheckpointAction {
 pub enum StoreAction {
     /// Show what fills the store
     Df,
-    /// Remove the builds' cache, rolling checkpoints but each sandbox's last, and unused VMMs
+    /// Remove the build cache, unused VMMs, and all but each sandbox's last rolling checkpoint
     Prune,
-    /// Lengthen the store's image; on its host, whether or not the daemon runs
+    /// Grow the store's image; run it on the store's host, with or without the daemon
     Grow {
         /// The new size
         #[arg(value_name = "GIB", value_parser = value_parser!(u32).range(1..))]

@@ -34,7 +34,7 @@ const AGENT: &[u8] = include_bytes!(env!("KINDLING_AGENT"));
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    // These exit with their command's status, so their own failure takes one that few commands use.
+    // These exit with their command's status, so their own failure uses a status that is rare.
     let runs_a_command = matches!(&cli.command, Command::Remote(it) if matches!(**it, Remote::Run { .. } | Remote::Exec { .. } | Remote::Shell { .. }));
     match run(cli) {
         Ok(status) => ExitCode::from(status),
@@ -63,7 +63,8 @@ fn run(cli: Cli) -> Result<u8> {
             runtime.block_on(kindling_bench::lab::bare::serve(listener)).map(|()| 0)
         }
         Command::PageServer => {
-            // A worker at low priority may have started it, and guests wait on it.
+            // The priority may be inherited from a low-priority worker, and guests wait on this
+            // process.
             let _ = rustix::process::setpriority_process(None, 0);
             let _ = rustix::thread::set_name(c"kindling-pages");
             kindling_snapfs::pages::serve(io::stdin().as_fd(), io::stdout().as_fd()).map(|()| 0)

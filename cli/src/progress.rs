@@ -33,14 +33,14 @@ pub fn step<T>(title: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
     Step::begin(title).end(work())
 }
 
-/// One line that says how a measurement is going. It has no thread of its own, which would wake
-/// in the middle of one.
-pub struct Meter {
+/// A one-line progress display for a benchmark. It has no ticker thread, which would disturb the
+/// measurements.
+pub struct StatusLine {
     bar: ProgressBar,
     shown_at: Cell<Instant>,
 }
 
-impl Meter {
+impl StatusLine {
     pub fn new() -> Self {
         Self { bar: spinner(), shown_at: Cell::new(Instant::now()) }
     }
@@ -50,7 +50,7 @@ impl Meter {
         if self.bar.is_hidden() { eprintln!("{text}...") } else { self.bar.set_message(text) }
     }
 
-    /// For news that comes often: it is shown only now and then.
+    /// Like [`Self::show`], but rate-limited, for frequent updates.
     pub fn tick(&self, text: impl FnOnce() -> String) {
         let gap = Duration::from_millis(if self.bar.is_hidden() { 10_000 } else { 250 });
         if self.shown_at.get().elapsed() > gap {
@@ -59,13 +59,13 @@ impl Meter {
     }
 }
 
-impl Drop for Meter {
+impl Drop for StatusLine {
     fn drop(&mut self) {
         self.bar.finish_and_clear();
     }
 }
 
-/// For a copy. It is shown only on a terminal.
+/// A progress bar for a transfer. It is shown only on a terminal.
 pub fn bytes_bar(name: &str, len: Option<u64>) -> ProgressBar {
     let (bar, template) = match len {
         Some(len) => {

@@ -4,7 +4,7 @@ use std::io;
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-/// Once this exists the signals no longer end the process, so it has time to put its VMs in order.
+/// While this exists the signals do not kill the process, so it has time to clean up its VMs.
 pub struct Stop([Signal; 3]);
 
 impl Stop {

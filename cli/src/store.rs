@@ -8,23 +8,27 @@ use kindling_snapfs::StateDir;
 
 use crate::lifecycle_args::StoreAction;
 use crate::remote::connect;
-use crate::remote::show::{either, table};
+use crate::remote::show::{json_or_text, table};
 use crate::require_root;
 
 pub async fn run(state: &StateDir, action: Option<StoreAction>, json: bool) -> Result<()> {
     let text = match action.unwrap_or(StoreAction::Df) {
-        StoreAction::Df => either(json, &connect(state, None)?.store_usage().await?, show)?,
-        StoreAction::Prune => either(json, &connect(state, None)?.prune_store().await?, |it| {
-            let (freed, count, free) = (it.freed_mib, it.checkpoints, it.free_mib);
-            format!("Freed {freed} MiB, and {free} are free. Rolling checkpoints deleted: {count}.")
-        })?,
+        StoreAction::Df => json_or_text(json, &connect(state, None)?.store_usage().await?, show)?,
+        StoreAction::Prune => {
+            json_or_text(json, &connect(state, None)?.prune_store().await?, |it| {
+                let (freed, count, free) = (it.freed_mib, it.checkpoints, it.free_mib);
+                format!(
+                    "Freed {freed} MiB, and {free} are free. Rolling checkpoints deleted: {count}."
+                )
+            })?
+        }
         StoreAction::Grow { gib } => {
             require_root("store grow")?;
             state.grow(u64::from(gib) << 30)?;
             let free_mib = state.free_bytes()? >> 20;
             let sizes =
                 serde_json::json!({"size_mib": state.size_bytes()? >> 20, "free_mib": free_mib});
-            either(json, &sizes, |_| {
+            json_or_text(json, &sizes, |_| {
                 format!("The store has {gib} GiB, and {free_mib} MiB are free.")
             })?
         }

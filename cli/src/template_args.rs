@@ -13,7 +13,7 @@ pub enum TemplateAction {
     Ls,
     /// Build a template, or replace one, and follow the build's log
     Build(Box<BuildArgs>),
-    /// Delete a template; its sandboxes go on
+    /// Delete a template; its sandboxes keep running
     Rm { name: String },
     /// List the latest builds
     Builds,
@@ -27,12 +27,12 @@ pub enum TemplateAction {
 #[command(group(ArgGroup::new("source").required(true).args(["image", "tar", "dockerfile", "preset"])))]
 #[command(group(ArgGroup::new("recipe").args(["dockerfile", "preset"])))]
 pub struct BuildArgs {
-    /// Small letters, digits, "-", "_" and "."
+    /// The template's name: lowercase letters, digits, "-", "_" and "."
     pub name: String,
     /// From an image in a registry, with Docker's stored credentials
     #[arg(long, value_name = "REF")]
     pub image: Option<String>,
-    /// From a `docker save` archive, an OCI layout or a root file system, as a file or a folder
+    /// From a `docker save` archive, an OCI layout or a root file system, as a file or a directory
     #[arg(long, value_name = "FILE")]
     pub tar: Option<PathBuf>,
     /// From a Dockerfile
@@ -41,16 +41,16 @@ pub struct BuildArgs {
     /// From Kindling's own recipe of this name: coding, docker or code-interpreter-v1
     #[arg(long, conflicts_with_all = ["start", "ready"])]
     pub preset: bool,
-    /// The folder that the Dockerfile copies from [default: its own]
+    /// The directory that the Dockerfile copies from [default: the Dockerfile's directory]
     #[arg(long, value_name = "DIR", requires = "dockerfile")]
     pub context: Option<PathBuf>,
-    /// The stage to build [default: its last]
+    /// The stage to build [default: the last]
     #[arg(long, value_name = "STAGE", requires = "dockerfile")]
     pub target: Option<String>,
     /// A secret for `RUN --mount=type=secret`: id=ID,src=FILE or id=ID,env=VARIABLE
     #[arg(long, value_name = "SECRET", value_parser = build_secret, requires = "dockerfile")]
     pub build_secret: Vec<(String, SecretSource)>,
-    /// Set one of its ARGs
+    /// Set one of the Dockerfile's ARGs
     #[arg(long, value_name = "NAME=VALUE", value_parser = pair, requires = "recipe")]
     pub build_arg: Vec<(String, String)>,
     #[command(flatten)]
@@ -67,7 +67,7 @@ pub struct BuildArgs {
     /// Give up after this long [default: 3600]
     #[arg(long, value_name = "SECONDS")]
     pub timeout_s: Option<u32>,
-    /// Processors for each sandbox [default: the parent template's, or 1]
+    /// Virtual CPUs for each sandbox [default: the parent template's, or 1]
     #[arg(long, value_name = "N")]
     pub vcpus: Option<u8>,
     /// Memory for each sandbox [default: the parent template's, or 512]
@@ -76,19 +76,19 @@ pub struct BuildArgs {
     /// Disk for each sandbox [default: the parent template's, or 4096 and more for a large image]
     #[arg(long, value_name = "MIB")]
     pub disk_mib: Option<u32>,
-    /// A shell command that pooled VMs rehearse; may be repeated
+    /// A shell command that each pooled VM runs to warm up; may be repeated
     #[arg(long, value_name = "COMMAND")]
     pub warm_up: Vec<String>,
     /// A shell command that is already running in each sandbox
     #[arg(long, value_name = "COMMAND")]
     pub start: Option<String>,
-    /// A shell command that must succeed before the snapshot is taken; it is repeated
+    /// A shell command that is retried until it succeeds, before the snapshot is taken
     #[arg(long, value_name = "COMMAND")]
     pub ready: Option<String>,
-    /// How long to repeat it [default: 120]
+    /// How long to retry --ready [default: 120]
     #[arg(long, value_name = "SECONDS", requires = "ready")]
     pub ready_timeout_s: Option<u32>,
-    /// Warm VMs to keep [default: 0, or as many as it has]
+    /// Warm VMs to keep [default: the pool's current size, or 0]
     #[arg(long, value_name = "N")]
     pub pool: Option<usize>,
     /// Print the build's id, and do not wait
@@ -102,7 +102,7 @@ pub enum SecretSource {
     Variable(String),
 }
 
-/// As `docker build --secret` takes it. An id alone names a variable.
+/// Parses the syntax of `docker build --secret`. An id alone names an environment variable.
 fn build_secret(text: &str) -> Result<(String, SecretSource), &'static str> {
     const FORM: &str = "it must be id=ID,src=FILE or id=ID,env=VARIABLE";
     let (mut id, mut source, mut is_variable) = (None, None, false);

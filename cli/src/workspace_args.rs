@@ -14,38 +14,38 @@ pub struct CopyArgs {
     pub from: String,
     /// ID:PATH, or a local path
     pub to: String,
-    /// The account that acts in the sandbox [default: the template's, or root]
+    /// The account to act as in the sandbox [default: the template's, or root]
     #[arg(long, short)]
     pub user: Option<String>,
 }
 
 #[derive(Subcommand)]
 pub enum FileAction {
-    /// List a folder
+    /// List a directory
     Ls {
         id: String,
         #[arg(default_value = ".")]
         path: String,
     },
-    /// Describe a file, a link or a folder
+    /// Describe a file, a link or a directory
     Stat { id: String, path: String },
-    /// Make a folder, with its parents
+    /// Make a directory, with its parents
     Mkdir { id: String, path: String },
     /// Move or rename
     Mv { id: String, from: String, to: String },
-    /// Remove a file, a link or a folder
+    /// Remove a file, a link or a directory
     Rm {
         id: String,
         path: String,
-        /// With all that is in it
+        /// Remove a directory's contents too
         #[arg(long, short)]
         recursive: bool,
     },
-    /// Print the changes in a folder, as they happen
+    /// Print the changes in a directory, as they happen
     Watch {
         id: String,
         path: String,
-        /// And those in the folders below
+        /// Watch subdirectories too
         #[arg(long, short)]
         recursive: bool,
     },
@@ -59,14 +59,14 @@ pub enum CommandAction {
     Attach {
         id: String,
         command: String,
-        /// Pass standard input on to it
+        /// Pass standard input to the command
         #[arg(long)]
         stdin: bool,
-        /// Connect this terminal to its terminal
+        /// Connect this terminal to the command's terminal
         #[arg(long)]
         tty: bool,
     },
-    /// Send a command a signal; KILL ends all that it started
+    /// Send a command a signal; KILL also ends every process that it started
     Kill {
         id: String,
         command: String,
@@ -79,10 +79,10 @@ pub enum CommandAction {
 pub struct ForwardArgs {
     /// The sandbox
     pub id: String,
-    /// Its port, behind the local one if that differs; a local 0 picks a free one
+    /// The sandbox's port, after the local port if that differs; a local 0 picks a free port
     #[arg(required = true, value_name = "[LOCAL:]PORT", value_parser = ports)]
     pub ports: Vec<(u16, u16)>,
-    /// Where to listen; whoever can connect there reaches the port
+    /// The address to listen on; anyone who can connect to it reaches the sandbox's port
     #[arg(long, default_value = "127.0.0.1")]
     pub address: IpAddr,
 }

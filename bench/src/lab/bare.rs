@@ -16,16 +16,17 @@ use kindling_client::Client;
 use kindling_runtime::Shards;
 use tokio::net::TcpListener;
 
-use super::process::Helper;
+use super::process::ChildProcess;
 
 /// The argument with which the program must call [`serve`] on its standard input.
 pub const SUBCOMMAND: &str = "bare-server";
 
-/// It is a process of its own, as the daemon is. In the client's, it would find its code cached.
-pub(super) fn start(program: &Path) -> Result<(Client, Helper)> {
+/// Starts the server as a separate process, like the daemon. Inside the client's process it would
+/// benefit from the client's warm caches.
+pub(super) fn start(program: &Path) -> Result<(Client, ChildProcess)> {
     let listener = std::net::TcpListener::bind("127.0.0.1:0")?;
     let client = Client::new(&format!("http://{}", listener.local_addr()?), "none")?;
-    let server = Helper::spawn(program, |command| {
+    let server = ChildProcess::spawn(program, |command| {
         command.arg(SUBCOMMAND).stdin(OwnedFd::from(listener));
     })?;
     Ok((client, server))

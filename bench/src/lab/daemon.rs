@@ -1,4 +1,4 @@
-//! A private daemon: the real program, on a copy of the state folder.
+//! A private daemon: the real program, on a copy of the state directory.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -14,7 +14,7 @@ use kindling_snapfs::{StateDir, Store, TemplateFile, entries};
 use kindling_vmm::Choice;
 
 use super::Workspace;
-use super::process::Helper;
+use super::process::ChildProcess;
 
 pub const POLL: Duration = Duration::from_millis(25);
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(600);
@@ -34,8 +34,8 @@ pub struct Daemon {
     pub workload: Workload,
     pub e2b: E2b,
     berths: usize,
-    child: Helper,
-    /// Dropped behind the process.
+    child: ChildProcess,
+    /// Declared after `child`, so that it is dropped after the daemon has ended.
     jails: Jails,
 }
 
@@ -61,7 +61,7 @@ impl Daemon {
         fs::write(&config, settings(base, &setup, uid_offset))?;
         let key = Token::default().text + &Token::default().text;
         let log_file = File::create(&log)?;
-        let mut child = Helper::spawn(program, |command| {
+        let mut child = ChildProcess::spawn(program, |command| {
             command.args(["serve", "--state-dir"]).arg(state.path()).arg("--config").arg(config);
             command.env("KINDLING_API_KEY", &key).stderr(log_file);
         })?;
@@ -69,8 +69,8 @@ impl Daemon {
             if let Some(url) = fs::read_to_string(state.url()).ok().filter(|url| !url.is_empty()) {
                 break url;
             }
-            let said = || fs::read_to_string(&log).unwrap_or_default();
-            ensure!(child.0.try_wait()?.is_none(), "a daemon did not start: {}", said().trim());
+            let log_text = || fs::read_to_string(&log).unwrap_or_default();
+            ensure!(child.0.try_wait()?.is_none(), "a daemon did not start: {}", log_text().trim());
             tokio::time::sleep(POLL).await;
         };
         let client = Client::new(&url, &key)?;
@@ -83,7 +83,7 @@ impl Daemon {
         self.child.0.id()
     }
 
-    /// As a failed snapshot does, this makes each Firecracker's next one a full one.
+    /// Deletes each Firecracker's base, as a failed snapshot does, so its next snapshot is full.
     pub fn forget_last_snapshots(&self) -> Result<()> {
         let bases = entries(&self.jails.0.join("firecracker")).map(|jail| jail.join("base"));
         Ok(bases.filter(|base| base.exists()).try_for_each(fs::remove_file)?)
@@ -144,7 +144,7 @@ fn check_refill(pool: Pool, since: Instant) -> Result<()> {
 fn settings(config: &Config, setup: &Setup, uid_offset: u32) -> String {
     let optional = [("shards", config.shards), ("limits.restores", config.limits.restores)];
     let optional = optional.iter().filter_map(|(name, n)| Some(format!("{name} = {}\n", (*n)?)));
-    // The lab's guests touch little of their memory, and it checks that the host has room.
+    // Overcommit is safe: the lab's guests touch little memory, and the lab checks the host's.
     format!(
         "listen = '127.0.0.1:0'\nvmm = '{}'\nmemory = '{}'\nberths = {}\nspare_slots = {}\n\
          first_uid = {}\npools.{DEFAULT_TEMPLATE} = {}\nlimits.memory_overcommit = 100\n{}",
@@ -173,7 +173,7 @@ fn alter_template(state: &StateDir, setup: &Setup) -> Result<()> {
         setup.memory_mib.filter(|mib| manifest["recipe"]["shape"]["memory_mib"] != *mib)
     {
         manifest["recipe"]["shape"]["memory_mib"] = mib.into();
-        // Its daemon then makes the snapshot again.
+        // A CPU mismatch makes the daemon rebuild the snapshot.
         manifest["platform"]["cpu"] = "".into();
     }
     fs::write(path, manifest.to_string())?;

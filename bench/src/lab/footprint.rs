@@ -1,4 +1,4 @@
-//! What it costs to hold VMs: memory, idle processor time, and creates among many sandboxes.
+//! What it costs to hold VMs: memory, idle CPU time, and create latency among many sandboxes.
 
 use std::time::{Duration, Instant};
 
@@ -15,14 +15,14 @@ const IDLE_POOL: usize = 16;
 const FEW: usize = 10;
 const MANY: usize = 100;
 
-/// A new guest is not idle yet. By these times it has committed the files of its claim to its
-/// disk's journal, and has written them back.
+/// A new guest is not idle yet. By the first time it has committed its claim's files to its disk's
+/// journal, and by the second it has written them back.
 const COMMITTED: Duration = Duration::from_secs(7);
 const WRITTEN: Duration = Duration::from_secs(37);
 
 /// Each silent guest is pinged once in this time.
-const PING_ROUND: Duration = Duration::from_secs(20);
-const GLANCE: Duration = Duration::from_secs(4);
+const PING_INTERVAL: Duration = Duration::from_secs(20);
+const QUICK_IDLE_SPAN: Duration = Duration::from_secs(4);
 
 pub async fn run(lab: &Lab<'_>, pooled: &Daemon, report: &mut Report) -> Result<()> {
     (lab.plan.progress)("Memory".into());
@@ -46,15 +46,15 @@ pub async fn run(lab: &Lab<'_>, pooled: &Daemon, report: &mut Report) -> Result<
             .method
             .push(format!("No room for {MANY} sandboxes, which need {needed_mib:.0} MiB."));
     } else if !lab.plan.quick {
-        // The other daemon has held many VMs, and would use that memory again.
+        // The pooled daemon has held many VMs, and reusing that memory would hide its growth.
         pooled.resize(0).await?;
         let fresh = lab.start(Setup { pool: POOL, ..Setup::default() }).await?;
-        crowds(lab, &fresh, report).await?;
+        creates_among_many(lab, &fresh, report).await?;
     }
     Ok(())
 }
 
-/// Of each pooled VM. The daemon's other children, its berths, are smaller.
+/// The private memory of each pooled VM. The daemon's berths are smaller, and are left out.
 fn private_mib(daemon: &Daemon) -> Vec<f64> {
     let page_server = process::page_server(daemon.pid());
     let vmms = process::children(daemon.pid()).into_iter().filter(|pid| Some(*pid) != page_server);
@@ -68,21 +68,23 @@ async fn idle_pool(lab: &Lab<'_>, pooled: &Daemon, report: &mut Report) -> Resul
     (lab.plan.progress)(format!("An idle pool of {IDLE_POOL}"));
     pooled.resize(IDLE_POOL).await?;
     let pids = [process::children(pooled.pid()), vec![pooled.pid()]].concat();
-    let busy = || pids.iter().copied().map(process::processor_time).sum::<Duration>();
+    let busy = || pids.iter().copied().map(process::cpu_time).sum::<Duration>();
     let percent_over = async |span| {
         let (began, before) = (Instant::now(), busy());
         tokio::time::sleep(span).await;
         100.0 * busy().saturating_sub(before).div_duration_f64(began.elapsed())
     };
-    // A quick run looks between a new guest's two chores.
-    let (chores, idle) = if lab.plan.quick { (COMMITTED, GLANCE) } else { (WRITTEN, PING_ROUND) };
-    report.add_value("new_pool_cpu_percent", &[percent_over(chores).await]);
+    // A quick run measures between a new guest's journal commit and its writeback.
+    let (warm_up, idle) =
+        if lab.plan.quick { (COMMITTED, QUICK_IDLE_SPAN) } else { (WRITTEN, PING_INTERVAL) };
+    report.add_value("new_pool_cpu_percent", &[percent_over(warm_up).await]);
     report.add_value("idle_pool_cpu_percent", &[percent_over(idle).await]);
     pooled.resize(POOL).await
 }
 
-/// The few are measured before and after the many, so that a drift in the host's speed evens out.
-async fn crowds(lab: &Lab<'_>, pooled: &Daemon, report: &mut Report) -> Result<()> {
+/// Measures creates among `FEW` sandboxes before and after `MANY`, so that drift in the host's
+/// speed cancels out.
+async fn creates_among_many(lab: &Lab<'_>, pooled: &Daemon, report: &mut Report) -> Result<()> {
     let (mut few, mut many) = (Tally::default(), Tally::default());
     let sample = async |live: usize, count: usize, tally: &mut Tally| -> Result<()> {
         (lab.plan.progress)(format!("Hits among {live} sandboxes"));
@@ -98,12 +100,12 @@ async fn crowds(lab: &Lab<'_>, pooled: &Daemon, report: &mut Report) -> Result<(
 
     (lab.plan.progress)(format!("Creating {MANY} sandboxes"));
     let before = process::resident_mib(pooled.pid());
-    let crowd = populate(pooled, MANY - FEW).await?;
+    let extra_ids = populate(pooled, MANY - FEW).await?;
     let grown_kib = (process::resident_mib(pooled.pid()) - before) * 1024.0;
-    report.add_value("daemon_kib_per_sandbox", &[grown_kib / crowd.len() as f64]);
+    report.add_value("daemon_kib_per_sandbox", &[grown_kib / extra_ids.len() as f64]);
     sample(MANY, 40, &mut many).await?;
 
-    pooled.delete_all(crowd).await?;
+    pooled.delete_all(extra_ids).await?;
     sample(FEW, 20, &mut few).await?;
     for (live, tally) in [(FEW, few), (MANY, many)] {
         report.add_series(&format!("among_{live}.create"), &tally.hits.create);

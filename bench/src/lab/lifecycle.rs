@@ -1,4 +1,4 @@
-//! Wakes, forks and checkpoints, each beside the yardstick that it is held to.
+//! Measures wakes, forks and checkpoints, each with the reference that its target compares it to.
 
 use std::time::{Duration, Instant};
 
@@ -14,13 +14,13 @@ use crate::report::Report;
 
 const CHILDREN: usize = 8;
 
-/// It goes through the guest's cache to its disk, so it changes both.
+/// Writes through the guest's page cache to its disk, so both memory and disk change.
 const WRITE: &str = "head -c 16M /dev/urandom > /var/tmp/written";
 
 pub async fn run(lab: &Lab<'_>, report: &mut Report) -> Result<()> {
     let rounds = if lab.is_slow { lab.scale(9, 1) } else { lab.scale(15, 2) };
     wakes_and_forks(lab, rounds, report).await?;
-    // QEMU's snapshots are all whole.
+    // QEMU has no diff snapshots.
     if lab.vmm == Kind::Firecracker {
         checkpoints(lab, rounds, report).await?;
     }
@@ -73,7 +73,7 @@ async fn checkpoints(lab: &Lab<'_>, rounds: usize, report: &mut Report) -> Resul
         (lab.plan.progress)(format!("A guest of {memory_mib} MiB"));
         let daemon = lab.start(Setup { memory_mib: Some(memory_mib), ..Setup::default() }).await?;
         let (id, _) = daemon.workload.hold(Instant::now()).await?;
-        // So that the next holds the writes alone.
+        // A first checkpoint, so that the next one holds only the measured writes.
         pause_for_checkpoint(&daemon, &id).await?;
         guests.push((format!("checkpoint_pause_{memory_mib}"), daemon, id, Latencies::default()));
     }
@@ -93,7 +93,8 @@ async fn checkpoints(lab: &Lab<'_>, rounds: usize, report: &mut Report) -> Resul
         daemon.forget_last_snapshots()?;
         lab.rest().await?;
         let paused = pause_for_checkpoint(daemon, id).await?;
-        // The first must also fault in all of the memory, which would flatter the diffs.
+        // The first full snapshot also faults in all memory, which would make the diffs look
+        // better.
         if round > 0 {
             full.record(paused);
         }

@@ -58,7 +58,7 @@ async fn sustainable_rate(pooled: &Daemon, span: Duration) -> Result<f64> {
     pooled.delete_all([drained, refilled].concat()).await.map(|()| rate)
 }
 
-/// Neither side deletes a VM until all have answered.
+/// Neither Kindling nor the baseline deletes a VM until all VMs of the burst have answered.
 async fn bursts(
     lab: &Lab<'_>,
     pooled: &Daemon,
@@ -72,12 +72,12 @@ async fn bursts(
         lab.rest().await?;
         let (ids, tally) = burst(async |due| pooled.workload.hold(due).await).await;
         pooled.delete_all(ids).await?;
-        record_if_whole(&mut ours, &tally);
+        record_if_complete(&mut ours, &tally);
         report.add_errors("burst", &tally);
 
         lab.rest().await?;
         let (_, tally) = burst(async |due| baseline.hold(due).await).await;
-        record_if_whole(&mut theirs, &tally);
+        record_if_complete(&mut theirs, &tally);
         report.add_errors("baseline_burst", &tally);
     }
     report.add_series("burst", &ours);
@@ -88,8 +88,8 @@ async fn bursts(
     Ok(())
 }
 
-/// A burst in which some never answered has no time.
-fn record_if_whole(times: &mut Latencies, tally: &Tally) {
+/// Records the burst's duration, unless any of its requests failed.
+fn record_if_complete(times: &mut Latencies, tally: &Tally) {
     if tally.errors.is_empty() {
         times.record(tally.slowest);
     }

@@ -1,4 +1,4 @@
-//! The lab's processes, and readings of them from `/proc`. One that is gone reads as zero.
+//! The lab's processes, and their statistics from `/proc`. A process that has ended reads as zero.
 
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -10,11 +10,12 @@ use procfs::process::{Process, all_processes};
 use procfs::{Current, Meminfo, ProcResult};
 use rustix::process::{Pid, Signal, kill_process};
 
-/// Dropping it stops the process cleanly, and waits for that.
-pub struct Helper(pub Child);
+/// A child process. Dropping it sends SIGTERM and waits for the exit.
+pub struct ChildProcess(pub Child);
 
-impl Helper {
-    /// It ends with the lab even if the lab is killed, and Ctrl-C reaches only the lab.
+impl ChildProcess {
+    /// Starts a child that ends with the lab even if the lab is killed. Ctrl-C reaches only the
+    /// lab.
     pub fn spawn(program: &Path, prepare: impl FnOnce(&mut Command)) -> Result<Self> {
         let mut command = Command::new("setpriv");
         prepare(command.args(["--pdeathsig", "TERM"]).arg(program).process_group(0));
@@ -22,7 +23,7 @@ impl Helper {
     }
 }
 
-impl Drop for Helper {
+impl Drop for ChildProcess {
     fn drop(&mut self) {
         if let Ok(None) = self.0.try_wait() {
             let _ = kill_process(Pid::from_child(&self.0), Signal::TERM);
@@ -53,7 +54,7 @@ pub fn resident_mib(pid: u32) -> f64 {
     mib(read(pid, Process::status).and_then(|status| Some(status.vmrss? << 10)))
 }
 
-/// The most that it has ever had resident.
+/// The process's peak resident memory.
 pub fn peak_mib(pid: u32) -> f64 {
     mib(read(pid, Process::status).and_then(|status| Some(status.vmhwm? << 10)))
 }
@@ -70,8 +71,8 @@ pub fn available_mib() -> f64 {
     mib(Meminfo::current().ok().and_then(|memory| memory.mem_available))
 }
 
-/// In user space and in the kernel, over all threads, past ones included.
-pub fn processor_time(pid: u32) -> Duration {
+/// User and kernel CPU time over all threads, including those that have ended.
+pub fn cpu_time(pid: u32) -> Duration {
     let ticks = read(pid, Process::stat).map_or(0, |stat| stat.utime + stat.stime);
     Duration::from_millis(ticks * 1000 / procfs::ticks_per_second())
 }

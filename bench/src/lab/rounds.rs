@@ -1,4 +1,4 @@
-//! Single requests, one at a time. Each round takes one sample of every scenario and yardstick.
+//! Single requests, one at a time. Each round samples every scenario and reference measurement.
 
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -15,13 +15,13 @@ use super::daemon::{Daemon, Setup};
 use super::{Lab, PAUSE, POOL, bare, gateway};
 use crate::report::Report;
 
-/// Hits and the cheap yardsticks are sampled this often in a round.
+/// Hits and the cheap reference measurements are sampled this many times in a round.
 const REPEATS: usize = 2;
 
-/// Python's scenarios are slow, and have no target, so they join only every so many rounds.
+/// The Python scenarios are slow and have no target, so they run once in this many rounds.
 const PYTHON_EVERY: usize = 3;
 
-/// Times the floor's own spawn from inside the guest. The first is not counted.
+/// Times a spawn of the floor's command from inside the guest. The first sample is discarded.
 const TIME_A_SPAWN: &str = "import os, sys, time
 for _ in range(3):
     time.sleep(float(sys.argv[1]))
@@ -36,7 +36,7 @@ for _ in range(3):
 
 struct Scenario {
     name: &'static str,
-    /// The baseline has none.
+    /// `None` for the baseline.
     workload: Option<Workload>,
     source: Source,
     every: usize,
@@ -45,7 +45,7 @@ struct Scenario {
 }
 
 #[derive(Default)]
-struct Yardsticks {
+struct References {
     healthz: Latencies,
     bare_http: Latencies,
     floor: Latencies,
@@ -60,19 +60,19 @@ pub async fn run(
     report: &mut Report,
 ) -> Result<()> {
     let (mut scenarios, daemons) = scenarios(lab, pooled).await?;
-    let ((bare, _server), mut yardsticks) = (bare::start(lab.plan.program)?, Yardsticks::default());
+    let ((bare, _server), mut references) = (bare::start(lab.plan.program)?, References::default());
     let (running, _) = pooled.workload.hold(Instant::now()).await?;
     let rounds = if lab.is_slow { lab.scale(21, 2) } else { lab.scale(36, 9) };
     let mut take_round = async |round: usize| -> Result<()> {
         (lab.plan.progress)(format!("Single requests, round {} of {rounds}", round + 1));
         lab.rest().await?;
-        yardsticks.sample(pooled, &bare, &running).await?;
+        references.sample(pooled, &bare, &running).await?;
         if round.is_multiple_of(PYTHON_EVERY) {
-            time_spawns(pooled, &running, &mut yardsticks.guest_spawn).await?;
+            time_spawns(pooled, &running, &mut references.guest_spawn).await?;
         }
         if !lab.is_slow {
             lab.rest().await?;
-            yardsticks.baseline_alone.record(baseline.create_alone().await?);
+            references.baseline_alone.record(baseline.create_alone().await?);
         }
         for scenario in scenarios.iter_mut().filter(|scenario| round.is_multiple_of(scenario.every))
         {
@@ -98,7 +98,7 @@ pub async fn run(
         "Single requests: {rounds} rounds, a pool of {POOL}, each request after {} ms of quiet.",
         PAUSE.as_millis()
     ));
-    let Yardsticks { healthz, bare_http, floor, guest_spawn, baseline_alone } = &yardsticks;
+    let References { healthz, bare_http, floor, guest_spawn, baseline_alone } = &references;
     for (name, times) in [
         ("healthz", healthz),
         ("bare_http", bare_http),
@@ -161,7 +161,7 @@ async fn scenarios(lab: &Lab<'_>, pooled: &Daemon) -> Result<(Vec<Scenario>, Vec
     Ok((all, daemons))
 }
 
-/// Creates with ten rules and two secrets, as a coding agent's might have.
+/// A workload whose creates have ten rules and two secrets, as a coding agent's might.
 async fn with_policy(daemon: &Daemon) -> Result<Workload> {
     let (mut workload, secrets) = (daemon.workload.clone(), ["git", "model"]);
     for name in secrets {
@@ -192,7 +192,7 @@ impl Scenario {
     }
 }
 
-impl Yardsticks {
+impl References {
     async fn sample(&mut self, pooled: &Daemon, bare: &Client, running: &str) -> Result<()> {
         for _ in 0..REPEATS {
             self.floor.record(pooled.workload.run_probe(running, Instant::now()).await?);
@@ -218,7 +218,7 @@ async fn time_spawns(pooled: &Daemon, running: &str, times: &mut Latencies) -> R
     let result = pooled.client.exec(running, &command).await?;
     ensure!(result.exit.exit_code == 0, "cannot time a spawn in the guest: {:?}", result.stderr);
     for line in result.stdout.lines().skip(1) {
-        let seconds = line.parse().context("the guest's time is no number")?;
+        let seconds = line.parse().context("the guest's time is not a number")?;
         times.record(Duration::try_from_secs_f64(seconds)?);
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! Private copies of a state folder, which may be in use meanwhile.
+//! Private copies of a state directory, which may be in use meanwhile.
 
 use std::cell::Cell;
 use std::fs;
@@ -10,12 +10,13 @@ use anyhow::{Context, Result, ensure};
 use kindling_client::model::DEFAULT_TEMPLATE;
 use kindling_snapfs::{StateDir, StateLock, Store, remove_tree, run_tool};
 
-/// Each copy's daemon gets a range of user ids this long, after the configured one.
+/// The length of the uid range that each copy's daemon gets, above the configured range.
 const UIDS: u32 = 1 << 16;
 
-/// Dropping it removes the copies.
+/// Owns the copies, and removes them when dropped.
 pub struct Workspace {
-    /// A copy's journal lies where a real one does, and its store within the real store.
+    /// Copies' state directories are in the real state directory, and their stores in the real
+    /// store, so each uses the same file system as the original.
     states: PathBuf,
     stores: PathBuf,
     source: PathBuf,
@@ -41,8 +42,8 @@ impl Workspace {
         Ok(this)
     }
 
-    /// Returns a new copy, and how far its user ids lie from the configured ones. The first is
-    /// copied from the real store and the rest from the first, so a snapshot is rebuilt only once.
+    /// Returns a new copy, and the offset of its uids from the configured ones. The first is copied
+    /// from the real store and the rest from the first, so a snapshot is rebuilt only once.
     pub fn copy(&self) -> Result<(StateDir, u32)> {
         let number = self.made.replace(self.made.get() + 1);
         let source = if number == 0 { self.source.clone() } else { self.stores.join("0") };
@@ -56,7 +57,7 @@ impl Workspace {
             copy
         };
         run_tool(copy().args(parts).args(authority).arg(&store))?;
-        // Other templates would have berths of their own.
+        // Only the default template is copied, since any other would get berths too.
         fs::create_dir(store.join("templates"))?;
         run_tool(
             copy()

@@ -1,4 +1,4 @@
-//! What moved between two runs by more than their noise.
+//! Finds the figures that differ between two runs by more than their noise.
 
 use super::Report;
 use super::text::{Table, number};

@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 const FORMAT: u32 = 1;
 
 /// The least noise that is assumed, as a fraction. Two runs differ by more than their samples do.
-const LEAST_NOISE: f64 = 0.05;
+const MIN_NOISE: f64 = 0.05;
 
 /// The noise of a figure that has too few samples to show its own.
 const UNKNOWN_NOISE: f64 = 0.15;
@@ -111,11 +111,11 @@ impl Report {
     pub fn new(status: Status, command: String) -> Self {
         let Status { version: kindling, vmm, vmm_version, accelerator, cpu, shards, .. } = status;
         let host = Host { kindling, vmm, vmm_version, accelerator, cpu, shards };
-        Self { host, ..Self::of_a_stranger(command) }
+        Self { host, ..Self::of_unknown_host(command) }
     }
 
-    /// Of a server that does not say what it runs on, nor which creates were hits.
-    pub fn of_a_stranger(command: String) -> Self {
+    /// A report on a server that reveals neither its hardware nor which creates were pool hits.
+    pub fn of_unknown_host(command: String) -> Self {
         Self {
             format: FORMAT,
             started_at: format!("{:.0}", jiff::Timestamp::now()),
@@ -130,7 +130,7 @@ impl Report {
         }
         for percentile in [50.0, 90.0] {
             let (value, range) = (times.percentile_ms(percentile), times.confidence_ms(percentile));
-            let noise = if times.can_bound(percentile) { LEAST_NOISE } else { UNKNOWN_NOISE };
+            let noise = if times.can_bound(percentile) { MIN_NOISE } else { UNKNOWN_NOISE };
             self.figures.insert(format!("{name}.p{percentile}"), Figure::new(value, range, noise));
         }
         let points = (0..=100).step_by(5).chain([99]);
@@ -170,7 +170,7 @@ impl Report {
         let mut sorted = readings.to_vec();
         sorted.sort_by(f64::total_cmp);
         if let (Some(low), Some(high)) = (sorted.first(), sorted.last()) {
-            let noise = if sorted.len() == 1 { UNKNOWN_NOISE } else { LEAST_NOISE };
+            let noise = if sorted.len() == 1 { UNKNOWN_NOISE } else { MIN_NOISE };
             self.figures
                 .insert(name.into(), Figure::new(sorted[sorted.len() / 2], (*low, *high), noise));
         }
@@ -195,7 +195,8 @@ impl Report {
             let text = fs::read_to_string(path)?;
             let json: serde_json::Value =
                 serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
-            let format = json["format"].as_u64().context("it is no report of `kindling bench`")?;
+            let format =
+                json["format"].as_u64().context("it is not a report of `kindling bench`")?;
             ensure!(
                 format == u64::from(FORMAT),
                 "it has format {format}, and needs a newer kindling"

@@ -9,7 +9,7 @@ use super::{Report, Series};
 
 const WIDTH: u32 = 900;
 const FONT: (&str, u32) = ("sans-serif", 15);
-const LEAST_MS: f64 = 0.001;
+const MIN_MS: f64 = 0.001;
 
 /// Okabe and Ito's palette, which colour-blind readers can tell apart.
 const COLOURS: [RGBColor; 7] = [
@@ -50,7 +50,7 @@ fn caption(title: &str, report: &Report) -> String {
 }
 
 fn curves(caption: &str, all: &[&Series], suffix: &str) -> Result<String> {
-    let least = all.iter().map(|series| series.at(0)).fold(f64::MAX, f64::min).max(LEAST_MS);
+    let least = all.iter().map(|series| series.at(0)).fold(f64::MAX, f64::min).max(MIN_MS);
     let most = all.iter().map(|series| series.at(100)).fold(least, f64::max);
     let mut svg = String::new();
     {
@@ -97,14 +97,14 @@ fn phases(report: &Report) -> Result<String> {
             .caption(caption("The phases of a create", report), ("sans-serif", 18))
             .margin(12)
             .x_label_area_size(44)
-            .build_cartesian_2d((LEAST_MS..most * 30.0).log_scale(), 0.0..shown.len() as f64)?;
+            .build_cartesian_2d((MIN_MS..most * 30.0).log_scale(), 0.0..shown.len() as f64)?;
         let mut mesh = chart.configure_mesh();
         mesh.max_light_lines(0).disable_y_mesh().label_style(FONT).x_desc("ms, at p50");
         mesh.x_label_formatter(&|ms| number(*ms)).draw()?;
         for (row, (phase, scenario)) in shown.iter().rev().enumerate() {
-            let (y, ms) = (row as f64, phase.p50_ms.max(LEAST_MS));
+            let (y, ms) = (row as f64, phase.p50_ms.max(MIN_MS));
             let bar =
-                Rectangle::new([(LEAST_MS, y + 0.15), (ms, y + 0.85)], COLOURS[*scenario].filled());
+                Rectangle::new([(MIN_MS, y + 0.15), (ms, y + 0.85)], COLOURS[*scenario].filled());
             let label = format!("{}: {} {}", phase.scenario, phase.name, number(phase.p50_ms));
             let style = TextStyle::from(FONT).pos(Pos::new(HPos::Left, VPos::Center));
             chart.draw_series([bar])?;

@@ -6,7 +6,7 @@ use super::{Host, Outcome, Report};
 
 pub struct Table {
     pub title: &'static str,
-    /// The first is the head.
+    /// The first row is the header.
     pub rows: Vec<Vec<String>>,
 }
 
@@ -29,7 +29,7 @@ impl fmt::Display for Table {
         let width = |column: usize| self.rows.iter().map(|row| row[column].chars().count()).max();
         for row in &self.rows {
             for (column, cell) in row.iter().enumerate() {
-                let (cell, width) = (tame(cell), width(column).unwrap_or(0));
+                let (cell, width) = (replace_controls(cell), width(column).unwrap_or(0));
                 match column {
                     0 => write!(out, "  {cell:width$}")?,
                     _ => write!(out, "  {cell:>width$}")?,
@@ -41,12 +41,12 @@ impl fmt::Display for Table {
     }
 }
 
-/// A remote server's words may hold anything.
-fn tame(text: &str) -> String {
+/// Replaces control characters, since text from a remote server may contain any.
+fn replace_controls(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
 
-/// To three significant digits.
+/// Formats to three significant digits.
 pub fn number(value: f64) -> String {
     let decimals = [100.0, 10.0, 1.0].iter().filter(|bound| value.abs() < **bound).count();
     format!("{value:.decimals$}")
@@ -59,11 +59,11 @@ impl fmt::Display for Host {
         }
         let Self { vmm, vmm_version, accelerator, cpu, shards, .. } = self;
         let text = format!("{vmm} {vmm_version} on {accelerator}; {cpu}; shards: {shards}");
-        out.write_str(&tame(&text))
+        out.write_str(&replace_controls(&text))
     }
 }
 
-/// The series that a first look needs, and what to call each.
+/// The series that the summary shows, each with its title.
 const MAIN_SERIES: [(&str, &str); 7] = [
     ("hit.create", "Create, from the pool"),
     ("hit.first_output", "Create, to a command's first output"),
@@ -83,7 +83,9 @@ impl Report {
         });
         let mut text = self.platform().join("\n");
         text += &Table::new("", ["Milliseconds", "p50", "p90"], rows).to_string()[1..];
-        text.extend(self.errors.keys().map(|error| format!("Error: {}\n", tame(error))));
+        text.extend(
+            self.errors.keys().map(|error| format!("Error: {}\n", replace_controls(error))),
+        );
         text.trim_end().into()
     }
 

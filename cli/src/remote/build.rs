@@ -77,7 +77,7 @@ pub async fn describe(client: &Client, args: &BuildArgs) -> Result<BuildSpec> {
     Ok(request)
 }
 
-/// It is sent as it is, since a step may need a file's exact bytes.
+/// Reads a build secret without trimming it, since a step may need a file's exact bytes.
 fn read_secret(source: &SecretSource) -> Result<String> {
     match source {
         SecretSource::File(path) => {
@@ -103,7 +103,7 @@ pub async fn add_context(client: &Client, args: &BuildArgs, request: &mut BuildS
         kindling_archive::pack(&folder, out, |path| exclusions.choose(path))
     };
     request.context = Some(upload(client, None, pack).await?);
-    // The daemon is not to apply another ignore file that the context holds.
+    // An empty list keeps the daemon from applying another ignore file found in the context.
     request.dockerignore = Some(String::new());
     Ok(())
 }

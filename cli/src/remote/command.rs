@@ -14,20 +14,20 @@ use super::{pieces, terminal};
 use crate::args::CommandArgs;
 use crate::signals::Stop;
 
-/// As a shell exits when it cannot find a program.
+/// The status with which a shell exits when it cannot find a program.
 const NOT_STARTED: u8 = 127;
 
-const FAREWELL: Duration = Duration::from_secs(5);
+const HANGUP_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// What of this program's is connected to the command's input.
+/// What is connected to the remote command's input.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Feed {
+pub enum InputSource {
     Nothing,
     Stdin,
     Terminal,
 }
 
-impl Feed {
+impl InputSource {
     pub fn new(stdin: bool, tty: bool) -> Self {
         match (stdin, tty) {
             (_, true) => Self::Terminal,
@@ -37,7 +37,7 @@ impl Feed {
     }
 }
 
-pub fn describe(args: CommandArgs, env: Vec<(String, String)>) -> (RunCommand, Feed) {
+pub fn describe(args: CommandArgs, env: Vec<(String, String)>) -> (RunCommand, InputSource) {
     let command = RunCommand {
         cwd: args.cwd,
         env: Some(env.into_iter().collect()),
@@ -47,10 +47,10 @@ pub fn describe(args: CommandArgs, env: Vec<(String, String)>) -> (RunCommand, F
         pty: args.tty.then(pty),
         ..RunCommand::argv(args.argv)
     };
-    (command, Feed::new(args.stdin, args.tty))
+    (command, InputSource::new(args.stdin, args.tty))
 }
 
-/// It is no login shell, since `/etc/profile` would replace the image's `PATH`.
+/// An interactive shell. Not a login shell, since `/etc/profile` would replace the image's `PATH`.
 pub fn shell(user: Option<String>, cwd: Option<String>) -> RunCommand {
     RunCommand { user, cwd, pty: Some(pty()), ..RunCommand::shell(r#"exec "$0""#) }
 }
@@ -63,7 +63,7 @@ fn pty() -> Pty {
 pub async fn relay(
     client: &Client,
     started: kindling_client::Result<Events>,
-    feed: Feed,
+    feed: InputSource,
 ) -> Result<u8> {
     let mut events = match started {
         Err(Error::Refused { status: 422, problem }) => {
@@ -72,13 +72,13 @@ pub async fn relay(
         }
         started => started?,
     };
-    if feed == Feed::Nothing {
+    if feed == InputSource::Nothing {
         return print(&mut events).await;
     }
     let Some(Event::Start(start)) = events.next().await? else {
         anyhow::bail!("the command did not start")
     };
-    let (mut stop, is_terminal) = (Stop::listen()?, feed == Feed::Terminal);
+    let (mut stop, is_terminal) = (Stop::listen()?, feed == InputSource::Terminal);
     let _raw = is_terminal.then(terminal::Raw::begin);
     tokio::select! {
         status = print(&mut events) => return status,
@@ -86,8 +86,9 @@ pub async fn relay(
         error = send_sizes(client, &start), if is_terminal => return error,
         () = stop.asked() => {}
     }
-    // Otherwise it would wait for input for good.
-    let _ = tokio::time::timeout(FAREWELL, client.signal(&start.sandbox, &start.id, "HUP")).await;
+    // Without a hang-up, the command would wait for input forever.
+    let _ =
+        tokio::time::timeout(HANGUP_TIMEOUT, client.signal(&start.sandbox, &start.id, "HUP")).await;
     Ok(128 + 1)
 }
 
@@ -115,7 +116,8 @@ pub async fn print(events: &mut Events) -> Result<u8> {
     }
 }
 
-/// Returns only with an error. That the command has ended, or reads no more, is none.
+/// Forwards standard input, and returns only with an error. It is not an error if the command has
+/// ended or closed its input.
 async fn send_input(client: &Client, Start { sandbox, id, .. }: &Start) -> Result<u8> {
     let mut input = pieces::from_stdin();
     loop {

@@ -29,7 +29,8 @@ fn place_in(text: &str) -> Option<Place<'_>> {
     Some(Place::new(id, if path.is_empty() { "." } else { path }))
 }
 
-/// The name that a source keeps in a folder. One that ends in `.` stands for its contents.
+/// The name that a source gets in a target directory. `None` for a path that ends in `.`, which
+/// means its contents.
 fn name_of(path: &str) -> Option<&str> {
     path.trim_end_matches('/')
         .rsplit('/')
@@ -72,7 +73,7 @@ async fn download(client: &Client, from: Place<'_>, to: &str) -> Result<()> {
     let is_folder = to.ends_with('/') || Path::new(to).is_dir();
     let name = name_of(from.path).filter(|_| is_folder);
     let target = name.map_or(to.into(), |name| Path::new(to).join(name));
-    // An earlier download may have left it there.
+    // An earlier download from a sandbox may have planted a symlink there.
     for path in [Path::new(to), &target].map(|path| path.components().collect::<PathBuf>()) {
         ensure!(
             !path.is_symlink(),
@@ -99,7 +100,7 @@ async fn download(client: &Client, from: Place<'_>, to: &str) -> Result<()> {
         return pieces::receive(bar, reply, |bytes| copy(bytes, io::stdout())).await;
     }
     let cannot = || format!("cannot write {}", target.display());
-    // Such as /dev/null.
+    // The target is a device or a pipe, such as /dev/null.
     if !is_folder && target.metadata().is_ok_and(|it| !it.is_file()) {
         let device = File::options().write(true).open(&target).with_context(cannot)?;
         return pieces::receive(bar, reply, move |bytes| copy(bytes, device)).await;

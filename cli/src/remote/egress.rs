@@ -10,10 +10,10 @@ use kindling_client::model::{AuditRecord, Network, PutSecret, Secret, SecretValu
 use rustix::termios::{self, LocalModes, OptionalActions};
 
 use super::secret_changes::widenings;
-use super::show::{either, table};
+use super::show::{json_or_text, table};
 use crate::egress_args::{AuditArgs, NetworkAction, SecretAction, SecretArgs};
 
-/// Well over what the server takes, which then names its own limit.
+/// Well over the server's limit, so that the server's error can name that limit.
 const MAX_READ_BYTES: u64 = 64 * 1024;
 
 pub async fn network(client: &Client, action: NetworkAction, json: bool) -> Result<String> {
@@ -21,12 +21,14 @@ pub async fn network(client: &Client, action: NetworkAction, json: bool) -> Resu
         NetworkAction::Show { id } => client.sandbox(&id).await?.network,
         NetworkAction::Set { id, policy } => client.set_network(&id, &policy.into()).await?,
     };
-    Ok(either(json, &network, show_network)?)
+    Ok(json_or_text(json, &network, show_network)?)
 }
 
 pub async fn secret(client: &Client, action: Option<SecretAction>, json: bool) -> Result<String> {
     match action.unwrap_or(SecretAction::Ls) {
-        SecretAction::Ls => return Ok(either(json, &client.secrets().await?[..], show_secrets)?),
+        SecretAction::Ls => {
+            return Ok(json_or_text(json, &client.secrets().await?[..], show_secrets)?);
+        }
         SecretAction::Rm { name, scope } => client.delete_secret(&name, scope.as_deref()).await?,
         SecretAction::Set(args) => set_secret(client, *args).await?,
         SecretAction::Rotate { name, from_file, scope } => {
@@ -66,7 +68,7 @@ pub async fn audit(client: &Client, args: AuditArgs) -> Result<String> {
     ];
     let filters = filters.into_iter().filter_map(|(name, text)| Some((name.into(), text?)));
     let records = client.audit(&filters.collect::<Vec<_>>(), args.limit).await?;
-    Ok(either(args.json, &records[..], show_audit)?)
+    Ok(json_or_text(args.json, &records[..], show_audit)?)
 }
 
 fn describe(args: SecretArgs) -> Result<PutSecret> {
@@ -84,14 +86,15 @@ fn describe(args: SecretArgs) -> Result<PutSecret> {
     })
 }
 
-/// It is never an argument, which other users and the shell's history would see.
+/// Reads a secret's value. It is never an argument, which other users and the shell's history would
+/// see.
 fn read_value(file: Option<&Path>) -> Result<SecretValue> {
     let mut bytes = Vec::new();
     match file {
         Some(path) => File::open(path)
             .and_then(|file| file.take(MAX_READ_BYTES).read_to_end(&mut bytes))
             .with_context(|| format!("cannot read {}", path.display()))?,
-        None if io::stdin().is_terminal() => ask(&mut bytes)?,
+        None if io::stdin().is_terminal() => prompt_without_echo(&mut bytes)?,
         None => io::stdin().take(MAX_READ_BYTES).read_to_end(&mut bytes)?,
     };
     let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
@@ -101,7 +104,7 @@ fn read_value(file: Option<&Path>) -> Result<SecretValue> {
     Ok(SecretValue(value.into()))
 }
 
-fn ask(line: &mut Vec<u8>) -> io::Result<usize> {
+fn prompt_without_echo(line: &mut Vec<u8>) -> io::Result<usize> {
     let usual = termios::tcgetattr(io::stdin())?;
     let mut hidden = usual.clone();
     hidden.local_modes = hidden.local_modes.difference(LocalModes::ECHO) | LocalModes::ECHONL;

@@ -6,7 +6,7 @@ use anyhow::Result;
 use kindling_client::model::{FileInfo, FileKind};
 use kindling_client::{Client, Place};
 
-use super::show::{either, table};
+use super::show::{json_or_text, table};
 use crate::workspace_args::FileAction;
 
 pub async fn run(
@@ -18,11 +18,11 @@ pub async fn run(
     let place = |sandbox, path| Place { sandbox, path, user };
     match &action {
         FileAction::Ls { id, path } => {
-            return Ok(either(json, &client.list_files(place(id, path)).await?[..], show)?);
+            return Ok(json_or_text(json, &client.list_files(place(id, path)).await?[..], show)?);
         }
         FileAction::Stat { id, path } => {
             let found = client.stat(place(id, path), false).await?;
-            return Ok(either(json, &found, |found| show(std::slice::from_ref(found)))?);
+            return Ok(json_or_text(json, &found, |found| show(std::slice::from_ref(found)))?);
         }
         FileAction::Mkdir { id, path } => drop(client.make_folder(place(id, path)).await?),
         FileAction::Mv { id, from, to } => drop(client.move_file(place(id, from), to).await?),

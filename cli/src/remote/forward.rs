@@ -1,4 +1,4 @@
-//! `kindling forward`: local ports that lead to a sandbox's, until it is stopped.
+//! `kindling forward`: forwards local ports to a sandbox's ports until it is stopped.
 
 use std::io::{self, Write};
 
@@ -27,10 +27,12 @@ async fn accept(client: Client, id: String, port: u16, listener: TcpListener) ->
     loop {
         tokio::select! {
             accepted = listener.accept() => {
-                connections.spawn(carry(client.clone(), id.clone(), port, accepted?.0));
+                connections.spawn(relay(client.clone(), id.clone(), port, accepted?.0));
             }
             Some(ended) = connections.join_next() => match ended? {
-                Err(error @ Error::Refused { status: 401 | 404 | 409, .. }) => return Err(error.into()),
+                Err(error @ Error::Refused { status: 401 | 404 | 409, .. }) => {
+                    return Err(error.into());
+                }
                 Err(error) => eprintln!("kindling: {error}"),
                 Ok(()) => {}
             },
@@ -38,7 +40,7 @@ async fn accept(client: Client, id: String, port: u16, listener: TcpListener) ->
     }
 }
 
-async fn carry(
+async fn relay(
     client: Client,
     id: String,
     port: u16,

@@ -1,4 +1,4 @@
-//! The commands by which sandboxes last and branch. Each returns what to print, and its status.
+//! The commands that pause, suspend, fork and checkpoint. Each returns its output and exit status.
 
 use std::io::{self, Write};
 
@@ -10,7 +10,7 @@ use kindling_client::model::{
 use kindling_client::{Client, Error};
 
 use super::each;
-use super::show::{either, table, tame};
+use super::show::{escape_controls, json_or_text, table};
 use crate::lifecycle_args::{CheckpointAction, Lifecycle};
 
 pub async fn run(client: &Client, command: Lifecycle) -> Result<(String, u8)> {
@@ -25,7 +25,7 @@ pub async fn run(client: &Client, command: Lifecycle) -> Result<(String, u8)> {
                 Fork { count: Some(count), metadata: Some(metadata.into_iter().collect()) };
             let children = client.fork(&id, &request).await?;
             let ids: Vec<_> = children.iter().map(|child| &*child.id).collect();
-            return Ok((either(json, &children, |_| ids.join("\n"))?, 0));
+            return Ok((json_or_text(json, &children, |_| ids.join("\n"))?, 0));
         }
         Lifecycle::Checkpoint { action, json } => return checkpoint(client, action, json).await,
         Lifecycle::Update { id, ttl_s, timers, metadata } => {
@@ -50,7 +50,7 @@ pub async fn run(client: &Client, command: Lifecycle) -> Result<(String, u8)> {
         Lifecycle::Drain { undo: false } => {
             let drained = client.drain().await?;
             for (id, reason) in &drained.failures {
-                eprintln!("kindling: {id} is not suspended: {}", tame(reason));
+                eprintln!("kindling: {id} is not suspended: {}", escape_controls(reason));
             }
             let (count, left) = (drained.suspended, drained.failures.len());
             return Ok((format!("Suspended: {count}. Left: {left}."), u8::from(left > 0)));
@@ -77,14 +77,14 @@ async fn checkpoint(
         CheckpointAction::Create { id, ttl_s, metadata } => {
             let request =
                 CreateCheckpoint { ttl_s, metadata: Some(metadata.into_iter().collect()) };
-            either(json, &client.checkpoint(&id, &request).await?, |new| new.id.clone())?
+            json_or_text(json, &client.checkpoint(&id, &request).await?, |new| new.id.clone())?
         }
         CheckpointAction::Ls { id } => {
-            either(json, &client.checkpoints(id.as_deref()).await?[..], show_checkpoints)?
+            json_or_text(json, &client.checkpoints(id.as_deref()).await?[..], show_checkpoints)?
         }
         CheckpointAction::Rollback { id, checkpoint, disk_only } => {
             let request = Rollback { checkpoint, disk_only: Some(disk_only) };
-            either(json, &client.roll_back(&id, &request).await?, |_| String::new())?
+            json_or_text(json, &client.roll_back(&id, &request).await?, |_| String::new())?
         }
         CheckpointAction::Rm { checkpoints } => {
             let status = each(&checkpoints, async |id| client.delete_checkpoint(id).await).await;
@@ -114,7 +114,7 @@ async fn usage(client: &Client, mut ids: Vec<String>, json: bool) -> Result<Stri
             format!("{} of {}", usage.disk_bytes >> 20, usage.disk_mib),
         ]
     };
-    Ok(either(json, &all, |all| {
+    Ok(json_or_text(json, &all, |all| {
         table(["ID", "CPU S", "MEMORY MIB", "DISK MIB"], all.iter().map(row))
     })?)
 }
@@ -137,5 +137,7 @@ fn show_checkpoints(all: &[Checkpoint]) -> String {
 fn show_event(event: LifeEvent) -> Result<String> {
     let kind = serde_json::to_value(event.kind)?.as_str().unwrap_or_default().to_owned();
     let words = [format!("{:.3}", event.at), event.sandbox_id, kind].into_iter();
-    Ok(tame(&words.chain(event.checkpoint).chain(event.message).collect::<Vec<_>>().join(" ")))
+    Ok(escape_controls(
+        &words.chain(event.checkpoint).chain(event.message).collect::<Vec<_>>().join(" "),
+    ))
 }

@@ -26,7 +26,7 @@ use kindling_client::tls::Trust;
 use kindling_runtime::Config;
 use kindling_snapfs::StateDir;
 
-use self::command::Feed;
+use self::command::InputSource;
 use crate::args::{PoolAction, Remote, SandboxArgs, SizeArgs};
 use crate::key;
 use crate::workspace_args::CommandAction;
@@ -48,18 +48,18 @@ pub async fn run(state: &StateDir, remote: Remote) -> Result<u8> {
         },
         Remote::Shell { id, user, cwd } => {
             let started = client.stream(&id, &command::shell(user, cwd)).await;
-            return command::relay(&client, started, Feed::Terminal).await;
+            return command::relay(&client, started, InputSource::Terminal).await;
         }
         Remote::Command { action, json } => match action {
             CommandAction::Ls { id } => {
-                show::either(json, &client.commands(&id).await?[..], command::show)?
+                show::json_or_text(json, &client.commands(&id).await?[..], command::show)?
             }
             CommandAction::Kill { id, command, signal } => {
                 return Ok(client.signal(&id, &command, &signal).await.map(|()| 0)?);
             }
             CommandAction::Attach { id, command, stdin, tty } => {
                 let attached = client.attach(&id, &command, 0).await;
-                return command::relay(&client, attached, Feed::new(stdin, tty)).await;
+                return command::relay(&client, attached, InputSource::new(stdin, tty)).await;
             }
         },
         Remote::Cp(args) => return copy::run(&client, &args).await.map(|()| 0),
@@ -76,7 +76,7 @@ pub async fn run(state: &StateDir, remote: Remote) -> Result<u8> {
             return print(&text).map(|()| status);
         }
         Remote::Create { sandbox, json } => {
-            show::either(json, &client.create_with(&describe(sandbox)).await?, |new| {
+            show::json_or_text(json, &client.create_with(&describe(sandbox)).await?, |new| {
                 new.id.clone()
             })?
         }
@@ -85,7 +85,7 @@ pub async fn run(state: &StateDir, remote: Remote) -> Result<u8> {
                 metadata.into_iter().map(|(key, value)| (format!("metadata.{key}"), value));
             let filters: Vec<_> =
                 labels.chain(state.map(|state| ("state".into(), state))).collect();
-            show::either(json, &client.sandboxes(&filters).await?[..], show::sandboxes)?
+            show::json_or_text(json, &client.sandboxes(&filters).await?[..], show::sandboxes)?
         }
         Remote::Network { action, json } => egress::network(&client, action, json).await?,
         Remote::Secret { action, json } => egress::secret(&client, action, json).await?,
@@ -105,9 +105,9 @@ pub async fn run(state: &StateDir, remote: Remote) -> Result<u8> {
                 }
                 Some(PoolAction::Ls) | None => client.pools().await?,
             };
-            show::either(json, &pools[..], show::pools)?
+            show::json_or_text(json, &pools[..], show::pools)?
         }
-        Remote::Status { json } => show::either(json, &client.status().await?, show::status)?,
+        Remote::Status { json } => show::json_or_text(json, &client.status().await?, show::status)?,
     };
     print(&text).map(|()| 0)
 }
@@ -128,7 +128,7 @@ pub fn connect(state: &StateDir, url: Option<String>) -> Result<Client> {
     let key = match key::from_env()? {
         Some(key) => key,
         None => {
-            // This host's key is not for other hosts to see.
+            // Never send this host's key to another host.
             ensure!(is_own || is_loopback(&url), "set KINDLING_API_KEY to the key of {url}");
             key::from_file(state).context(
                 "there is no API key; start `kindling serve`, use sudo, or set KINDLING_API_KEY",
@@ -169,7 +169,7 @@ fn describe(args: SandboxArgs) -> SandboxSpec {
     }
 }
 
-/// One that fails does not stop the rest.
+/// Runs `act` for each id, continuing after a failure. Returns the exit status.
 async fn each<T>(ids: &[String], act: impl AsyncFn(&str) -> kindling_client::Result<T>) -> u8 {
     let mut status = 0;
     for id in ids {

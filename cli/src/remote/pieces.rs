@@ -1,4 +1,4 @@
-//! Joins code that blocks to a request's body, or to a reply's.
+//! Adapts blocking readers and writers to the streamed bodies of requests and replies.
 
 use std::io::{self, BufWriter, PipeReader, Write};
 
@@ -58,7 +58,7 @@ pub async fn send<T>(
     result.map_err(|error| failed.try_recv().unwrap_or(error.into()))
 }
 
-/// Has `read` read the reply's body. It is an error unless the body is whole.
+/// Passes the reply's body to `read`. Fails if the body is incomplete.
 pub async fn receive<T: Send + 'static>(
     bar: ProgressBar,
     mut reply: Reply,

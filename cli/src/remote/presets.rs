@@ -39,7 +39,7 @@ const PRESETS: [Preset; 3] = [
             "exec start-dockerd",
             "curl -sSf --unix-socket /run/docker.sock http://d/_ping",
         )),
-        // A template that is built on this one inherits it, and may run no engine.
+        // A template built on this one inherits this command, and may not run dockerd.
         warm_up: "curl -s --unix-socket /run/docker.sock http://d/_ping || true",
     },
     Preset {
@@ -51,12 +51,12 @@ const PRESETS: [Preset; 3] = [
             preset_file!("code-interpreter-v1", "kindling_kernel.py"),
         ],
         memory_mib: 1024,
-        // One curl that waits leaves the processor to the kernel.
+        // A single curl that retries by itself leaves the CPU to the interpreter's kernel.
         service: Some((
             "exec python3 /opt/interpreter/server.py",
             "curl -sSf http://127.0.0.1:49999/health --retry-connrefused --retry 60 --retry-delay 1",
         )),
-        // It runs a cell, so pooled VMs have touched the kernel's pages.
+        // The health check runs a cell, so pooled VMs have touched the interpreter's pages.
         warm_up: "curl -sSf http://127.0.0.1:49999/health",
     },
 ];

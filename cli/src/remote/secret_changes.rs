@@ -2,7 +2,7 @@
 
 use kindling_client::model::Secret;
 
-/// One phrase for each. A setting that has been dropped counts too.
+/// Returns one phrase for each loosened or dropped setting.
 pub fn widenings(old: &Secret, new: &Secret) -> Vec<String> {
     let added = |old: &[String], new: &[String]| -> Vec<String> {
         new.iter().filter(|it| !old.contains(it)).map(|it| format!("{it:?}")).collect()

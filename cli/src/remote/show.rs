@@ -3,7 +3,7 @@
 use kindling_client::model::{Pool, Sandbox, Status};
 use serde::Serialize;
 
-pub fn either<T: Serialize + ?Sized>(
+pub fn json_or_text<T: Serialize + ?Sized>(
     json: bool,
     value: &T,
     as_text: impl Fn(&T) -> String,
@@ -53,13 +53,13 @@ pub fn status(status: &Status) -> String {
 }
 
 /// Control characters are shown escaped, so a label cannot forge a row or drive the terminal.
-pub fn tame(text: &str) -> String {
+pub fn escape_controls(text: &str) -> String {
     let show = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.into() };
     text.chars().map(show).collect()
 }
 
 pub fn table<const N: usize>(head: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    let rows = rows.map(|row| row.map(|cell| tame(&cell)));
+    let rows = rows.map(|row| row.map(|cell| escape_controls(&cell)));
     let rows: Vec<_> = [head.map(Into::into)].into_iter().chain(rows).collect();
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
     let widths: Vec<_> = (0..N - 1).filter_map(width).collect();

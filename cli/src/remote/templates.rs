@@ -4,7 +4,7 @@ use anyhow::Result;
 use kindling_client::Client;
 use kindling_client::model::{BUILD_NEEDS_CONTEXT, Build, Template};
 
-use super::show::{either, table};
+use super::show::{json_or_text, table};
 use super::{build, command};
 use crate::template_args::TemplateAction;
 
@@ -17,8 +17,8 @@ pub async fn run(
     let follow = async |id: &str| command::print(&mut client.build_log(id).await?).await;
     let outcome = |code: u8| Ok((String::new(), code.min(1)));
     let text = match action.unwrap_or(TemplateAction::Ls) {
-        TemplateAction::Ls => either(json, &client.templates().await?[..], show_templates)?,
-        TemplateAction::Builds => either(json, &client.builds().await?[..], show_builds)?,
+        TemplateAction::Ls => json_or_text(json, &client.templates().await?[..], show_templates)?,
+        TemplateAction::Builds => json_or_text(json, &client.builds().await?[..], show_builds)?,
         TemplateAction::Rm { name } => {
             client.delete_template(&name).await.map(|()| String::new())?
         }
@@ -31,7 +31,7 @@ pub async fn run(
             loop {
                 let build = client.build_template_with(&request).await?;
                 if args.detach {
-                    break either(json, &build, |build| build.id.clone())?;
+                    break json_or_text(json, &build, |build| build.id.clone())?;
                 }
                 eprintln!("Queued as {}, which goes on if you leave.", build.id);
                 let code = follow(&build.id).await?;

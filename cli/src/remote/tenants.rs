@@ -4,15 +4,15 @@ use anyhow::Result;
 use kindling_client::Client;
 use kindling_client::model::{IssueKey, Key, Quota, Tenant};
 
-use super::show::{either, table};
+use super::show::{json_or_text, table};
 use crate::egress_args::{KeyAction, TenantAction};
 
 pub async fn key(client: &Client, action: Option<KeyAction>, json: bool) -> Result<String> {
     Ok(match action.unwrap_or(KeyAction::Ls) {
-        KeyAction::Ls => either(json, &client.keys().await?[..], show_keys)?,
+        KeyAction::Ls => json_or_text(json, &client.keys().await?[..], show_keys)?,
         KeyAction::Issue { tenant, name } => {
             let issued = client.issue_key(&IssueKey { tenant, name }).await?;
-            either(json, &issued, |issued| issued.key.clone().unwrap_or_default())?
+            json_or_text(json, &issued, |issued| issued.key.clone().unwrap_or_default())?
         }
         KeyAction::Revoke { id } => client.revoke_key(&id).await.map(|()| String::new())?,
     })
@@ -25,7 +25,7 @@ pub async fn tenant(client: &Client, action: Option<TenantAction>, json: bool) -
             vec![client.set_quota(&tenant, &Quota { sandboxes, memory_mib, disk_mib }).await?]
         }
     };
-    Ok(either(json, &tenants[..], show_tenants)?)
+    Ok(json_or_text(json, &tenants[..], show_tenants)?)
 }
 
 fn show_keys(keys: &[Key]) -> String {

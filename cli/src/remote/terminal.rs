@@ -11,11 +11,11 @@ pub fn size() -> Option<TerminalSize> {
         .filter(|it| it.cols > 0 && it.rows > 0)
 }
 
-/// While it lasts, every key goes on as it is typed, Ctrl-C too.
+/// Keeps the terminal in raw mode until dropped, so every key is passed on, including Ctrl-C.
 pub struct Raw(Termios);
 
 impl Raw {
-    /// Returns nothing if the input is no terminal.
+    /// Returns `None` if standard input is not a terminal.
     pub fn begin() -> Option<Self> {
         let before = tcgetattr(stdin()).ok()?;
         let mut raw = before.clone();

@@ -79,7 +79,7 @@ fn install_qemu() -> Result<()> {
 /// The address of the archive with this label, such as `Debian-Security`, if the host uses it.
 pub fn mirror(label: &str) -> Option<String> {
     let mut known = indexes();
-    // An image for containers comes without its lists.
+    // A container image comes without apt's package lists.
     if known.is_empty() && update().is_ok() {
         known = indexes();
     }

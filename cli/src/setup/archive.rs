@@ -22,8 +22,8 @@ pub struct Archives {
 }
 
 impl Archives {
-    /// Each is the one that is given, the one that the host uses, or else Debian's own. `warn`
-    /// hears if there is no security archive.
+    /// Picks each archive: the one given, else the host's, else Debian's own. Calls `warn` if there
+    /// is no security archive.
     pub fn find(
         mirror: Option<&str>,
         security: Option<&str>,
@@ -38,7 +38,7 @@ impl Archives {
             }
         };
         let main = main.trim_end_matches('/').to_owned();
-        // Debian's own network, and most mirrors, have the two side by side.
+        // Debian and most mirrors serve the security archive beside the main one.
         let beside = || Some(format!("{main}-security")).filter(|url| has_security_suite(url));
         let security =
             security.map(Into::into).or_else(|| of_host("Debian-Security")).or_else(beside);
@@ -50,7 +50,7 @@ impl Archives {
         Ok(Self { main, security })
     }
 
-    /// As lines of a `sources.list`.
+    /// The archives as lines of a `sources.list`.
     pub fn sources(&self) -> Vec<String> {
         let line =
             |url, suffix| format!("deb [signed-by={DEBIAN_KEYRING}] {url} {SUITE}{suffix} main");
@@ -58,8 +58,8 @@ impl Archives {
         std::iter::once(line(&self.main, "")).chain(security).collect()
     }
 
-    /// Unpacks the newest package that `metapackage` stands for, and returns the folder. apt checks
-    /// the index's signature, and the package against the index.
+    /// Unpacks the newest package that `metapackage` depends on, and returns the directory. apt
+    /// checks the index's signature, and the package against the index.
     pub fn unpack_package(&self, metapackage: &str, scratch: &Path) -> Result<PathBuf> {
         let (root, tree) = (scratch.join("apt"), scratch.join("package"));
         for folder in
@@ -93,7 +93,7 @@ Acquire::Languages "none";
 Acquire::http::Timeout "30";
 "#;
 
-/// The one that mmdebstrap picks by itself.
+/// The mirror that mmdebstrap picks by default.
 fn default_mirror(scratch: &Path) -> Result<String> {
     let tree = scratch.join("default");
     run_tool(mmdebstrap("extract", &tree).arg("--skip=update"))?;
@@ -108,7 +108,7 @@ fn has_security_suite(url: &str) -> bool {
     run_tool(curl.arg("--url").arg(format!("{url}/dists/{SUITE}-security/InRelease"))).is_ok()
 }
 
-/// It runs in a mount namespace of its own, so however it ends, no `/proc` or `/dev` stays
+/// mmdebstrap runs in its own mount namespace, so however it ends, no `/proc` or `/dev` stays
 /// mounted in a tree that is about to be removed.
 pub fn mmdebstrap(variant: &str, tree: &Path) -> Command {
     let mut command = Command::new("unshare");

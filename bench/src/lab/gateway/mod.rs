@@ -1,7 +1,7 @@
-//! The gateway alone, driven from a slot with no VM, beside the same traffic without it.
+//! Measures the gateway alone, from a slot with no VM, against the same traffic sent directly.
 
 mod site;
-mod wiring;
+mod topology;
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -22,7 +22,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, ClientConnection, StreamOwned};
 
 use self::site::{BULK_PORT, HTTPS_PORT, REPLY, Site};
-use self::wiring::{SITE, Wiring};
+use self::topology::{SITE, Topology};
 use super::Lab;
 use crate::report::Report;
 
@@ -30,7 +30,7 @@ const TRANSFER: Duration = Duration::from_millis(500);
 const BUFFER_BYTES: usize = 256 * 1024;
 const TIMEOUT: Duration = Duration::from_secs(30);
 
-/// In a round: on one connection, and each on a new one.
+/// Per round: the requests on one connection, and the new connections with one request each.
 const REQUESTS: usize = 100;
 const CONNECTIONS: usize = 20;
 
@@ -45,10 +45,10 @@ pub async fn run(lab: &Lab<'_>, report: &mut Report) -> Result<()> {
     (lab.plan.progress)("The gateway".into());
     lab.rest().await?;
     let (state, uid_offset) = lab.workspace.copy()?;
-    let wiring = Wiring::new(lab.plan.config.first_uid.get() + uid_offset)?;
-    let site = in_namespace(wiring.site.as_fd(), Site::start)?;
-    let gateway = start_gateway(&state, &wiring, &site).await?;
-    let egress = gateway.attach(wiring.slot.take_ports().context("the slot has no sockets")?);
+    let topology = Topology::new(lab.plan.config.first_uid.get() + uid_offset)?;
+    let site = in_namespace(topology.site.as_fd(), Site::start)?;
+    let gateway = start_gateway(&state, &topology, &site).await?;
+    let egress = gateway.attach(topology.slot.take_ports().context("the slot has no sockets")?);
     let allow = [HTTPS_PORT, BULK_PORT].map(|port| format!("{SITE}:{port}")).into();
     let policy = Policy::parse(&Network { allow, ..Network::default() }).map_err(|e| anyhow!(e))?;
     let (tenant, sandbox, secrets) = ("lab".into(), "lab".into(), vec!["lab".into()]);
@@ -57,13 +57,13 @@ pub async fn run(lab: &Lab<'_>, report: &mut Report) -> Result<()> {
     let authority = CertificateDer::from_pem_slice(gateway.certificate().as_bytes())?;
     let tls = Arc::new(Trust::in_roots(vec![authority, site.certificate.clone()])?.into_config());
     // The host's namespace is one veth pair from the site, as the guest's is from the slot.
-    let mut ways =
-        [("direct", &wiring.host), ("gateway", &wiring.guest)].map(|way| (way, Samples::default()));
+    let mut ways = [("direct", &topology.host), ("gateway", &topology.guest)]
+        .map(|way| (way, Samples::default()));
     let rounds = lab.scale(11, 3);
     for _ in 0..rounds {
         for ((_, namespace), samples) in &mut ways {
             in_namespace(namespace.as_fd(), || samples.take(&tls))?;
-            // Lets an interrupt in.
+            // Yields, so that Ctrl-C is handled.
             tokio::task::yield_now().await;
         }
     }
@@ -81,10 +81,10 @@ pub async fn run(lab: &Lab<'_>, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-async fn start_gateway(state: &StateDir, wiring: &Wiring, site: &Site) -> Result<Gateway> {
+async fn start_gateway(state: &StateDir, topology: &Topology, site: &Site) -> Result<Gateway> {
     let most = NonZeroU32::MAX;
     let settings = Settings { mib_per_s: most, requests_per_s: most, ..Settings::default() };
-    let gateway = in_namespace(wiring.host.as_fd(), || Gateway::start(state, &settings))?;
+    let gateway = in_namespace(topology.host.as_fd(), || Gateway::start(state, &settings))?;
     gateway.trust(Trust::in_roots(vec![site.certificate.clone()])?);
     let secret = Secret::new("lab", Scope::Installation, None, secret_for(&SITE.to_string()));
     gateway.vault().put(secret.map_err(|error| anyhow!(error))?).await?;

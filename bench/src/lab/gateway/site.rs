@@ -21,7 +21,7 @@ use tokio::runtime::{Builder, Runtime};
 use tokio_rustls::TlsAcceptor;
 
 use super::BUFFER_BYTES;
-use super::wiring::SITE;
+use super::topology::SITE;
 
 pub const BULK_PORT: u16 = 7000;
 pub const HTTPS_PORT: u16 = 443;
@@ -49,7 +49,7 @@ impl Site {
             runtime.spawn(async move {
                 while let Ok((stream, _)) = listener.accept().await {
                     match port {
-                        BULK_PORT => tokio::spawn(flood(stream)),
+                        BULK_PORT => tokio::spawn(send_forever(stream)),
                         _ => tokio::spawn(serve(stream, tls.clone(), authorized.clone())),
                     };
                 }
@@ -72,7 +72,7 @@ impl Drop for Site {
     }
 }
 
-async fn flood(mut stream: TcpStream) -> io::Result<()> {
+async fn send_forever(mut stream: TcpStream) -> io::Result<()> {
     let buffer = vec![1; BUFFER_BYTES];
     loop {
         stream.write_all(&buffer).await?;

@@ -11,17 +11,17 @@ use kindling_netfast::{Slot, Slots, in_namespace, new_namespace};
 use kindling_snapfs::run_tool;
 use kindling_wire::net::{GATEWAY_ADDRESS, GUEST_ADDRESS, PREFIX_LEN};
 
-/// Set aside for documentation.
+/// An address from a range reserved for documentation.
 pub const SITE: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 2);
 
-pub struct Wiring {
+pub struct Topology {
     pub guest: File,
     pub slot: Slot,
     pub host: File,
     pub site: File,
 }
 
-impl Wiring {
+impl Topology {
     pub fn new(uid: u32) -> Result<Self> {
         let (guest, host, site) = (new_namespace()?, new_namespace()?, new_namespace()?);
         let slot = Slots::new(uid..uid + 1).take()?;
@@ -29,7 +29,8 @@ impl Wiring {
             (slot.namespace(), &format!("route add {GUEST_ADDRESS}/32 dev wire")),
             (guest.as_fd(), &format!("address add {GUEST_ADDRESS}/{PREFIX_LEN} dev wire")),
         )?;
-        // The slot's rules turn a connection to the address of the link on which it came.
+        // The slot's rules redirect a connection to the address of the interface that it came in
+        // on.
         ip(slot.namespace(), &format!("address add {GATEWAY_ADDRESS}/32 dev wire"))?;
         ip(guest.as_fd(), &format!("route add default via {GATEWAY_ADDRESS}"))?;
         join(
@@ -40,7 +41,7 @@ impl Wiring {
     }
 }
 
-/// Each end comes with the command that sets it up.
+/// Joins two namespaces with a veth pair. Each comes with the `ip` command that sets up its end.
 fn join(near: (BorrowedFd, &str), far: (BorrowedFd, &str)) -> Result<()> {
     let path = format!("/proc/{}/fd/{}", std::process::id(), far.0.as_raw_fd());
     ip(near.0, &format!("link add wire type veth peer name wire netns {path}"))?;
