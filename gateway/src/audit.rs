@@ -1,8 +1,8 @@
-//! The audit log: every decision, in SQLite, on a thread of its own.
+//! The audit log: every decision, written to SQLite by a dedicated thread.
 //!
-//! A guest whose records come faster than they are written is slowed, so none is skipped. At its
-//! size the log drops the oldest records of whoever has the most, so that a guest cannot flush out
-//! those of others, or its own uses of secrets.
+//! A guest that produces records faster than they are written is slowed down, so none is skipped.
+//! At its size limit, the log deletes the oldest records of the sandbox or tenant that has the
+//! most. A guest therefore cannot push out others' records, or those of its own uses of secrets.
 
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -30,18 +30,18 @@ const SCHEMA: &str = "
     CREATE INDEX by_sandbox ON records (sandbox);
     CREATE INDEX by_kind ON records (sandbox, has_secrets)";
 
-const QUEUE: usize = 1024;
+const QUEUE_LEN: usize = 1024;
 
-/// Records that are dropped at a time.
-const PRUNE: i64 = 256;
+/// How many records are deleted at a time.
+const PRUNE_BATCH: i64 = 256;
 
 /// A query reads no more records than this for one page, since writes wait meanwhile.
 const MAX_SCAN: usize = 10_000;
 
-/// Of any text that a guest chose, in characters.
+/// The longest guest-supplied text in a record, in characters.
 const MAX_TEXT_LEN: usize = 400;
 
-/// What a record is about.
+/// The connection or request that a record describes.
 #[derive(Clone)]
 pub struct Entry {
     protocol: &'static str,
@@ -62,7 +62,7 @@ impl Entry {
     }
 
     pub fn with_request(self, method: &str, path: &str) -> Self {
-        Self { request: Some((cut(method), cut(path))), ..self }
+        Self { request: Some((truncate(method), truncate(path))), ..self }
     }
 
     pub fn complete(self, owner: &Owner, verdict: Result<&str, &Refusal>) -> AuditRecord {
@@ -76,7 +76,7 @@ impl Entry {
             port: self.port,
             decision: if verdict.is_ok() { Decision::Allowed } else { Decision::Denied },
             rule: verdict.map_or_else(|refusal| refusal.rule.as_deref(), Some).map(Into::into),
-            reason: verdict.err().map(|refusal| cut(&refusal.for_audit())),
+            reason: verdict.err().map(|refusal| truncate(&refusal.for_audit())),
             secrets: self.secrets,
             method,
             path,
@@ -84,7 +84,7 @@ impl Entry {
     }
 }
 
-pub fn cut(text: &str) -> String {
+pub fn truncate(text: &str) -> String {
     text.chars().take(MAX_TEXT_LEN).collect()
 }
 
@@ -108,7 +108,7 @@ enum Job {
 
 pub struct Audit {
     jobs: mpsc::Sender<Job>,
-    /// Queries take turns, so that they cannot fill the queue.
+    /// Allows one query at a time, so that queries cannot fill the queue.
     reader: Mutex<()>,
     allowed: AtomicU64,
     denied: AtomicU64,
@@ -117,11 +117,11 @@ pub struct Audit {
 impl Audit {
     pub(crate) fn open(path: &Path, max_bytes: u64) -> Result<Self> {
         let mut log = Log::open(path, max_bytes)?;
-        let (jobs, mut queue) = mpsc::channel(QUEUE);
+        let (jobs, mut queue) = mpsc::channel(QUEUE_LEN);
         std::thread::Builder::new().name("audit".into()).spawn(move || {
             let _ = rustix::process::setpriority_process(None, crate::NICE);
             let mut batch = Vec::new();
-            while queue.blocking_recv_many(&mut batch, QUEUE) > 0 {
+            while queue.blocking_recv_many(&mut batch, QUEUE_LEN) > 0 {
                 log.serve(batch.drain(..));
             }
         })?;
@@ -134,8 +134,8 @@ impl Audit {
         let _ = self.jobs.send(Job::Write(record)).await;
     }
 
-    /// Newest first, with all that was decided before the call. A page may be short, or empty,
-    /// and still have a next one.
+    /// Lists records newest first, including every decision made before the call. A page may be
+    /// short or empty and still have a next page.
     pub async fn list(&self, filter: AuditFilter) -> Result<List<AuditRecord>> {
         let (_turn, (done, page)) = (self.reader.lock().await, oneshot::channel());
         let _ = self.jobs.send(Job::Read(filter, done)).await;
@@ -147,7 +147,7 @@ impl Audit {
         let _ = self.list(AuditFilter::default()).await;
     }
 
-    /// How many decisions have allowed, and how many denied, since the start.
+    /// The numbers of allowed and of denied decisions since the daemon started.
     pub fn counts(&self) -> (u64, u64) {
         (self.allowed.load(Relaxed), self.denied.load(Relaxed))
     }
@@ -156,7 +156,7 @@ impl Audit {
 struct Log {
     db: Connection,
     max_bytes: u64,
-    victim: Option<Victim>,
+    eviction_target: Option<EvictionTarget>,
     is_failing: bool,
 }
 
@@ -164,7 +164,7 @@ impl Log {
     fn open(path: &Path, max_bytes: u64) -> Result<Self> {
         let db = open_database(path, &[SCHEMA])?;
         db.execute_batch("PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 4194304")?;
-        Ok(Self { db, max_bytes, victim: None, is_failing: false })
+        Ok(Self { db, max_bytes, eviction_target: None, is_failing: false })
     }
 
     fn serve(&mut self, jobs: impl Iterator<Item = Job>) {
@@ -200,8 +200,9 @@ impl Log {
             db.prepare_cached("INSERT INTO records VALUES (NULL, ?, ?, ?, ?)")?.execute(values)?;
         }
         while used_bytes()? as u64 > self.max_bytes {
-            let mut victim = self.victim.take().map_or_else(|| Victim::choose(&db), Ok)?;
-            self.victim = victim.prune(&db)?.then_some(victim);
+            let mut target =
+                self.eviction_target.take().map_or_else(|| EvictionTarget::choose(&db), Ok)?;
+            self.eviction_target = target.prune(&db)?.then_some(target);
         }
         Ok(db.commit()?)
     }
@@ -238,14 +239,15 @@ impl Log {
     }
 }
 
-/// Whose records go next. Choosing reads whole indexes, so one choice serves for many records.
-struct Victim {
+/// The sandbox or tenant whose records are deleted next. Choosing it scans whole indexes, so one
+/// choice is reused for many records.
+struct EvictionTarget {
     condition: &'static str,
     key: String,
     left: i64,
 }
 
-impl Victim {
+impl EvictionTarget {
     /// A sandbox that has over an eighth of the log, or else the tenant that has the most.
     fn choose(db: &Connection) -> Result<Self> {
         let largest = |columns, group| {
@@ -263,13 +265,13 @@ impl Victim {
         Ok(Self { condition, key, left: all / 64 })
     }
 
-    /// Returns whether it is to lose more.
+    /// Deletes one batch. Returns whether more of this target's records should be deleted.
     fn prune(&mut self, db: &Connection) -> Result<bool> {
         let oldest = format!("SELECT id FROM records WHERE {} ORDER BY id LIMIT ?", self.condition);
         let mut delete =
             db.prepare_cached(&format!("DELETE FROM records WHERE id IN ({oldest})"))?;
-        let count = delete.execute(params![self.key, PRUNE])?;
-        self.left -= PRUNE;
+        let count = delete.execute(params![self.key, PRUNE_BATCH])?;
+        self.left -= PRUNE_BATCH;
         Ok(count > 0 && self.left > 0)
     }
 }

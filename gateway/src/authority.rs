@@ -30,7 +30,7 @@ const MAX_CACHED: usize = 2048;
 #[derive(Serialize, Deserialize)]
 struct Stored {
     format: u32,
-    /// In hex. It is part of the authority's name, and its key's identifier.
+    /// In hex. Used in the CA's name, and as its key identifier.
     id: String,
     certificate_pem: String,
     key_pem: String,
@@ -39,14 +39,14 @@ struct Stored {
 pub struct Authority {
     certificate_pem: String,
     issuer: Issuer<'static, KeyPair>,
-    /// One key serves all sites, and lasts as long as the daemon.
+    /// One key for all site certificates, generated at each daemon start.
     site_key: (KeyPair, Arc<dyn SigningKey>),
-    /// Each with the time that it was made.
+    /// Cached site certificates, each with its creation time.
     sites: Mutex<HashMap<Host, (Arc<CertifiedKey>, SystemTime)>>,
 }
 
 impl Authority {
-    /// Makes the authority if there is none.
+    /// Loads the CA, creating it if the file does not exist.
     pub fn open(path: &Path) -> Result<Self> {
         let open = || -> Result<_> {
             if !path.try_exists()? {
@@ -68,7 +68,8 @@ impl Authority {
         &self.certificate_pem
     }
 
-    /// For one handshake as `host`. No session is kept, so guests share nothing through it.
+    /// A TLS configuration for one handshake as `host`. Session resumption is off, so guests share
+    /// no state through it.
     pub fn serving(&self, host: &Host, protocols: Vec<Vec<u8>>) -> Result<Arc<ServerConfig>> {
         let site = Arc::new(SingleCertAndKey::from(self.site(host)?));
         let mut config = kindling_client::tls::server().with_cert_resolver(site);
@@ -91,7 +92,7 @@ impl Authority {
         params.is_ca = IsCa::ExplicitNoCa;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-        // Python insists on it from 3.13.
+        // Python 3.13 and later require this extension.
         params.use_authority_key_identifier_extension = true;
         let certificate = params.signed_by(&self.site_key.0, &self.issuer)?;
         let site = Arc::new(CertifiedKey::new(vec![certificate.into()], self.site_key.1.clone()));
@@ -110,7 +111,7 @@ fn generate() -> Result<Stored> {
     Ok(Stored { format: FORMAT, id, certificate_pem, key_pem: key.serialize_pem() })
 }
 
-/// The name and the identifier must stay as they are in the stored certificate.
+/// The CA's name and key identifier must match those in the stored certificate.
 fn own_params(id: &str) -> Result<CertificateParams> {
     let mut params = params(&format!("Kindling egress CA {id}"), 30 * 365 * DAY);
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
@@ -124,7 +125,8 @@ fn params(name: &str, lifetime: Duration) -> CertificateParams {
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, name);
     (params.not_before, params.not_after) = ((now - 2 * DAY).into(), (now + lifetime).into());
-    // The default comes from the key, and browsers refuse two certificates with one number.
+    // The default serial number is derived from the key, which all sites share, and browsers refuse
+    // two certificates with the same serial number.
     params.serial_number = Some(SerialNumber::from_slice(&random::<16>()));
     params
 }

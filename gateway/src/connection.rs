@@ -9,17 +9,17 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
+use crate::detect::{Detected, FIRST_BYTES_TIMEOUT, detect_protocol};
 use crate::flow::Flow;
 use crate::guest::Guest;
 use crate::hello::{Hello, HelloReader};
 use crate::http::{self, Channel};
-use crate::opening::{LONG, Opening, hear};
 use crate::policy::{Destination, Host, Traffic};
 use crate::refusal::Refusal;
 use crate::socket::{Peeked, Socket};
 use crate::{dns, relay};
 
-/// Starts a task for the connection, if the guest has room for one.
+/// Starts a task for the connection, unless a connection limit has been reached.
 pub async fn admit(guest: &Arc<Guest>, stream: TcpStream) {
     let original = SockRef::from(&stream).original_dst_v4();
     let Some(original) = original.ok().and_then(|address| address.as_socket_ipv4()) else { return };
@@ -39,17 +39,17 @@ pub async fn admit(guest: &Arc<Guest>, stream: TcpStream) {
     }
 }
 
-/// An error is the guest's or its server's doing, and only ends the connection.
+/// An error comes from the guest or the upstream server, and only ends this connection.
 async fn serve(flow: &Arc<Flow>, socket: Socket) -> io::Result<()> {
     if flow.original.port() == DNS_PORT {
         return dns::serve_stream(&flow.guest, socket).await;
     }
     let (mut guest, to) = (Peeked::new(socket), flow.guest.destination_at(flow.original));
-    match hear(flow, &mut guest, &to, flow.dial(&to, Traffic::Opaque)).await? {
-        Opening::Tls => serve_tls(flow, guest, &to).await?,
-        Opening::Http => http::serve(flow, guest, Channel::Plain).await,
-        Opening::Opaque(server) => relay::between_sockets(flow, guest, server).await,
-        Opening::Closed => {}
+    match detect_protocol(flow, &mut guest, &to, flow.dial(&to, Traffic::Opaque)).await? {
+        Detected::Tls => serve_tls(flow, guest, &to).await?,
+        Detected::Http => http::serve(flow, guest, Channel::Plain).await,
+        Detected::Opaque(server) => relay::between_sockets(flow, guest, server).await,
+        Detected::Closed => {}
     }
     Ok(())
 }
@@ -59,41 +59,42 @@ async fn serve_tls(
     mut guest: Peeked<Socket>,
     presumed: &Destination,
 ) -> io::Result<()> {
-    let hello = match timeout(LONG, read_hello(&mut guest)).await?? {
+    let hello = match timeout(FIRST_BYTES_TIMEOUT, read_hello(&mut guest)).await?? {
         Ok(hello) => hello,
         Err(refusal) => {
             flow.refuse("tls", presumed, &refusal).await;
             return Ok(());
         }
     };
-    // With no name it is for the address, whatever the guest was told of that.
+    // Without SNI the destination is the IP address, whatever name the guest resolved to it.
     let to = flow.to(hello.name.map_or(Host::Address(presumed.address.into()), Host::Name));
-    if flow.guest.policy().judge(&to, Traffic::Sealed).is_ok() {
+    if flow.guest.policy().evaluate(&to, Traffic::Passthrough).is_ok() {
         pass_through(flow, guest, &to).await;
         return Ok(());
     }
-    // A guest that is refused gets its handshake too, so that it can be told why.
+    // The handshake is completed even for a refused guest, so that an HTTP reply can say why.
     let verdict = flow.decide("tls", &to, Traffic::Web).await;
     let web = http::PROTOCOLS.into_iter().find(|own| hello.protocols.iter().any(|it| it == own));
     let protocol = Vec::from_iter(web.map(Into::into).or(hello.protocols.into_iter().next()));
     let config = flow.guest.shared.authority.serving(&to.host, protocol.clone());
     let handshake = TlsAcceptor::from(config.map_err(io::Error::other)?).accept(guest);
-    let mut guest = Peeked::new(timeout(LONG, handshake).await??);
+    let mut guest = Peeked::new(timeout(FIRST_BYTES_TIMEOUT, handshake).await??);
 
-    let opening = match verdict {
+    let detected = match verdict {
         Ok(()) if web.is_none() => {
-            hear(flow, &mut guest, &to, flow.dial_tls(&to, Traffic::Opaque, protocol)).await?
+            detect_protocol(flow, &mut guest, &to, flow.dial_tls(&to, Traffic::Opaque, protocol))
+                .await?
         }
-        _ => Opening::Http,
+        _ => Detected::Http,
     };
-    match (opening, verdict) {
+    match (detected, verdict) {
         (_, Err(refusal)) => http::serve(flow, guest, Channel::Refused(refusal)).await,
-        (Opening::Http, _) => http::serve(flow, guest, Channel::Tls(to.host)).await,
-        (Opening::Opaque(server), _) => relay::copy(flow, guest, server).await,
-        (Opening::Tls, _) => {
-            flow.refuse("tls", &to, &Refusal::forbidden("it holds more TLS")).await
+        (Detected::Http, _) => http::serve(flow, guest, Channel::Tls(to.host)).await,
+        (Detected::Opaque(server), _) => relay::copy(flow, guest, server).await,
+        (Detected::Tls, _) => {
+            flow.refuse("tls", &to, &Refusal::forbidden("it carries TLS inside TLS")).await
         }
-        (Opening::Closed, _) => {}
+        (Detected::Closed, _) => {}
     }
     Ok(())
 }
@@ -111,10 +112,10 @@ async fn read_hello(guest: &mut Peeked<Socket>) -> io::Result<Result<Hello, Refu
 }
 
 async fn pass_through(flow: &Flow, guest: Peeked<Socket>, to: &Destination) {
-    if flow.decide("tls", to, Traffic::Sealed).await.is_err() {
+    if flow.decide("tls", to, Traffic::Passthrough).await.is_err() {
         return flow.reset.cancel();
     }
-    match flow.dial(to, Traffic::Sealed).await {
+    match flow.dial(to, Traffic::Passthrough).await {
         Ok(server) => relay::between_sockets(flow, guest, server).await,
         Err(refusal) => flow.refuse("tls", to, &refusal).await,
     }

@@ -1,7 +1,7 @@
-//! The guest's name server, whichever one it asks. No query is ever forwarded.
+//! Answers the guest's DNS queries, whichever server they are sent to. No query is forwarded.
 //!
-//! A name that is not allowed is not looked up. It gets a stand-in address, so that the client goes
-//! on to connect and can be told why it is refused.
+//! A name that is not allowed is not looked up. It gets a placeholder address, so that the client
+//! still connects and can be told why it is refused.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
@@ -18,7 +18,7 @@ use tokio::time::timeout;
 
 use crate::audit::Entry;
 use crate::guest::Guest;
-use crate::names::{self, LookupError, stand_in};
+use crate::names::{self, LookupError, placeholder_address};
 use crate::policy::{Host, classify, parse_name};
 use crate::socket::Socket;
 
@@ -28,7 +28,7 @@ const QUERY_BYTES: usize = 512;
 const MAX_PENDING: usize = 128;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Queries beyond the guest's rate wait in the socket, until the kernel drops them.
+/// Queries over the guest's rate limit wait in the socket's buffer. The kernel drops any overflow.
 pub async fn serve_datagrams(guest: &Arc<Guest>, socket: UdpSocket) {
     let (socket, mut pending, mut query) = (Arc::new(socket), JoinSet::new(), [0; QUERY_BYTES]);
     loop {
@@ -70,7 +70,7 @@ async fn answer(guest: &Guest, query: &[u8]) -> Option<Vec<u8>> {
     encode(&asked, question.ok(), outcome)
 }
 
-/// What is no query at all gets no reply.
+/// Returns `None` if the message is not a DNS query. Such a message gets no reply.
 fn parse(query: &[u8]) -> Option<(Metadata, Result<Query, ResponseCode>)> {
     let mut decoder = BinDecoder::new(query);
     let header = Header::read(&mut decoder).ok()?;
@@ -83,7 +83,7 @@ fn parse(query: &[u8]) -> Option<(Metadata, Result<Query, ResponseCode>)> {
     Some((header.metadata, question))
 }
 
-/// A label may hold any byte. One with a dot or an escape in it spells no host's name.
+/// A DNS label may hold any byte. A label with a dot or an escape is not part of a valid host name.
 fn name_in(question: &Query) -> Option<String> {
     let labels = question.name.iter().map(|label| str::from_utf8(label).ok());
     let labels = labels.map(|label| label.filter(|label| !label.contains('.')));
@@ -93,12 +93,12 @@ fn name_in(question: &Query) -> Option<String> {
 async fn addresses_for(guest: &Guest, question: &Query) -> Result<Vec<Ipv4Addr>, ResponseCode> {
     let name = name_in(question).filter(|_| question.query_class == DNSClass::IN);
     let name = name.ok_or(ResponseCode::NXDomain)?;
-    // These come beside each query for an address, and the guest has no IPv6.
+    // Clients send these along with each A query, and the guest has no IPv6.
     if matches!(question.query_type, RecordType::AAAA | RecordType::HTTPS) {
         return Ok(Vec::new());
     }
     let host = Host::Name(name.clone());
-    let verdict = guest.policy().judge_lookup(&host);
+    let verdict = guest.policy().evaluate_lookup(&host);
     guest.record(Entry::new("dns", &host, None), verdict.as_deref()).await;
     if question.query_type != RecordType::A {
         return Ok(Vec::new());
@@ -111,16 +111,17 @@ async fn addresses_for(guest: &Guest, question: &Query) -> Result<Vec<Ipv4Addr>,
         })?,
         Err(_) => Vec::new(),
     };
-    // Others are not for the guest to learn, or would not lead it to the gateway.
+    // Only public IPv4 addresses are returned. Others must stay hidden from the guest, or would not
+    // be routed to the gateway.
     let public = found.into_iter().filter_map(|address| match address {
         IpAddr::V4(v4) if classify(address).is_none() => Some(v4),
         _ => None,
     });
     let mut addresses: Vec<_> = public.collect();
     if addresses.is_empty() {
-        addresses.push(stand_in(&name));
+        addresses.push(placeholder_address(&name));
     }
-    addresses.iter().for_each(|address| guest.names.note_told(*address, &name));
+    addresses.iter().for_each(|address| guest.names.record_answer(*address, &name));
     Ok(addresses)
 }
 
@@ -150,7 +151,7 @@ mod tests {
 
     use super::*;
 
-    /// A query for an address, laid out as RFC 1035 has it.
+    /// An A query in RFC 1035's wire format.
     fn query(id: u16, labels: &[impl AsRef<[u8]>]) -> Vec<u8> {
         let mut bytes = [&id.to_be_bytes()[..], &[1, 0, 0, 1, 0, 0, 0, 0, 0, 0]].concat();
         for label in labels.iter().map(AsRef::as_ref) {

@@ -1,4 +1,5 @@
-//! One connection of a guest's: what it has been granted, and the only way to dial for it.
+//! A flow is one guest connection. It records what the policy granted, and makes every upstream
+//! connection on the guest's behalf.
 
 use std::net::{IpAddr, SocketAddr, SocketAddrV4};
 use std::sync::Arc;
@@ -30,26 +31,27 @@ const HEAD_START: Duration = Duration::from_millis(250);
 
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(120));
 
-/// What a connection is doing, so that a new policy can judge it.
-pub struct Lease {
+/// What an open connection was granted, kept so that it can be checked against a new policy.
+pub struct ActiveGrant {
     to: Destination,
     traffic: Traffic,
     by_address: bool,
     dialled: Vec<IpAddr>,
     reset: CancellationToken,
-    /// Why a new policy ended it.
+    /// Set if a new policy closed the connection.
     revoked: Option<Refusal>,
 }
 
-impl Lease {
-    pub fn review(&mut self, policy: &Policy) {
+impl ActiveGrant {
+    pub fn recheck(&mut self, policy: &Policy) {
         let to = &self.to;
         let mut denials = self.dialled.iter().filter_map(|ip| policy.denies_address(*ip, to.port));
-        let refusal = match (policy.judge(to, self.traffic), denials.next()) {
+        let refusal = match (policy.evaluate(to, self.traffic), denials.next()) {
             (Err(refusal), _) => refusal,
             (_, Some(rule)) => Refusal::denied(to, rule),
             (Ok(grant), _) if grant.by_address && self.dialled == [to.address] => return,
-            // The other kind of rule would have had another address dialled.
+            // A name rule replaced an address rule, or the reverse, so a different address would
+            // have been dialled.
             (Ok(grant), _) if grant.by_address != self.by_address => {
                 Refusal::unlisted(to, &to.host)
             }
@@ -72,7 +74,7 @@ pub struct Flow {
     pub guest: Arc<Guest>,
     /// Where the guest sent its packets.
     pub original: SocketAddrV4,
-    /// Ends the connection and all that it dialled, with nothing more delivered.
+    /// Cancelling this resets the guest's connection and its upstream ones, discarding unsent data.
     pub reset: CancellationToken,
     number: u64,
 }
@@ -88,13 +90,14 @@ impl Flow {
         Destination { host, port: self.original.port(), address: *self.original.ip() }
     }
 
-    /// Returns the rule that allows this, if it also leads to an address that may be dialled.
+    /// Returns the rule that allows the destination, provided that at least one of its addresses
+    /// may be dialled.
     pub async fn admit(&self, to: &Destination, traffic: Traffic) -> Result<Arc<str>, Refusal> {
         let (rule, targets) = self.route(to, traffic).await?;
         let mut refusal = None;
         for target in targets {
             let Target::Address(address) = target else { return Ok(rule) };
-            match self.vet(to, address, &self.guest.policy()) {
+            match self.check_address(to, address, &self.guest.policy()) {
                 Ok(()) => return Ok(rule),
                 Err(why) => refusal = refusal.or(Some(why)),
             }
@@ -114,7 +117,7 @@ impl Flow {
         verdict.map(drop)
     }
 
-    /// Records the refusal of what cannot be told why, and resets it.
+    /// Records a refusal and resets the connection. For protocols that cannot carry an explanation.
     pub async fn refuse(&self, protocol: &'static str, to: &Destination, refusal: &Refusal) {
         self.guest.record(Entry::to(protocol, to), Err(refusal)).await;
         self.reset.cancel();
@@ -124,8 +127,8 @@ impl Flow {
         self.race(to, self.route(to, traffic).await?.1).await
     }
 
-    /// For HTTP/1.1 without TLS. Most proxies refuse to tunnel that, and take its requests instead.
-    /// Returns whether the connection is to such a proxy.
+    /// Dials for HTTP/1.1 without TLS. Most proxies refuse to tunnel plain HTTP, and expect to be
+    /// sent the requests themselves. Also returns whether the connection is to such a proxy.
     pub async fn dial_plain_http(&self, to: &Destination) -> Result<(Socket, bool), Refusal> {
         let (_, targets) = self.route(to, Traffic::Web).await?;
         match self.guest.shared.proxy.as_ref().filter(|_| targets == [Target::Name]) {
@@ -155,7 +158,7 @@ impl Flow {
         timeout(DIAL_TIMEOUT, race).await.map_err(|_| no_answer(to))?
     }
 
-    /// The server must prove that it is `to.host`.
+    /// Dials with TLS, and verifies that the server's certificate is for `to.host`.
     pub async fn dial_tls(
         &self,
         to: &Destination,
@@ -183,15 +186,15 @@ impl Flow {
         handshake.await.map_err(|_| no_answer(to))?.map_err(|error| failed(error.to_string()))
     }
 
-    /// Takes the connection off the books, and records why if a new policy ended it.
+    /// Removes the connection's grant. If a new policy closed the connection, records the reason.
     pub async fn finish(&self) {
-        let lease = self.guest.state.lock().leases.remove(&self.number);
-        if let Some(Lease { to, revoked: Some(refusal), .. }) = lease {
+        let active = self.guest.state.lock().active_grants.remove(&self.number);
+        if let Some(ActiveGrant { to, revoked: Some(refusal), .. }) = active {
             self.refuse("tcp", &to, &refusal).await;
         }
     }
 
-    /// The rule that allows this, and the targets to choose from.
+    /// Returns the rule that allows the destination, and the targets that may be tried.
     async fn route(
         &self,
         to: &Destination,
@@ -199,17 +202,17 @@ impl Flow {
     ) -> Result<(Arc<str>, Vec<Target>), Refusal> {
         let grant = {
             let mut state = self.guest.state.lock();
-            let grant = state.policy.judge(to, traffic)?;
-            // A lease that has been revoked stays so.
+            let grant = state.policy.evaluate(to, traffic)?;
+            // A revoked grant must not be replaced by a new one.
             if self.reset.is_cancelled() {
                 return Err(Refusal::failed("the connection is closed"));
             }
             let (reset, by_address) = (self.reset.clone(), grant.by_address);
             let dialled =
-                state.leases.remove(&self.number).map(|old| old.dialled).unwrap_or_default();
-            let lease =
-                Lease { to: to.clone(), traffic, by_address, dialled, reset, revoked: None };
-            state.leases.insert(self.number, lease);
+                state.active_grants.remove(&self.number).map(|old| old.dialled).unwrap_or_default();
+            let active =
+                ActiveGrant { to: to.clone(), traffic, by_address, dialled, reset, revoked: None };
+            state.active_grants.insert(self.number, active);
             grant
         };
         let addresses = match &to.host {
@@ -226,7 +229,12 @@ impl Flow {
         Ok((grant.rule, addresses.into_iter().map(Target::Address).collect()))
     }
 
-    fn vet(&self, to: &Destination, address: IpAddr, policy: &Policy) -> Result<(), Refusal> {
+    fn check_address(
+        &self,
+        to: &Destination,
+        address: IpAddr,
+        policy: &Policy,
+    ) -> Result<(), Refusal> {
         if let Some(rule) = policy.denies_address(address, to.port) {
             return Err(Refusal::denied(to, rule));
         }
@@ -240,19 +248,21 @@ impl Flow {
             let proxy = proxy.ok_or_else(|| no_address(to))?;
             return self.open(to, proxy.tunnel(&to.to_string())).await;
         };
-        // Noted before it is vetted, so that no change of policy can fall between the two.
+        // The address is recorded before it is checked, so a policy change between the two steps
+        // cannot miss it.
         let policy = {
             let mut state = self.guest.state.lock();
-            let (policy, lease) = (state.policy.clone(), state.leases.get_mut(&self.number));
-            let is_new = |lease: &&mut Lease| !lease.dialled.contains(&address);
+            let (policy, active) =
+                (state.policy.clone(), state.active_grants.get_mut(&self.number));
+            let is_new = |active: &&mut ActiveGrant| !active.dialled.contains(&address);
             if policy.denies_address(address, to.port).is_none()
-                && let Some(lease) = lease.filter(is_new)
+                && let Some(active) = active.filter(is_new)
             {
-                lease.dialled.push(address);
+                active.dialled.push(address);
             }
             policy
         };
-        self.vet(to, address, &policy)?;
+        self.check_address(to, address, &policy)?;
         let socket_address = SocketAddr::new(address, to.port);
         match proxy.filter(|proxy| proxy.serves_address(&to.host, address, to.port)) {
             Some(proxy) => self.open(to, proxy.tunnel(&socket_address.to_string())).await,
@@ -276,7 +286,7 @@ impl Flow {
 
 impl Drop for Flow {
     fn drop(&mut self) {
-        self.guest.state.lock().leases.remove(&self.number);
+        self.guest.state.lock().active_grants.remove(&self.number);
     }
 }
 

@@ -14,38 +14,38 @@ use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 use crate::audit::Entry;
-use crate::flow::{Flow, Lease};
+use crate::flow::{ActiveGrant, Flow};
 use crate::http::{self, Channel};
-use crate::names::{Names, stand_in};
-use crate::pace::Pace;
+use crate::names::{Names, placeholder_address};
 use crate::policy::{Destination, Host, Traffic};
+use crate::rate_limiter::RateLimiter;
 use crate::refusal::Refusal;
 use crate::{Policy, Secret, Shared, connection, dns};
 
-/// Whose a guest is.
+/// The tenant and sandbox that a guest belongs to.
 pub struct Owner {
     pub tenant: String,
     pub sandbox: String,
-    /// The secrets that it names.
+    /// The names of the secrets that the sandbox asked for.
     pub secrets: Vec<String>,
 }
 
-/// The handle on a guest's way out. No call blocks.
+/// A handle to one guest's outbound network access. No method blocks.
 #[derive(Clone)]
 pub struct Egress(Arc<Guest>);
 
 pub struct Guest {
     pub shared: Arc<Shared>,
     pub names: Names,
-    pub queries: Pace,
-    /// New connections, and requests on them.
-    pub requests: Pace,
-    pub bytes: Pace,
+    pub queries: RateLimiter,
+    /// Limits new connections and HTTP requests together.
+    pub requests: RateLimiter,
+    pub bytes: RateLimiter,
     pub connections: Arc<Semaphore>,
     pub open_requests: Arc<Semaphore>,
     pub upstreams: Arc<Semaphore>,
     pub ended: CancellationToken,
-    /// One lock holds both, so no connection is granted under a policy that has been replaced.
+    /// The policy and the grants share a lock, so no connection is granted under a replaced policy.
     pub state: Mutex<State>,
     owner: OnceLock<Owner>,
 }
@@ -53,7 +53,7 @@ pub struct Guest {
 #[derive(Default)]
 pub struct State {
     pub policy: Arc<Policy>,
-    pub leases: HashMap<u64, Lease>,
+    pub active_grants: HashMap<u64, ActiveGrant>,
 }
 
 impl Egress {
@@ -63,12 +63,12 @@ impl Egress {
             |factor| Arc::new(Semaphore::new(factor * settings.connections.get() as usize));
         Self(Arc::new(Guest {
             names: Names::new(settings.dns_per_s.get().into()),
-            queries: Pace::new(settings.dns_per_s.get().into()),
-            requests: Pace::new(settings.requests_per_s.get().into()),
-            bytes: Pace::new(u64::from(settings.mib_per_s.get()) << 20),
+            queries: RateLimiter::new(settings.dns_per_s.get().into()),
+            requests: RateLimiter::new(settings.requests_per_s.get().into()),
+            bytes: RateLimiter::new(u64::from(settings.mib_per_s.get()) << 20),
             connections: permits(1),
             open_requests: permits(1),
-            // Besides one for each request, some are idle or still being dialled.
+            // Twice the limit: one for each request, plus idle ones and those being dialled.
             upstreams: permits(2),
             ended: CancellationToken::new(),
             state: Mutex::default(),
@@ -86,13 +86,13 @@ impl Egress {
         });
     }
 
-    /// A connection that is served as a guest's to this host would be: under its policy, with its
-    /// secrets, and in the audit log. The caller speaks plain HTTP on it, even with `is_tls`.
+    /// Opens an in-memory connection that is treated like the guest's own connection to `host`: the
+    /// same policy, secrets and audit log apply. The caller writes plain HTTP, even with `is_tls`.
     pub fn open_http(&self, host: &str, port: u16, is_tls: bool) -> Option<DuplexStream> {
         let (host, (own, theirs)) = (Host::parse(host)?, tokio::io::duplex(64 * 1024));
         let address = match host {
             Host::Address(IpAddr::V4(address)) => address,
-            _ => stand_in(&host.to_string()),
+            _ => placeholder_address(&host.to_string()),
         };
         let flow = Arc::new(Flow::new(&self.0, SocketAddrV4::new(address, port)));
         let channel = if is_tls { Channel::Tls(host) } else { Channel::Plain };
@@ -102,7 +102,7 @@ impl Egress {
         Some(theirs)
     }
 
-    /// Makes the guest a sandbox's. Until then nothing gets out, and nothing is recorded.
+    /// Assigns the guest to a sandbox. Until then all traffic is refused, and nothing is recorded.
     pub fn claim(&self, owner: Owner, policy: Policy) {
         let _ = self.0.owner.set(owner);
         self.set_policy(policy);
@@ -111,16 +111,16 @@ impl Egress {
     /// Also closes the connections that the new policy does not allow.
     pub fn set_policy(&self, policy: Policy) {
         let mut state = self.0.state.lock();
-        state.leases.values_mut().for_each(|lease| lease.review(&policy));
+        state.active_grants.values_mut().for_each(|active| active.recheck(&policy));
         state.policy = policy.into();
     }
 
-    /// The variables that stand in for its secrets.
+    /// Environment variables with dummy values in place of the sandbox's secrets.
     pub fn placeholders(&self) -> Vec<(String, String)> {
         self.0.secrets().iter().filter_map(|secret| secret.placeholder()).collect()
     }
 
-    /// Resets every connection, and lets go of the slot's sockets.
+    /// Resets every connection, and closes the slot's sockets.
     pub fn close(&self) {
         self.0.ended.cancel();
     }
@@ -133,7 +133,7 @@ impl Guest {
             loop {
                 match tcp.accept().await {
                     Ok((stream, _)) => connection::admit(self, stream).await,
-                    // Out of descriptors, most likely, and trying again at once would spin.
+                    // Probably out of file descriptors. An immediate retry would busy-loop.
                     Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
                 }
                 self.requests.take(1).await;
@@ -146,7 +146,7 @@ impl Guest {
         self.state.lock().policy.clone()
     }
 
-    /// Whether `gateway.proxy` is left to resolve this host.
+    /// Whether `gateway.proxy` resolves this host instead of the gateway.
     pub fn proxy_resolves(&self, host: &Host, port: u16) -> bool {
         self.shared.proxy.as_ref().is_some_and(|proxy| proxy.resolves(host, port))
     }
@@ -155,18 +155,18 @@ impl Guest {
         self.owner.get().map_or("ID", |owner| &owner.sandbox)
     }
 
-    /// As they are now, narrowest scope first.
+    /// The sandbox's current secrets, narrowest scope first.
     pub fn secrets(&self) -> Vec<Arc<Secret>> {
         self.owner.get().map(|owner| self.shared.vault.of(owner)).unwrap_or_default()
     }
 
-    /// Where a connection leads that names no host, going by what the guest was told. Of the
-    /// names that share the address, a denied one counts first, and then an allowed one.
+    /// Infers the destination of a connection that names no host from the guest's DNS answers. If
+    /// several names share the address, a denied name is preferred, then an allowed one.
     pub fn destination_at(&self, address: SocketAddrV4) -> Destination {
         let (policy, port, address) = (self.policy(), address.port(), *address.ip());
         let to = |host| Destination { host, port, address };
         let rank = |to: &Destination| {
-            let is_allowed = |traffic| policy.judge(to, traffic).is_ok();
+            let is_allowed = |traffic| policy.evaluate(to, traffic).is_ok();
             let is_denied = policy.denies(&to.host, port).is_some();
             (!is_denied, !is_allowed(Traffic::Opaque), !is_allowed(Traffic::Web))
         };
@@ -174,7 +174,8 @@ impl Guest {
         named.min_by_key(rank).unwrap_or_else(|| to(Host::Address(address.into())))
     }
 
-    /// Takes the rule that allowed it, or the refusal. It waits if the log has fallen behind.
+    /// Writes an audit record. `verdict` is the allowing rule or the refusal. Waits if the log's
+    /// queue is full.
     pub async fn record(&self, entry: Entry, verdict: Result<&str, &Refusal>) {
         if let Some(owner) = self.owner.get() {
             self.shared.audit.write(entry.complete(owner, verdict)).await;

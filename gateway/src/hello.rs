@@ -1,10 +1,10 @@
-//! Reads a TLS ClientHello, in however many records and pieces it comes.
+//! Reads a TLS ClientHello, which may be split across several records and reads.
 
 use rustls::server::Acceptor;
 
 use crate::policy::parse_name;
 
-/// Those with post-quantum keys take about 2 KiB.
+/// The size limit. A ClientHello with post-quantum keys takes about 2 KiB.
 const MAX_BYTES: usize = 32 * 1024;
 
 #[derive(Debug, PartialEq)]
@@ -26,7 +26,7 @@ pub struct HelloReader {
 }
 
 impl HelloReader {
-    /// Takes all that has arrived so far, and returns nothing if that is too little.
+    /// `bytes` is everything received so far. Returns `None` if the ClientHello is incomplete.
     pub fn read(&mut self, bytes: &[u8]) -> Result<Option<Hello>, Malformed> {
         while self.fed < bytes.len() {
             self.fed += self.acceptor.read_tls(&mut &bytes[self.fed..]).map_err(|_| Malformed)?;

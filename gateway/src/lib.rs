@@ -1,23 +1,23 @@
-//! The egress gateway: all that a guest sends to the network ends here, and what its policy allows
-//! is sent on from the host. `connection.rs` is a connection's path, top to bottom.
+//! The egress gateway. All of a guest's network traffic arrives here, and what its policy allows is
+//! forwarded from the host. Read `connection.rs` top to bottom to follow one connection.
 //!
-//! It runs on threads of its own, below the shards in priority. It believes nothing that a guest
-//! says: it resolves names itself, and checks each address as it dials it.
+//! The gateway runs on its own threads, at a lower priority than the shards. It trusts nothing that
+//! a guest sends: it resolves names itself, and checks each address as it dials it.
 
 #![forbid(unsafe_code)]
 
 mod audit;
 mod authority;
 mod connection;
+mod detect;
 mod dns;
 mod flow;
 mod guest;
 mod hello;
 mod http;
 mod names;
-mod opening;
-mod pace;
 mod policy;
+mod rate_limiter;
 mod refusal;
 mod relay;
 mod secrets;
@@ -47,7 +47,7 @@ pub use crate::secrets::{RotationError, Scope, Secret, Vault};
 pub use crate::settings::Settings;
 use crate::upstream_proxy::UpstreamProxy;
 
-/// Lookups that may block a thread at once, for all guests.
+/// The most blocking DNS lookups at one time, across all guests.
 const LOOKUP_THREADS: usize = 512;
 
 const NICE: i32 = 5;
@@ -57,7 +57,7 @@ pub struct Gateway {
     runtime: Option<Runtime>,
 }
 
-/// What all guests' tasks use.
+/// State shared by the tasks of all guests.
 struct Shared {
     settings: Settings,
     perimeter: Perimeter,
@@ -65,15 +65,16 @@ struct Shared {
     authority: Authority,
     vault: Vault,
     audit: Audit,
-    /// For upstream servers. It is read when the first one is dialled.
+    /// The TLS configuration for upstream servers. Loaded when the first one is dialled.
     trust: OnceCell<ClientConfig>,
-    /// The gateway's share of the daemon's descriptors.
+    /// The gateway's share of the daemon's file descriptors.
     descriptors: Arc<Semaphore>,
     threads: Handle,
 }
 
 impl Gateway {
-    /// This blocks. Call it on a thread that is not pinned, in the namespace to dial from.
+    /// Blocks. Call it on a thread that is not pinned to a CPU, in the network namespace from which
+    /// upstream connections should be made.
     pub fn start(state: &StateDir, settings: &Settings) -> Result<Self> {
         let (perimeter, authority) = (settings.perimeter()?, Authority::open(&state.authority())?);
         let vault = Vault::open(&state.secrets(), &state.secrets_key())?;
@@ -102,25 +103,25 @@ impl Gateway {
         Ok(Self { shared: shared.into(), runtime: Some(runtime) })
     }
 
-    /// Takes the place of the host's trust store, unless that is in use already.
+    /// Replaces the host's trust store. Has no effect if a trust store is already loaded.
     pub fn trust(&self, trust: Trust) {
         let _ = self.shared.trust.set(trust.into_config());
     }
 
-    /// Serves a slot's guest, which has no policy yet. This does not block.
+    /// Starts serving the guest in a network slot. The guest has no policy yet. Does not block.
     pub fn attach(&self, ports: Ports) -> Egress {
         let egress = self.detached();
         egress.serve(ports);
         egress
     }
 
-    /// A way out with no guest behind it, for [`Egress::open_http`].
+    /// An `Egress` with no guest attached, for [`Egress::open_http`].
     pub fn detached(&self) -> Egress {
         Egress::new(self.shared.clone())
     }
 
-    /// The proxy's URL, if the daemon's own request to `host` is to use it. Where a tenant chose the
-    /// host, that is only if a guest's request would leave the name to the proxy too.
+    /// The upstream proxy's URL, if the daemon's own request to `host` should use it. If a tenant
+    /// chose the host, the proxy is used only where it would also resolve that name for a guest.
     pub fn proxy_for(&self, host: &str, port: u16, is_tenants: bool) -> Option<String> {
         let (proxy, host) = (self.shared.proxy.as_ref()?, Host::parse(host)?);
         let is_used =
@@ -133,7 +134,7 @@ impl Gateway {
         self.shared.authority.certificate()
     }
 
-    /// Says what the address is, if no policy can allow it.
+    /// Describes the address (such as "a private address") if no policy can allow it.
     pub fn bars(&self, address: std::net::SocketAddr) -> Option<&'static str> {
         self.shared.perimeter.bars(address.ip().to_canonical(), address.port())
     }

@@ -1,4 +1,4 @@
-//! One guest's names: what the host resolves them to, and which addresses the guest was told.
+//! One guest's DNS state: a cache of the host's lookups, and the answers given to the guest.
 
 use std::collections::VecDeque;
 use std::net::{IpAddr, Ipv4Addr};
@@ -9,16 +9,16 @@ use dns_lookup::{AddrInfoHints, LookupErrorKind, SockType, getaddrinfo};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use crate::pace::Pace;
+use crate::rate_limiter::RateLimiter;
 
-/// How long the gateway keeps a lookup, and the guest an answer.
+/// How long the gateway caches a lookup, and the TTL of its answers to the guest.
 pub const TTL: Duration = Duration::from_secs(30);
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_LOOKUPS: usize = 8;
 const MAX_ADDRESSES: usize = 8;
 const MAX_RESOLVED: usize = 256;
-const MAX_TOLD: usize = 1024;
+const MAX_ANSWERS: usize = 1024;
 const MAX_NAMES_AT_ONE_ADDRESS: usize = 16;
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -31,28 +31,30 @@ pub enum LookupError {
 
 pub struct Names {
     lookups: Arc<Semaphore>,
-    /// A connection can cause a lookup too, with no query.
-    pace: Pace,
-    /// Both hold the oldest first.
+    /// Lookups have their own rate limit, since a connection can cause one without a DNS query.
+    rate_limiter: RateLimiter,
+    /// Oldest first, as is `answers`.
     resolved: Mutex<VecDeque<(String, Vec<IpAddr>, Instant)>>,
-    told: Mutex<VecDeque<(Ipv4Addr, String)>>,
+    answers: Mutex<VecDeque<(Ipv4Addr, String)>>,
 }
 
 impl Names {
     pub fn new(per_s: u64) -> Self {
-        let (lookups, pace) = (Arc::new(Semaphore::new(MAX_LOOKUPS)), Pace::new(per_s));
-        Self { lookups, pace, resolved: Mutex::default(), told: Mutex::default() }
+        let (lookups, rate_limiter) =
+            (Arc::new(Semaphore::new(MAX_LOOKUPS)), RateLimiter::new(per_s));
+        Self { lookups, rate_limiter, resolved: Mutex::default(), answers: Mutex::default() }
     }
 
-    /// Asks the C library, as any program on the host would. The name must be an allowed one.
+    /// Resolves with `getaddrinfo`, like any program on the host. The caller must have checked that
+    /// the policy allows the name.
     pub async fn resolve(&self, name: &str) -> Result<Vec<IpAddr>, LookupError> {
         let is_fresh = |(own, _, at): &&(String, _, Instant)| own == name && at.elapsed() < TTL;
         if let Some((_, addresses, _)) = self.resolved.lock().iter().rfind(is_fresh) {
             return Ok(addresses.clone());
         }
-        self.pace.take(1).await;
+        self.rate_limiter.take(1).await;
         let lookup = async {
-            // The thread holds the permit, as nothing can cancel its lookup.
+            // The blocking thread holds the permit, since its lookup cannot be cancelled.
             let (permit, owned) = (self.lookups.clone().acquire_owned().await, name.to_owned());
             tokio::task::spawn_blocking(move || (look_up(&owned), drop(permit)).0).await.ok()
         };
@@ -63,22 +65,23 @@ impl Names {
         Ok(addresses)
     }
 
-    pub fn note_told(&self, address: Ipv4Addr, name: &str) {
-        let (entry, mut told) = ((address, name.to_owned()), self.told.lock());
-        told.retain(|old| *old != entry);
-        push(&mut told, entry, MAX_TOLD);
+    pub fn record_answer(&self, address: Ipv4Addr, name: &str) {
+        let (entry, mut answers) = ((address, name.to_owned()), self.answers.lock());
+        answers.retain(|old| *old != entry);
+        push(&mut answers, entry, MAX_ANSWERS);
     }
 
-    /// The names for which the guest was told this address, latest first.
+    /// The names that the guest resolved to this address, latest first.
     pub fn at(&self, address: Ipv4Addr) -> Vec<String> {
-        let told = self.told.lock();
-        let there = told.iter().rev().filter(|(own, _)| *own == address);
+        let answers = self.answers.lock();
+        let there = answers.iter().rev().filter(|(own, _)| *own == address);
         there.take(MAX_NAMES_AT_ONE_ADDRESS).map(|(_, name)| name.clone()).collect()
     }
 }
 
-/// An address in 198.18.0.0/15, which is never dialled, for a name whose own the guest cannot have.
-pub fn stand_in(name: &str) -> Ipv4Addr {
+/// A placeholder for a name whose real address the guest may not see. It is in 198.18.0.0/15, which
+/// is never dialled.
+pub fn placeholder_address(name: &str) -> Ipv4Addr {
     const FIRST: u32 = Ipv4Addr::new(198, 18, 0, 1).to_bits();
     (FIRST + crc32fast::hash(name.as_bytes()) % 0x1_fffe).into()
 }
@@ -97,7 +100,7 @@ fn look_up(name: &str) -> Result<Vec<IpAddr>, LookupError> {
         LookupErrorKind::NoName | LookupErrorKind::NoData => LookupError::Unknown,
         _ => LookupError::Unanswered,
     })?;
-    // So many of each family, as the host may have a route for only one.
+    // The limit is per address family, since the host may have a route for only one.
     let (mut addresses, mut counts) = (Vec::new(), [0; 2]);
     for address in found.flatten().map(|found| found.sockaddr.ip().to_canonical()) {
         let count = &mut counts[usize::from(address.is_ipv6())];

@@ -1,4 +1,4 @@
-//! Why something did not get out, in words for both the guest and the audit log.
+//! Why a connection or request was refused, with messages for the guest and the audit log.
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use crate::policy::Rule;
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{reason}")]
 pub struct Refusal {
-    /// For a guest that speaks HTTP.
+    /// The status to reply with, if the guest uses HTTP.
     pub status: StatusCode,
     pub reason: String,
     pub rule: Option<Arc<str>>,
@@ -53,12 +53,13 @@ impl Refusal {
         Self { status: StatusCode::TOO_MANY_REQUESTS, ..Self::forbidden(reason) }
     }
 
-    /// The destination is allowed, and cannot be reached.
+    /// The destination is allowed, but cannot be reached.
     pub fn failed(reason: impl Into<String>) -> Self {
         Self { status: StatusCode::BAD_GATEWAY, ..Self::forbidden(reason) }
     }
 
-    /// A protocol other than HTTP is only reset, so the record is where its user learns the remedy.
+    /// The reason, with the rule to add. A connection that is not HTTP is only reset, so the audit
+    /// record is the only place where its user can learn the fix.
     pub fn for_audit(&self) -> String {
         match &self.remedy {
             Some(Remedy::Allow(rule)) => format!("{}; add \"{rule}\" to allow it", self.reason),

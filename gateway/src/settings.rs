@@ -11,17 +11,17 @@ use crate::upstream_proxy::UpstreamProxy;
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
-    /// Addresses that are not public, and that a policy may allow all the same.
+    /// Non-public addresses that a policy may still allow.
     pub open: Vec<String>,
     /// Addresses that no policy may allow.
     pub block: Vec<String>,
     /// The URL of the HTTP proxy that public destinations are reached through.
     pub proxy: Option<String>,
-    /// The proxy is given names, which the gateway then does not resolve or check.
+    /// If set, the proxy resolves host names, and the gateway does not check their addresses.
     pub proxy_resolves: bool,
-    /// Rules for what is dialled directly.
+    /// Rules for the destinations that bypass the proxy.
     pub no_proxy: Vec<String>,
-    /// This and the rates are for each sandbox.
+    /// This limit and the rates below apply to each sandbox separately.
     pub connections: NonZeroU32,
     pub requests_per_s: NonZeroU32,
     pub dns_per_s: NonZeroU32,

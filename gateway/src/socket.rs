@@ -24,7 +24,8 @@ impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for T {}
 pub struct Socket {
     pub tcp: TcpStream,
     reset: CancellationToken,
-    /// The guest's own socket has it, and is held to its bandwidth in both directions together.
+    /// Set only on the guest-side socket. Both directions count against the guest's bandwidth
+    /// limit.
     metered: Option<Arc<Guest>>,
     pause: Option<Pin<Box<Sleep>>>,
     _permits: Permits,
@@ -33,7 +34,7 @@ pub struct Socket {
 pub type Permits = [OwnedSemaphorePermit; 2];
 
 impl Socket {
-    /// Room for one socket, in one of the guest's limits and in the host's.
+    /// Reserves one socket under the guest's limit `own`, and under the gateway's descriptor limit.
     pub fn permits(guest: &Guest, own: &Arc<Semaphore>) -> Result<Permits, Refusal> {
         let own = own.clone().try_acquire_owned().map_err(|_| {
             let most = guest.shared.settings.connections;
@@ -55,7 +56,8 @@ impl Socket {
         Self { tcp, reset: flow.reset.clone(), metered: None, pause: None, _permits }
     }
 
-    /// Makes one transfer, which returns its length.
+    /// Runs one read or write under the bandwidth limit. `transfer` returns the bytes that it
+    /// moved.
     fn transfer(
         &mut self,
         cx: &mut Context,
@@ -77,7 +79,7 @@ impl Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        // The kernel would go on delivering what it holds.
+        // Close with a reset, or the kernel would keep delivering buffered data.
         if self.reset.is_cancelled() {
             let _ = self.tcp.set_zero_linger();
         }
@@ -124,7 +126,7 @@ impl AsyncWrite for Socket {
     }
 }
 
-/// A stream whose first bytes can be looked at, and are then read as if they had not been.
+/// A stream whose first bytes can be inspected without being consumed.
 pub struct Peeked<S> {
     stream: S,
     seen: Vec<u8>,
@@ -139,7 +141,7 @@ impl<S: Stream> Peeked<S> {
         &self.seen
     }
 
-    /// Returns whether there was more. Nothing is lost if this is cancelled.
+    /// Buffers more bytes, and returns false at the end of the stream. Cancel-safe.
     pub async fn peek_more(&mut self) -> io::Result<bool> {
         self.seen.reserve(PEEK_BYTES);
         Ok(self.stream.read_buf(&mut self.seen).await? > 0)

@@ -1,7 +1,6 @@
 //! The HTTP proxy through which the host reaches the internet, if it has one.
 //!
-//! Only the last hop changes: a connection is judged, and its requests get their secrets, as
-//! without it.
+//! Only the last hop changes. Policy checks and secret injection work as they do without a proxy.
 
 use std::io;
 use std::net::IpAddr;
@@ -24,9 +23,9 @@ const PRIVATE_DOMAINS: [&str; 6] = ["arpa", "internal", "lan", "local", "localdo
 pub struct UpstreamProxy {
     pub url: Url,
     pub authorization: Option<HeaderValue>,
-    /// The login, as a proxy's error page may quote it.
-    pub spellings: Vec<Needle>,
-    /// It is given names, and not the addresses that the gateway has checked.
+    /// The forms in which a proxy's error page may quote the login.
+    pub encodings: Vec<Needle>,
+    /// If set, the proxy is sent host names instead of addresses that the gateway has checked.
     resolves: bool,
     bypassed: Vec<Rule>,
 }
@@ -46,27 +45,28 @@ impl UpstreamProxy {
             BASE64_STANDARD.encode(percent_decode_str(&login).collect::<Vec<_>>())
         });
         let header = |login| HeaderValue::try_from(format!("Basic {login}"));
-        let spellings = login.iter().map(|login| login.trim_end_matches('=')).flat_map(|login| {
+        let encodings = login.iter().map(|login| login.trim_end_matches('=')).flat_map(|login| {
             [needle(login), needle(&utf8_percent_encode(login, NON_ALPHANUMERIC).to_string())]
         });
-        let (authorization, spellings) =
-            (login.as_ref().map(header).transpose()?, spellings.collect());
-        Ok(Self { url, authorization, spellings, resolves, bypassed })
+        let (authorization, encodings) =
+            (login.as_ref().map(header).transpose()?, encodings.collect());
+        Ok(Self { url, authorization, encodings, resolves, bypassed })
     }
 
     pub fn serves(&self, host: &Host, port: u16) -> bool {
         !self.bypassed.iter().any(|rule| rule.matches(host, port))
     }
 
-    /// A private address that the operator has opened is on the host's own network.
+    /// Whether to reach this address through the proxy. A private address that the operator has
+    /// opened is on the host's own network, so it is dialled directly.
     pub fn serves_address(&self, host: &Host, address: IpAddr, port: u16) -> bool {
         classify(address).is_none()
             && self.serves(host, port)
             && self.serves(&Host::Address(address), port)
     }
 
-    /// Whether it is left to resolve this host. A name that could be one for the proxy's own
-    /// network, or an odd spelling of an address, is resolved and checked here.
+    /// Whether the proxy resolves this host. The gateway still resolves and checks a name that
+    /// could be on the proxy's internal network, or could be an unusual spelling of an address.
     pub fn resolves(&self, host: &Host, port: u16) -> bool {
         let Host::Name(name) = host else { return false };
         let is_public = name.rsplit_once('.').is_some_and(|(_, last)| {
@@ -78,8 +78,7 @@ impl UpstreamProxy {
     pub async fn connect(&self) -> io::Result<TcpStream> {
         let host = self.url.host_str().unwrap_or_default().trim_matches(['[', ']']);
         let connected = TcpStream::connect((host, self.url.port().unwrap_or(80))).await;
-        connected
-            .map_err(|error| io::Error::other(format!("gateway.proxy is not reached: {error}")))
+        connected.map_err(|error| io::Error::other(format!("cannot reach gateway.proxy: {error}")))
     }
 
     /// `target` is a checked name or an address, with its port.
@@ -90,7 +89,7 @@ impl UpstreamProxy {
         let request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{login}\r\n");
         let (mut stream, mut reply) = (self.connect().await?, Vec::new());
         stream.write_all(request.as_bytes()).await?;
-        // Byte by byte, since what follows the reply is the server's.
+        // Read byte by byte, since the data after the proxy's reply comes from the server.
         while !reply.ends_with(b"\r\n\r\n") && reply.len() < MAX_REPLY_BYTES {
             reply.push(stream.read_u8().await?);
         }
@@ -119,7 +118,7 @@ mod tests {
         let bypassed = Rule::parse_all("", &["*.corp.test".into(), "203.0.113.9".into()]).unwrap();
         let proxy = UpstreamProxy::new("http://a:p%40ss@proxy.test:3128", true, bypassed).unwrap();
         assert_eq!(proxy.authorization.as_ref().unwrap(), "Basic YTpwQHNz");
-        let redactor = crate::secrets::Redactor::new(proxy.spellings.iter().cloned());
+        let redactor = crate::secrets::Redactor::new(proxy.encodings.iter().cloned());
         assert_eq!(redactor.mask(b"Basic%20YTpwQHNz").unwrap(), b"Basic%20********");
         let name = |name: &str| Host::Name(name.into());
         assert!(proxy.resolves(&name("example.test"), 443));

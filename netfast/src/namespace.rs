@@ -1,5 +1,5 @@
-//! Running code in another network namespace. The thread that enters one ends there, so no other
-//! work can run in it by mistake.
+//! Runs code in another network namespace. Each call uses a new thread that exits afterwards, so no
+//! other work can run in that namespace by mistake.
 
 use std::fs::File;
 use std::os::fd::BorrowedFd;

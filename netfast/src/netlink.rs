@@ -36,7 +36,8 @@ pub fn configure_gateway(name: &str) -> Result<()> {
     address.attributes.push(AddressAttribute::Address(GATEWAY_ADDRESS.into()));
     route_request(&socket, RouteNetlinkMessage::NewAddress(address), NLM_F_CREATE)?;
 
-    // With a fixed neighbour, no packet waits for an ARP reply, which the next guest could give.
+    // With a permanent neighbour entry, no packet is queued for an ARP reply, where it could end up
+    // at the next guest.
     let mut guest = NeighbourMessage::default();
     guest.header.family = AddressFamily::Inet;
     (guest.header.ifindex, guest.header.state) = (index, NeighbourState::Permanent);
@@ -45,8 +46,8 @@ pub fn configure_gateway(name: &str) -> Result<()> {
     Ok(route_request(&socket, RouteNetlinkMessage::NewNeighbour(guest), NLM_F_CREATE)?)
 }
 
-/// Whether this thread's namespace would deliver to itself what is sent to `address`. It asks the
-/// routing table, so it sends no packet and does not block.
+/// Whether `address` is local to this thread's namespace. Only queries the routing table, so it
+/// sends no packet and does not block.
 pub fn is_own_address(address: IpAddr) -> io::Result<bool> {
     let mut route = RouteMessage::default();
     (route.header.address_family, route.header.destination_prefix_length) = match address {
@@ -62,7 +63,7 @@ pub fn is_own_address(address: IpAddr) -> io::Result<bool> {
             Ok(matches!(route.header.kind, RouteType::Local | RouteType::Anycast))
         }
         NetlinkPayload::Error(error) => match -error.raw_code() {
-            // There is no route at all, as a connection will find too.
+            // There is no route at all, so a connection would fail too.
             libc::ENETUNREACH | libc::EHOSTUNREACH | libc::EOPNOTSUPP => Ok(false),
             _ => Err(error.to_io()),
         },

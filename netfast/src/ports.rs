@@ -1,4 +1,4 @@
-//! The sockets at which all that a guest sends arrives. Each guest gets new ones.
+//! The sockets that receive all of a guest's traffic. Each guest gets new ones.
 
 use std::fs::File;
 use std::io;
@@ -21,7 +21,7 @@ pub struct Ports {
 }
 
 impl Ports {
-    /// Opens them in this thread's namespace.
+    /// Opens the sockets in this thread's namespace.
     pub(crate) fn open() -> io::Result<Self> {
         let bound = |kind, port| -> io::Result<_> {
             let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
@@ -38,15 +38,15 @@ impl Ports {
     }
 }
 
-/// The kernel's count of a namespace's sockets, with those that are closed but have data to send.
-pub(crate) struct Census(File);
+/// Reads the kernel's count of a namespace's sockets, including closed ones with unsent data.
+pub(crate) struct SocketCounter(File);
 
-impl Census {
+impl SocketCounter {
     pub fn open() -> io::Result<Self> {
         File::open("/proc/thread-self/net/sockstat").map(Self)
     }
 
-    pub fn finds_none(&self) -> bool {
+    pub fn is_zero(&self) -> bool {
         let mut text = [0; 512];
         let len = self.0.read_at(&mut text, 0).unwrap_or(0);
         let text = String::from_utf8_lossy(&text[..len]);

@@ -1,7 +1,7 @@
-//! A slot's nftables rules. They are the same for every guest, so a claim changes none.
+//! A slot's nftables rules. They are the same for every guest, so creating a sandbox changes none.
 //!
-//! All that a guest sends is turned to the slot's own address. TCP goes to one port and DNS to
-//! another, where the gateway listens. The rest is rejected.
+//! All of a guest's traffic is redirected to the slot's own address. The gateway listens there on
+//! one port for TCP and another for DNS. Everything else is rejected.
 
 use anyhow::{Result, anyhow};
 use kindling_wire::net::GUEST_ADDRESS;
@@ -16,7 +16,7 @@ use crate::ports::{DNS_PORT, TCP_PORT};
 
 const TABLE: &str = "kindling";
 
-/// Each takes an entry in conntrack, whose table all the host shares.
+/// Each flow takes an entry in the conntrack table, which the whole host shares.
 const NEW_FLOWS_PER_S: u32 = 4000;
 
 type Statements = Vec<Statement<'static>>;

@@ -1,4 +1,4 @@
-//! A request's body that is read to its end even when nobody wants it.
+//! A request body that is read to its end even if it is dropped.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -11,25 +11,25 @@ use hyper::header::EXPECT;
 use hyper::{Request, Version};
 use tokio::runtime::Handle;
 
-/// How long a request that has its answer may go on sending.
-const PATIENCE: Duration = Duration::from_secs(120);
+/// How long a client may keep sending a body that has been dropped.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// hyper closes an HTTP/1 connection whose body is dropped, and its reply does not say so. That
-/// hides a refusal from a client that is still sending, and fails the next request of one that is
-/// not. So what is left of this body is read and discarded.
+/// hyper closes an HTTP/1 connection whose request body is dropped, without saying so in the reply.
+/// A client that is still sending then misses the refusal, and one that has finished sees its next
+/// request fail. So this wrapper reads and discards the rest of the body on drop.
 pub struct Drained {
     body: Option<Incoming>,
-    holds_up_connection: bool,
-    /// The client sends nothing until the first read asks for it, and if refused may send its next
-    /// request in place of this body.
-    waits_to_be_asked: bool,
+    blocks_connection: bool,
+    /// With `Expect: 100-continue`, the client sends no body until the first read asks for it. If
+    /// refused, it may send its next request instead of the body.
+    expects_continue: bool,
 }
 
 impl Drained {
     pub fn wrap(request: Request<Incoming>) -> Request<Self> {
-        let holds_up_connection = request.version() < Version::HTTP_2;
-        let waits_to_be_asked = request.headers().contains_key(EXPECT);
-        request.map(|body| Self { body: Some(body), holds_up_connection, waits_to_be_asked })
+        let blocks_connection = request.version() < Version::HTTP_2;
+        let expects_continue = request.headers().contains_key(EXPECT);
+        request.map(|body| Self { body: Some(body), blocks_connection, expects_continue })
     }
 }
 
@@ -41,10 +41,10 @@ impl Body for Drained {
         mut self: Pin<&mut Self>,
         cx: &mut Context,
     ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        self.waits_to_be_asked = false;
+        self.expects_continue = false;
         let Some(body) = &mut self.body else { return Poll::Ready(None) };
         let frame = ready!(Pin::new(body).poll_frame(cx));
-        self.holds_up_connection &= matches!(frame, Some(Ok(_)));
+        self.blocks_connection &= matches!(frame, Some(Ok(_)));
         Poll::Ready(frame)
     }
 
@@ -59,13 +59,13 @@ impl Body for Drained {
 
 impl Drop for Drained {
     fn drop(&mut self) {
-        if self.holds_up_connection
-            && !self.waits_to_be_asked
+        if self.blocks_connection
+            && !self.expects_continue
             && let Some(mut body) = self.body.take().filter(|body| !body.is_end_stream())
             && let Ok(runtime) = Handle::try_current()
         {
             let discard = async move { while let Some(Ok(_)) = body.frame().await {} };
-            runtime.spawn(tokio::time::timeout(PATIENCE, discard));
+            runtime.spawn(tokio::time::timeout(DRAIN_TIMEOUT, discard));
         }
     }
 }

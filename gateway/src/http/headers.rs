@@ -1,15 +1,15 @@
-//! Which host a request is for, and which of its headers go no further than the gateway.
+//! Finds the host that a request is for, and removes the headers that must not be forwarded.
 
 use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::http::uri::Authority;
 use hyper::{Method, Version};
 
-use crate::audit::cut;
+use crate::audit::truncate;
 use crate::policy::{Host, split_port};
 use crate::refusal::Refusal;
 
-/// These describe one connection, and not the message.
+/// Hop-by-hop headers, which describe one connection rather than the message.
 pub const HOP_HEADERS: [HeaderName; 7] = [
     header::CONNECTION,
     header::PROXY_AUTHORIZATION,
@@ -20,7 +20,7 @@ pub const HOP_HEADERS: [HeaderName; 7] = [
     HeaderName::from_static("proxy-connection"),
 ];
 
-/// With these, some servers would act on another method or path than a secret was given for.
+/// With these headers, some servers would use a method or path that the secret does not allow.
 pub const OVERRIDES: [&str; 5] = [
     "x-http-method",
     "x-http-method-override",
@@ -29,8 +29,9 @@ pub const OVERRIDES: [&str; 5] = [
     "x-rewrite-url",
 ];
 
-/// A request can name its host in its target and in any number of headers. All must agree, with
-/// each other and with the connection's port. Returns the host, and one of its spellings.
+/// A request can name its host in its target and in any number of `Host` headers. All must agree
+/// with each other and with the connection's port. Returns the host, and the first authority as it
+/// was written.
 pub fn host_of(request: &Parts, port: u16) -> Result<(Host, Authority), Refusal> {
     let headers = request.headers.get_all(header::HOST).iter().map(HeaderValue::as_bytes);
     let mut named =
@@ -42,35 +43,39 @@ pub fn host_of(request: &Parts, port: u16) -> Result<(Host, Authority), Refusal>
     };
     let first = named.next().ok_or_else(|| Refusal::forbidden("the request has no Host"))?;
     let wrong = |how| {
-        Refusal::forbidden(format!("the Host {:?} {how}", cut(&String::from_utf8_lossy(first))))
+        Refusal::forbidden(format!(
+            "the Host {:?} {how}",
+            truncate(&String::from_utf8_lossy(first))
+        ))
     };
     let (host, authority) =
-        parse(first).ok_or_else(|| wrong(format!("is no host on port {port}")))?;
+        parse(first).ok_or_else(|| wrong(format!("is not a valid host for port {port}")))?;
     if !named.all(|other| parse(other).is_some_and(|(other, _)| other == host)) {
         return Err(wrong("is not the only one in the request".into()));
     }
     Ok((host, authority))
 }
 
-/// No other upgrade is passed on: behind `h2c`, for one, requests would go unchecked.
+/// WebSocket is the only upgrade that is forwarded. After `h2c`, for example, requests would go
+/// unchecked.
 pub fn asks_for_websocket(request: &Parts) -> bool {
     (&request.method, request.version) == (&Method::GET, Version::HTTP_11)
         && lists(&request.headers, header::UPGRADE, "websocket")
 }
 
 pub fn lists(headers: &HeaderMap, name: HeaderName, word: &str) -> bool {
-    words(headers, name).any(|own| own.eq_ignore_ascii_case(word))
+    list_items(headers, name).any(|own| own.eq_ignore_ascii_case(word))
 }
 
-fn words(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &str> {
+fn list_items(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &str> {
     let values = headers.get_all(name).into_iter().filter_map(|value| value.to_str().ok());
     values.flat_map(|list| list.split(',')).map(str::trim)
 }
 
 pub fn remove_hop_headers(headers: &mut HeaderMap, keeps_websocket: bool) {
     let mut named: Vec<HeaderName> =
-        words(headers, header::CONNECTION).filter_map(|name| name.parse().ok()).collect();
-    // The body is framed anew, and a length beside chunks is not its length.
+        list_items(headers, header::CONNECTION).filter_map(|name| name.parse().ok()).collect();
+    // The body is re-framed, and a `Content-Length` sent with chunked encoding is not reliable.
     named.extend(headers.contains_key(header::TRANSFER_ENCODING).then_some(header::CONTENT_LENGTH));
     for name in named.iter().chain(&HOP_HEADERS) {
         headers.remove(name);
@@ -81,7 +86,7 @@ pub fn remove_hop_headers(headers: &mut HeaderMap, keeps_websocket: bool) {
     }
 }
 
-/// HTTP/2 may split the header, and HTTP/1.1 may not.
+/// HTTP/2 allows several `Cookie` headers, but HTTP/1.1 allows only one.
 pub fn join_cookies(headers: &mut HeaderMap) {
     let cookies: Vec<_> =
         headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes).collect();

@@ -1,5 +1,5 @@
-//! A connection that speaks HTTP/1.1 or HTTP/2. Every request on it is judged on its own, and is
-//! parsed and written anew, so the server reads what the gateway read.
+//! Proxies an HTTP/1.1 or HTTP/2 connection. Each request is checked separately, then parsed and
+//! re-serialized, so the server cannot interpret it differently from the gateway.
 
 mod drained;
 mod headers;
@@ -24,27 +24,27 @@ use crate::policy::Host;
 use crate::refusal::Refusal;
 use crate::socket::Stream;
 
-/// Their names in TLS, the better one first.
+/// The ALPN names of HTTP/2 and HTTP/1.1, in order of preference.
 pub const PROTOCOLS: [&[u8]; 2] = [b"h2", b"http/1.1"];
 
-/// The most that is buffered for a message in one direction, and so the largest head.
+/// The buffer limit for a message in one direction, which also limits the size of its headers.
 const BUFFER_BYTES: usize = 64 * 1024;
 
-/// What a guest may send ahead on one HTTP/2 connection. It is a short way off.
+/// The HTTP/2 flow-control window for a guest's connection. It can be small, as latency is low.
 const WINDOW_BYTES: u32 = 256 * 1024;
 
 const MAX_STREAMS: u32 = 100;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(300);
 
-/// A refused client has this long to ask and to read the answer.
+/// How long a refused client has to send its request and read the reply.
 const REFUSED_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// How the requests arrive.
 pub enum Channel {
     Plain,
-    /// Within TLS for this host.
+    /// Inside a TLS connection to this host.
     Tls(Host),
-    /// Within TLS that the policy does not allow.
+    /// Inside a TLS connection that the policy does not allow.
     Refused(Refusal),
 }
 
@@ -72,7 +72,7 @@ pub async fn serve(flow: &Arc<Flow>, guest: impl Stream, channel: Channel) {
     let connection = builder.serve_connection_with_upgrades(TokioIo::new(guest), service);
     let mut connection = std::pin::pin!(connection);
     if is_refused {
-        // It is closed after one answer, so that the next try meets the policy of its time.
+        // Close after one reply, so that a retry is checked against the policy in force by then.
         let explain = async {
             tokio::select! {
                 _ = &mut connection => return,
@@ -82,7 +82,7 @@ pub async fn serve(flow: &Arc<Flow>, guest: impl Stream, channel: Channel) {
         };
         let _ = tokio::time::timeout(REFUSED_TIMEOUT, explain).await;
     } else if connection.await.is_ok() {
-        proxy.carry_websocket().await;
+        proxy.relay_websocket().await;
     }
 }
 

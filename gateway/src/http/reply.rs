@@ -1,4 +1,4 @@
-//! What goes back to the guest: a server's reply with any secret masked, or the gateway's own.
+//! Replies to the guest: a server's reply with any secret masked, or the gateway's own refusal.
 
 use std::io;
 
@@ -18,7 +18,7 @@ use crate::socket::Stream;
 
 pub type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 
-/// Plain text, which git and pip show to their users.
+/// Builds a refusal in plain text, which git and pip show to their users.
 pub fn refuse(refusal: &Refusal, sandbox: &str) -> Response<Body> {
     let text = Full::from(refusal.explain(sandbox)).map_err(|never| match never {});
     let mut response = Response::new(text.boxed_unsync());
@@ -50,7 +50,8 @@ fn mask_headers(headers: &mut HeaderMap, redactor: &Redactor) {
 
 fn mask_body(body: Incoming, redactor: Redactor) -> Body {
     let data = |bytes| Some(Ok(Frame::data(bytes)));
-    // Each step gives what was held or is now safe, and then what ended the body.
+    // Each step yields up to two items: the bytes that are safe to send, then the trailers if the
+    // body has ended.
     let steps = unfold(Some((body, redactor)), move |state| async move {
         let (mut body, mut redactor) = state?;
         let last = match redactor.wait(body.frame()).await {
@@ -64,7 +65,7 @@ fn mask_body(body: Incoming, redactor: Redactor) -> Body {
                     Some(Ok(trailers))
                 }
             },
-            // What is held may be most of a secret.
+            // Discard the held-back bytes, which may be most of a secret.
             Some(Some(Err(error))) => return Some(([Some(Err(error)), None], None)),
             Some(None) => None,
         };
@@ -79,7 +80,8 @@ fn mask_body(body: Incoming, redactor: Redactor) -> Body {
     StreamBody::new(frames).boxed_unsync()
 }
 
-/// Carries a WebSocket. A server's frames are not masked on the wire, so a secret shows in them.
+/// Relays a WebSocket. The protocol does not XOR-mask a server's frames, so an echoed secret can be
+/// found in the raw bytes.
 pub async fn tunnel(guest: impl Stream, server: impl Stream, redactor: Redactor) -> io::Result<()> {
     let (mut from_guest, to_guest) = tokio::io::split(guest);
     let (from_server, mut to_server) = tokio::io::split(server);
@@ -100,7 +102,8 @@ async fn copy_masked(
         let safe = match redactor.wait(from.read_buf(&mut piece)).await {
             Some(Ok(1..)) => redactor.push(piece.freeze()),
             None => redactor.flush(),
-            // Many servers close without TLS's last word, and the frames tell if any is missing.
+            // Many servers close without a TLS close_notify. The WebSocket framing reveals any
+            // truncation.
             Some(Err(error)) if error.kind() != io::ErrorKind::UnexpectedEof => return Err(error),
             Some(_) => break,
         };

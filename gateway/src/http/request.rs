@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::reply::{self, Body};
-use super::upstream::{Line, Upstream};
+use super::upstream::{Connection, Upstream};
 use super::{Channel, Drained, Tasks, headers};
 use crate::Secret;
 use crate::audit::Entry;
@@ -29,7 +29,8 @@ pub(super) struct Proxy {
     pub has_answered: Notify,
     flow: Arc<Flow>,
     channel: Channel,
-    /// The one host that this connection serves: that of its TLS, or of its first allowed request.
+    /// The only host that this connection serves: the TLS server name, or the host of the first
+    /// allowed request.
     host: OnceLock<Host>,
     upstream: Upstream,
     websocket: Mutex<Option<WebSocket>>,
@@ -43,18 +44,19 @@ struct WebSocket {
 
 #[derive(Default)]
 struct Secrets {
-    /// All that this host may know, and so may echo.
+    /// Every secret configured for this host, any of which the host might echo.
     known: Vec<Arc<Secret>>,
     used: Vec<Arc<Secret>>,
-    /// For a request that `gateway.proxy` reads, and may quote in an error.
+    /// The login for `gateway.proxy`, set if the proxy reads this request and so might quote it in
+    /// an error.
     proxy_login: Vec<Needle>,
 }
 
-/// A request that may be sent.
-struct Cleared {
+/// A request that has passed every check.
+struct Approved {
     to: Destination,
     authority: Authority,
-    line: Line,
+    connection: Connection,
     secrets: Secrets,
 }
 
@@ -94,7 +96,7 @@ impl Proxy {
             return Ok(reply::refuse(refusal, guest.sandbox()));
         }
         let Ok(permit) = permit else {
-            // It waits with nothing but its record in memory.
+            // Free the request before waiting, so that only its audit entry stays in memory.
             drop((head, body, named));
             let most = guest.shared.settings.connections;
             let reason =
@@ -106,30 +108,33 @@ impl Proxy {
 
         let upgrade =
             head.extensions.remove::<OnUpgrade>().filter(|_| headers::asks_for_websocket(&head));
-        let cleared = match named {
-            Ok(named) => self.clear(&mut head, named, upgrade.is_some(), entry.clone()).await,
+        let approved = match named {
+            Ok(named) => self.approve(&mut head, named, upgrade.is_some(), entry.clone()).await,
             Err(refusal) => Err(refusal),
         };
-        let response = match cleared {
-            Ok(cleared) => self.forward(Request::from_parts(head, body), cleared, upgrade).await?,
+        let response = match approved {
+            Ok(approved) => {
+                self.forward(Request::from_parts(head, body), approved, upgrade).await?
+            }
             Err(refusal) => Err(refusal),
         };
         let response = match response {
             Ok(response) => response,
             Err(refusal) => self.refuse(entry, &refusal).await,
         };
-        // The request is open until its reply has been read.
+        // Hold the permit until the reply's body has been read.
         Ok(response.map(|body| body.map_err(move |error| (error, &permit).0).boxed_unsync()))
     }
 
-    /// A secret is added, counted and recorded only once the server has proved who it is.
-    async fn clear(
+    /// Checks the request, and connects upstream. A secret is added, counted and recorded only
+    /// after the server's certificate has been verified.
+    async fn approve(
         &self,
         head: &mut Parts,
         (host, authority): (Host, Authority),
         is_websocket: bool,
         mut entry: Entry,
-    ) -> Result<Cleared, Refusal> {
+    ) -> Result<Approved, Refusal> {
         if head.method == Method::CONNECT {
             return Err(Refusal::forbidden("CONNECT is not passed on; connect to the host itself"));
         }
@@ -141,59 +146,62 @@ impl Proxy {
         };
         self.host.get().map_or(Ok(()), same)?;
         let to = self.flow.to(host.clone());
-        self.flow.guest.policy().judge(&to, Traffic::Web)?;
+        self.flow.guest.policy().evaluate(&to, Traffic::Web)?;
         same(self.host.get_or_init(|| host.clone()))?;
         let rule = self.flow.admit(&to, Traffic::Web).await?;
-        let line = self.upstream.line(&to, head.version).await?;
+        let connection = self.upstream.connection(&to, head.version).await?;
 
         let takes_trailers = headers::lists(&head.headers, header::TE, "trailers");
         headers::remove_hop_headers(&mut head.headers, is_websocket);
         if takes_trailers {
             head.headers.insert(header::TE, HeaderValue::from_static("trailers"));
         }
-        // The gateway itself tells the guest to go on.
+        // The gateway sends `100 Continue` itself.
         head.headers.remove(header::EXPECT);
         let mut secrets = match self.channel {
             Channel::Tls(_) => add_secrets(head, &to, self.flow.guest.secrets())?,
             _ => Secrets::default(),
         };
-        if let Some(proxy) = self.flow.guest.shared.proxy.as_ref().filter(|_| line.is_to_proxy()) {
-            secrets.proxy_login = proxy.spellings.clone();
+        if let Some(proxy) =
+            self.flow.guest.shared.proxy.as_ref().filter(|_| connection.is_to_proxy())
+        {
+            secrets.proxy_login = proxy.encodings.clone();
         }
         if secrets.may_be_echoed() {
-            // An echo cannot be found in what is compressed.
+            // An echoed secret cannot be found in compressed data.
             head.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
             head.headers.remove(header::SEC_WEBSOCKET_EXTENSIONS);
         }
         entry.secrets = secrets.used.iter().map(|secret| secret.about.name.clone()).collect();
         self.flow.guest.record(entry, Ok(&rule)).await;
-        Ok(Cleared { to, authority, line, secrets })
+        Ok(Approved { to, authority, connection, secrets })
     }
 
     async fn forward(
         &self,
         mut request: Request<Drained>,
-        Cleared { to, authority, mut line, secrets }: Cleared,
+        Approved { to, authority, mut connection, secrets }: Approved,
         upgrade: Option<OnUpgrade>,
     ) -> hyper::Result<Result<Response<Body>, Refusal>> {
         let version = request.version();
         let mut response = loop {
-            let is_reused = line.is_reused;
-            let mut error = match self.upstream.send(line, request, &authority).await {
+            let is_reused = connection.is_reused;
+            let mut error = match self.upstream.send(connection, request, &authority).await {
                 Ok(response) => break response,
                 Err(error) => error,
             };
             request = match (is_reused, error.take_message()) {
                 (true, Some(unsent)) => unsent,
-                // The server closed an idle connection just then. Clients know when to try again.
+                // The server closed the idle connection just as it was reused. Pass the failure on,
+                // since the client knows whether a retry is safe.
                 (true, None) => return Err(error.into_error()),
                 (false, _) => {
                     let reason = format!("{to} gave no reply: {}", error.into_error());
                     return Ok(Err(Refusal::failed(reason)));
                 }
             };
-            line = match self.upstream.line(&to, version).await {
-                Ok(line) => line,
+            connection = match self.upstream.connection(&to, version).await {
+                Ok(connection) => connection,
                 Err(refusal) => return Ok(Err(refusal)),
             };
             if secrets.used.iter().any(|secret| secret.revoked.is_cancelled()) {
@@ -209,14 +217,14 @@ impl Proxy {
         if switches {
             let is_websocket = headers::lists(response.headers(), header::UPGRADE, "websocket");
             let Some(guest) = upgrade.filter(|_| is_websocket) else {
-                return Ok(Err(Refusal::failed(format!("{to} switched to a protocol unasked"))));
+                return Ok(Err(Refusal::failed(format!("{to} switched protocols unexpectedly"))));
             };
             let server = upgrade::on(&mut response);
             *self.websocket.lock() = Some(WebSocket { guest, server, secrets });
         }
         *response.version_mut() = version;
         headers::remove_hop_headers(response.headers_mut(), switches);
-        // It would send the guest to try HTTP/3, which is UDP.
+        // `Alt-Svc` would make the guest try HTTP/3, which needs UDP.
         response.headers_mut().remove(header::ALT_SVC);
         Ok(Ok(reply::redact(response, redactor)))
     }
@@ -230,8 +238,9 @@ impl Proxy {
         response
     }
 
-    /// If the connection has become a WebSocket, carries it until it ends or its secret is deleted.
-    pub async fn carry_websocket(&self) {
+    /// If the connection was upgraded to a WebSocket, relays it until it ends or a secret that it
+    /// used is deleted.
+    pub async fn relay_websocket(&self) {
         let Some(WebSocket { guest, server, secrets }) = self.websocket.lock().take() else {
             return;
         };
@@ -254,12 +263,12 @@ impl Secrets {
     }
 
     fn redactor(&self) -> Redactor {
-        let spellings = self.known.iter().flat_map(|secret| &secret.spellings);
-        Redactor::new(spellings.chain(&self.proxy_login).cloned())
+        let encodings = self.known.iter().flat_map(|secret| &secret.encodings);
+        Redactor::new(encodings.chain(&self.proxy_login).cloned())
     }
 }
 
-/// Of several for one header, the first wins.
+/// Adds the matching secrets' headers. If several secrets set the same header, the first wins.
 fn add_secrets(
     head: &mut Parts,
     to: &Destination,
@@ -271,7 +280,7 @@ fn add_secrets(
         if used.iter().any(|other| other.header.0 == secret.header.0) {
             continue;
         }
-        secret.spend().map_err(|seconds| {
+        secret.count_use().map_err(|seconds| {
             let (name, most) = (&secret.about.name, secret.about.rate_per_min.unwrap_or(0));
             let reason =
                 format!("the secret {name} for {} is at its {most} uses a minute", to.host);

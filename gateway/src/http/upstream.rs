@@ -1,4 +1,4 @@
-//! The connections to a server that one connection of a guest's has. No other guest shares them.
+//! The pool of upstream connections for one guest connection. It is never shared between guests.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -20,7 +20,8 @@ use crate::socket::Stream;
 
 const MAX_IDLE: usize = 8;
 
-/// What an HTTP/2 server may send ahead of a guest that does not read: for a stream, and in all.
+/// HTTP/2 flow-control windows for a server, per stream and per connection. They bound what is
+/// buffered for a guest that does not read.
 const WINDOWS: (u32, u32) = (1 << 20, 2 << 20);
 
 pub struct Upstream {
@@ -28,18 +29,18 @@ pub struct Upstream {
     tasks: Tasks,
     is_tls: bool,
     http1: Mutex<Vec<Http1>>,
-    /// Locked while it is dialled, so that a burst of requests makes one connection.
+    /// Locked while dialling, so that a burst of requests opens only one connection.
     http2: tokio::sync::Mutex<Option<http2::SendRequest<Drained>>>,
     lacks_http2: AtomicBool,
 }
 
 /// A connection that is ready for a request.
-pub struct Line {
+pub struct Connection {
     sender: Sender,
     pub is_reused: bool,
 }
 
-impl Line {
+impl Connection {
     pub fn is_to_proxy(&self) -> bool {
         matches!(self.sender, Sender::Http1(Http1 { is_to_proxy: true, .. }))
     }
@@ -47,7 +48,7 @@ impl Line {
 
 struct Http1 {
     sender: http1::SendRequest<Drained>,
-    /// It leads to `gateway.proxy`, which passes each request on.
+    /// The connection is to `gateway.proxy`, which forwards each request.
     is_to_proxy: bool,
 }
 
@@ -62,34 +63,40 @@ impl Upstream {
         Self { flow, tasks, is_tls, http1, http2, lacks_http2 }
     }
 
-    /// The server is spoken to in the guest's version of HTTP, if it has that.
-    pub async fn line(&self, to: &Destination, version: Version) -> Result<Line, Refusal> {
-        let reused = |sender| Ok(Line { sender, is_reused: true });
+    /// Reuses or dials a connection, in the guest's HTTP version if the server supports it.
+    pub async fn connection(
+        &self,
+        to: &Destination,
+        version: Version,
+    ) -> Result<Connection, Refusal> {
+        let reused = |sender| Ok(Connection { sender, is_reused: true });
         if version == Version::HTTP_2 {
             let mut shared = self.http2.lock().await;
             if let Some(sender) = shared.as_ref().filter(|sender| !sender.is_closed()) {
                 return reused(Sender::Http2(sender.clone()));
             }
             if !self.lacks_http2.load(Relaxed) {
-                let line = self.dial(to, true).await?;
-                match &line.sender {
+                let connection = self.dial(to, true).await?;
+                match &connection.sender {
                     Sender::Http2(sender) => *shared = Some(sender.clone()),
                     Sender::Http1(_) => self.lacks_http2.store(true, Relaxed),
                 }
-                return Ok(line);
+                return Ok(connection);
             }
         }
         let idle = {
             let mut all = self.http1.lock();
-            all.retain(|line| !line.sender.is_closed());
-            // HTTP/1.1 has one request at a time, so this one's line is about to be free.
-            let is_free = |line: &Http1| version != Version::HTTP_2 || line.sender.is_ready();
+            all.retain(|connection| !connection.sender.is_closed());
+            // An HTTP/1.1 guest sends one request at a time, so a pooled connection that is busy is
+            // about to be free.
+            let is_free =
+                |connection: &Http1| version != Version::HTTP_2 || connection.sender.is_ready();
             all.iter().position(is_free).map(|at| all.swap_remove(at))
         };
-        if let Some(mut line) = idle
-            && line.sender.ready().await.is_ok()
+        if let Some(mut connection) = idle
+            && connection.sender.ready().await.is_ok()
         {
-            return reused(Sender::Http1(line));
+            return reused(Sender::Http1(connection));
         }
         self.dial(to, false).await
     }
@@ -97,14 +104,14 @@ impl Upstream {
     /// An error gives the request back if none of it was sent.
     pub async fn send(
         &self,
-        line: Line,
+        connection: Connection,
         mut request: Request<Drained>,
         authority: &Authority,
     ) -> Result<Response<Incoming>, TrySendError<Request<Drained>>> {
         let mut target = hyper::http::uri::Parts::default();
         let path = request.uri().path_and_query().cloned();
         target.path_and_query = path.or(Some(PathAndQuery::from_static("/")));
-        match line.sender {
+        match connection.sender {
             Sender::Http2(mut sender) => {
                 target.scheme = Some(if self.is_tls { Scheme::HTTPS } else { Scheme::HTTP });
                 target.authority = Some(authority.clone());
@@ -115,14 +122,15 @@ impl Upstream {
             }
             Sender::Http1(Http1 { mut sender, is_to_proxy }) => {
                 if let Some(proxy) = self.flow.guest.shared.proxy.as_ref().filter(|_| is_to_proxy) {
-                    // The port is the one that was judged, whatever the guest's `Host` left out.
-                    // The proxy makes a new `Host` from this, so the default port is left out.
+                    // Use the port that the policy checked, even if the guest's `Host` omits it.
+                    // The proxy builds a new `Host` from this, so the default port is left out.
                     let judged = match self.flow.original.port() {
                         80 => authority.host().into(),
                         port => format!("{}:{port}", authority.host()),
                     };
                     (target.scheme, target.authority) = (Some(Scheme::HTTP), judged.parse().ok());
-                    // With this a guest could have the proxy echo the request, and its login.
+                    // With `Max-Forwards`, a guest could make the proxy echo the request, including
+                    // the proxy login.
                     request.headers_mut().remove(MAX_FORWARDS);
                     let login = proxy.authorization.clone();
                     request.headers_mut().extend(login.map(|login| (PROXY_AUTHORIZATION, login)));
@@ -143,7 +151,7 @@ impl Upstream {
         }
     }
 
-    async fn dial(&self, to: &Destination, wants_http2: bool) -> Result<Line, Refusal> {
+    async fn dial(&self, to: &Destination, wants_http2: bool) -> Result<Connection, Refusal> {
         let sender = if self.is_tls {
             let protocols = PROTOCOLS[usize::from(!wants_http2)..].iter().map(|name| name.to_vec());
             let stream = self.flow.dial_tls(to, Traffic::Web, protocols.collect()).await?;
@@ -157,7 +165,7 @@ impl Upstream {
         };
         let sender =
             sender.map_err(|error| Refusal::failed(format!("no HTTP with {to}: {error}")))?;
-        Ok(Line { sender, is_reused: false })
+        Ok(Connection { sender, is_reused: false })
     }
 
     async fn handshake(

@@ -1,10 +1,10 @@
-//! Which addresses are not the public internet. It only computes.
+//! Classifies the addresses that are not on the public internet. Does no I/O.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-/// Says what an address is, if it is not public.
+/// Describes an address (such as "a private address"), or returns `None` if it is public.
 pub fn classify(address: IpAddr) -> Option<&'static str> {
-    let inner = spellings(address).find_map(|address| match address {
+    let inner = equivalent_addresses(address).find_map(|address| match address {
         IpAddr::V4(address) => classify_v4(address),
         IpAddr::V6(_) => None,
     });
@@ -16,7 +16,7 @@ pub fn classify(address: IpAddr) -> Option<&'static str> {
 
 fn classify_v4(address: Ipv4Addr) -> Option<&'static str> {
     Some(match address.octets() {
-        // Azure's is the one that lies among public addresses.
+        // The last is Azure's, which is inside a public range.
         [169, 254, 169, 254] | [100, 100, 100, 200] | [192, 0, 0, 192] | [168, 63, 129, 16] => {
             "a cloud's metadata address"
         }
@@ -32,7 +32,7 @@ fn classify_v4(address: Ipv4Addr) -> Option<&'static str> {
     })
 }
 
-/// `inner` is what the IPv4 addresses within it are.
+/// `inner` is the classification of the IPv4 addresses embedded in `address`.
 fn classify_v6(address: Ipv6Addr, inner: Option<&'static str>) -> Option<&'static str> {
     Some(match address.segments() {
         [0, 0, 0, 0, 0, 0, 0, 1] => "a loopback address",
@@ -48,7 +48,7 @@ fn classify_v6(address: Ipv6Addr, inner: Option<&'static str>) -> Option<&'stati
 }
 
 /// The address, and each IPv4 address to which a translator or a tunnel would take it.
-pub fn spellings(address: IpAddr) -> impl Iterator<Item = IpAddr> {
+pub fn equivalent_addresses(address: IpAddr) -> impl Iterator<Item = IpAddr> {
     let v4 = |high: u16, low: u16| Some(Ipv4Addr::from(u32::from(high) << 16 | u32::from(low)));
     let (mut by_prefix, mut by_suffix) = ([None; 2], None);
     if let IpAddr::V6(address) = address {
@@ -98,8 +98,8 @@ mod tests {
     const CLOSED_V6: &[&str] =
         &["::/96", "64:ff9b:1::/48", "100::/64", "fc00::/7", "fe80::/10", "fec0::/10", "ff00::/8"];
 
-    /// Addresses within the closed ranges, at and just past their ends, and anywhere.
-    fn telling_v4() -> impl Strategy<Value = Ipv4Addr> {
+    /// Addresses inside the non-public ranges, at and just past their ends, and at random.
+    fn boundary_v4() -> impl Strategy<Value = Ipv4Addr> {
         (select(CLOSED_V4), any::<u32>(), 0..6usize).prop_map(|(range, bits, place)| {
             let range: Ipv4Net = range.parse().unwrap();
             let (first, last) = (range.network().to_bits(), range.broadcast().to_bits());
@@ -116,12 +116,12 @@ mod tests {
         #![proptest_config(ProptestConfig { cases: 2000, ..crate::seeded() })]
 
         #[test]
-        fn ipv4_is_closed_in_the_listed_ranges_and_nowhere_else(address in telling_v4()) {
+        fn ipv4_is_closed_in_the_listed_ranges_and_nowhere_else(address in boundary_v4()) {
             prop_assert_eq!(classify(address.into()).is_some(), is_listed(address));
         }
 
         #[test]
-        fn an_ipv6_spelling_is_as_closed_as_what_it_spells(address in telling_v4()) {
+        fn an_ipv6_spelling_is_as_closed_as_what_it_spells(address in boundary_v4()) {
             let (high, low) = ((address.to_bits() >> 16) as u16, address.to_bits() as u16);
             for text in [
                 format!("::ffff:{address}"),

@@ -1,4 +1,4 @@
-//! Hosts, each in one spelling.
+//! Host names and addresses in canonical form.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -36,7 +36,8 @@ impl fmt::Display for Host {
     }
 }
 
-/// What ends in a number is no name: the resolver would read `0x7f.1` as an address.
+/// Rejects a name whose last label is a number, since the resolver would read `0x7f.1` as an
+/// address.
 pub fn parse_name(text: &str) -> Option<String> {
     let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
     let is_label = |label: &str| {

@@ -27,10 +27,10 @@ pub struct Policy {
 
 #[derive(Clone, Debug)]
 pub struct Destination {
-    /// What the guest named, in SNI, in `Host` or in a DNS query; or else the address.
+    /// The name that the guest gave in SNI, `Host` or a DNS query. Without one, the address.
     pub host: Host,
     pub port: u16,
-    /// Where it sent its packets.
+    /// The address that the guest connected to.
     pub address: Ipv4Addr,
 }
 
@@ -43,10 +43,10 @@ impl fmt::Display for Destination {
 /// How much of a connection the gateway sees.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Traffic {
-    /// HTTP, plain or within TLS that the gateway ends.
+    /// HTTP, either plain or inside TLS that the gateway terminates.
     Web,
     /// TLS that is passed through.
-    Sealed,
+    Passthrough,
     /// Any other protocol.
     Opaque,
 }
@@ -54,8 +54,8 @@ pub enum Traffic {
 #[derive(Debug)]
 pub struct Grant {
     pub rule: Arc<str>,
-    /// Whether the rule is for the guest's address and not for the name, which is then never
-    /// looked up.
+    /// Whether the rule matched the address that the guest connected to rather than the name. If
+    /// so, the name is never looked up.
     pub by_address: bool,
 }
 
@@ -68,13 +68,13 @@ impl Policy {
         })
     }
 
-    pub(crate) fn judge(&self, to: &Destination, traffic: Traffic) -> Result<Grant, Refusal> {
+    pub(crate) fn evaluate(&self, to: &Destination, traffic: Traffic) -> Result<Grant, Refusal> {
         if let Some(rule) = self.denies(&to.host, to.port) {
             return Err(Refusal::denied(to, rule));
         }
         let (address, allow) = (Host::Address(to.address.into()), &self.allow);
         let rules =
-            self.passthrough.iter().chain(allow.iter().filter(|_| traffic != Traffic::Sealed));
+            self.passthrough.iter().chain(allow.iter().filter(|_| traffic != Traffic::Passthrough));
         let mut rules =
             rules.filter(|rule| traffic != Traffic::Opaque || rule.port.is_some() || rule.is_any());
         let by_name = rules.clone().find(|rule| rule.matches(&to.host, to.port));
@@ -87,7 +87,7 @@ impl Policy {
     }
 
     /// A name may be looked up if it is allowed on some port.
-    pub(crate) fn judge_lookup(&self, name: &Host) -> Result<Arc<str>, Refusal> {
+    pub(crate) fn evaluate_lookup(&self, name: &Host) -> Result<Arc<str>, Refusal> {
         let denies = |port| {
             let covers = |rule: &&Rule| rule.port.is_none() || rule.port == port;
             self.deny.iter().filter(covers).find(|rule| rule.matches_host(name))
@@ -111,13 +111,13 @@ impl Policy {
     }
 
     pub(crate) fn denies_address(&self, address: IpAddr, port: u16) -> Option<&Rule> {
-        self.deny.iter().find(|rule| rule.catches(address, port))
+        self.deny.iter().find(|rule| rule.matches_any_form(address, port))
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use Traffic::{Opaque, Sealed, Web};
+    use Traffic::{Opaque, Passthrough, Web};
 
     use super::*;
 
@@ -127,11 +127,11 @@ mod tests {
         Policy::parse(&Network { allow, deny, passthrough }).unwrap()
     }
 
-    fn judge(policy: &Policy, to: &str, traffic: Traffic) -> Option<(String, bool)> {
+    fn evaluate(policy: &Policy, to: &str, traffic: Traffic) -> Option<(String, bool)> {
         let (host, port) = split_port(to).unwrap();
         let (host, address) = (Host::parse(host).unwrap(), Ipv4Addr::new(203, 0, 113, 1));
         let grant =
-            policy.judge(&Destination { host, port: port.unwrap(), address }, traffic).ok()?;
+            policy.evaluate(&Destination { host, port: port.unwrap(), address }, traffic).ok()?;
         Some((grant.rule.to_string(), grant.by_address))
     }
 
@@ -141,27 +141,31 @@ mod tests {
         for (to, traffic, rule) in [
             ("a.test:8443", Web, Some("a.test")),
             ("a.test:22", Opaque, None),
-            ("a.test:443", Sealed, None),
+            ("a.test:443", Passthrough, None),
             ("db.test:5432", Opaque, Some("db.test:5432")),
             ("db.test:443", Web, None),
             ("y.b.test:443", Web, Some("*.b.test")),
             ("x.b.test:443", Web, None),
-            ("p.test:443", Sealed, Some("p.test")),
-            ("p.test:81", Sealed, None),
+            ("p.test:443", Passthrough, Some("p.test")),
+            ("p.test:81", Passthrough, None),
             ("203.0.113.1:443", Web, None),
         ] {
-            assert_eq!(judge(&rules, to, traffic), rule.map(|rule| (rule.into(), false)), "{to}");
-            assert_eq!(judge(&Policy::default(), to, traffic), None);
+            assert_eq!(
+                evaluate(&rules, to, traffic),
+                rule.map(|rule| (rule.into(), false)),
+                "{to}"
+            );
+            assert_eq!(evaluate(&Policy::default(), to, traffic), None);
         }
-        assert!(judge(&policy("*", "", ""), "a.test:22", Opaque).is_some());
+        assert!(evaluate(&policy("*", "", ""), "a.test:22", Opaque).is_some());
     }
 
     #[test]
     fn an_address_rule_lets_no_name_or_other_address_be_dialled() {
         let rules = policy("203.0.113.1", "b.test", "");
-        assert_eq!(judge(&rules, "a.test:443", Web), Some(("203.0.113.1".into(), true)));
-        assert_eq!(judge(&rules, "b.test:443", Web), None);
-        assert_eq!(judge(&rules, "203.0.113.2:443", Web), None);
+        assert_eq!(evaluate(&rules, "a.test:443", Web), Some(("203.0.113.1".into(), true)));
+        assert_eq!(evaluate(&rules, "b.test:443", Web), None);
+        assert_eq!(evaluate(&rules, "203.0.113.2:443", Web), None);
     }
 
     #[test]
@@ -173,7 +177,7 @@ mod tests {
             ("*", "*.test", false),
             ("0.0.0.0/0 b.test", "", false),
         ] {
-            let verdict = policy(allow, deny, "").judge_lookup(&Host::Name("a.test".into()));
+            let verdict = policy(allow, deny, "").evaluate_lookup(&Host::Name("a.test".into()));
             assert_eq!(verdict.is_ok(), expected, "{allow} less {deny}");
         }
     }

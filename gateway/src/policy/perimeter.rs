@@ -1,29 +1,31 @@
-//! The addresses that no sandbox's policy can open.
+//! The addresses that no sandbox's policy can allow.
 
 use std::net::IpAddr;
 
-use super::address::{classify, spellings};
+use super::address::{classify, equivalent_addresses};
 use super::{Host, Rule};
 
-/// The operator's changes to what is public.
+/// The operator's exceptions (`gateway.open` and `gateway.block`) to the default, under which only
+/// public addresses may be dialled.
 pub struct Perimeter {
     pub open: Vec<Rule>,
     pub block: Vec<Rule>,
 }
 
 impl Perimeter {
-    /// Says what the address is, if it may not be dialled.
+    /// Describes the address if it may not be dialled.
     pub fn bars(&self, address: IpAddr, port: u16) -> Option<&'static str> {
-        if self.block.iter().any(|rule| rule.catches(address, port)) {
+        if self.block.iter().any(|rule| rule.matches_any_form(address, port)) {
             return Some("an address in gateway.block");
         }
         if self.open.iter().any(|rule| rule.matches(&Host::Address(address), port)) {
             return None;
         }
-        // An address about which the kernel will not say is taken for the host's.
+        // If the route lookup fails, assume that the address is the host's own.
         let is_own = |address| kindling_netfast::is_own_address(address).unwrap_or(true);
-        classify(address)
-            .or_else(|| spellings(address).any(is_own).then_some("the host's own address"))
+        classify(address).or_else(|| {
+            equivalent_addresses(address).any(is_own).then_some("the host's own address")
+        })
     }
 }
 

@@ -1,4 +1,4 @@
-//! One rule of a policy, of a secret's hosts or of the operator's perimeter.
+//! One host-matching rule, as used in policies, secrets' `hosts` and the gateway's settings.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -6,14 +6,14 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
-use super::address::spellings;
+use super::address::equivalent_addresses;
 use super::host::{Host, parse_name, split_port};
 
 const MAX_LEN: usize = 300;
 
 #[derive(Clone, Debug)]
 pub struct Rule {
-    /// As it was written, which is how the audit log names it.
+    /// The rule as written, which the audit log quotes.
     text: Arc<str>,
     pattern: Pattern,
     pub port: Option<u16>,
@@ -65,7 +65,7 @@ impl Rule {
         matches!(self.pattern, Pattern::Range(_))
     }
 
-    /// Whether it stands for hosts that need not have one owner.
+    /// Whether the rule can match hosts that belong to different owners.
     pub fn is_broad(&self) -> bool {
         match &self.pattern {
             Pattern::Any => true,
@@ -89,9 +89,9 @@ impl Rule {
         }
     }
 
-    /// For rules that forbid: the address matches in any of its spellings.
-    pub fn catches(&self, address: IpAddr, port: u16) -> bool {
-        spellings(address).any(|address| self.matches(&Host::Address(address), port))
+    /// For deny and block rules: also matches any IPv4 address embedded in `address`.
+    pub fn matches_any_form(&self, address: IpAddr, port: u16) -> bool {
+        equivalent_addresses(address).any(|address| self.matches(&Host::Address(address), port))
     }
 }
 
@@ -121,7 +121,8 @@ impl Pattern {
     }
 }
 
-/// Addresses are compared as IPv4 where they are that, so `::ffff:10.0.0.0/104` must be too.
+/// IPv4-mapped addresses are compared as IPv4, so a range such as `::ffff:10.0.0.0/104` must be
+/// converted too.
 fn unmap(range: IpNet) -> IpNet {
     match (range.addr().to_canonical(), range.prefix_len().checked_sub(96)) {
         (address @ IpAddr::V4(_), Some(len)) => IpNet::new(address, len).unwrap_or(range),

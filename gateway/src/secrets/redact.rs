@@ -7,11 +7,11 @@ use bytes::Bytes;
 use memchr::memmem::Finder;
 use tokio::time::timeout;
 
-/// How long the possible start of a secret is held back for the rest. A stream that paused on such
-/// bytes would otherwise stall.
-const PATIENCE: Duration = Duration::from_millis(500);
+/// How long to hold back bytes that may be the start of a secret. Without a timeout, a stream that
+/// paused on such bytes would stall.
+const HOLD_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// It is made once for a secret, and shared by all replies.
+/// A searcher for one encoding of a secret. Built once, and shared by all replies.
 pub type Needle = Arc<Finder<'static>>;
 
 pub fn needle(text: &str) -> Needle {
@@ -54,14 +54,14 @@ impl Redactor {
         piece
     }
 
-    /// Gives up what is held.
+    /// Returns the held-back bytes.
     pub fn flush(&mut self) -> Bytes {
         std::mem::take(&mut self.held).into()
     }
 
     /// Waits for the stream's next event. Returns nothing if it is time to flush.
     pub async fn wait<T>(&self, next: impl Future<Output = T>) -> Option<T> {
-        if self.held.is_empty() { Some(next.await) } else { timeout(PATIENCE, next).await.ok() }
+        if self.held.is_empty() { Some(next.await) } else { timeout(HOLD_TIMEOUT, next).await.ok() }
     }
 }
 

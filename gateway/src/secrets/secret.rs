@@ -1,6 +1,6 @@
 //! One secret: the header that it becomes, and the requests that get it.
 //!
-//! No error here quotes the value or the format, in which a value may have been put by mistake.
+//! No error here quotes the value, or the format, which may contain the value by mistake.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -29,16 +29,17 @@ const MAX_ENTRIES: usize = 64;
 pub struct Secret {
     pub about: model::Secret,
     pub(super) scope: Scope,
-    /// Whose it is. The installation's are nobody's.
+    /// The owning tenant, or `None` for an installation-wide secret.
     pub(super) tenant: Option<String>,
     pub(super) value: String,
     pub(crate) header: (HeaderName, HeaderValue),
     /// Carried over when the secret is replaced, and cancelled when it is deleted.
     pub(crate) revoked: CancellationToken,
-    /// The ways in which a server may echo it.
-    pub(crate) spellings: Vec<Needle>,
+    /// The forms in which a server may echo the value: plain, and base64 for Basic auth.
+    pub(crate) encodings: Vec<Needle>,
     hosts: Vec<Rule>,
-    /// The uses of the last minute, by the second in which they began. It is carried over too.
+    /// The last minute's uses, in one-second buckets. Also carried over when the secret is
+    /// replaced.
     pub(super) uses: Arc<Mutex<VecDeque<(Instant, u32)>>>,
 }
 
@@ -86,7 +87,8 @@ impl Secret {
                 "hosts has \"{rule}\", under which a guest could send the secret anywhere"
             ));
         }
-        let name = HeaderName::try_from(&about.header).map_err(|_| "header is no header's name")?;
+        let name =
+            HeaderName::try_from(&about.header).map_err(|_| "header is not a valid header name")?;
         let frames =
             [header::HOST, header::CONTENT_LENGTH].contains(&name) || HOP_HEADERS.contains(&name);
         require(!frames, "header is one that the gateway itself sets")?;
@@ -101,8 +103,8 @@ impl Secret {
         text.set_sensitive(true);
         let (scope, header) = (about.scope.parse()?, (name, text));
         let (revoked, uses) = Default::default();
-        let spellings = [&value].into_iter().chain(&encoded).map(|text| needle(text)).collect();
-        Ok(Self { about, scope, tenant, value, header, revoked, spellings, hosts, uses })
+        let encodings = [&value].into_iter().chain(&encoded).map(|text| needle(text)).collect();
+        Ok(Self { about, scope, tenant, value, header, revoked, encodings, hosts, uses })
     }
 
     pub(crate) fn placeholder(&self) -> Option<(String, String)> {
@@ -116,17 +118,17 @@ impl Secret {
     pub(crate) fn covers(&self, method: &Method, path: &str) -> bool {
         let has_method = match &self.about.methods {
             Some(methods) => methods.iter().any(|own| own == method.as_str()),
-            // The answer to it is the request.
+            // A reply to TRACE echoes the request, and so the secret.
             None => !method.as_str().eq_ignore_ascii_case("TRACE"),
         };
         has_method && self.about.path_prefix.as_ref().is_none_or(|prefix| is_under(prefix, path))
     }
 
-    /// Counts a use, or returns the seconds until there is room for one.
-    pub(crate) fn spend(&self) -> Result<(), u64> {
+    /// Counts a use, or returns the seconds until the rate limit allows one.
+    pub(crate) fn count_use(&self) -> Result<(), u64> {
         let Some(most) = self.about.rate_per_min else { return Ok(()) };
         let mut uses = self.uses.lock();
-        // A second's uses may have come at its very end.
+        // Keep a bucket for 61 s, since its uses may have come at the end of its second.
         uses.retain(|(began, _)| began.elapsed().as_secs() <= 60);
         if uses.iter().map(|(_, count)| count).sum::<u32>() >= most {
             return Err(61u64.saturating_sub(uses[0].0.elapsed().as_secs()));
@@ -195,7 +197,7 @@ fn check(name: &str, put: &PutSecret) -> Result<(), String> {
         ),
         (
             holds(&put.placeholder_env, &|name| is_word(name, b"_")),
-            "placeholder_env is no variable's name",
+            "placeholder_env is not a valid variable name",
         ),
         (
             put.methods.as_ref().is_none_or(|all| is_list(all) && all.iter().all(is_method)),
@@ -294,7 +296,7 @@ pub(super) mod tests {
         let secret = secret("installation", json!({"rate_per_min": 5})).unwrap();
         let mut used = Vec::new();
         for _ in 0..600 {
-            used.extend(secret.spend().ok().map(|()| Instant::now()));
+            used.extend(secret.count_use().ok().map(|()| Instant::now()));
             tokio::time::advance(Duration::from_millis(300)).await;
         }
         assert_eq!(used.len(), 15);

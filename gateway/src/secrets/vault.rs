@@ -1,4 +1,5 @@
-//! All secrets: sealed in SQLite, and open in memory, where each request looks them up.
+//! Stores all secrets: encrypted in SQLite, and decrypted in memory, where each request looks them
+//! up.
 //!
 //! A change is on disk before it is in memory, and in memory before it is acknowledged.
 
@@ -73,7 +74,7 @@ impl Vault {
         value: model::SecretValue,
     ) -> Result<Result<(), RotationError>> {
         let (key, table) = (self.key.clone(), self.table.clone());
-        // It is looked up on the database's thread, so no other change can come in between.
+        // The lookup runs on the database's thread, so no other change can come before the save.
         let rotate = move |db: &Connection| {
             let old = table.read().get(&scope).and_then(|all| all.get(&name).cloned());
             match old.map(|old| old.with_value(&value)) {
@@ -85,7 +86,7 @@ impl Vault {
         self.db.run(rotate).await.context("cannot save the secret")
     }
 
-    /// Gives `to` its own copies of what `from` has. They share the originals' rate limits.
+    /// Copies the secrets of the scope `from` to `to`. The copies share the originals' rate limits.
     pub async fn copy(&self, from: &Scope, to: &Scope) -> Result<()> {
         let originals = self.table.read().get(from).cloned().unwrap_or_default();
         for original in originals.into_values() {
@@ -118,7 +119,7 @@ impl Vault {
         self.db.run(delete).await.context("cannot delete the secret")
     }
 
-    /// A tenant's own, or all.
+    /// Lists one tenant's secrets, or all secrets if `tenant` is `None`.
     pub fn list(&self, tenant: Option<&str>) -> Vec<Arc<Secret>> {
         let table = self.table.read();
         let all = table.values().flat_map(BTreeMap::values);
@@ -127,7 +128,7 @@ impl Vault {
             .collect()
     }
 
-    /// Whether the scope has a secret of that name, or with no name any.
+    /// Whether the scope has a secret of that name or, if `name` is `None`, any secret.
     pub fn has(&self, scope: &Scope, name: Option<&str>) -> bool {
         self.table
             .read()
@@ -143,8 +144,8 @@ impl Vault {
         self.table.read().keys().cloned().collect()
     }
 
-    /// A sandbox's own secrets, and the narrowest of each other name that it gave. They are in order
-    /// of scope, and then of the longest path prefix.
+    /// The secrets that a sandbox may use: its own, and for each other name that it asked for, the
+    /// one with the narrowest scope. Sorted by scope, then by longest path prefix.
     pub(crate) fn of(&self, owner: &Owner) -> Vec<Arc<Secret>> {
         let table = self.table.read();
         let own = table.get(&Scope::Sandbox(owner.sandbox.clone()));
