@@ -9,21 +9,21 @@ use rustix::io::Errno;
 use crate::Entry;
 use crate::root::Folder;
 
-/// How much of what an archive says is believed.
+/// Which of an archive's attributes are applied when unpacking.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Fidelity {
-    /// No owners, set-id bits, extended attributes or devices; and the umask applies.
+    /// Ignores owners, set-id bits, extended attributes and devices, and applies the umask.
     Plain {
         umask: u32,
     },
-    /// All but the owner, which is this user and group.
+    /// Applies all attributes except the owner, which is set to this uid and gid.
     OwnedBy(u32, u32),
     Exact,
 }
 
 pub struct Attributes {
     owner: Option<(u32, u32)>,
-    /// A link has none.
+    /// `None` for a symlink.
     mode: Option<u32>,
     modified: i64,
     extended: Vec<(Vec<u8>, Vec<u8>)>,
@@ -49,8 +49,8 @@ impl Attributes {
         Ok(Self { owner, mode, modified, extended: extended.collect() })
     }
 
-    /// `name` must be what the entry made. The owner is first, as it clears set-id bits and
-    /// capabilities.
+    /// `name` must be the file created for this entry. The owner is set first, since `chown` clears
+    /// set-id bits and capabilities.
     pub fn apply(&self, folder: &Folder, name: &OsStr) -> Result<()> {
         self.owner.map_or(Ok(()), |owner| folder.chown(name, owner))?;
         if let Some(mode) = self.mode {
@@ -59,7 +59,7 @@ impl Attributes {
         for (key, value) in &self.extended {
             match rustix::fs::lsetxattr(folder.path_of(name), &key[..], value, XattrFlags::empty())
             {
-                // Such as macOS's, or `user.*` on a link.
+                // Skip unsupported attributes, such as macOS's, or `user.*` on a symlink.
                 Ok(()) | Err(Errno::OPNOTSUPP | Errno::PERM) => {}
                 Err(errno) => return Err(std::io::Error::from(errno)).context("its attributes"),
             }

@@ -1,6 +1,6 @@
-//! Folders as tar, for the agent, the daemon and the command line. Every call blocks.
+//! Packs and unpacks tar archives for the agent, the daemon and the CLI. Every call blocks.
 //!
-//! An archive may be hostile: it cannot write outside its root, or make its reader hold much.
+//! An archive may be hostile. It cannot write outside its root, or make the reader use much memory.
 
 #![forbid(unsafe_code)]
 
@@ -23,5 +23,5 @@ pub use root::Root;
 pub use source::CopySource;
 pub use unpack::Unpacker;
 
-/// How the names of half-written files begin.
+/// The name prefix of temporary files that are still being written.
 pub const DRAFT_PREFIX: &str = ".kindling-draft-";

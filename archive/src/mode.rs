@@ -16,7 +16,7 @@ pub enum ModeChange {
 
 #[derive(Clone, Debug)]
 pub struct Operation {
-    /// The bits of the classes that it applies to.
+    /// The mode bits of the classes (user, group, others) that the operation applies to.
     classes: u32,
     operator: char,
     permissions: String,

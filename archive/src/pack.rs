@@ -18,7 +18,7 @@ const MAX_ATTRIBUTE_BYTES: usize = 64 * 1024;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Choice {
     Take,
-    /// Leave it out, but ask about what is in it.
+    /// Leave the path out, but still consider its children.
     Search,
     Skip,
 }
@@ -32,15 +32,15 @@ pub fn pack(folder: &Path, out: impl Write, choose: impl Fn(&Path) -> Choice) ->
 
 pub struct Packer<W: Write> {
     builder: Builder<W>,
-    /// Of files with several hard links, by device and inode.
+    /// The first path packed for each file that has several hard links, by device and inode.
     first_names: HashMap<(u64, u64), PathBuf>,
     mode: Option<ModeChange>,
-    /// Without it, extended attributes are left out.
+    /// If `None`, extended attributes are left out.
     attribute_buffer: Option<Vec<u8>>,
 }
 
 impl<W: Write> Packer<W> {
-    /// It keeps extended attributes, and applies `mode` to each entry.
+    /// A packer that keeps extended attributes, and applies `mode` to each entry.
     pub fn exact(out: W, mode: Option<ModeChange>) -> Self {
         let attribute_buffer = Some(vec![0; MAX_ATTRIBUTE_BYTES]);
         Self { builder: Builder::new(out), first_names: HashMap::new(), mode, attribute_buffer }
@@ -67,7 +67,7 @@ impl<W: Write> Packer<W> {
         Ok(())
     }
 
-    /// Adds one entry under the name `path`. Of a folder it adds no contents.
+    /// Adds one entry under the name `path`. A directory's contents are not added.
     pub fn add(&mut self, real: &Path, path: &Path, found: &Metadata) -> io::Result<()> {
         let mut header = Header::new_gnu();
         header.set_metadata(found);
@@ -94,7 +94,7 @@ impl<W: Write> Packer<W> {
                 }
             }
         }
-        // The file may change meanwhile, and must still be as long as its header says.
+        // The file may change while it is read, so pad or truncate it to the size in its header.
         let data = File::open(real)?.chain(io::repeat(0)).take(found.len());
         self.builder.append_data(&mut header, path, data)
     }
@@ -115,7 +115,7 @@ impl<W: Write> Packer<W> {
     }
 }
 
-/// The last name is first.
+/// Lists a directory in reverse order, so that popping yields the names in order.
 fn children(real: &Path, path: &Path) -> Result<Vec<PathBuf>> {
     let list = || fs::read_dir(real)?.map(|entry| Ok(path.join(entry?.file_name()))).collect();
     let paths: io::Result<Vec<_>> = list();

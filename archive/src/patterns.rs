@@ -15,7 +15,7 @@ const MAX_PATTERNS: usize = 1024;
 pub struct Pattern(GlobMatcher);
 
 impl Pattern {
-    /// To Docker, braces are plain characters, and `**` can begin a name.
+    /// As in Docker, braces are literal characters, and a name can start with `**`.
     pub fn parse(text: &str) -> Result<Self> {
         let name = |name: &str| match name.strip_prefix("**") {
             Some(rest) if !rest.is_empty() => format!("**/*{rest}"),
@@ -66,7 +66,7 @@ pub fn has_wildcards(text: &str) -> bool {
     text.contains(['*', '?', '['])
 }
 
-/// `path` as seen from the folder `base`, with no `.` or `..` in it.
+/// Resolves `path` against the directory `base`, removing any `.` and `..`.
 pub fn absolute(base: &str, path: &str) -> String {
     let base = if path.starts_with('/') { "" } else { base };
     let mut names = Vec::new();

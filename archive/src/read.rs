@@ -1,4 +1,4 @@
-//! Reads an archive's entries, with a bound on their headers.
+//! Reads an archive's entries, with a limit on the size of their headers.
 
 use std::cell::Cell;
 use std::io::{self, Read};
@@ -48,13 +48,15 @@ pub fn each_entry(
     Ok(())
 }
 
-/// The `tar` crate's words may quote a header, which in a file of another kind is any bytes.
+/// The `tar` crate's error message may quote a header, which is arbitrary bytes if the file is not
+/// a tar archive. Only the printable start of the message is kept.
 fn damaged(error: io::Error) -> anyhow::Error {
-    let words: String = error.to_string().chars().take_while(|c| matches!(c, ' '..='~')).collect();
-    anyhow!("it is no tar archive, or a damaged one: {words}")
+    let message: String =
+        error.to_string().chars().take_while(|c| matches!(c, ' '..='~')).collect();
+    anyhow!("it is no tar archive, or a damaged one: {message}")
 }
 
-/// An entry's path without a leading `/` or any `.`. One that climbs above the top is an error.
+/// Normalizes an entry's path, removing any leading `/` and `.`. Fails if `..` escapes the root.
 pub fn clean(path: &Path) -> Result<PathBuf> {
     let mut clean = PathBuf::new();
     for part in path.components() {

@@ -1,4 +1,4 @@
-//! A folder that no path can leave: the kernel resolves every link as if the folder were `/`.
+//! A directory that no path can escape: the kernel resolves every symlink as if it were `/`.
 
 use std::ffi::OsStr;
 use std::io;
@@ -20,7 +20,7 @@ impl Root {
         Ok(Self(rustix::fs::open(path, FLAGS, Mode::empty())?))
     }
 
-    /// Opens what a path leads to, for its metadata or its real path.
+    /// Opens a path's target with `O_PATH`, to read its metadata or its real path.
     pub fn resolve(&self, path: &Path) -> io::Result<OwnedFd> {
         self.open_within(path, FLAGS.difference(OFlags::DIRECTORY))
     }
@@ -33,7 +33,8 @@ impl Root {
         let (path, how) = (Path::new("/").join(path), ResolveFlags::IN_ROOT);
         loop {
             match rustix::fs::openat2(&self.0, &path, flags, Mode::empty(), how) {
-                // A rename anywhere on the machine makes the kernel unsure of a `..`.
+                // A concurrent rename anywhere on the host can stop the kernel from proving that a
+                // `..` is safe. Retry.
                 Err(Errno::AGAIN) => {}
                 result => return Ok(result?),
             }
@@ -59,7 +60,8 @@ impl Root {
 }
 
 impl Folder {
-    /// For the calls that take no descriptor. They must not follow a link in the last place.
+    /// A path to `name`, for system calls that take no directory descriptor. The call must not
+    /// follow a symlink in the last component.
     pub fn path_of(&self, name: &OsStr) -> PathBuf {
         Path::new(&format!("/proc/self/fd/{}", self.0.as_raw_fd())).join(name)
     }

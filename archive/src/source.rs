@@ -13,7 +13,7 @@ pub struct CopySource {
     pub path: String,
     /// A path that must exist, for `--parents` with no wildcard.
     pub required: Option<String>,
-    /// For `--parents`: what to take below `path`, and that pattern's part before any wildcard.
+    /// For `--parents`: the pattern to match below `path`, and its prefix before any wildcard.
     only: Option<(Pattern, PathBuf)>,
     excluded: Exclusions,
 }

@@ -1,4 +1,4 @@
-//! Makes an archive's entries, one by one, within a root.
+//! Unpacks an archive's entries, one by one, inside a root directory.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -24,7 +24,8 @@ pub struct Unpacker {
     base: PathBuf,
     fidelity: Fidelity,
     layer: Option<Layer>,
-    /// These get their attributes last, as their entries change their time and need their mode.
+    /// Directories get their attributes last, since creating their children changes their mtime,
+    /// and their final mode might forbid it.
     folders: Vec<(PathBuf, Attributes)>,
 }
 
@@ -36,7 +37,7 @@ impl Unpacker {
         this.make_folder(&this.base).map(drop).map(|()| this)
     }
 
-    /// For an image's layer, whose entries replace folders too, and may be whiteouts.
+    /// An unpacker for an image layer, whose entries may replace directories or be whiteouts.
     pub fn for_layer(root: &Path) -> Result<Self> {
         let this = Self::new(root, Path::new(""), Fidelity::Exact)?;
         Ok(Self { layer: Some(Layer::default()), ..this })
@@ -48,7 +49,8 @@ impl Unpacker {
             self.add(entry, &path).with_context(|| format!("cannot unpack {path:?}"))?;
             Ok(true)
         })?;
-        // Children are first. Of two entries for one folder, the later is last.
+        // Children sort before parents. The sort is stable, so the later of two entries for one
+        // directory wins.
         self.folders.sort_by(|(a, _), (b, _)| b.cmp(a));
         for (path, attributes) in &self.folders {
             // A later entry may have put something else there.
@@ -66,7 +68,7 @@ impl Unpacker {
     fn add(&mut self, entry: &mut Entry, path: &Path) -> Result<()> {
         let Some(name) = path.file_name() else { return Ok(()) };
         if let Some(layer) = &mut self.layer
-            && layer.absorbs(&self.root, path)?
+            && layer.apply_or_record(&self.root, path)?
         {
             return Ok(());
         }
@@ -77,7 +79,7 @@ impl Unpacker {
         if is_plain && matches!(kind, EntryType::Char | EntryType::Block) {
             return Ok(());
         }
-        // Old archives mark a folder only by its last slash.
+        // Old archives mark a directory only by a trailing slash.
         if kind.is_dir() || kind.is_file() && entry.path_bytes().ends_with(b"/") {
             self.add_folder(&folder, name, old, &path)?;
             self.folders.push((path, attributes));
@@ -86,7 +88,8 @@ impl Unpacker {
         if old == Some(FileType::Directory) && self.layer.is_some() {
             fs::remove_dir_all(folder.path_of(name))?;
         }
-        // What is replaced stays whole until then, and its other names keep it for good.
+        // Replace a file by writing a temporary one and renaming it. The old file stays intact
+        // until the rename, and its other hard links keep the old contents.
         let draft = old.map(|_| format!("{DRAFT_PREFIX}{}", std::process::id()));
         let new = draft.as_ref().map_or(name, AsRef::as_ref);
         let made = self.make(entry, &folder, new).and_then(|is_new| {
@@ -94,7 +97,7 @@ impl Unpacker {
             draft.iter().try_for_each(|_| rustix::fs::renameat(&folder.0, new, &folder.0, name))?;
             Ok(())
         });
-        // A rename onto another name of the same file leaves both.
+        // Also unlink after success: renaming onto a hard link of the same file leaves both names.
         if made.is_err() || draft.is_some() {
             let _ = rustix::fs::unlinkat(&folder.0, new, AtFlags::empty());
         }
@@ -119,7 +122,7 @@ impl Unpacker {
         Ok(rustix::fs::mkdirat(&parent.0, name, Mode::from(0o755))?)
     }
 
-    /// Returns whether it made a new file, and not another name for one.
+    /// Creates the entry. Returns true for a new file, and false for a hard link.
     fn make(&self, entry: &mut Entry, folder: &Folder, name: &OsStr) -> Result<bool> {
         let target = entry.link_name()?.map(|target| target.into_owned()).unwrap_or_default();
         let header = entry.header();
@@ -150,7 +153,8 @@ impl Unpacker {
         Ok(true)
     }
 
-    /// Where it can, a plain file gets its name only once it is whole, as its writer may be killed.
+    /// With `Fidelity::Plain`, uses `O_TMPFILE` where possible, so that a killed writer leaves no
+    /// partial file.
     fn write_file(&self, entry: &mut Entry, folder: &Folder, name: &OsStr) -> Result<()> {
         let open = |name, flags| {
             rustix::fs::openat(&folder.0, name, flags | OFlags::WRONLY | OFlags::CLOEXEC, PRIVATE)

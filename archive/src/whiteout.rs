@@ -1,4 +1,5 @@
-//! A layer's whiteouts. They hide what lower layers made, wherever in the layer they stand.
+//! Applies a layer's whiteouts. They delete only files from lower layers, regardless of their
+//! position in the layer.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
@@ -11,26 +12,26 @@ use anyhow::{Result, ensure};
 
 use crate::root::Root;
 
-/// The paths that this layer has made, by their hashes.
+/// The hashes of the paths that this layer has created.
 #[derive(Default)]
 pub struct Layer(HashSet<u64>, RandomState);
 
 impl Layer {
-    /// Applies the entry if it is a whiteout, and otherwise notes it.
-    pub fn absorbs(&mut self, root: &Root, path: &Path) -> Result<bool> {
+    /// If the entry is a whiteout, applies it and returns true. Otherwise records its path.
+    pub fn apply_or_record(&mut self, root: &Root, path: &Path) -> Result<bool> {
         let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
             return Ok(false);
         };
         let Some(hidden) = name.as_bytes().strip_prefix(b".wh.") else {
-            self.note(path);
+            self.record(path);
             return Ok(false);
         };
-        self.note(parent);
+        self.record(parent);
         let folder = root.make_folder(parent, None)?;
         match hidden {
             b".wh..opq" => self.hide_within(&folder.path_of(".".as_ref()), parent)?,
             _ => {
-                ensure!(!matches!(hidden, b"" | b"." | b".."), "it is a whiteout of no name");
+                ensure!(!matches!(hidden, b"" | b"." | b".."), "the whiteout names no file");
                 let hidden = OsStr::from_bytes(hidden);
                 self.hide(&folder.path_of(hidden), &parent.join(hidden))?;
             }
@@ -38,7 +39,7 @@ impl Layer {
         Ok(true)
     }
 
-    fn note(&mut self, path: &Path) {
+    fn record(&mut self, path: &Path) {
         let _ = path.ancestors().all(|path| self.0.insert(self.1.hash_one(path)));
     }
 

@@ -12,10 +12,10 @@ use sha2::{Digest as _, Sha256};
 
 const BUFFER_BYTES: usize = 128 * 1024;
 
-/// As much as zstd allows itself.
+/// The memory limit for xz, equal to zstd's default window limit.
 const MAX_WINDOW_KIB: u32 = 128 * 1024;
 
-/// Reading a clone leaves the original where it was.
+/// A byte range of a file. Each clone has its own read position.
 #[derive(Clone)]
 pub struct Blob {
     file: Arc<File>,
@@ -46,7 +46,7 @@ impl Blob {
         compression(self).is_some()
     }
 
-    /// For a manifest or another small file.
+    /// Reads the whole blob into memory. For a manifest or another small file.
     pub(crate) fn bytes(&self) -> Result<Vec<u8>> {
         ensure!(self.len <= crate::manifest::MAX_BYTES as u64, "it is over 4 MiB");
         let mut bytes = Vec::new();
@@ -70,7 +70,7 @@ enum Compression {
     Bzip2,
 }
 
-/// It goes by the first bytes, since media types are often wrong.
+/// Detects the compression from the first bytes, since media types are often wrong.
 fn compression(blob: &Blob) -> Option<Compression> {
     let mut start = [0; 6];
     blob.clone().read_exact(&mut start).ok()?;
@@ -148,7 +148,7 @@ impl fmt::Display for Digest {
     }
 }
 
-/// Passes bytes on, and takes their digest.
+/// A writer that forwards bytes and computes their digest.
 pub struct Hashing<W>(W, Sha256);
 
 impl<W> Hashing<W> {

@@ -1,4 +1,4 @@
-//! The files of a tar archive by name, and what a `COPY` takes of them. Nothing is unpacked.
+//! Indexes a tar archive's files by name, and selects those for a `COPY`. Nothing is unpacked.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -13,7 +13,7 @@ use tar::{Builder, EntryType, Header};
 
 use crate::{Blob, Digest, Hashing, blob, ignore, text_of};
 
-/// The most memory that the names take, counting this much for each besides.
+/// The memory limit for the index: the paths, plus `ENTRY_BYTES` of overhead for each entry.
 const MAX_INDEX_BYTES: usize = 128 << 20;
 const ENTRY_BYTES: usize = 160;
 
@@ -40,24 +40,24 @@ const IMPLIED: Item = Item { content: Content::Folder, mode: 0o755, modified: 0 
 #[derive(Default)]
 pub struct Context(BTreeMap<PathBuf, Item>);
 
-/// What one source of a `COPY` stands for.
+/// The files that one source of a `COPY` selects.
 #[derive(Clone)]
 pub struct Selection {
     /// A folder's contents, or one file.
     items: Vec<(PathBuf, Item)>,
-    /// A user's and a group's number.
+    /// The uid and gid.
     pub owner: (u32, u32),
     pub is_file: bool,
 }
 
 impl Context {
-    /// `archive` is not compressed. `ignored` takes the place of its own ignore file, which is
-    /// applied for as long as `go_on` allows. `dockerfile` is the text that is being built.
+    /// `archive` must be uncompressed. `ignored`, if given, replaces the archive's ignore file. An
+    /// error from `check_cancelled` stops the filtering. `dockerfile` is the text being built.
     pub fn read(
         archive: &Blob,
         dockerfile: &str,
         ignored: Option<&str>,
-        mut go_on: impl FnMut() -> io::Result<()>,
+        mut check_cancelled: impl FnMut() -> io::Result<()>,
     ) -> Result<Self> {
         let mut this = Self::index(archive, usize::MAX)?;
         let exclusions = match ignored {
@@ -65,13 +65,13 @@ impl Context {
             None => this.own_exclusions(dockerfile)?,
         };
         let is_taken = |path: &Path| exclusions.iter().all(|it| it.choose(path) == Choice::Take);
-        this.0.retain(|path, _| go_on().is_ok() && is_taken(path));
-        go_on()?;
+        this.0.retain(|path, _| check_cancelled().is_ok() && is_taken(path));
+        check_cancelled()?;
         this.with_implied_folders()
     }
 
-    /// `Dockerfile.dockerignore` wins over `.dockerignore`. If it may be for another Dockerfile than
-    /// the one that is being built, both apply, so that neither one's secrets are copied.
+    /// `Dockerfile.dockerignore` wins over `.dockerignore`. If the archive's Dockerfile differs
+    /// from the one being built, both files apply, so that no secret excluded by either is copied.
     fn own_exclusions(&self, dockerfile: &str) -> Result<Vec<Exclusions>> {
         let text = |name: &str| self.file(name.as_ref()).map(|file| text_of(&file.bytes()?));
         let words = dockerfile.trim_start_matches('\u{feff}').split_whitespace();
@@ -84,7 +84,8 @@ impl Context {
         found.take(if is_same { 1 } else { 2 }).collect()
     }
 
-    /// Each archive is a folder that is named by its number, from 0. Nothing is left out.
+    /// Combines archives, each in a directory named by its position, from 0. No ignore file
+    /// applies.
     pub fn gather(archives: impl Iterator<Item = Result<Blob>>) -> Result<Self> {
         let (mut this, mut bytes) = (Self::default(), 0);
         for (number, archive) in archives.enumerate() {
@@ -100,7 +101,7 @@ impl Context {
         this.with_implied_folders()
     }
 
-    /// An archive need not list the folders above a file.
+    /// Adds missing parent directories, which an archive need not list.
     fn with_implied_folders(mut self) -> Result<Self> {
         let mut bytes = 0;
         for path in self.0.keys().cloned().collect::<Vec<_>>() {
@@ -146,7 +147,7 @@ impl Context {
         self.0.is_empty()
     }
 
-    /// Whether it has the parts of a saved image, at its top or in a folder.
+    /// Whether the archive contains a saved image's layers, at its top or in a subdirectory.
     pub(crate) fn has_image_parts(&self) -> bool {
         self.0.keys().any(|path| {
             let names: Vec<_> = path.iter().filter_map(|name| name.to_str()).collect();
@@ -165,7 +166,7 @@ impl Context {
         }
     }
 
-    /// Links lead only within the archive.
+    /// Resolves a path, following symlinks only within the archive.
     fn follow(&self, path: &Path) -> Option<(&PathBuf, &Item)> {
         let mut path = clean(path).ok()?;
         for _ in 0..MAX_LINKS {
@@ -179,7 +180,7 @@ impl Context {
         None
     }
 
-    /// A pattern may match nothing, and a plain name may not.
+    /// Selects a source's files. A pattern may match nothing, but a plain name must exist.
     pub fn select(&self, source: &CopySource) -> Result<Vec<Selection>> {
         if let Some(required) = &source.required {
             self.find(required.as_ref())?;
@@ -192,7 +193,8 @@ impl Context {
                 self.0.keys().map(PathBuf::as_path).filter(|path| pattern.matches(path)).collect()
             }
         };
-        // Links can make many matches stand for one large folder.
+        // Count memory across all matches, since symlinks can make many of them point to one large
+        // directory.
         let mut bytes = 0;
         let selections = paths.into_iter().map(|path| self.selection(path, source, &mut bytes));
         selections.filter_map(Result::transpose).collect()
@@ -204,7 +206,7 @@ impl Context {
         })
     }
 
-    /// A file that `source` excludes gives none.
+    /// Returns `None` for a file that `source` excludes.
     fn selection(
         &self,
         path: &Path,
@@ -266,19 +268,19 @@ impl Selection {
         (self.is_file && first.is_ok() && has_entry).then(|| blob.clone())
     }
 
-    /// Gives the one file another name.
+    /// Renames the selection's single file.
     pub fn rename(&mut self, name: &str) {
         self.items.iter_mut().for_each(|(path, _)| *path = name.into());
     }
 
-    /// Times are left out, so that a fresh checkout has the digest of the last.
+    /// Ignores modification times, so that a fresh checkout of the same files has the same digest.
     pub fn digest(&self, progress: impl Write) -> Result<Digest> {
         let mut out = Hashing::new(progress);
         out.write_all(&[self.is_file.into()])?;
         self.write_with(&mut out, |header| header.set_mtime(0)).map(|()| out.finish())
     }
 
-    /// Writes it as tar.
+    /// Writes the selection as a tar archive.
     pub fn write(&self, change: Option<&ModeChange>, out: &mut dyn Write) -> Result<()> {
         self.write_with(out, |header| {
             if let (Some(change), Ok(mode)) = (change, header.mode()) {

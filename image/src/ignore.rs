@@ -1,11 +1,12 @@
-//! The file that says what a build's context leaves out.
+//! Parses `.dockerignore`, which lists the files to leave out of a build's context.
 
 use anyhow::{Context, Result};
 use kindling_archive::Exclusions;
 
 use crate::lines_of;
 
-/// In the context. `NAME.dockerignore`, beside a Dockerfile called `NAME`, wins over it.
+/// The ignore file's name in the context. For a Dockerfile called `NAME`, a `NAME.dockerignore`
+/// beside it takes precedence.
 pub const FILE: &str = ".dockerignore";
 
 pub fn parse(text: &str) -> Result<Exclusions> {

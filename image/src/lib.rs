@@ -1,6 +1,7 @@
 //! What templates are made from: registries, image archives, Dockerfiles and their contexts.
 //!
-//! It only reads them. Layers are unpacked, and steps are run, in a guest. Every call may block.
+//! This crate only reads them. Unpacking layers and running steps happen in a guest. Every call may
+//! block.
 
 #![forbid(unsafe_code)]
 
@@ -35,7 +36,7 @@ pub fn text_of(bytes: &[u8]) -> anyhow::Result<String> {
     text.ok_or_else(|| anyhow::anyhow!("it is not text in UTF-8; save it as that"))
 }
 
-/// The text's lines, whichever way they end.
+/// Splits text into lines that end in LF, CRLF or CR.
 fn lines_of(text: &str) -> Vec<String> {
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
     text.split(['\n', '\r']).map(Into::into).collect()

@@ -10,10 +10,10 @@ use crate::{Blob, Digest, Hashing, decompress};
 
 pub const MAX_BYTES: usize = 4 << 20;
 
-/// How many indexes may lead to a manifest.
+/// The limit on nested indexes above a manifest.
 const MAX_DEPTH: usize = 4;
 
-/// What an image gives its commands.
+/// The environment, working directory and user that an image sets for its commands.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Defaults {
     pub env: Vec<(String, String)>,
@@ -21,12 +21,12 @@ pub struct Defaults {
     pub user: Option<String>,
 }
 
-/// What an image gives a Dockerfile that starts from it.
+/// The settings that a Dockerfile inherits from its base image.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BuildSettings {
     /// From `SHELL`.
     pub shell: Option<Vec<String>>,
-    /// The instructions that `ONBUILD` left.
+    /// The instructions stored by `ONBUILD`.
     pub on_build: Vec<String>,
 }
 
@@ -38,22 +38,24 @@ pub struct ImageConfig {
 
 pub struct Image {
     pub config: ImageConfig,
-    /// The lowest is first.
+    /// The bottom layer is first.
     pub layers: Vec<Layer>,
 }
 
 #[derive(Clone)]
 pub struct Layer {
-    /// Of the layer as it is stored, and of its plain tar. Each is known for some sources only.
+    /// `digest` is of the layer as stored, and `plain_digest` of the uncompressed tar. Not every
+    /// source provides them.
     pub digest: Option<Digest>,
     pub plain_digest: Option<Digest>,
     pub len: u64,
-    /// One in a registry has none.
+    /// `None` if the layer is in a registry.
     pub blob: Option<Blob>,
 }
 
 impl Layer {
-    /// Writes the layer as plain tar. It may find only at the end that a digest is wrong.
+    /// Writes the layer as uncompressed tar. A wrong digest may be detected only after all is
+    /// written.
     pub fn write(&self, blob: &Blob, out: &mut dyn Write) -> Result<()> {
         if let Some(digest) = &self.digest {
             digest.check(&blob.digest()?)?;
@@ -65,7 +67,7 @@ impl Layer {
     }
 }
 
-/// An index has `manifests`, and a manifest the rest.
+/// An index or a manifest. An index has `manifests`, and a manifest has the other fields.
 #[derive(Deserialize)]
 struct Document {
     manifests: Option<Vec<Descriptor>>,
@@ -130,29 +132,31 @@ struct Root {
     diff_ids: Option<Vec<Digest>>,
 }
 
-/// Where a digest's bytes are kept. A registry has two places.
+/// A registry serves manifests and blobs under different paths.
 #[derive(Clone, Copy)]
-pub enum Place {
+pub enum ObjectKind {
     Manifests,
     Blobs,
 }
 
-/// Goes from an index or a manifest to the image for this platform.
+/// Resolves an index or a manifest to the image for this platform.
 pub async fn resolve(
     mut bytes: Vec<u8>,
-    mut fetch: impl AsyncFnMut(Place, &Digest) -> Result<Vec<u8>>,
+    mut fetch: impl AsyncFnMut(ObjectKind, &Digest) -> Result<Vec<u8>>,
 ) -> Result<Image> {
-    let mut checked = async |place, digest: &Digest| {
-        let bytes = fetch(place, digest).await?;
+    let mut checked = async |kind, digest: &Digest| {
+        let bytes = fetch(kind, digest).await?;
         digest.check(&Digest::of(&bytes)).map(|()| bytes)
     };
     for _ in 0..MAX_DEPTH {
         match serde_json::from_slice(&bytes).context("its manifest is not valid")? {
             Document { manifests: Some(all), .. } => {
-                bytes = checked(Place::Manifests, choose(&all)?).await.context("its manifest")?;
+                bytes =
+                    checked(ObjectKind::Manifests, choose(&all)?).await.context("its manifest")?;
             }
             Document { config: Some(config), layers, .. } => {
-                let config = checked(Place::Blobs, &config.digest).await.context("its config")?;
+                let config =
+                    checked(ObjectKind::Blobs, &config.digest).await.context("its config")?;
                 let layers =
                     layers.into_iter().flatten().map(|Descriptor { digest, size, .. }| Layer {
                         digest: Some(digest),
@@ -203,7 +207,8 @@ pub fn assemble(config: &[u8], mut layers: Vec<Layer>) -> Result<Image> {
     Ok(Image { config, layers })
 }
 
-/// Docker puts a number with no entry in root's group, which is what an empty group asks for.
+/// Converts Docker's `USER` to a guest account. Docker puts a numeric user with no passwd entry in
+/// root's group, which an empty group (`1000:`) asks for here.
 pub fn account(user: String) -> Option<String> {
     let group = if user.parse::<u32>().is_ok() { ":" } else { "" };
     (!user.is_empty()).then(|| user + group)

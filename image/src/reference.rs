@@ -15,7 +15,7 @@ pub struct Reference {
     pub registry: String,
     pub repository: String,
     pub tag: String,
-    /// It wins over the tag.
+    /// Takes precedence over the tag.
     pub digest: Option<Digest>,
 }
 
@@ -24,13 +24,13 @@ impl Reference {
         self.registry == HUB
     }
 
-    /// The host that serves it.
+    /// The host name to connect to for this registry.
     pub fn host(&self) -> String {
         let prefix = if self.registry == HUB { "registry-1." } else { "" };
         format!("{prefix}{}", self.registry)
     }
 
-    /// The name under which Docker stores its credentials.
+    /// The key under which Docker stores this registry's credentials.
     pub fn login(&self) -> String {
         if self.registry == HUB {
             format!("https://index.{HUB}/v1/")

@@ -8,12 +8,12 @@ use serde::Deserialize;
 use crate::manifest::{self, Image, Layer};
 use crate::{Blob, Context, Digest};
 
-/// An archive of more entries is a root file system.
+/// An archive with more entries than this is assumed to be a root file system.
 const MAX_ENTRIES: usize = 10_000;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Saved {
+struct SavedManifest {
     config: String,
     layers: Option<Vec<String>>,
 }
@@ -23,12 +23,13 @@ pub async fn read_saved(archive: Blob) -> Result<Image> {
     let files = Context::index(&archive, MAX_ENTRIES)?;
     let file = |path: &str| files.file(Path::new(path)).with_context(|| format!("it lacks {path}"));
     let saved = || {
-        serde_json::from_slice::<Vec<Saved>>(&file("manifest.json")?.bytes()?)
+        serde_json::from_slice::<Vec<SavedManifest>>(&file("manifest.json")?.bytes()?)
             .map_err(anyhow::Error::from)
     };
-    // Docker's newer archives are layouts too, whose indexes may name platforms that they lack.
+    // Try `manifest.json` first. Docker's newer archives are also OCI layouts, but their indexes
+    // may list platforms that the archive lacks.
     match saved().as_deref() {
-        Ok([Saved { config, layers }]) => {
+        Ok([SavedManifest { config, layers }]) => {
             let layer = |path: &String| {
                 let blob = file(path)?;
                 Ok(Layer {

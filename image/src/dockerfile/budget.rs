@@ -1,12 +1,12 @@
 //! A bound on the memory and the work that planning one Dockerfile may take.
 //!
-//! Variables let a short file stand for a huge one, and each step has a copy of the environment.
+//! Variables let a short file expand to a huge one, and each step has a copy of the environment.
 
 use std::cell::Cell;
 
 use anyhow::{Context, Result};
 
-/// In bytes copied, or steps of matching. It is under a second's work.
+/// Counted in bytes copied or in pattern-matching steps. It amounts to under a second's work.
 const TOTAL: usize = 1 << 26;
 
 pub struct Budget(Cell<usize>);
@@ -25,7 +25,7 @@ impl Budget {
         left.map(drop).context("its variables, patterns and steps are too many or too long")
     }
 
-    /// For a pattern of file names, which is compiled to check it.
+    /// Charges for compiling a file name pattern, which is done to validate it.
     pub fn spend_on_pattern(&self, pattern: &str) -> Result<()> {
         self.spend(4096 + 256 * pattern.len())
     }

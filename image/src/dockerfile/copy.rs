@@ -90,7 +90,7 @@ fn paths(line: &Line, rest: &str, scope: &Scope) -> Result<Vec<String>> {
     words.iter().map(expand).collect()
 }
 
-/// Nothing, if the source is a local path.
+/// Returns `None` if the source is a local path.
 fn url(source: &str) -> Result<Option<String>> {
     let is_web = source.starts_with("http://") || source.starts_with("https://");
     let url = is_web.then(|| Url::parse(source)).transpose().context("its URL is not valid")?;

@@ -4,17 +4,17 @@ use std::ops::Range;
 
 use anyhow::{Context, Result};
 
-/// They end a word in a shell.
+/// The characters that end a word in a shell.
 const OPERATORS: &str = "<>|&;()";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Heredoc {
     pub name: String,
-    /// As written, with each line's end.
+    /// The body as written, including line endings.
     pub text: String,
-    /// Its name has no quotes.
+    /// Whether variables are expanded, which they are if the name is unquoted.
     pub expands: bool,
-    /// It was opened with `<<-`.
+    /// Whether it was opened with `<<-`.
     strips_tabs: bool,
 }
 
@@ -42,12 +42,12 @@ pub fn read<'a>(
     openings(instruction).into_iter().map(fill).collect()
 }
 
-/// Each `<<NAME` that begins a word, with where it is. In quotes, or in a shell's arithmetic,
-/// `<<` opens nothing.
+/// Finds each `<<NAME` that begins a word, with its position. Inside quotes or shell arithmetic,
+/// `<<` does not open a here-document.
 pub fn openings(text: &str) -> Vec<(Range<usize>, Heredoc)> {
     let (mut found, mut chars) = (Vec::<(Range<usize>, _)>::new(), text.char_indices());
     let (mut quote, mut arithmetic_depth, mut word_start) = (None, 0, 0);
-    // Once a word has more than digits, no later `<<` in it opens anything.
+    // Only a file descriptor number may come before `<<` in a word.
     let mut is_descriptor = true;
     while let Some((at, c)) = chars.next() {
         match (c, quote) {
@@ -77,7 +77,7 @@ pub fn openings(text: &str) -> Vec<(Range<usize>, Heredoc)> {
     found
 }
 
-/// Also returns how long the opening is.
+/// Parses a `<<NAME` at the start of `text`. Also returns its length.
 fn opening(text: &str) -> Option<(usize, Heredoc)> {
     let rest = text.strip_prefix("<<")?;
     let (strips_tabs, rest) = rest.strip_prefix('-').map_or((false, rest), |rest| (true, rest));

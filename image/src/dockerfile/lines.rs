@@ -8,14 +8,15 @@ use crate::lines_of;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Line {
-    /// Where it begins.
+    /// The number of the instruction's first line.
     pub number: usize,
-    /// In capitals.
+    /// The instruction's name, in upper case.
     pub name: String,
     pub rest: String,
     pub heredocs: Vec<Heredoc>,
     pub escape: char,
-    /// It is one of the base's `ONBUILD` instructions, and has the number of the `FROM`.
+    /// Set for an `ONBUILD` instruction inherited from the base. `number` is then the `FROM`
+    /// line's.
     pub is_trigger: bool,
 }
 
@@ -68,7 +69,7 @@ pub fn split(text: &str) -> Result<Vec<Line>> {
     while let Some((first, number)) = lines.find(is_content) {
         let (mut whole, mut part) = (String::new(), Some(first.trim()));
         while let Some(text) = part {
-            // Two escape characters at the end continue nothing.
+            // A doubled escape character at the end of a line is not a continuation.
             let continued = text.strip_suffix(escape).filter(|text| !text.ends_with(escape));
             whole += continued.unwrap_or(text);
             part = continued.and_then(|_| lines.find(is_content)).map(|(next, _)| next.trim_end());
@@ -87,13 +88,13 @@ pub fn split(text: &str) -> Result<Vec<Line>> {
     Ok(instructions)
 }
 
-/// In capitals, and what follows it.
+/// Returns the first word in upper case, and the rest of the text.
 fn first_word(text: &str) -> (String, &str) {
     let (word, rest) = text.trim().split_once(char::is_whitespace).unwrap_or((text.trim(), ""));
     (word.to_uppercase(), rest.trim())
 }
 
-/// Directives stand at the very top.
+/// Reads the escape character from the parser directives, which must be at the top of the file.
 fn escape(lines: &[String]) -> Result<char> {
     let directives = lines.iter().map_while(|line| line.trim().strip_prefix('#')?.split_once('='));
     for ((name, value), number) in directives.zip(1..) {

@@ -30,7 +30,7 @@ const MAX_STAGES: usize = 128;
 const MAX_PATH_BYTES: usize = 4095;
 
 pub struct Dockerfile {
-    /// The values that the build was given.
+    /// The build arguments given by the caller.
     arguments: Pairs,
     /// The `ARG`s before the first `FROM`.
     global_arguments: Vec<Line>,
@@ -41,9 +41,9 @@ pub struct Dockerfile {
 
 struct WrittenStage {
     from: Line,
-    /// It still has its variables.
+    /// The base's name, with its variables not yet expanded.
     base: String,
-    /// In small letters.
+    /// In lower case.
     name: Option<String>,
     lines: Vec<Line>,
 }
@@ -86,14 +86,15 @@ impl Dockerfile {
         Ok(())
     }
 
-    /// Of the last stage with this name that comes before the position `before`.
+    /// The position of the last stage with this name before the position `before`.
     fn position_of(&self, name: &str, before: usize) -> Option<usize> {
         let name = Some(name.to_lowercase());
         self.stages[..before].iter().rposition(|stage| stage.name == name)
     }
 
-    /// `known` gives the configuration of an image or a template, once that has been read. A plan
-    /// with unknown bases cannot be run, but refuses all that no base could make right.
+    /// `known` returns the configuration of an image or template that has already been read. A plan
+    /// with unknown bases cannot be run, but planning still reports every error that does not
+    /// depend on a base.
     pub fn plan(&self, known: impl Fn(&str) -> Option<ImageConfig>) -> Result<Plan> {
         plan::plan(self, &known)
     }

@@ -1,4 +1,4 @@
-//! Goes from the target through the stages that it needs, and follows each one's instructions.
+//! Plans the target stage and every stage that it needs, instruction by instruction.
 
 use std::collections::HashMap;
 
@@ -13,10 +13,10 @@ use super::{Dockerfile, MAX_INSTRUCTIONS, MAX_PATH_BYTES, MAX_STAGES, SCRATCH, c
 use crate::manifest::{PLATFORM, is_own_platform};
 use crate::{ImageConfig, Reference};
 
-/// Gives the stage that a `--from` names.
+/// Returns the stage that a `--from` names.
 pub type FindStage<'a> = &'a mut dyn FnMut(&str) -> Result<StageRef>;
 
-/// With the base's `ONBUILD` instructions.
+/// The limit on instructions, including the bases' `ONBUILD` instructions.
 const MAX_STEPS: usize = 2 * MAX_INSTRUCTIONS;
 
 struct Planner<'a> {
@@ -27,7 +27,7 @@ struct Planner<'a> {
     global: Scope<'a>,
     plan: Plan,
     step_count: usize,
-    /// By their position in the file, with the state at their end.
+    /// The planned stages by position in the file, each with its final scope.
     planned: HashMap<usize, (StageRef, Scope<'a>)>,
     images: HashMap<String, StageRef>,
 }
@@ -35,14 +35,16 @@ struct Planner<'a> {
 pub fn plan(file: &Dockerfile, known: &dyn Fn(&str) -> Option<ImageConfig>) -> Result<Plan> {
     let budget = &Budget::default();
     let mut global = Scope::new(Some(ImageConfig::default()), &file.arguments, budget);
-    let facts = [
+    let platform_arguments = [
         ("PLATFORM", PLATFORM),
         ("OS", "linux"),
         ("OSVERSION", ""),
         ("ARCH", "amd64"),
         ("VARIANT", ""),
     ];
-    for (side, (name, value)) in facts.into_iter().flat_map(|it| [("BUILD", it), ("TARGET", it)]) {
+    for (side, (name, value)) in
+        platform_arguments.into_iter().flat_map(|it| [("BUILD", it), ("TARGET", it)])
+    {
         global.set_argument(&format!("{side}{name}"), Some(value.into()));
     }
     let target_name = file.stages[file.target].name.as_deref().unwrap_or("default");
@@ -59,17 +61,17 @@ pub fn plan(file: &Dockerfile, known: &dyn Fn(&str) -> Option<ImageConfig>) -> R
 /// An error that already names its line, which is in a stage that the current one needs.
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
-struct Placed(anyhow::Error);
+struct LocatedError(anyhow::Error);
 
 fn place(error: anyhow::Error, line: &Line) -> anyhow::Error {
     match error.downcast() {
-        Ok(Placed(error)) => error,
+        Ok(LocatedError(error)) => error,
         Err(error) => error.context(line.place()),
     }
 }
 
 impl<'a> Planner<'a> {
-    /// Plans the stage at this position in the file, unless that is done.
+    /// Plans the stage at this position in the file, unless it is already planned.
     fn stage(&mut self, position: usize) -> Result<StageRef> {
         if let Some((stage, _)) = self.planned.get(&position) {
             return Ok(*stage);
@@ -89,7 +91,7 @@ impl<'a> Planner<'a> {
         let (before, mut steps) = (scope.config.defaults.clone(), Vec::new());
         for line in triggers.iter().chain(&written.lines) {
             scope.has_guessed.set(false);
-            match self.follow(line, position, &mut scope) {
+            match self.plan_instruction(line, position, &mut scope) {
                 Ok(None) => {}
                 Ok(Some(action)) => {
                     let bytes = serde_json::to_vec(&action)?.len();
@@ -102,7 +104,7 @@ impl<'a> Planner<'a> {
                 Err(error)
                     if scope.has_guessed.get()
                         && !error.is::<SyntaxError>()
-                        && !error.is::<Placed>() =>
+                        && !error.is::<LocatedError>() =>
                 {
                     self.plan.reads_context |= matches!(&*line.name, "ADD" | "COPY" | "RUN");
                 }
@@ -114,7 +116,7 @@ impl<'a> Planner<'a> {
         Ok(stage)
     }
 
-    /// Follows a stage's `FROM`. An earlier stage wins over an image or a template of its name.
+    /// Resolves a stage's `FROM`. An earlier stage wins over an image or template of the same name.
     fn begin(&mut self, position: usize) -> Result<(Base, Scope<'a>)> {
         let written = &self.file.stages[position];
         for (_, platform) in written.from.flags().0 {
@@ -127,7 +129,7 @@ impl<'a> Planner<'a> {
         let name = self.global.expand(&written.from, &written.base)?;
         ensure!(!name.is_empty(), "it names nothing");
         if let Some(parent) = self.file.position_of(&name, position) {
-            let stage = self.stage(parent).map_err(Placed)?;
+            let stage = self.stage(parent).map_err(LocatedError)?;
             return Ok((Base::Stage(stage), self.planned[&parent].1.clone()));
         }
         let scope = Scope::new(self.config_of(&name)?, &self.file.arguments, self.budget);
@@ -140,14 +142,14 @@ impl<'a> Planner<'a> {
         }
         let config = (self.known)(name);
         if config.is_none() && !self.plan.unknown.iter().any(|other| other == name) {
-            // To the admin key, a tenant's template is `NAME@TENANT`.
+            // With the admin key, a tenant's template is named `NAME@TENANT`.
             name.split('@').next().unwrap_or(name).parse::<Reference>()?;
             self.plan.unknown.push(name.into());
         }
         Ok(config)
     }
 
-    fn follow(
+    fn plan_instruction(
         &mut self,
         line: &Line,
         position: usize,
@@ -183,14 +185,14 @@ impl<'a> Planner<'a> {
         Ok(None)
     }
 
-    /// What a `--from` in the stage at `position` names: a stage by its name or its number, or
-    /// else an image or a template.
+    /// Resolves a `--from` in the stage at `position`: a stage by name or number, or else an image
+    /// or a template.
     fn source(&mut self, name: &str, position: usize) -> Result<StageRef> {
         let anywhere = || self.file.position_of(name, self.file.stages.len());
         match name.parse().ok().or_else(|| self.file.position_of(name, position)).or_else(anywhere)
         {
             Some(earlier) if earlier < position => {
-                return Ok(self.stage(earlier).map_err(Placed)?);
+                return Ok(self.stage(earlier).map_err(LocatedError)?);
             }
             Some(_) => bail!("the stage {name:?} must come before this one"),
             None => {}

@@ -77,7 +77,8 @@ fn add_mount(run: &mut Run, text: &str, scope: &Scope, find_stage: FindStage) ->
             Some(MountKind::Bind(options.take("from").map(&mut *find_stage).transpose()?, path))
         }
         "cache" => {
-            // Builds never share a cache's disk at one time, which satisfies every mode.
+            // Two builds never use a cache's disk at the same time, which satisfies every sharing
+            // mode.
             let sharing = options.take("sharing").unwrap_or("shared").to_lowercase();
             ensure!(
                 matches!(&*sharing, "shared" | "private" | "locked"),
@@ -110,7 +111,7 @@ fn add_mount(run: &mut Run, text: &str, scope: &Scope, find_stage: FindStage) ->
             let permissions = options.permissions(0o400)?;
             target.is_some().then_some(MountKind::Secret(secret, permissions))
         }
-        // As in Docker with no `--ssh`, the step runs with no agent.
+        // As in Docker without `--ssh`, the step runs without an SSH agent.
         "ssh" if options.switch("required")? != Some(true) => return Ok(()),
         "ssh" => bail!("an SSH agent is not supported; mount a key as a secret"),
         _ => bail!("there is no type {kind:?}"),
@@ -126,7 +127,7 @@ fn add_mount(run: &mut Run, text: &str, scope: &Scope, find_stage: FindStage) ->
     Ok(())
 }
 
-/// The options of one mount that have yet to be taken, by their long names.
+/// A mount's options that have not been consumed yet, keyed by their long names.
 struct Options<'a>(HashMap<String, Option<&'a str>>);
 
 impl<'a> Options<'a> {
@@ -167,7 +168,7 @@ impl<'a> Options<'a> {
     }
 }
 
-/// As Docker reads `64m`, `1.5GiB` or `4096`: every unit is a power of 1024.
+/// Parses a size such as `64m`, `1.5GiB` or `4096`. As in Docker, every unit is a power of 1024.
 fn parse_size(text: &str) -> Option<u64> {
     let text = text.to_lowercase();
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));

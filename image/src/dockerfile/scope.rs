@@ -14,20 +14,20 @@ use crate::{Defaults, ImageConfig};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// Of all variables together. Each step has a copy.
+/// The size limit for all variables together. Each step has a copy of them.
 const MAX_ENV_BYTES: usize = 128 * 1024;
 
-/// `RUN` gets these arguments, in either case, with no `ARG` for them.
+/// `RUN` gets these build arguments, in upper or lower case, even without an `ARG` for them.
 const PROXY_ARGUMENTS: [&str; 5] =
     ["ALL_PROXY", "FTP_PROXY", "HTTPS_PROXY", "HTTP_PROXY", "NO_PROXY"];
 
 #[derive(Clone)]
 pub struct Scope<'a> {
-    /// What the stage would pass on if it ended here.
+    /// The image configuration that the stage would have if it ended here.
     pub config: ImageConfig,
-    /// Those of `ENV` and of `ARG`. Of two with one name, the later one counts.
+    /// The variables from `ENV` and `ARG`. If two have the same name, the later one wins.
     variables: Pairs,
-    /// The values that the build was given for arguments.
+    /// The build arguments given by the caller.
     given: &'a Pairs,
     /// If false, the base has not been read yet, and may set any variable.
     is_base_known: bool,
@@ -64,7 +64,8 @@ impl<'a> Scope<'a> {
         self.variables.extend(value.map(|value| (name.into(), value)));
     }
 
-    /// `ARG`. One with no value takes that of the same argument in `global`, before any `FROM`.
+    /// Handles `ARG`. An argument with no value inherits it from `global`, the scope before the
+    /// first `FROM`.
     pub fn declare(&mut self, line: &Line, global: Option<&Self>) -> Result<()> {
         for word in words::split(&line.rest, line.escape) {
             let (name, default) = word.split_once('=').map_or((word, None), |(a, b)| (a, Some(b)));
@@ -77,7 +78,7 @@ impl<'a> Scope<'a> {
         Ok(())
     }
 
-    /// `ENV`. All of a line's values are expanded before any is set.
+    /// Handles `ENV`. All of a line's values are expanded before any is set.
     pub fn set_variables(&mut self, line: &Line) -> Result<()> {
         let words: Vec<_> = words::split(&line.rest, line.escape).collect();
         let pairs = match line.rest.split_once(char::is_whitespace) {
@@ -106,7 +107,7 @@ impl<'a> Scope<'a> {
         self.check_size()
     }
 
-    /// So that whatever uses the variable counts as a guess too.
+    /// Removes a variable whose value was a guess, so that any use of it counts as a guess too.
     fn forget_if_guessed(&mut self, name: &str) {
         if self.has_guessed.get() {
             self.variables.remove(name);
@@ -126,12 +127,12 @@ impl<'a> Scope<'a> {
         Ok(())
     }
 
-    /// A relative path begins at the working folder.
+    /// Resolves a relative path against the working directory.
     pub fn absolute(&self, path: &str) -> String {
         absolute(self.config.defaults.workdir.as_deref().unwrap_or("/"), path)
     }
 
-    /// What a `RUN` gets.
+    /// The environment, working directory and user for a `RUN`.
     pub fn for_command(&self) -> Defaults {
         let is_proxy = |(name, _): &(&String, _)| PROXY_ARGUMENTS.contains(&&*name.to_uppercase());
         let all = self.given.iter().filter(is_proxy).chain(&self.variables);

@@ -1,14 +1,14 @@
-//! What a Dockerfile comes to: the stages that its target needs, each a list of steps.
+//! The plan for a Dockerfile: the stages that its target needs, each a list of steps.
 
 use serde::Serialize;
 
 use crate::{Defaults, Digest, ImageConfig};
 
 pub struct Plan {
-    /// Each comes after those that it uses, so the target is last.
+    /// Each stage comes after those that it uses, so the target is last.
     pub stages: Vec<Stage>,
-    /// The images and templates that it names and that are not known yet. Only the first is sure
-    /// to be needed, since the others may depend on what that one sets.
+    /// The images and templates whose configuration has not been read yet. Only the first is
+    /// certain to be needed, since the other names may depend on variables that it sets.
     pub unknown: Vec<String>,
     pub reads_context: bool,
 }
@@ -16,7 +16,7 @@ pub struct Plan {
 /// An image that is only copied from is a stage with no steps.
 pub struct Stage {
     pub base: Base,
-    /// What the base gives its commands.
+    /// The environment, working directory and user inherited from the base.
     pub before: Defaults,
     pub steps: Vec<Step>,
     pub after: ImageConfig,
@@ -28,7 +28,7 @@ pub enum Base {
     Named(String),
 }
 
-/// A position in [`Plan::stages`]. It is no part of a step's cache key.
+/// A position in [`Plan::stages`]. The position is left out of a step's cache key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct StageRef {
     #[serde(skip)]
@@ -39,7 +39,7 @@ pub struct Step {
     /// The line's number and instruction, for errors.
     pub place: String,
     pub title: String,
-    /// It comes from its base's `ONBUILD`.
+    /// Whether the step comes from the base's `ONBUILD`.
     pub is_trigger: bool,
     pub action: Action,
 }
@@ -56,9 +56,9 @@ pub enum Action {
 pub struct Run {
     pub argv: Vec<String>,
     pub within: Defaults,
-    /// Each comes after any that it is within.
+    /// Sorted so that a nested mount comes after its parent.
     pub mounts: Vec<Mount>,
-    /// The variable that each of these secrets is given as.
+    /// Secrets passed as environment variables, each with the variable's name.
     pub secret_variables: Vec<(String, Secret)>,
     pub has_network: bool,
 }
@@ -72,7 +72,7 @@ pub struct Mount {
 
 #[derive(Debug, PartialEq, Serialize)]
 pub enum MountKind {
-    /// With no stage, the path is in the context.
+    /// If the stage is `None`, the path is in the build context.
     Bind(Option<StageRef>, String),
     Cache {
         id: String,
@@ -102,19 +102,19 @@ pub struct Permissions {
 
 #[derive(Debug, Default, PartialEq, Serialize)]
 pub struct CopyFiles {
-    /// With none, paths are in the context.
+    /// If `None`, the paths are in the build context.
     pub from: Option<StageRef>,
     pub sources: Vec<Source>,
-    /// It ends in a slash if it is known to be a folder.
+    /// The destination. Ends in a slash if it is known to be a directory.
     pub to: String,
     pub owner: Option<String>,
-    /// As `chmod` takes it.
+    /// In `chmod` syntax.
     pub mode: Option<String>,
     pub keeps_parents: bool,
     pub excludes: Vec<String>,
 }
 
-/// With `unpacks`, a tar archive's contents are copied in its place.
+/// If `unpacks` is set, a tar archive is extracted instead of copied.
 #[derive(Debug, PartialEq, Serialize)]
 pub enum Source {
     Path { path: String, unpacks: bool },
@@ -123,8 +123,8 @@ pub enum Source {
 }
 
 impl Plan {
-    /// The image or template that the stage at `index` starts from in the end, and the first
-    /// stage on it.
+    /// The image or template that the stage at `index` ultimately derives from, and the index of
+    /// the ancestor stage that starts directly from it.
     pub fn root(&self, mut index: usize) -> (&str, usize) {
         loop {
             match &self.stages[index].base {

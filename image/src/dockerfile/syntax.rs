@@ -1,4 +1,4 @@
-//! Which instructions and flags there are. Every line is checked, in every stage.
+//! The supported instructions and flags. Every line is checked, even in unused stages.
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -39,7 +39,7 @@ pub fn check(line: &Line) -> Result<()> {
     Ok(())
 }
 
-/// Reads what an `ONBUILD` left, for the `FROM` on the line `number`.
+/// Parses the instruction stored by an `ONBUILD`, for the `FROM` on line `number`.
 pub fn trigger(text: &str, number: usize) -> Result<Line> {
     let lines: [Line; 1] =
         lines::split(text)?.try_into().ok().context("it takes one instruction")?;
@@ -50,7 +50,7 @@ pub fn trigger(text: &str, number: usize) -> Result<Line> {
     Ok(Line { number, is_trigger: true, ..line })
 }
 
-/// The value of a flag or an option that is on unless it says otherwise.
+/// Parses a boolean flag or option, which is true if it has no value.
 pub fn switch((name, value): Flag) -> Result<bool> {
     match value.map(str::to_lowercase).as_deref() {
         None | Some("true" | "t" | "1") => Ok(true),

@@ -28,7 +28,7 @@ fn plan(text: &str) -> Result<Plan> {
     parse(text, None)?.plan(|_| Some(ImageConfig::default()))
 }
 
-/// The target's steps, and what it passes on.
+/// The target stage's steps, and its final defaults.
 fn actions(text: &str) -> (Vec<Action>, Defaults) {
     let stage = plan(text).unwrap().stages.pop().unwrap();
     (stage.steps.into_iter().map(|step| step.action).collect(), stage.after.defaults)
@@ -233,7 +233,7 @@ fn what_is_not_supported_is_refused_by_name_and_line_before_any_base_is_known() 
         (&format!("RUN {many_caches} x"), "line 3: RUN: it mounts over 11"),
         ("RUN cat <<EOF\nhello", "line 3: RUN: no line ends the here-document"),
         ("ENV A=\"$HOME", "line 3: ENV: a \" is missing"),
-        ("ENV A=${B:1:2}", "line 3: ENV: ${B:1...} is no modifier"),
+        ("ENV A=${B:1:2}", "line 3: ENV: ${B:1...} is not a modifier"),
         (&format!("ENV A=x\n{}", "ENV A=xx$A$A\n".repeat(40)), "bytes"),
     ] {
         let planned = parse(&format!("FROM a\n\n{line}"), None).and_then(|it| it.plan(|_| None));

@@ -8,11 +8,11 @@ use anyhow::{Context, Result, bail, ensure};
 use super::budget::Budget;
 use super::wildcard;
 
-/// Each line can double a variable.
+/// The size limit for an expanded word. Without one, each line could double a variable's size.
 pub const MAX_WORD_BYTES: usize = 128 * 1024;
 const MAX_DEPTH: usize = 16;
 
-/// A fault in the text itself, which no variable's value could mend.
+/// An error in the text itself, which no variable's value could fix.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct SyntaxError(pub String);
@@ -26,7 +26,7 @@ pub struct Expander<'a> {
 #[derive(Clone, Copy, PartialEq)]
 enum Mode {
     Word,
-    /// Escapes are kept, for the pattern to read.
+    /// Escapes are kept, for the pattern matcher to interpret.
     Pattern,
     /// Quotes are plain characters.
     Heredoc,
@@ -133,14 +133,15 @@ impl Expander<'_> {
             (Some(other), _) => {
                 let colon = if has_colon { ":" } else { "" };
                 bail!(SyntaxError(format!(
-                    "${{{name}{colon}{other}...}} is no modifier of Docker's"
+                    "${{{name}{colon}{other}...}} is not a modifier that Docker supports"
                 )))
             }
             (None, _) => bail!(SyntaxError("a } is missing".into())),
         }
     }
 
-    /// Matching takes time in proportion to the two lengths multiplied.
+    /// Charges the budget for a match, whose time is proportional to the product of the two
+    /// lengths.
     fn charge(&self, pattern: &str, value: &str) -> Result<()> {
         self.budget.spend((pattern.len() + 16) * (value.len() + 16))
     }

@@ -1,7 +1,7 @@
-//! One server of a registry's: its logins and its redirects.
+//! Requests to one server, either a registry or a mirror, with authentication and redirects.
 //!
-//! A tenant can name any host, and that host can name others, in redirects and as its token server.
-//! So each request is made on its own, to addresses that were checked.
+//! A tenant can name any host, and that host can name others in redirects or as its token server.
+//! So each request uses a new client, which connects only to addresses that were checked.
 
 use std::cell::Cell;
 use std::net::IpAddr;
@@ -21,12 +21,12 @@ use serde_json::Value;
 use super::retry::Transient;
 use super::{Guard, ProxyChoice, PullOptions};
 use crate::Reference;
-use crate::manifest::{MAX_BYTES, Place};
+use crate::manifest::{MAX_BYTES, ObjectKind};
 
 const MAX_REDIRECTS: usize = 8;
 const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// How long a registry that may have no TLS gets to show that it has.
+/// How long to try TLS before falling back to plain HTTP, where that is allowed.
 const TLS_PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 
 const PROXY_ADVICE: &str = " (a tenant's pull uses gateway.proxy only with gateway.proxy_resolves)";
@@ -43,7 +43,8 @@ pub struct Endpoint<'a> {
     guard: Option<Guard<'a>>,
     proxy: ProxyChoice<'a>,
     access: Access,
-    /// A server that was never reached is more likely misspelt than down for a moment.
+    /// Connection failures are retried only once this is set. A server that was never reached is
+    /// more likely misspelt than briefly down.
     has_answered: Cell<bool>,
 }
 
@@ -97,9 +98,9 @@ impl<'a> Endpoint<'a> {
         self.base.authority().into()
     }
 
-    /// Asks for the bytes from `offset` on.
-    pub async fn get(&mut self, place: Place, name: &str, offset: u64) -> Result<Response> {
-        let place = if matches!(place, Place::Manifests) { "manifests" } else { "blobs" };
+    /// Requests a manifest or a blob, starting at byte `offset`.
+    pub async fn get(&mut self, place: ObjectKind, name: &str, offset: u64) -> Result<Response> {
+        let place = if matches!(place, ObjectKind::Manifests) { "manifests" } else { "blobs" };
         let mut url = self.base.join(&format!("./{}/{place}/{name}", self.repository))?;
         let mut has_logged_in = false;
         for _ in 0..MAX_REDIRECTS {
@@ -226,7 +227,7 @@ impl<'a> Endpoint<'a> {
         if self.guard.is_some() || is_loopback(url) {
             builder = builder.no_proxy();
         }
-        // The proxy would resolve the name again, and could then dial what the guard bars.
+        // The proxy would resolve the name again, and could then dial a blocked address.
         let skips_proxy =
             proxy.is_none() && !is_loopback(url) && (self.proxy)(host, port, false).is_some();
         let advice = if skips_proxy { PROXY_ADVICE } else { "" };
@@ -247,7 +248,8 @@ impl<'a> Endpoint<'a> {
         let sent = request(&builder.build()?, url.clone()).send().await;
         match sent.inspect(|_| self.has_answered.set(true)) {
             Err(error) if self.has_answered.get() || !error.is_connect() => {
-                Err(anyhow!(Transient::broken_off(error)).context(format!("cannot reach {host}")))
+                Err(anyhow!(Transient::connection_lost(error))
+                    .context(format!("cannot reach {host}")))
             }
             sent => sent
                 .map_err(reqwest::Error::without_url)
@@ -265,7 +267,7 @@ fn header(response: &Response, name: HeaderName) -> Option<&str> {
     response.headers().get(name)?.to_str().ok()
 }
 
-/// Where in its blob a reply's body begins.
+/// The offset in the blob at which the reply's body begins.
 pub fn first_byte(response: &Response) -> Option<u64> {
     if response.status() != StatusCode::PARTIAL_CONTENT {
         return Some(0);
@@ -275,7 +277,7 @@ pub fn first_byte(response: &Response) -> Option<u64> {
 
 pub async fn read_small(mut response: Response) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    while let Some(chunk) = response.chunk().await.map_err(Transient::broken_off)? {
+    while let Some(chunk) = response.chunk().await.map_err(Transient::connection_lost)? {
         bytes.extend(chunk);
         ensure!(bytes.len() <= MAX_BYTES, "the registry's reply is over 4 MiB");
     }

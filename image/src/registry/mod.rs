@@ -1,5 +1,5 @@
-//! Pulls from an OCI registry, or from its mirrors. What fails for a moment is tried again, and a
-//! layer that is cut off goes on from where it was.
+//! Pulls from an OCI registry or its mirrors. Transient failures are retried, and an interrupted
+//! layer download resumes where it stopped.
 
 mod endpoint;
 mod retry;
@@ -15,18 +15,18 @@ use serde::Deserialize;
 
 use self::endpoint::{Endpoint, read_small};
 use self::retry::{Backoff, Transient};
-use crate::manifest::{self, Place};
+use crate::manifest::{self, ObjectKind};
 use crate::{Digest, Hashing, Image, Reference};
 
-/// Says what an address is, if it may not be dialled.
+/// Describes an address (such as "a private address") if it may not be dialled.
 pub type Guard<'a> = &'a dyn Fn(SocketAddr) -> Option<&'static str>;
 
-/// Gives the URL of the proxy for a host and a port. The flag says that a tenant chose the host.
+/// Returns the proxy's URL for a host and a port. The flag is true if a tenant chose the host.
 type ProxyChoice<'a> = &'a dyn Fn(&str, u16, bool) -> Option<String>;
 
 #[derive(Clone)]
 pub struct PullOptions<'a> {
-    /// They are sent to the registry, and to none of its mirrors.
+    /// Sent to the registry only, never to its mirrors.
     pub credentials: Option<RegistryAuth>,
     /// Use plain HTTP if the registry has no TLS.
     pub allows_plain_http: bool,
@@ -34,7 +34,7 @@ pub struct PullOptions<'a> {
     /// For a tenant's pull. It does not apply to mirrors, which the operator chose.
     pub guard: Option<Guard<'a>>,
     pub proxy: ProxyChoice<'a>,
-    /// Hears of each retry.
+    /// Called with a message for each retry.
     pub report: &'a dyn Fn(String),
 }
 
@@ -68,9 +68,10 @@ impl<'a> Registry<'a> {
         Ok(Self { reference, endpoints, report: options.report })
     }
 
-    /// If a mirror is in use, and the error may be its fault, goes on to the next server.
+    /// If a mirror is in use and may have caused the error, switches to the next server and returns
+    /// true.
     pub fn leave_mirror(&mut self, error: &Error) -> bool {
-        // An error in writing is the store's, and no other server would do better.
+        // An I/O error comes from the local store, so another server would not help.
         let leaves = self.endpoints.len() > 1 && !error.is::<std::io::Error>();
         if let Some(mirror) = self.endpoints.pop_if(|_| leaves) {
             (self.report)(format!("Leaving the mirror {}: {error:#}", mirror.host()));
@@ -90,14 +91,14 @@ impl<'a> Registry<'a> {
     async fn read_image(&mut self) -> Result<Image> {
         let Reference { tag, digest, .. } = self.reference.clone();
         let name = digest.as_ref().map_or(tag, Digest::to_string);
-        let top = self.read(Place::Manifests, &name).await?;
+        let top = self.read(ObjectKind::Manifests, &name).await?;
         digest.map_or(Ok(()), |digest| digest.check(&Digest::of(&top))).context("its manifest")?;
-        manifest::resolve(top, async |place, digest| self.read(place, &digest.to_string()).await)
+        manifest::resolve(top, async |kind, digest| self.read(kind, &digest.to_string()).await)
             .await
     }
 
-    async fn read(&mut self, place: Place, name: &str) -> Result<Vec<u8>> {
-        let attempt = async |from: &mut Endpoint| read_small(from.get(place, name, 0).await?).await;
+    async fn read(&mut self, kind: ObjectKind, name: &str) -> Result<Vec<u8>> {
+        let attempt = async |from: &mut Endpoint| read_small(from.get(kind, name, 0).await?).await;
         self.with_retries(&Cell::new(0), attempt).await
     }
 
@@ -105,11 +106,12 @@ impl<'a> Registry<'a> {
     pub async fn download(&mut self, digest: &Digest, len: u64, out: impl Write) -> Result<()> {
         let (mut out, written) = (Hashing::new(out), Cell::new(0));
         let mut attempt = async |from: &mut Endpoint| {
-            let mut response = from.get(Place::Blobs, &digest.to_string(), written.get()).await?;
+            let mut response =
+                from.get(ObjectKind::Blobs, &digest.to_string(), written.get()).await?;
             // A server may ignore the range, and start again.
             let mut position = endpoint::first_byte(&response).filter(|at| *at <= written.get());
             let position = position.as_mut().context("the registry sent another part of it")?;
-            while let Some(chunk) = response.chunk().await.map_err(Transient::broken_off)? {
+            while let Some(chunk) = response.chunk().await.map_err(Transient::connection_lost)? {
                 let known = (written.get() - *position).min(chunk.len() as u64);
                 *position += chunk.len() as u64;
                 ensure!(*position <= len, "it is longer than its manifest says");
@@ -119,7 +121,7 @@ impl<'a> Registry<'a> {
             ensure!(written.get() == len, Transient::new("it is shorter than its manifest says"));
             Ok(())
         };
-        // A connection can break after the last byte, and nothing is then left to ask for.
+        // If the connection breaks after the last byte, there is nothing left to retry.
         let until_whole = async |from: &mut Endpoint| match attempt(from).await {
             Err(error) if error.is::<Transient>() && written.get() == len && len > 0 => Ok(()),
             result => result,
@@ -128,7 +130,7 @@ impl<'a> Registry<'a> {
         digest.check(&out.finish())
     }
 
-    /// An attempt that raises `progress` does not count as a failure.
+    /// Retries `attempt` with backoff. An attempt that increases `progress` resets the retry count.
     async fn with_retries<T>(
         &mut self,
         progress: &Cell<u64>,

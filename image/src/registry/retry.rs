@@ -1,4 +1,4 @@
-//! Which failures of a pull are tried again, and after how long.
+//! Which failures of a pull are retried, and after what delay.
 
 use std::time::Duration;
 
@@ -7,14 +7,14 @@ use jiff::Timestamp;
 /// With a delay that doubles from one second, seven retries outlast two minutes of trouble.
 const MAX_RETRIES: u32 = 7;
 
-/// A mirror has the registry behind it, so it is given up sooner.
+/// A mirror gets fewer retries, since the pull can fall back to the registry.
 const MAX_MIRROR_RETRIES: u32 = 2;
 
-/// A registry that asks for a longer wait is not waited for.
+/// If `Retry-After` asks for a longer wait than this, the pull fails instead.
 const MAX_DELAY: Duration = Duration::from_secs(300);
 const MAX_MIRROR_DELAY: Duration = Duration::from_secs(10);
 
-/// A failure that may pass.
+/// A temporary failure, which is worth retrying.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Transient {
@@ -27,7 +27,7 @@ impl Transient {
         Self { message: message.into(), retry_after: None }
     }
 
-    pub fn broken_off(error: reqwest::Error) -> Self {
+    pub fn connection_lost(error: reqwest::Error) -> Self {
         Self::new(format!("the connection broke: {:#}", anyhow::Error::from(error.without_url())))
     }
 
