@@ -18,7 +18,7 @@ use crate::{Events, Reply, Result};
 
 pub(crate) const STREAM: &[(&str, &str)] = &[("accept", "text/event-stream")];
 
-/// A body that is sent while it is being made.
+/// The chunks of a streamed request body.
 pub type Pieces = tokio::sync::mpsc::Receiver<std::io::Result<Vec<u8>>>;
 
 /// Clones share their connections.
@@ -35,7 +35,8 @@ impl Client {
         Ok(Self(Arc::new(Server::new(url, Some(key), trust)?)))
     }
 
-    /// For [`Self::send`] to a server that has another way of logging in.
+    /// A client with no API key, for using [`Self::send`] with a server that authenticates
+    /// differently.
     pub fn keyless(url: &str) -> Result<Self> {
         Ok(Self(Arc::new(Server::new(url, None, Trust::of_host)?)))
     }
@@ -52,7 +53,7 @@ impl Client {
         self.0.send(method, path, headers, body.boxed_unsync()).await
     }
 
-    /// Sends the pieces as they come. An error among them breaks the request off.
+    /// Streams `pieces` as the request body. An error in the stream aborts the request.
     pub(crate) async fn send_pieces(
         &self,
         method: &str,
@@ -120,7 +121,7 @@ impl Client {
         self.submit("POST", &path, STREAM, command).await.map(Events::new)
     }
 
-    /// Streams a command in a sandbox of its own, which ends with it.
+    /// Streams a command in a new sandbox, which is deleted when the command ends.
     pub async fn run(&self, request: &RunOnce) -> Result<Events> {
         self.submit("POST", "/v1/run", STREAM, request).await.map(Events::new)
     }
@@ -248,7 +249,7 @@ impl Client {
         self.list(path, &[], usize::MAX).await
     }
 
-    /// Reads page after page.
+    /// Follows the pagination cursor, for at most `most` items.
     pub(crate) async fn list<T: DeserializeOwned>(
         &self,
         path: &str,

@@ -22,7 +22,7 @@ use crate::model::ErrorBody;
 use crate::tls::Trust;
 use crate::{Error, Result};
 
-/// Shorter than the server waits, so a request never meets a connection as it is being closed.
+/// Shorter than the server's idle timeout, so a connection is never reused just as it closes.
 const MAX_IDLE: Duration = Duration::from_secs(30);
 
 type Connection = SendRequest<Body>;
@@ -91,8 +91,14 @@ impl Server {
             .map_err(|error| Error::Settings(format!("cannot make the request: {error}")))?;
         let mut connection = self.connection().await?;
         let (mut head, body) = connection.send_request(request).await?.into_parts();
-        let (status, home) = (head.status.as_u16(), Some((self.clone(), connection)));
-        Ok(Reply { status, upgrade: head.extensions.remove(), headers: head.headers, body, home })
+        let (status, return_to) = (head.status.as_u16(), Some((self.clone(), connection)));
+        Ok(Reply {
+            status,
+            upgrade: head.extensions.remove(),
+            headers: head.headers,
+            body,
+            return_to,
+        })
     }
 
     async fn connection(&self) -> Result<Connection> {
@@ -131,7 +137,7 @@ pub struct Reply {
     headers: HeaderMap,
     body: Incoming,
     upgrade: Option<OnUpgrade>,
-    home: Option<(Arc<Server>, Connection)>,
+    return_to: Option<(Arc<Server>, Connection)>,
 }
 
 impl Reply {
@@ -139,7 +145,7 @@ impl Reply {
         self.headers.get(name)?.to_str().ok()
     }
 
-    /// What the server timed, each in milliseconds.
+    /// The phases in the `Server-Timing` header, in milliseconds.
     pub fn phases(&self) -> Vec<(String, f64)> {
         let phases = self.header("server-timing").unwrap_or_default().split(',');
         let phases = phases.filter_map(|phase| {
@@ -149,7 +155,7 @@ impl Reply {
         phases.collect()
     }
 
-    /// Turns a refusal into an error.
+    /// Turns a status other than 2xx into an error.
     pub async fn success(self) -> Result<Self> {
         let status = self.status;
         if (200..300).contains(&status) {
@@ -176,7 +182,7 @@ impl Reply {
     pub async fn upgraded(mut self) -> Result<TokioIo<Upgraded>> {
         match self.upgrade.take() {
             Some(upgrade) => Ok(TokioIo::new(upgrade.await?)),
-            None => self.success().await.and(Err(Error::Reply("it is no upgrade".into()))),
+            None => self.success().await.and(Err(Error::Reply("it is not an upgrade".into()))),
         }
     }
 
@@ -187,7 +193,7 @@ impl Reply {
                 return Ok(Some(piece));
             }
         }
-        if let Some((server, connection)) = self.home.take() {
+        if let Some((server, connection)) = self.return_to.take() {
             server.idle().push((connection, Instant::now()));
         }
         Ok(None)

@@ -1,4 +1,4 @@
-//! The routes by which a sandbox lasts and branches, and those for the store.
+//! The routes for pausing, suspending, forking and checkpointing sandboxes, and for the store.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -16,30 +16,30 @@ impl Client {
     }
 
     pub async fn pause(&self, id: &str) -> Result<Sandbox> {
-        self.order(&format!("{}/pause", sandbox_path(id))).await
+        self.post_empty(&format!("{}/pause", sandbox_path(id))).await
     }
 
     pub async fn suspend(&self, id: &str) -> Result<Sandbox> {
-        self.order(&format!("{}/suspend", sandbox_path(id))).await
+        self.post_empty(&format!("{}/suspend", sandbox_path(id))).await
     }
 
     pub async fn wake(&self, id: &str, request: &Wake) -> Result<Sandbox> {
-        self.act(id, "wake", request).await
+        self.post_action(id, "wake", request).await
     }
 
     pub async fn fork(&self, id: &str, request: &Fork) -> Result<Vec<Sandbox>> {
-        self.act(id, "fork", request).await.map(|list: List<Sandbox>| list.data)
+        self.post_action(id, "fork", request).await.map(|list: List<Sandbox>| list.data)
     }
 
     pub async fn checkpoint(&self, id: &str, request: &CreateCheckpoint) -> Result<Checkpoint> {
-        self.act(id, "checkpoints", request).await
+        self.post_action(id, "checkpoints", request).await
     }
 
     pub async fn roll_back(&self, id: &str, request: &Rollback) -> Result<Sandbox> {
-        self.act(id, "rollback", request).await
+        self.post_action(id, "rollback", request).await
     }
 
-    /// One sandbox's, which may be gone, or all. Oldest first.
+    /// Lists all checkpoints, or those of one sandbox, even a deleted one. Oldest first.
     pub async fn checkpoints(&self, sandbox: Option<&str>) -> Result<Vec<Checkpoint>> {
         let filter = sandbox.map(|id| ("sandbox".into(), id.into()));
         self.list("/v1/checkpoints", filter.as_slice(), usize::MAX).await
@@ -53,7 +53,7 @@ impl Client {
         self.get(&format!("{}/usage", sandbox_path(id))).await
     }
 
-    /// Every change from now on: one sandbox's, or all.
+    /// Streams future lifecycle events, for one sandbox or for all.
     pub async fn life_events(&self, sandbox: Option<&str>) -> Result<LifeEvents> {
         let query = sandbox.map(|id| format!("?sandbox={}", segment(id))).unwrap_or_default();
         let reply = self.send("GET", &format!("/v1/events{query}"), STREAM, "").await?;
@@ -61,7 +61,7 @@ impl Client {
     }
 
     pub async fn drain(&self) -> Result<Drained> {
-        self.order("/v1/drain").await
+        self.post_empty("/v1/drain").await
     }
 
     pub async fn end_drain(&self) -> Result<()> {
@@ -73,10 +73,10 @@ impl Client {
     }
 
     pub async fn prune_store(&self) -> Result<Pruned> {
-        self.order("/v1/store/prune").await
+        self.post_empty("/v1/store/prune").await
     }
 
-    async fn act<T: DeserializeOwned>(
+    async fn post_action<T: DeserializeOwned>(
         &self,
         id: &str,
         action: &str,
@@ -86,7 +86,7 @@ impl Client {
         self.submit("POST", &path, &[], request).await?.json().await
     }
 
-    async fn order<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+    async fn post_empty<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
         self.send("POST", path, &[], "").await?.success().await?.json().await
     }
 }

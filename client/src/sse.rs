@@ -16,7 +16,7 @@ impl Events {
         Self { reply, parser: Parser::default(), exited: false }
     }
 
-    /// The id of the last event, from which a later attach can go on.
+    /// The id of the last event read. Pass it to `attach` to resume the stream.
     pub fn last_id(&self) -> u64 {
         self.parser.last_id
     }
@@ -39,7 +39,7 @@ impl Events {
     }
 }
 
-/// The changes in a folder that is watched.
+/// A stream of the changes in a watched directory.
 pub struct Changes(Reply, Parser);
 
 impl Changes {
@@ -62,7 +62,7 @@ impl Changes {
     }
 }
 
-/// The changes in sandboxes' lives.
+/// A stream of sandbox lifecycle events.
 pub struct LifeEvents(Reply, Parser);
 
 impl LifeEvents {
@@ -70,7 +70,7 @@ impl LifeEvents {
         Self(reply, Parser::default())
     }
 
-    /// Returns `None` once the daemon stops. A kind that this client does not know is passed over.
+    /// Returns `None` once the daemon stops. Skips event kinds that this client does not know.
     pub async fn next(&mut self) -> Result<Option<LifeEvent>> {
         loop {
             while let Some((name, data)) = self.1.next() {
@@ -91,7 +91,7 @@ fn json<T: DeserializeOwned>(data: &[u8]) -> Result<T> {
     serde_json::from_slice(data).map_err(|error| Error::Reply(error.to_string()))
 }
 
-/// A later server may send events that this client does not know; those give `None`.
+/// Returns `None` for an unknown event, which a newer server may send.
 fn decode(name: &[u8], data: &[u8]) -> Result<Option<Event>> {
     let bytes = || json::<Chunk>(data)?.into_bytes().map_err(|e| Error::Reply(e.to_string()));
     Ok(Some(match name {

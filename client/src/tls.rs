@@ -1,4 +1,4 @@
-//! TLS as all of Kindling speaks it: which cryptography it uses, and which servers it believes.
+//! TLS settings for all of Kindling: the cryptography provider, and which servers are trusted.
 
 use std::sync::{Arc, LazyLock};
 
@@ -17,7 +17,7 @@ use crate::{Error, Result};
 static PROVIDER: LazyLock<Arc<CryptoProvider>> =
     LazyLock::new(|| aws_lc_rs::default_provider().into());
 
-/// The start of a server's configuration.
+/// A builder for a server's configuration.
 pub fn server() -> ConfigBuilder<ServerConfig, WantsServerCert> {
     let builder = ServerConfig::builder_with_provider(PROVIDER.clone());
     builder
@@ -26,7 +26,7 @@ pub fn server() -> ConfigBuilder<ServerConfig, WantsServerCert> {
         .with_no_client_auth()
 }
 
-/// For a client that wants a configuration even where it speaks no TLS.
+/// A configuration that trusts no server, for a client that requires one even for plain HTTP.
 pub fn trusting_nobody() -> ClientConfig {
     client().with_root_certificates(RootCertStore::empty()).with_no_client_auth()
 }
@@ -66,12 +66,12 @@ impl Trust {
         Ok(Self { roots, chains, is_pinned: false })
     }
 
-    /// Only the server that holds this very certificate, by whatever name it is reached.
+    /// Pins one certificate: trusts only the server that presents it, under any host name.
     pub fn in_one_server(certificate: CertificateDer<'static>) -> Result<Self> {
         Ok(Self { is_pinned: true, ..Self::in_roots(vec![certificate])? })
     }
 
-    /// Sessions are not resumed, so a server cannot link one connection to another by them.
+    /// TLS session resumption is off, so a server cannot use it to link one connection to another.
     pub fn into_config(self) -> ClientConfig {
         let builder = client().dangerous();
         let mut config =
@@ -81,7 +81,7 @@ impl Trust {
     }
 }
 
-type Verdict<T> = std::result::Result<T, rustls::Error>;
+type TlsResult<T> = std::result::Result<T, rustls::Error>;
 
 impl ServerCertVerifier for Trust {
     fn verify_server_cert(
@@ -91,15 +91,15 @@ impl ServerCertVerifier for Trust {
         name: &ServerName<'_>,
         ocsp: &[u8],
         now: UnixTime,
-    ) -> Verdict<ServerCertVerified> {
+    ) -> TlsResult<ServerCertVerified> {
         let is_root = || self.roots.iter().any(|root| root == leaf);
         if self.is_pinned {
             let stranger = || CertificateError::UnknownIssuer.into();
             return is_root().then(ServerCertVerified::assertion).ok_or_else(stranger);
         }
         match self.chains.verify_server_cert(leaf, chain, name, ocsp, now) {
-            // `openssl req -x509` marks a self-signed certificate as a CA's, which webpki refuses
-            // from a server. It does so after it has checked the dates.
+            // `openssl req -x509` marks a self-signed certificate as a CA, which webpki refuses
+            // from a server. webpki has already checked the dates when it returns this error.
             Err(rustls::Error::InvalidCertificate(CertificateError::Other(_))) if is_root() => {
                 verify_server_name(&ParsedCertificate::try_from(leaf)?, name)?;
                 Ok(ServerCertVerified::assertion())
@@ -113,7 +113,7 @@ impl ServerCertVerifier for Trust {
         message: &[u8],
         leaf: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
-    ) -> Verdict<HandshakeSignatureValid> {
+    ) -> TlsResult<HandshakeSignatureValid> {
         self.chains.verify_tls12_signature(message, leaf, signature)
     }
 
@@ -122,7 +122,7 @@ impl ServerCertVerifier for Trust {
         message: &[u8],
         leaf: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
-    ) -> Verdict<HandshakeSignatureValid> {
+    ) -> TlsResult<HandshakeSignatureValid> {
         self.chains.verify_tls13_signature(message, leaf, signature)
     }
 
@@ -144,7 +144,7 @@ mod tests {
         params.self_signed(&KeyPair::generate().unwrap()).unwrap().der().clone()
     }
 
-    fn believes(trust: &Trust, leaf: &CertificateDer, name: &str) -> bool {
+    fn trusts(trust: &Trust, leaf: &CertificateDer, name: &str) -> bool {
         let name = name.try_into().unwrap();
         trust.verify_server_cert(leaf, &[], &name, &[], UnixTime::now()).is_ok()
     }
@@ -153,14 +153,12 @@ mod tests {
     fn a_self_signed_server_must_be_trusted_current_and_rightly_named() {
         let [good, expired, stranger] = [3000, 2001, 3000].map(self_signed);
         let trust = Trust::in_roots(vec![good.clone(), expired.clone()]).unwrap();
-        assert!(believes(&trust, &good, "site.test"));
-        assert!(!believes(&trust, &good, "other.test"));
-        assert!(!believes(&trust, &expired, "site.test"));
-        assert!(!believes(&trust, &stranger, "site.test"));
+        assert!(trusts(&trust, &good, "site.test"));
+        assert!(!trusts(&trust, &good, "other.test"));
+        assert!(!trusts(&trust, &expired, "site.test"));
+        assert!(!trusts(&trust, &stranger, "site.test"));
 
         let pinned = Trust::in_one_server(good.clone()).unwrap();
-        assert!(
-            believes(&pinned, &good, "127.0.0.1") && !believes(&pinned, &stranger, "site.test")
-        );
+        assert!(trusts(&pinned, &good, "127.0.0.1") && !trusts(&pinned, &stranger, "site.test"));
     }
 }

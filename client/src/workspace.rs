@@ -59,7 +59,7 @@ impl Client {
         self.get(&command_path(id, command)).await
     }
 
-    /// The events behind the one with the id `after`. With 0, all of them.
+    /// Streams a command's events after the one with the id `after`, or all of them if it is 0.
     pub async fn attach(&self, id: &str, command: &str, after: u64) -> Result<Events> {
         let (path, after) = (format!("{}/events", command_path(id, command)), after.to_string());
         let reply = self.send("GET", &path, &[STREAM[0], ("last-event-id", &after)], "").await?;
@@ -141,7 +141,7 @@ impl Client {
         self.remove(&place.url("", &format!("&recursive={recursive}"))).await
     }
 
-    /// Every change after this returns is told.
+    /// Watches a directory. Every change made after this returns is reported.
     pub async fn watch(&self, place: Place<'_>, recursive: bool) -> Result<Changes> {
         let path = place.url("/watch", &format!("&recursive={recursive}"));
         self.send("GET", &path, STREAM, "").await?.success().await.map(Changes::new)

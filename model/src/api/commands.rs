@@ -15,29 +15,30 @@ pub struct RunCommand {
     pub argv: Option<Vec<String>>,
     /// A script for `bash -c`, or for `sh -c` where there is no bash.
     pub shell: Option<String>,
-    /// The template's `WORKDIR`, or else the user's home, unless given.
+    /// The working directory. Defaults to the template's `WORKDIR`, or else the user's home.
     pub cwd: Option<String>,
-    /// Variables, over the sandbox's own.
+    /// Environment variables, which override the sandbox's.
     #[schema(value_type = Option<BTreeMap<String, String>>)]
     pub env: Option<Pairs>,
-    /// An account in the guest, with an optional `:group`; the template's, or root, unless given.
+    /// An account in the guest, with an optional `:group`. Defaults to the template's user, or
+    /// root.
     pub user: Option<String>,
     /// Text for the command to read. Its input is then closed, unless it is `interactive`.
     pub stdin: Option<String>,
     /// Kill the command and all that it started after this long.
     pub timeout_ms: Option<u64>,
-    /// Leave its input open, for `POST .../stdin`.
+    /// Leave the command's input open, for `POST .../stdin`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub interactive: Option<bool>,
-    /// Run it on a terminal. Its input is then open, and all its output is `stdout`.
+    /// Run the command on a terminal. Its input stays open, and all its output is `stdout`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pty: Option<Pty>,
-    /// Reply as soon as it has started.
+    /// Reply as soon as the command has started.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub background: Option<bool>,
 }
 
-/// A size, or `true` for 80 by 24.
+/// A terminal size, or `true` for 80 columns by 24 rows.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(untagged, expecting = "pty is true, or an object of cols and rows")]
 pub enum Pty {
@@ -65,8 +66,8 @@ pub struct Input {
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SendSignal {
-    /// A name, such as `TERM`. `KILL` ends all that the command started, and any other goes to its
-    /// process group.
+    /// A signal name, such as `TERM`. `KILL` ends every process that the command started. Any other
+    /// signal goes to the command's process group.
     pub signal: String,
 }
 
@@ -80,9 +81,9 @@ impl RunCommand {
     }
 }
 
-// They are spelled out because serde cannot refuse unknown fields through `flatten`.
+// The fields are repeated here because serde cannot refuse unknown fields through `flatten`.
 extensible! {
-    /// A create's fields and a command's together.
+    /// The fields of a create request and of a command together.
     #[serde(default, deny_unknown_fields)]
     pub struct RunOnce {
         pub template: Option<String>,
@@ -115,11 +116,11 @@ extensible! {
         pub pty: Option<Pty>,
     }
     pub struct RunSpec {
-        /// Processors, memory and disk are the template's unless given. The first create of a new size
-        /// waits while the template is booted at that size.
+        /// CPUs, memory and disk default to the template's. The first create of a new size waits
+        /// while the template is booted at that size.
         pub vcpus: Option<u8>,
         pub memory_mib: Option<u32>,
-        /// It cannot be less than the template's.
+        /// Cannot be less than the template's disk size.
         pub disk_mib: Option<u32>,
     }
 }
@@ -245,7 +246,7 @@ pub struct Start {
     pub sandbox: String,
 }
 
-/// Output that had left the buffer before it was read.
+/// Output that was dropped from the buffer before it was read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Lost {
     pub events: u64,
@@ -255,12 +256,12 @@ pub struct Lost {
 pub struct CommandInfo {
     pub id: String,
     pub pid: u32,
-    /// Its words or its script, cut at 1,024 characters.
+    /// The command's arguments or script, truncated to 1,024 characters.
     pub command: String,
     pub running: bool,
     #[schema(value_type = String, format = DateTime)]
     pub started_at: Timestamp,
-    /// Its fields are there once the command has exited.
+    /// These fields are present once the command has exited.
     #[serde(flatten)]
     pub exit: Option<Exit>,
 }

@@ -7,14 +7,14 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 /// What a sandbox may reach. A rule is a name, `*.suffix`, an address, a CIDR, or `*` for the
-/// public internet, each with an optional `:port`. With no rules nothing gets out.
+/// public internet, each with an optional `:port`. With no rules, all outbound traffic is denied.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Network {
     pub allow: Vec<String>,
-    /// These win over the other rules.
+    /// Deny rules take precedence over the other rules.
     pub deny: Vec<String>,
-    /// Allowed too, but with TLS left unopened: no check of `Host`, and no secrets.
+    /// Also allowed, but TLS is not decrypted, so `Host` is not checked and no secrets are added.
     pub passthrough: Vec<String>,
 }
 
@@ -33,29 +33,31 @@ impl fmt::Debug for SecretValue {
 #[serde(default, deny_unknown_fields)]
 pub struct PutSecret {
     pub value: SecretValue,
-    /// Where it may be sent: names, `*.suffix` or addresses, each with an optional `:port`.
+    /// The hosts that may receive the secret: names, `*.suffix` or addresses, each with an optional
+    /// `:port`.
     pub hosts: Vec<String>,
-    /// `Authorization` unless given.
+    /// The header to set. Defaults to `Authorization`.
     pub header: Option<String>,
-    /// The header's text, with `{}` for the value. Unless given, it is `Bearer {}` for
-    /// `Authorization` and `{}` for any other header.
+    /// The header's text, with `{}` for the value. Defaults to `Bearer {}` for `Authorization` and
+    /// `{}` for any other header.
     pub format: Option<String>,
     /// Send the value as this user's password, in Basic auth. It takes the place of `format`.
     pub basic_user: Option<String>,
-    /// A variable that commands get with a dummy value, for tools that insist on a token.
+    /// An environment variable that commands get with a dummy value, for tools that require a
+    /// token.
     pub placeholder_env: Option<String>,
-    /// Any method unless given.
+    /// The HTTP methods that get the secret. Defaults to any method except `TRACE`.
     pub methods: Option<Vec<String>>,
-    /// Whole segments with which the path must begin.
+    /// Add the secret only if the request's path begins with these whole segments.
     pub path_prefix: Option<String>,
     /// The most uses in any minute, by all sandboxes together.
     pub rate_per_min: Option<u32>,
-    /// `tenant`, the caller's, unless given; `sandbox:ID`; or, with the admin key, `tenant:NAME`
-    /// or `installation`.
+    /// `tenant` (the caller's tenant, and the default) or `sandbox:ID`. The admin key may also give
+    /// `tenant:NAME` or `installation`.
     pub scope: Option<String>,
 }
 
-/// All of a secret but its value.
+/// A secret's settings, without its value.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Secret {
     pub name: String,
@@ -73,7 +75,7 @@ pub struct Secret {
     pub updated_at: Timestamp,
 }
 
-/// One decision of the gateway's.
+/// One decision made by the gateway.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct AuditRecord {
     #[schema(value_type = String, format = DateTime)]
@@ -91,7 +93,7 @@ pub struct AuditRecord {
     /// Why it was denied, and the rule that would allow it, if one would.
     pub reason: Option<String>,
     pub method: Option<String>,
-    /// Without its query.
+    /// The request's path, without its query string.
     pub path: Option<String>,
     /// The names of the secrets that were added to the request.
     pub secrets: Vec<String>,

@@ -1,4 +1,5 @@
-//! Lets a request gain fields without breaking the programs that name all of its old ones.
+//! Lets a request type gain fields without breaking programs whose struct literals list every
+//! field.
 
 /// Declares a request twice. The first type has a fixed list of fields. The second has those and
 /// more, and is what the server reads. `From` converts both ways, and drops the added fields on the

@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct FileInfo {
     pub name: String,
-    /// From the root.
+    /// The absolute path.
     pub path: String,
     pub kind: FileKind,
     pub size_bytes: u64,
@@ -17,7 +17,7 @@ pub struct FileInfo {
     pub gid: u32,
     #[schema(value_type = String, format = DateTime)]
     pub modified_at: Timestamp,
-    /// Where a link leads.
+    /// A symlink's target.
     pub target: Option<String>,
 }
 
@@ -41,7 +41,7 @@ pub struct MakeFolder {
 #[serde(deny_unknown_fields)]
 pub struct MoveFile {
     pub from: String,
-    /// The new name. A file that has it is replaced.
+    /// The new path. An existing file there is replaced.
     pub to: String,
     pub user: Option<String>,
 }
@@ -60,7 +60,7 @@ pub enum ChangeKind {
     Modified,
     Attributes,
     Removed,
-    /// Changes came faster than they were read, and some went untold.
+    /// Changes came faster than they were read, and some were not reported.
     Lost,
 }
 
@@ -68,13 +68,13 @@ pub enum ChangeKind {
 #[serde(deny_unknown_fields)]
 pub struct CreatePreview {
     pub port: u16,
-    /// An hour unless given.
+    /// How long the URL is valid. Defaults to an hour.
     pub ttl_s: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Preview {
-    /// Whoever has it can reach the port.
+    /// Anyone who has this URL can reach the port.
     pub url: String,
     #[schema(value_type = String, format = DateTime)]
     pub expires_at: Timestamp,

@@ -1,4 +1,4 @@
-//! Changing, waking, forking and checkpointing sandboxes, and hearing of all that.
+//! Updating, waking, forking and checkpointing sandboxes, and their lifecycle events.
 
 use std::collections::BTreeMap;
 
@@ -8,11 +8,11 @@ use utoipa::ToSchema;
 
 use super::{Pairs, State};
 
-/// A field that is left out stays as it is, and `null` is as if a create had left it out.
+/// An omitted field is unchanged. `null` resets a field to the default that a create gives it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct UpdateSandbox {
-    /// Counted from now.
+    /// Delete the sandbox this many seconds from now.
     #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<u64>)]
     pub ttl_s: Option<Option<u64>>,
@@ -35,16 +35,17 @@ fn given<'de, T: Deserialize<'de>, D: Deserializer<'de>>(from: D) -> Result<Opti
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Wake {
-    /// Boot from the snapshot's disk, giving up its processes. For one that this host cannot load.
+    /// Boot from the snapshot's disk, losing its processes. For a snapshot that this host cannot
+    /// load.
     pub disk_only: Option<bool>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Fork {
-    /// 1 unless given.
+    /// The number of forks. Defaults to 1.
     pub count: Option<usize>,
-    /// Laid over the parent's labels.
+    /// Labels that are added to the parent's, and override them.
     #[schema(value_type = Option<BTreeMap<String, String>>)]
     pub metadata: Option<Pairs>,
 }
@@ -52,7 +53,7 @@ pub struct Fork {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct CreateCheckpoint {
-    /// Delete the checkpoint after this many seconds. Without it, it lasts until it is deleted.
+    /// Delete the checkpoint after this many seconds. By default it is kept until you delete it.
     pub ttl_s: Option<u64>,
     /// Your own labels.
     #[schema(value_type = Option<BTreeMap<String, String>>)]
@@ -62,11 +63,12 @@ pub struct CreateCheckpoint {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Checkpoint {
     pub id: String,
-    /// The sandbox that it was taken of, which may be gone.
+    /// The sandbox that the checkpoint was taken from, which may have been deleted.
     pub sandbox_id: String,
     pub tenant: String,
     pub template: String,
-    /// One that `checkpoint_every_s` made. It is thinned with age, and goes with its sandbox.
+    /// Whether `checkpoint_every_s` made this checkpoint. Fewer rolling checkpoints are kept as
+    /// they age, and all are deleted with their sandbox.
     pub rolling: bool,
     #[schema(value_type = BTreeMap<String, String>)]
     pub metadata: Pairs,
@@ -74,16 +76,16 @@ pub struct Checkpoint {
     pub created_at: Timestamp,
     #[schema(value_type = Option<String>, format = DateTime)]
     pub expires_at: Option<Timestamp>,
-    /// How long the guest stood still for it.
+    /// How long the guest was paused to take the checkpoint.
     pub paused_us: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Rollback {
-    /// One of this sandbox's.
+    /// The id of one of this sandbox's checkpoints.
     pub checkpoint: String,
-    /// As in a wake.
+    /// Boot from the checkpoint's disk, without its processes.
     pub disk_only: Option<bool>,
 }
 
@@ -93,21 +95,21 @@ pub struct SandboxUsage {
     pub vcpus: u8,
     pub memory_mib: u32,
     pub disk_mib: u32,
-    /// Processor time since its VM last started, as at a wake from suspension.
+    /// CPU time since the VM last started. Waking from suspension starts a new VM.
     pub cpu_ms: u64,
-    /// What its VM has resident.
+    /// The VM's resident memory.
     pub memory_bytes: u64,
-    /// The blocks of its disk, those that it shares with its template included.
+    /// The disk's allocated blocks, including those shared with the template.
     pub disk_bytes: u64,
 }
 
-/// A change in a sandbox's life. Its `kind` is also the name of its event.
+/// A sandbox lifecycle event. `kind` is also the name of the server-sent event.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct LifeEvent {
     pub kind: LifeEventKind,
     pub sandbox_id: String,
     pub tenant: String,
-    /// The state that it brought the sandbox to, if any.
+    /// The sandbox's new state, if the event set one.
     pub state: Option<State>,
     /// The checkpoint that was made, deleted or started from.
     pub checkpoint: Option<String>,
@@ -126,20 +128,20 @@ pub enum LifeEventKind {
     Suspended,
     Woken,
     RolledBack,
-    /// A new daemon took over its VM.
+    /// A new daemon took over the sandbox's VM.
     Adopted,
     Failed,
     Deleted,
     Checkpointed,
     CheckpointDeleted,
-    /// A rolling checkpoint, or a suspend for idleness, did not work.
+    /// A rolling checkpoint or an idle suspend failed.
     Warning,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Drained {
-    /// How many sandboxes this suspended.
+    /// How many sandboxes the drain suspended.
     pub suspended: usize,
-    /// Those that still have a VM, each with the reason.
+    /// The sandboxes that still have a VM, each with the reason.
     pub failures: BTreeMap<String, String>,
 }

@@ -1,4 +1,4 @@
-//! What travels in requests and replies. The comments here are the API's reference.
+//! The API's request and reply types. The doc comments here become the API reference.
 
 mod commands;
 mod egress;
@@ -32,20 +32,20 @@ pub const DEFAULT_TEMPLATE: &str = "base";
 extensible! {
     #[serde(default, deny_unknown_fields)]
     pub struct CreateSandbox {
-        /// `base` unless given.
+        /// Defaults to `base`.
         pub template: Option<String>,
-        /// Variables for every command.
+        /// Environment variables for every command.
         #[schema(value_type = Option<BTreeMap<String, String>>)]
         pub env: Option<Pairs>,
         /// Your own labels, by which a listing can filter.
         #[schema(value_type = Option<BTreeMap<String, String>>)]
         pub metadata: Option<Pairs>,
-        /// Delete the sandbox after this many seconds. Without it, it lives until it is deleted.
+        /// Delete the sandbox after this many seconds. By default it is kept until you delete it.
         pub ttl_s: Option<u64>,
-        /// Without it, nothing gets out.
+        /// The network policy. By default all outbound traffic is denied.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub network: Option<Network>,
-        /// The names of the secrets that the gateway may add to its requests.
+        /// The names of the secrets that the gateway may add to the sandbox's requests.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub secrets: Option<Vec<String>>,
         /// Start from this checkpoint, and not from a template.
@@ -54,19 +54,20 @@ extensible! {
         /// Boot from the checkpoint's disk, without its processes.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub disk_only: Option<bool>,
-        /// Suspend it after this many seconds without activity: 6 hours unless given, and never if 0.
+        /// Suspend the sandbox after this many seconds without activity. Defaults to 6 hours; 0
+        /// means never.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub idle_timeout_s: Option<u64>,
-        /// While it runs, take a rolling checkpoint this often: 60 or more, or 0 for none.
+        /// While the sandbox runs, take a rolling checkpoint this often: 60 or more, or 0 for none.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub checkpoint_every_s: Option<u64>,
     }
     pub struct SandboxSpec {
-        /// Processors, memory and disk are the template's unless given. The first create of a new size
-        /// waits while the template is booted at that size.
+        /// CPUs, memory and disk default to the template's. The first create of a new size waits
+        /// while the template is booted at that size.
         pub vcpus: Option<u8>,
         pub memory_mib: Option<u32>,
-        /// It cannot be less than the template's.
+        /// Cannot be less than the template's disk size.
         pub disk_mib: Option<u32>,
     }
 }
@@ -91,14 +92,15 @@ pub struct Sandbox {
     pub tenant: String,
     #[serde(default)]
     pub network: Network,
-    /// The secrets that its create named.
+    /// The secrets named in the create request.
     #[serde(default)]
     pub secrets: Vec<String>,
-    /// 0 is never.
+    /// The sandbox is suspended after this many idle seconds. 0 means never.
     #[serde(default)]
     pub idle_timeout_s: u64,
     pub checkpoint_every_s: Option<u64>,
-    /// The checkpoint that it last started from: by its create, a rollback, or a wake after a failure.
+    /// The checkpoint that the sandbox last started from, through its create, a rollback, or a wake
+    /// after a failure.
     pub checkpoint: Option<String>,
 }
 
@@ -134,13 +136,15 @@ impl<T> From<Vec<T>> for List<T> {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Pool {
-    /// For another size than the template's, `+VCPUSxMEMORY_MIBxDISK_MIB` follows the name.
+    /// The template's name, followed by `+VCPUSxMEMORY_MIBxDISK_MIB` if the pool's VMs differ in
+    /// size from the template.
     pub template: String,
     pub size: usize,
     pub ready: usize,
-    /// Jails whose VMM waits for a snapshot. A miss takes one.
+    /// The number of berths: jails with a started VMM that is waiting to load a snapshot. A create
+    /// that misses the pool takes one.
     pub berths_ready: usize,
-    /// Why the latest refill failed, until one succeeds.
+    /// Why the latest refill failed. Cleared when a refill succeeds.
     pub error: Option<String>,
 }
 
@@ -150,7 +154,7 @@ extensible! {
         pub size: usize,
     }
     pub struct PoolSpec {
-        /// With any of these three, the pool is for sandboxes of that size.
+        /// If `vcpus`, `memory_mib` or `disk_mib` is given, the pool is for sandboxes of that size.
         pub vcpus: Option<u8>,
         pub memory_mib: Option<u32>,
         pub disk_mib: Option<u32>,
@@ -165,7 +169,7 @@ pub struct Status {
     pub vmm_version: String,
     /// Why this VMM was chosen.
     pub vmm_reason: String,
-    /// `kvm`; `tcg`, which is emulation; or `kvm-emulated`, which is KVM on an emulated processor.
+    /// `kvm`; `tcg`, which is emulation; or `kvm-emulated`, which is KVM on an emulated CPU.
     pub accelerator: String,
     /// Where restored guests get their memory: `uffd` or `file`.
     pub memory_backend: String,
@@ -174,14 +178,14 @@ pub struct Status {
     /// For a tenant's key, this and `slots` count only that tenant's share.
     pub capacity: Capacity,
     pub slots: Slots,
-    /// Then no sandbox is created or woken.
+    /// Whether the host is drained. If so, no sandbox is created or woken.
     #[serde(default)]
     pub drained: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Capacity {
-    /// Those that have a VM. For a tenant's key, suspended ones too.
+    /// The sandboxes that have a VM. For a tenant's key, suspended ones count too.
     pub sandboxes: usize,
     pub max_sandboxes: usize,
     /// The memory of all guests, pooled ones included.

@@ -1,4 +1,4 @@
-//! What fills the store.
+//! The store's disk usage.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -7,11 +7,11 @@ use utoipa::ToSchema;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct StoreUsage {
     pub size_mib: u64,
-    /// In the store or under its image, whichever is less.
+    /// The free space in the store or on the file system that holds its image, whichever is less.
     pub free_mib: u64,
-    /// On the file system that holds the store's image, if it is one.
+    /// The free space on the file system that holds the store, if the store is an image file.
     pub free_under_image_mib: Option<u64>,
-    /// With less free than this, new work is refused.
+    /// New work is refused when free space falls below this.
     pub reserve_mib: u64,
     pub templates_mib: u64,
     pub build_cache_mib: u64,

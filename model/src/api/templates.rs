@@ -11,21 +11,21 @@ use super::{Network, Pairs, SecretValue, extensible};
 /// A build's log ends with this exit code if its base's `ONBUILD` reads a context, and none was sent.
 pub const BUILD_NEEDS_CONTEXT: u8 = 3;
 
-/// What each sandbox made from it gets, and what that takes of a quota.
+/// A template, with the resources that each of its sandboxes gets and counts against a quota.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Template {
-    /// To the admin key, a tenant's own is `NAME@TENANT`.
+    /// With the admin key, a tenant's template is named `NAME@TENANT`.
     pub name: String,
     pub vcpus: u8,
     pub memory_mib: u32,
     pub disk_mib: u32,
-    /// A shared template has none.
+    /// The owning tenant. A shared template has none.
     #[serde(default)]
     pub tenant: Option<String>,
-    /// Each build raises it.
+    /// Increases with each build.
     #[serde(default)]
     pub version: u64,
-    /// Why no sandbox can be made from it just now.
+    /// Why no sandbox can currently be created from the template.
     #[serde(default)]
     pub error: Option<String>,
 }
@@ -46,41 +46,45 @@ extensible! {
         pub context: Option<String>,
         #[schema(value_type = BTreeMap<String, String>)]
         pub build_args: Pairs,
-        /// For the registry of `image`, or of the target stage's base. It is not stored.
+        /// Credentials for the registry of `image`, or of the target stage's base. They are not
+        /// stored.
         pub registry_auth: Option<RegistryAuth>,
-        /// A registry that has no TLS is reached without it.
+        /// Use plain HTTP if the registry has no TLS.
         pub plain_http: bool,
-        /// What `RUN` steps and `ADD` may reach. Without it, nothing.
+        /// What `RUN` steps and `ADD` may reach. By default, nothing.
         pub network: Network,
-        /// The secrets that the gateway may add to their requests.
+        /// The secrets that the gateway may add to the build's requests.
         pub secrets: Vec<String>,
-        /// Run every step again.
+        /// Ignore the build cache, and run every step again.
         pub no_cache: bool,
-        /// An hour unless given.
+        /// The build's timeout. Defaults to an hour.
         pub timeout_s: Option<u32>,
-        /// These three are the parent template's unless given, or else 1, 512, and 4096 or more.
+        /// CPUs, memory and disk default to the parent template's. Without a parent, the defaults
+        /// are 1 CPU, 512 MiB of memory and at least 4096 MiB of disk.
         pub vcpus: Option<u8>,
         pub memory_mib: Option<u32>,
         pub disk_mib: Option<u32>,
-        /// Shell commands that each pooled VM runs before it is offered.
+        /// Shell commands that each pooled VM runs before it becomes available.
         pub warm_up: Vec<String>,
         /// A shell command that is already running in each sandbox.
         pub start: Option<String>,
         /// A shell command that is repeated until it succeeds, before the snapshot is taken.
         pub ready: Option<String>,
-        /// 120 unless given.
+        /// How long to wait for `ready` to succeed. Defaults to 120.
         pub ready_timeout_s: Option<u32>,
-        /// Only for the admin key. A new template has 0, and a rebuilt one keeps its size.
+        /// The warm pool's size, which only the admin key may set. Defaults to 0 for a new
+        /// template; a rebuilt one keeps its size.
         pub pool_size: Option<usize>,
     }
     pub struct BuildSpec {
-        /// The Dockerfile's stage to build: its last unless given.
+        /// The Dockerfile stage to build. Defaults to the last.
         pub target: Option<String>,
         /// Patterns to leave out of the context, in place of its own ignore file.
         pub dockerignore: Option<String>,
-        /// By id, for `RUN --mount=type=secret`. They are not stored.
+        /// Secrets for `RUN --mount=type=secret`, keyed by id. They are not stored.
         pub build_secrets: Option<BTreeMap<String, SecretValue>>,
-        /// By registry, as an image's name has it. They win over `registry_auth`, and are not stored.
+        /// Credentials keyed by registry, as written in an image's name. They take precedence over
+        /// `registry_auth`, and are not stored.
         pub registry_auths: Option<BTreeMap<String, RegistryAuth>>,
     }
 }
@@ -106,7 +110,7 @@ pub struct Build {
     pub template: String,
     pub tenant: String,
     pub state: BuildState,
-    /// Why it failed.
+    /// Why the build failed.
     pub error: Option<String>,
     #[schema(value_type = String, format = DateTime)]
     pub created_at: Timestamp,

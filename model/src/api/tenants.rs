@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct IssueKey {
-    /// A tenant that does not exist yet is made.
+    /// The tenant is created if it does not exist yet.
     pub tenant: String,
     /// A label of your own.
     pub name: Option<String>,
@@ -25,8 +25,8 @@ pub struct Key {
     pub key: Option<String>,
 }
 
-/// The most that a tenant's sandboxes may have together. A bound that is not given is the
-/// configuration's, and if that has none, only the host's limits apply.
+/// Limits on a tenant's sandboxes in total. An omitted limit comes from the configuration. If that
+/// has none either, only the host's limits apply.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Quota {
