@@ -5,12 +5,12 @@ use std::time::Duration;
 /// The gaps between requests that come at a given rate, in requests per second.
 pub struct Arrivals {
     mean_gap_s: f64,
-    /// With it the gaps are exponential, as those between independent clients are.
+    /// If set, the gaps are exponentially distributed, like those between independent clients.
     random: Option<fastrand::Rng>,
 }
 
 impl Arrivals {
-    /// The seed is fixed, so two runs meet the same bursts.
+    /// The seed is fixed, so every run has the same bursts.
     pub fn new(rate: f64, poisson: bool) -> Self {
         Self { mean_gap_s: rate.recip(), random: poisson.then(|| fastrand::Rng::with_seed(1)) }
     }

@@ -1,4 +1,4 @@
-//! As much of E2B's API as a load needs, in the form that every compatible server takes.
+//! The part of E2B's API that a load test needs, in a form that every compatible server accepts.
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -10,9 +10,9 @@ use crate::workload::{Created, MARK};
 
 const JSON: (&str, &str) = ("content-type", "application/json");
 const HEAD_BYTES: usize = 5;
-const LAST: u8 = 2;
+const END_STREAM_FLAG: u8 = 2;
 
-/// The API key goes to the control plane alone.
+/// A client for E2B's API. The API key is sent only to the control plane.
 #[derive(Clone)]
 pub struct E2b {
     api: Client,
@@ -28,7 +28,7 @@ impl E2b {
         Ok(Self { api, sandboxes, key: key.trim().into() })
     }
 
-    /// A server that does not say where the sandbox came from counts as having missed.
+    /// If the server does not report where the sandbox came from, the create counts as a pool miss.
     pub(crate) async fn create(&self, request: &CreateSandbox) -> Result<Created> {
         let body = json!({
             "templateID": request.template,
@@ -47,7 +47,7 @@ impl E2b {
         })
     }
 
-    /// Runs a program to its end, which must be a success.
+    /// Runs a program to completion, and fails unless it exits with 0.
     pub(crate) async fn run(
         &self,
         sandbox: &Created,
@@ -69,7 +69,7 @@ impl E2b {
         while let Some(piece) = reply.piece().await? {
             unread.extend(piece);
             while let Some((flag, message)) = take_frame(&mut unread)? {
-                if flag & LAST != 0 && !message["error"].is_null() {
+                if flag & END_STREAM_FLAG != 0 && !message["error"].is_null() {
                     bail!("the command failed: {}", message["error"]["message"]);
                 }
                 if let Some(text) = message["event"]["data"]["stdout"].as_str() {
@@ -86,11 +86,11 @@ impl E2b {
         Ok(())
     }
 
-    /// Returns whether it was there.
+    /// Returns whether the sandbox existed.
     pub(crate) async fn delete(&self, id: &str) -> Result<bool> {
         ensure!(
             id.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_".contains(&it)),
-            "{id:?} is no id"
+            "{id:?} is not a valid id"
         );
         let reply = self.call("DELETE", &format!("/sandboxes/{id}"), String::new()).await?;
         if reply.status == 404 {
@@ -99,7 +99,8 @@ impl E2b {
         Ok(success(reply).await?.bytes().await.map(|_| true)?)
     }
 
-    /// The mark is checked here too, since a server that ignored the filter would list others'.
+    /// Lists the sandboxes that have this mark. The mark is checked here too, since a server that
+    /// ignored the filter would list other people's sandboxes.
     pub(crate) async fn marked(&self, mark: &str) -> Result<Vec<String>> {
         let path = format!("/sandboxes?metadata={MARK}%3D{mark}");
         let all: Vec<Value> =
@@ -145,7 +146,7 @@ mod tests {
                 unread.extend(piece);
                 frames.extend(std::iter::from_fn(|| take_frame(&mut unread).unwrap()));
             }
-            assert_eq!(frames, [(0, json!({"a": 1})), (LAST, json!({}))]);
+            assert_eq!(frames, [(0, json!({"a": 1})), (END_STREAM_FLAG, json!({}))]);
         }
     }
 }

@@ -24,15 +24,15 @@ impl Latencies {
         self.0.len()
     }
 
-    /// The range that holds the true percentile with about 95% confidence. It goes by ranks, and
-    /// so assumes nothing about the distribution.
+    /// The approximate 95% confidence interval for a percentile. It is based on ranks, so it
+    /// assumes nothing about the distribution.
     pub fn confidence_ms(&self, percentile: f64) -> (f64, f64) {
         let margin = self.margin(percentile);
         let at = |percentile: f64| self.percentile_ms(percentile.clamp(0.0, 100.0));
         (at(percentile - margin), at(percentile + margin))
     }
 
-    /// Whether there are enough samples for both ends of that range to lie among them.
+    /// Whether there are enough samples for both ends of the confidence interval to lie among them.
     pub fn can_bound(&self, percentile: f64) -> bool {
         self.margin(percentile) <= percentile.min(100.0 - percentile)
     }

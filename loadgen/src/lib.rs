@@ -1,7 +1,8 @@
 //! Measures a Kindling server, or any that has E2B's API, from outside, over HTTP alone.
 //!
-//! *Create* runs from the moment a create request is due until its reply. *First output* runs on
-//! until the client has read a random token that a command printed in the new sandbox.
+//! *Create* is the time from when a create request is due until its reply. *First output* starts at
+//! the same moment, and ends when the client has read a random token that a command printed in the
+//! new sandbox.
 
 #![forbid(unsafe_code)]
 

@@ -1,4 +1,4 @@
-//! The shapes of load. Dropping a run stops it, and leaves in the tally what had ended by then.
+//! Load patterns. Dropping a run's future stops it, and the tally keeps the results so far.
 
 use std::time::{Duration, Instant};
 
@@ -9,20 +9,20 @@ use tokio::time::sleep_until;
 
 use crate::{Arrivals, Sample, Tally};
 
-/// An open loop does not wait for the server, so it needs a bound of its own.
+/// An open loop does not wait for replies, so it needs its own limit on requests in flight.
 const MAX_IN_FLIGHT: usize = 2048;
 
-/// A timer can fire this late. The rest of a wait is spent polling, or the lateness would count
-/// against the server.
+/// A timer can fire this late, so the end of each wait is spent polling. Otherwise the timer's
+/// delay would count as server latency.
 const TIMER_SLACK: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Pattern {
     /// One after another, with a pause between.
     Sequential { pause: Duration },
-    /// This many at once; when all have ended, a pause, and again.
+    /// `size` requests at once, then a pause after all have ended, repeatedly.
     Burst { size: usize, pause: Duration },
-    /// At a rate each second, whatever the server does.
+    /// Open loop: `rate` requests a second, however fast the server replies.
     Open { rate: f64, poisson: bool },
 }
 
@@ -70,46 +70,47 @@ impl<F: AsyncFn(Instant) -> Result<Sample>> Load<'_, F> {
         wanted: impl Fn(u64, Instant) -> bool,
         tally: &mut Tally,
     ) {
-        let (mut flying, mut sent, mut due) = (FuturesUnordered::new(), 0, now());
+        let (mut in_flight, mut sent, mut due) = (FuturesUnordered::new(), 0, now());
         while wanted(sent, due) {
             tokio::select! {
                 biased;
-                Some(outcome) = flying.next() => self.note(outcome, tally),
-                () = arrive(due) => {
-                    if flying.len() < MAX_IN_FLIGHT {
-                        flying.push((self.unit)(due));
+                Some(outcome) = in_flight.next() => self.record(outcome, tally),
+                () = wait_until(due) => {
+                    if in_flight.len() < MAX_IN_FLIGHT {
+                        in_flight.push((self.unit)(due));
                     } else {
-                        self.note(Err(anyhow!("not sent: {MAX_IN_FLIGHT} were in flight")), tally);
+                        let error = anyhow!("not sent: {MAX_IN_FLIGHT} were in flight");
+                        self.record(Err(error), tally);
                     }
                     (sent, due) = (sent + 1, due + arrivals.next_gap());
                 }
             }
         }
-        self.finish(flying, tally).await;
+        self.finish(in_flight, tally).await;
     }
 
     async fn finish(
         &self,
-        mut flying: FuturesUnordered<impl Future<Output = Result<Sample>>>,
+        mut in_flight: FuturesUnordered<impl Future<Output = Result<Sample>>>,
         tally: &mut Tally,
     ) {
-        while let Some(outcome) = flying.next().await {
-            self.note(outcome, tally);
+        while let Some(outcome) = in_flight.next().await {
+            self.record(outcome, tally);
         }
     }
 
-    fn note(&self, outcome: Result<Sample>, tally: &mut Tally) {
+    fn record(&self, outcome: Result<Sample>, tally: &mut Tally) {
         tally.record(outcome);
         (self.progress)(tally);
     }
 }
 
-/// By tokio's clock, which a test can pause.
+/// The time on tokio's clock, which a test can pause.
 fn now() -> Instant {
     tokio::time::Instant::now().into_std()
 }
 
-async fn arrive(due: Instant) {
+async fn wait_until(due: Instant) {
     sleep_until((due - TIMER_SLACK).into()).await;
     let polling = Instant::now();
     while now() < due && polling.elapsed() < TIMER_SLACK {
@@ -120,9 +121,9 @@ async fn arrive(due: Instant) {
     }
 }
 
-/// A search for the highest rate that holds: it doubles until one fails, then halves the gap.
+/// Searches for the highest sustainable rate: doubles the rate until one fails, then bisects.
 pub struct Ramp {
-    /// The highest rate that held.
+    /// The highest rate that passed.
     pub best: Option<f64>,
     failed: Option<f64>,
     first: f64,
@@ -136,7 +137,7 @@ impl Ramp {
         Self { best: None, failed: None, first: first_rate, steps: 0 }
     }
 
-    /// The rate to try next, until the answer is known to within a tenth.
+    /// The rate to try next, or `None` once the result is known to within 10%.
     pub fn next_rate(&self) -> Option<f64> {
         let rate = match (self.best, self.failed) {
             (None, None) => self.first,
@@ -148,7 +149,8 @@ impl Ramp {
         (self.steps < Self::MAX_STEPS).then_some(rate)
     }
 
-    /// A rate holds if it met no error, and first output's p90, misses included, was in time.
+    /// Records whether a rate passed: no errors, and a first-output p90 (pool misses included) of
+    /// at most `p90_ms`.
     pub fn judge(&mut self, rate: f64, tally: &Tally, p90_ms: f64) -> bool {
         let held = tally.errors.is_empty() && tally.first_output().percentile_ms(90.0) <= p90_ms;
         *(if held { &mut self.best } else { &mut self.failed }) = Some(rate);

@@ -1,4 +1,4 @@
-//! The outcomes of a load: times, with hits and misses apart, and every error.
+//! The results of a load: times for pool hits and for pool misses, and a count of every error.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -7,7 +7,8 @@ use kindling_client::model::Source;
 
 use crate::Latencies;
 
-/// Further kinds of error are counted together, since a message may name its sandbox.
+/// Distinct error messages beyond this many are counted together, since a message may contain a
+/// sandbox's id.
 const MAX_KINDS: usize = 20;
 
 pub struct Sample {
@@ -44,7 +45,7 @@ impl Times {
 pub struct Tally {
     pub hits: Times,
     pub misses: Times,
-    /// How often each error was met.
+    /// How often each error occurred.
     pub errors: BTreeMap<String, u64>,
     /// The longest first output, which for a burst is the time until all have answered.
     pub slowest: Duration,
@@ -77,14 +78,14 @@ impl Tally {
         self.hits.create.count() + self.misses.create.count() + self.error_count()
     }
 
-    /// Of hits and misses together.
+    /// Create times, for pool hits and misses together.
     pub fn create(&self) -> Latencies {
         let mut all = self.hits.create.clone();
         all.add(&self.misses.create);
         all
     }
 
-    /// Of hits and misses together, as a client meets them.
+    /// First-output times, for pool hits and misses together, as a client experiences them.
     pub fn first_output(&self) -> Latencies {
         let mut all = self.hits.first_output.clone();
         all.add(&self.misses.first_output);

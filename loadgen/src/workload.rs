@@ -12,7 +12,7 @@ use crate::{E2b, Sample};
 /// The longest that a request may take before it counts as an error.
 const TIMEOUT: Duration = Duration::from_secs(300);
 
-/// So that even a generator that is killed leaves nothing for long.
+/// The sandboxes' TTL, so that they are deleted even if the generator is killed.
 const TTL_S: u64 = 3600;
 
 /// The metadata key that marks a workload's sandboxes.
@@ -22,13 +22,13 @@ pub const MARK: &str = "loadgen";
 #[derive(Clone)]
 pub enum Probe {
     Echo,
-    /// A program, to which the token is the last argument.
+    /// A program, which gets the token as its last argument.
     Argv(Vec<String>),
     /// A script, after which the token is printed if it succeeds.
     Shell(String),
 }
 
-/// A random word to be found in output that comes in pieces.
+/// A random string to search for in output that arrives in chunks.
 pub struct Token {
     pub text: String,
     tail: Vec<u8>,
@@ -48,7 +48,7 @@ impl Token {
     }
 }
 
-/// The server, by the API that is used.
+/// The server under test, and which of its APIs is used.
 #[derive(Clone)]
 pub enum Server {
     Native(Client),
@@ -57,7 +57,7 @@ pub enum Server {
 
 pub struct Created {
     pub id: String,
-    /// Only E2B's API has one.
+    /// The sandbox's access token. Empty except with E2B's API.
     pub token: String,
     pub source: Source,
     pub phases: Vec<(String, f64)>,
@@ -66,10 +66,10 @@ pub struct Created {
 #[derive(Clone)]
 pub struct Workload {
     pub server: Server,
-    /// Each with its weight in the mix.
+    /// Template names, each with its weight in the mix.
     pub templates: Vec<(String, u32)>,
     pub probe: Probe,
-    /// The fields that each create has besides.
+    /// The other fields of each create request.
     pub base: CreateSandbox,
     mark: String,
 }
@@ -135,7 +135,7 @@ impl Workload {
         }
     }
 
-    /// A create that [`Self::clean_up`] will find.
+    /// A create request, marked so that [`Self::clean_up`] will find its sandbox.
     pub fn request(&self) -> CreateSandbox {
         let total: u64 = self.templates.iter().map(|(_, weight)| u64::from(*weight)).sum();
         let mut draw = fastrand::u64(..total.max(1)) as i64;
@@ -206,14 +206,14 @@ impl Workload {
         Ok(())
     }
 
-    /// Deletes every sandbox of this workload's that is left, and no other.
+    /// Deletes this workload's remaining sandboxes, and no others.
     pub async fn clean_up(&self) -> Result<()> {
         timeout(TIMEOUT, self.delete_marked()).await.context("the server does not answer")?
     }
 
     async fn delete_marked(&self) -> Result<()> {
         let filter = [(format!("metadata.{MARK}"), self.mark.clone())];
-        // A create that was under way when its request was dropped may land a little later.
+        // A create that was in flight when its request was dropped may finish a little later.
         for _ in 0..10 {
             tokio::time::sleep(Duration::from_millis(100)).await;
             let left = match &self.server {

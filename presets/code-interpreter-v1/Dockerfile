@@ -5,5 +5,5 @@ COPY server.py context.py /opt/interpreter/
 COPY kindling_kernel.py /opt/interpreter/helpers/
 USER user
 WORKDIR /home/user
-# Python looks in the user's packages only if their folder is there when it starts.
+# Python searches the user's site-packages only if that directory exists at startup.
 RUN mkdir -p "$(python3 -m site --user-site)"

@@ -37,7 +37,7 @@ FIND_HELPERS = f"__import__('sys').path.append({str(Path(__file__).with_name('he
 class Context:
     def __init__(self, cwd: str) -> None:
         self.cwd = cwd
-        self.turn = threading.Lock()
+        self.lock = threading.Lock()
         self.start()
 
     def start(self) -> None:
@@ -49,24 +49,24 @@ class Context:
         self.client = self.manager.client()
         self.client.start_channels(hb=False, stdin=False, control=False)
         self.client.wait_for_ready(timeout=START_TIMEOUT_S)
-        self.run_unseen(FIND_HELPERS)
+        self.run_silently(FIND_HELPERS)
         self.call("install")
         self.hostname = socket.gethostname()
         self.env: dict[str, str] = {}
 
     def close(self) -> None:
-        # This ends whatever holds the turn.
+        # This ends any running code, which releases the lock.
         self.manager.shutdown_kernel(now=True)
-        with self.turn:
+        with self.lock:
             self.client.stop_channels()
             self.sockets.cleanup()
 
     def restart(self) -> None:
         self.close()
-        with self.turn:
-            self.revive()
+        with self.lock:
+            self.restart_if_dead()
 
-    def revive(self) -> None:
+    def restart_if_dead(self) -> None:
         if not self.manager.is_alive():
             self.client.stop_channels()
             self.start()
@@ -74,21 +74,21 @@ class Context:
     def preload(self) -> None:
         self.call("preload")
 
-    def rehearse(self) -> None:
-        with self.turn:
+    def warm_up(self) -> None:
+        with self.lock:
             self.adjust(self.env)
 
     def execute(
-        self, code: str, lasting: dict[str, str], own: dict[str, str]
+        self, code: str, sandbox_env: dict[str, str], cell_env: dict[str, str]
     ) -> Generator[Event | None, None, None]:
-        """Gives None now and then while the code is silent. Closing it interrupts the code."""
-        with self.turn:
-            self.revive()
-            if (socket.gethostname(), lasting) != (self.hostname, self.env):
-                self.adjust(lasting)
-            if own:
-                self.call("borrow_env", own)
-            messages = self.run(code, seen=True)
+        """Yields events, or None while there is no output. Closing it interrupts the code."""
+        with self.lock:
+            self.restart_if_dead()
+            if (socket.gethostname(), sandbox_env) != (self.hostname, self.env):
+                self.adjust(sandbox_env)
+            if cell_env:
+                self.call("set_cell_env", cell_env)
+            messages = self.run(code, silent=False)
             try:
                 for message in messages:
                     yield None if message is None else translate(message)
@@ -102,21 +102,21 @@ class Context:
         yield {"type": "end_of_execution"}
 
     def adjust(self, env: dict[str, str]) -> None:
-        """Every clone and every fork has a hostname of its own, so a new one means a new copy."""
+        """Updates the environment. A new hostname means a clone or fork, so it also reseeds."""
         hostname = socket.gethostname()
         self.call("adjust", hostname != self.hostname, env if env != self.env else {})
         self.hostname, self.env = hostname, env
 
     def call(self, helper: str, *arguments: object) -> None:
-        self.run_unseen(f"__import__('{HELPERS}').{helper}(*{arguments!r})")
+        self.run_silently(f"__import__('{HELPERS}').{helper}(*{arguments!r})")
 
-    def run_unseen(self, code: str) -> None:
-        for message in self.run(code, seen=False):
+    def run_silently(self, code: str) -> None:
+        for message in self.run(code, silent=True):
             if message is not None and message["msg_type"] == "error":
                 raise RuntimeError(message["content"]["evalue"])
 
-    def run(self, code: str, seen: bool) -> Iterator[Event | None]:
-        request = self.client.execute(code, silent=not seen, allow_stdin=False, stop_on_error=False)
+    def run(self, code: str, silent: bool) -> Iterator[Event | None]:
+        request = self.client.execute(code, silent=silent, allow_stdin=False, stop_on_error=False)
         while self.manager.is_alive():
             try:
                 message = self.client.get_iopub_msg(timeout=POLL_S)
@@ -128,7 +128,7 @@ class Context:
             if message["content"].get("execution_state") == "idle":
                 break
             yield message
-        # The replies say nothing more, and must not pile up.
+        # The shell channel's replies add no information. Discard them so they do not pile up.
         while self.client.shell_channel.msg_ready():
             self.client.shell_channel.get_msg()
 

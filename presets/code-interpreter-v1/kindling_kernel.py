@@ -1,4 +1,4 @@
-"""What the server calls inside a kernel."""
+"""Helper functions that the server calls inside a Jupyter kernel."""
 
 import importlib
 import io
@@ -11,14 +11,14 @@ from typing import Any
 from IPython.core.getipython import get_ipython
 
 shell: Any = get_ipython()
-hidden: dict[str, str | None] = {}
+saved_env: dict[str, str | None] = {}
 
 
 def install() -> None:
     formatters = shell.display_formatter.formatters
     for kind in (dict, list):
         formatters["application/json"].for_type(kind, as_json)
-    shell.events.register("post_run_cell", give_back_env)
+    shell.events.register("post_run_cell", restore_env)
 
 
 def as_json(value: object) -> object:
@@ -29,7 +29,7 @@ def as_json(value: object) -> object:
 
 
 def preload() -> None:
-    """What is loaded before the snapshot is loaded in every sandbox."""
+    """Imports libraries before the snapshot, so every sandbox starts with them loaded."""
     importlib.import_module("numpy.random")
     importlib.import_module("pandas")
     pyplot = importlib.import_module("matplotlib.pyplot")
@@ -46,15 +46,15 @@ def adjust(is_new_copy: bool, env: dict[str, str]) -> None:
             sys.modules["numpy.random"].seed()
 
 
-def borrow_env(env: dict[str, str]) -> None:
-    """Until the end of the next cell."""
-    hidden.update({name: os.environ.get(name) for name in env if name not in hidden})
+def set_cell_env(env: dict[str, str]) -> None:
+    """Sets environment variables until the end of the next cell."""
+    saved_env.update({name: os.environ.get(name) for name in env if name not in saved_env})
     os.environ.update(env)
 
 
-def give_back_env(_result: object) -> None:
-    while hidden:
-        name, value = hidden.popitem()
+def restore_env(_result: object) -> None:
+    while saved_env:
+        name, value = saved_env.popitem()
         if value is None:
             os.environ.pop(name, None)
         else:

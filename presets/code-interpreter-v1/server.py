@@ -48,7 +48,7 @@ def create(request: dict[str, Any]) -> dict[str, str]:
     require_python(request)
     name, cwd = str(uuid.uuid4()), Path.home() / str(request.get("cwd") or "")
     if not cwd.is_dir():
-        raise Refusal(HTTPStatus.BAD_REQUEST, f"{cwd} is no folder")
+        raise Refusal(HTTPStatus.BAD_REQUEST, f"{cwd} is not a directory")
     with creating:
         if len(contexts) >= MAX_CONTEXTS:
             raise Refusal(HTTPStatus.CONFLICT, f"there are {MAX_CONTEXTS} contexts; remove one")
@@ -75,7 +75,7 @@ class Handler(BaseHTTPRequestHandler):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             return dict(json.loads(body or "{}"))
         except (TypeError, ValueError) as error:
-            raise Refusal(HTTPStatus.BAD_REQUEST, f"the body is no JSON object: {error}") from None
+            raise Refusal(HTTPStatus.BAD_REQUEST, f"expected a JSON object: {error}") from None
 
     def route(self, request: dict[str, Any]) -> None:
         match self.command, self.path.split("/")[1:]:
@@ -92,7 +92,7 @@ class Handler(BaseHTTPRequestHandler):
                 find(name).close()
                 self.reply({"id": name, "cwd": contexts.pop(name).cwd})
             case "GET", ["health"]:
-                find(DEFAULT).rehearse()
+                find(DEFAULT).warm_up()
                 self.reply("OK")
             case _:
                 message = f"Kindling does not support {self.command} {self.path}"
@@ -103,8 +103,8 @@ class Handler(BaseHTTPRequestHandler):
         if not isinstance(request.get("code"), str):
             raise Refusal(HTTPStatus.BAD_REQUEST, "code is missing")
         context = find(str(request.get("context_id") or DEFAULT))
-        lasting, own = (request.get(field) or {} for field in ("sandbox_env", "env_vars"))
-        with closing(context.execute(request["code"], lasting, own)) as events:
+        sandbox_env, cell_env = (request.get(key) or {} for key in ("sandbox_env", "env_vars"))
+        with closing(context.execute(request["code"], sandbox_env, cell_env)) as events:
             self.stream(events)
 
     def stream(self, events: Iterator[Event | None]) -> None:
