@@ -6,6 +6,7 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
+use kindling_model::ErrorCode;
 use kindling_runtime::{Caller, Error};
 use subtle::ConstantTimeEq;
 
@@ -51,7 +52,7 @@ pub fn holder_of(app: &App, key: &[u8]) -> Result<Caller> {
 }
 
 fn refuse(message: &str) -> ApiError {
-    ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", message)
+    ApiError::new(StatusCode::UNAUTHORIZED, ErrorCode::Unauthorized, message)
 }
 
 pub async fn require_admin(Who(caller): Who, request: Request, next: Next) -> Result<Response> {

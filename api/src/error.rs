@@ -4,7 +4,7 @@ use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use kindling_model::{ErrorBody, Problem};
+use kindling_model::{ErrorBody, ErrorCode, InvalidName, Problem, UnknownId};
 use kindling_runtime::Error;
 
 /// Messages quote the request, which can be long.
@@ -15,12 +15,12 @@ pub type Result<T> = std::result::Result<T, ApiError>;
 #[derive(Clone, Debug)]
 pub struct ApiError {
     pub status: StatusCode,
-    pub code: &'static str,
+    pub code: ErrorCode,
     pub message: String,
 }
 
 impl ApiError {
-    pub fn new(status: StatusCode, code: &'static str, message: impl AsRef<str>) -> Self {
+    pub fn new(status: StatusCode, code: ErrorCode, message: impl AsRef<str>) -> Self {
         Self { status, code, message: message.as_ref().chars().take(MAX_MESSAGE_LEN).collect() }
     }
 
@@ -30,7 +30,9 @@ impl ApiError {
 
     pub fn body(self) -> ErrorBody {
         let retryable = matches!(self.status.as_u16(), 408 | 429 | 503);
-        ErrorBody { error: Problem { code: self.code.into(), message: self.message, retryable } }
+        ErrorBody {
+            error: Problem { code: self.code.as_str().into(), message: self.message, retryable },
+        }
     }
 }
 
@@ -42,6 +44,7 @@ impl From<Error> for ApiError {
             Error::NotFound(_) => StatusCode::NOT_FOUND,
             Error::SandboxLost(_)
             | Error::Conflict(_)
+            | Error::IdempotencyConflict
             | Error::Interrupted(_)
             | Error::Unusable(_) => StatusCode::CONFLICT,
             Error::NotStarted(_) => StatusCode::UNPROCESSABLE_ENTITY,
@@ -55,6 +58,18 @@ impl From<Error> for ApiError {
             }
         };
         Self::new(status, error.code(), error.to_string())
+    }
+}
+
+impl From<UnknownId> for ApiError {
+    fn from(error: UnknownId) -> Self {
+        Error::from(error).into()
+    }
+}
+
+impl From<InvalidName> for ApiError {
+    fn from(error: InvalidName) -> Self {
+        Error::from(error).into()
     }
 }
 

@@ -1,42 +1,44 @@
 //! Reads the parts of a request, with errors in the API's own form.
 
+use std::convert::Infallible;
+use std::str::FromStr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::extract::{FromRequest, FromRequestParts, Path, Request};
-use axum::http::StatusCode;
+use axum::http::HeaderValue;
 use axum::http::header::ACCEPT;
 use axum::http::request::Parts;
-use http_body_util::{BodyExt, LengthLimitError, Limited};
+use kindling_model::{SandboxId, UnknownId};
+use kindling_runtime::IdempotencyKey;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
+use utoipa::IntoParams;
 
 use crate::App;
+use crate::body::BodyReservation;
 use crate::error::{ApiError, Result};
-
-const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The body as JSON, whatever its `Content-Type` says.
 pub struct Body<T>(pub T);
+
+/// The same, for a route that may wait indefinitely with the body in memory. The body counts in the
+/// budget until the reservation is dropped.
+pub struct HeldBody<T>(pub T, pub BodyReservation);
 
 impl<T: DeserializeOwned> FromRequest<Arc<App>> for Body<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
-        let limit = app.runtime.config().limits.body_bytes;
-        let body = Limited::new(request.into_body(), limit).collect();
-        let (status, code, message) = match tokio::time::timeout(BODY_TIMEOUT, body).await {
-            Ok(Ok(body)) => return parse(&body.to_bytes()).map(Self),
-            Ok(Err(error)) if error.is::<LengthLimitError>() => (
-                StatusCode::PAYLOAD_TOO_LARGE,
-                "too_large",
-                format!("the body is over {limit} bytes, which is limits.body_bytes"),
-            ),
-            Ok(Err(error)) => {
-                return Err(ApiError::invalid(format!("the body broke off: {error}")));
-            }
-            Err(_) => (StatusCode::REQUEST_TIMEOUT, "timeout", "the body came too slowly".into()),
-        };
-        Err(ApiError::new(status, code, message))
+        HeldBody::from_request(request, app).await.map(|HeldBody(value, _)| Self(value))
+    }
+}
+
+impl<T: DeserializeOwned> FromRequest<Arc<App>> for HeldBody<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
+        let (bytes, reservation) = app.body_budget.read(request.into_body()).await?;
+        Ok(Self(parse(&bytes)?, reservation))
     }
 }
 
@@ -70,6 +72,52 @@ impl<S: Send + Sync> FromRequestParts<S> for Name {
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
         let path = Path::from_request_parts(parts, state).await;
         path.map(|Path(name)| Self(name)).map_err(|error| ApiError::invalid(error.body_text()))
+    }
+}
+
+/// The route's one path parameter, as an id. Text that is no id gets the 404 of an unknown one.
+pub struct Id<T = SandboxId>(pub T);
+
+impl<S: Send + Sync, T: FromStr<Err = UnknownId>> FromRequestParts<S> for Id<T> {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
+        Ok(Self(Name::from_request_parts(parts, state).await?.0.parse()?))
+    }
+}
+
+/// The route's two path parameters, of which the first is a sandbox's id.
+pub struct IdAndName(pub SandboxId, pub String);
+
+impl<S: Send + Sync> FromRequestParts<S> for IdAndName {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
+        let Names(id, name) = Names::from_request_parts(parts, state).await?;
+        Ok(Self(id.parse()?, name))
+    }
+}
+
+#[derive(IntoParams)]
+#[into_params(names("Idempotency-Key"), parameter_in = Header)]
+pub struct Key(
+    /// A retry with the same key gets the first result
+    #[param(value_type = Option<String>)]
+    Option<HeaderValue>,
+);
+
+impl<S: Send + Sync> FromRequestParts<S> for Key {
+    type Rejection = Infallible;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> std::result::Result<Self, Infallible> {
+        Ok(Self(parts.headers.get("idempotency-key").filter(|key| !key.is_empty()).cloned()))
+    }
+}
+
+impl Key {
+    /// `request` must differ between routes, and be the same for every retry.
+    pub fn for_request(self, request: &impl Serialize) -> Option<IdempotencyKey> {
+        self.0.map(|key| IdempotencyKey::new(key.as_bytes(), request))
     }
 }
 

@@ -5,11 +5,11 @@
 #![forbid(unsafe_code)]
 
 mod auth;
+mod body;
 mod buffered;
 mod e2b;
 mod error;
 mod extract;
-mod idempotency;
 mod ports;
 mod query;
 mod routes;
@@ -20,6 +20,7 @@ mod tls;
 
 use std::sync::Arc;
 
+use kindling_builder::Builder;
 use kindling_runtime::Runtime;
 pub use server::{Listeners, Server};
 pub use tls::Tls;
@@ -29,8 +30,9 @@ use tokio_util::task::TaskTracker;
 /// What every route can reach.
 struct App {
     runtime: Arc<Runtime>,
+    builder: Arc<Builder>,
     admin_key: String,
-    replies: idempotency::Replies,
+    body_budget: body::BodyBudget,
     /// Bytes of output that all buffered replies together may hold.
     output_budget: Arc<Semaphore>,
     previews: ports::Previews,

@@ -1,41 +1,175 @@
-//! Reads a query's parameters, with errors that name them.
+//! Reads a query string into a struct, with errors that name the parameter.
 
+use std::collections::BTreeMap;
+
+use axum::extract::FromRequestParts;
+use axum::http::request::Parts;
+use kindling_model::List;
+use kindling_runtime::lifecycle::Page;
 use percent_encoding::percent_decode_str;
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde::de::value::{self, StrDeserializer};
 
 use crate::error::{ApiError, Result};
 
-pub const DEFAULT_PAGE: usize = 100;
+const DEFAULT_PAGE: usize = 100;
 const MAX_PAGE: usize = 1000;
 
-/// Says what is wrong with one parameter.
-type Verdict<T> = std::result::Result<T, String>;
+/// The whole query. If a parameter is repeated, its last value counts.
+pub struct Query<T>(pub T);
 
-pub fn read(
-    query: Option<String>,
-    mut take: impl FnMut(&str, String) -> Verdict<()>,
-) -> Result<()> {
-    let query = query.unwrap_or_default();
-    query.split('&').filter(|pair| !pair.is_empty()).try_for_each(|pair| {
-        let (name, text) = pair.split_once('=').unwrap_or((pair, ""));
-        let name = decode(name);
-        let invalid = |why| ApiError::invalid(format!("the parameter {name:?}: {why}"));
-        take(&name, decode(text)).map_err(invalid)
-    })
+/// The decoded parameters, for a route where some may be repeated or have free-form names.
+#[derive(Default)]
+pub struct Parameters(Vec<(String, String)>);
+
+impl<S: Send + Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
+        Parameters::from_request_parts(parts, state).await?.parse().map(Self)
+    }
 }
 
-/// Bytes that are not UTF-8 are kept, since a file's name may have them.
-fn decode(text: &str) -> String {
-    let bytes: Vec<u8> = percent_decode_str(&text.replace('+', " ")).collect();
-    kindling_wire::path::escape_invalid(&bytes)
+impl<S: Send + Sync> FromRequestParts<S> for Parameters {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        Ok(Self::decode(parts.uri.query().unwrap_or_default()))
+    }
 }
 
-pub fn parse<T: DeserializeOwned>(text: &str) -> Verdict<T> {
-    T::deserialize(StrDeserializer::<value::Error>::new(text)).map_err(|error| error.to_string())
+impl Parameters {
+    /// The form libraries replace bytes that are not UTF-8. A file's name may have such bytes, so
+    /// here they are escaped instead.
+    pub fn decode(query: &str) -> Self {
+        let decode = |text: &str| {
+            let bytes: Vec<u8> = percent_decode_str(&text.replace('+', " ")).collect();
+            kindling_wire::path::escape_invalid(&bytes)
+        };
+        let pairs = query.split('&').filter(|pair| !pair.is_empty());
+        let pairs = pairs.map(|pair| pair.split_once('=').unwrap_or((pair, "")));
+        Self(pairs.map(|(name, value)| (decode(name), decode(value))).collect())
+    }
+
+    /// Removes all parameters of this name, and returns their values.
+    pub fn take_all(&mut self, wanted: &str) -> Vec<String> {
+        self.0.extract_if(.., |(name, _)| name == wanted).map(|(_, value)| value).collect()
+    }
+
+    /// Removes the parameters whose names have this prefix, and returns them without it.
+    pub fn take_prefixed(&mut self, prefix: &str) -> Vec<(String, String)> {
+        let taken = self.0.extract_if(.., |(name, _)| name.starts_with(prefix));
+        taken.map(|(name, value)| (name[prefix.len()..].into(), value)).collect()
+    }
+
+    pub fn parse<T: DeserializeOwned>(self) -> Result<T> {
+        let mut form = form_urlencoded::Serializer::new(String::new());
+        let form = form.extend_pairs(BTreeMap::from_iter(self.0)).finish();
+        let pairs = serde_urlencoded::Deserializer::new(form_urlencoded::parse(form.as_bytes()));
+        serde_path_to_error::deserialize(pairs).map_err(|error| {
+            ApiError::invalid(format!("the parameter \"{}\": {}", error.path(), error.inner()))
+        })
+    }
 }
 
-pub fn page_size(text: &str) -> Verdict<usize> {
-    let size = text.parse().ok().filter(|size| (1..=MAX_PAGE).contains(size));
-    size.ok_or_else(|| format!("it must be 1 to {MAX_PAGE}"))
+/// The query of a listing that has no filters.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct PageQuery {
+    pub limit: Limit,
+    pub cursor: Option<String>,
+}
+
+/// The length of a page.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Limit(pub usize);
+
+impl Default for Limit {
+    fn default() -> Self {
+        Self(DEFAULT_PAGE)
+    }
+}
+
+impl TryFrom<String> for Limit {
+    type Error = String;
+
+    fn try_from(text: String) -> std::result::Result<Self, String> {
+        let size = text.parse().ok().filter(|size| (1..=MAX_PAGE).contains(size));
+        size.map(Self).ok_or_else(|| format!("it must be 1 to {MAX_PAGE}"))
+    }
+}
+
+impl Limit {
+    /// Oldest first.
+    pub fn page_after(self, cursor: Option<String>) -> Page {
+        Page { cursor, limit: self.0, is_newest_first: false }
+    }
+}
+
+/// `true` or `false`, in any case, as Python writes them with a capital.
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Flag(pub bool);
+
+impl TryFrom<String> for Flag {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> std::result::Result<Self, &'static str> {
+        text.to_lowercase().parse().map(Self).map_err(|_| "it must be true or false")
+    }
+}
+
+/// All items from `cursor` on. Pages are fetched only as the iterator reaches them.
+pub fn all_pages<T>(
+    cursor: Option<String>,
+    is_newest_first: bool,
+    fetch: impl Fn(&Page) -> List<T>,
+) -> impl Iterator<Item = T> {
+    let mut page = Some(Page { cursor, limit: DEFAULT_PAGE, is_newest_first });
+    let next = move || {
+        let current = page.take()?;
+        let List { data, next_cursor } = fetch(&current);
+        page = next_cursor.map(|cursor| Page { cursor: Some(cursor), ..current });
+        Some(data)
+    };
+    std::iter::from_fn(next).flatten()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    #[derive(Default, Deserialize)]
+    #[serde(default, deny_unknown_fields)]
+    struct Example {
+        text: String,
+        limit: Limit,
+        flag: Flag,
+    }
+
+    #[test]
+    fn an_error_names_its_parameter() {
+        for (query, name) in [("limit=0", "limit"), ("flag=1", "flag"), ("colour", "colour")] {
+            let error = Parameters::decode(query).parse::<Example>().err().unwrap();
+            assert!(error.message.contains(&format!("{name:?}")), "{}", error.message);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn any_text_survives_and_the_last_value_counts(key: String, text: String) {
+            let mut form = form_urlencoded::Serializer::new("flag=True&text=old&&".to_owned());
+            form.append_pair(&format!("metadata.{key}"), &text).append_pair("text", &text);
+            let mut parameters = Parameters::decode(&form.finish());
+            prop_assert_eq!(parameters.take_prefixed("metadata."), [(key, text.clone())]);
+            let parsed: Example = parameters.parse().unwrap();
+            prop_assert_eq!((parsed.text, parsed.limit.0, parsed.flag.0), (text, 100, true));
+        }
+    }
 }

@@ -13,6 +13,7 @@ use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use kindling_builder::Builder;
 use kindling_gateway::Drained;
 use kindling_runtime::{Error, Runtime, Shards};
 use socket2::{Domain, Socket, Type};
@@ -23,6 +24,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::body::BodyBudget;
 use crate::error::ApiError;
 use crate::ports::{self, Previews};
 use crate::{App, Tls, e2b, routes};
@@ -88,6 +90,7 @@ impl Server {
         listeners: Listeners,
         shards: &Shards,
         runtime: Arc<Runtime>,
+        builder: Arc<Builder>,
         admin_key: String,
         tls: Option<Tls>,
     ) -> anyhow::Result<Self> {
@@ -97,14 +100,15 @@ impl Server {
             (if tls.is_some() { "https" } else { "http" }, listeners.address.port());
         let own = || format!("{scheme}://localhost:{port}");
         let base = runtime.config().preview_url.clone().unwrap_or_else(own);
-        let key = runtime.preview_key()?;
+        let key = kindling_keys::signing_key(&runtime.host.store.state().preview_key())?;
         let previews = Previews::new(&base, &key)?;
         let e2b = e2b::Surface::new(&key, previews.domain().into(), tls.is_some());
-        let (replies, connections) = (Default::default(), TaskTracker::new());
+        let (body_budget, connections) = (BodyBudget::new(&limits), TaskTracker::new());
         let app = Arc::new(App {
             runtime,
+            builder,
             admin_key,
-            replies,
+            body_budget,
             output_budget,
             previews,
             e2b,

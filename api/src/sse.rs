@@ -8,7 +8,8 @@ use axum::body::Body;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use kindling_model::{Chunk, Lost, Start};
-use kindling_runtime::{Error, News, Reader, Record, Subscription, Watch, describe_exit};
+use kindling_runtime::guest::Watch;
+use kindling_runtime::{Error, Notice, Reader, Record, Subscription, describe_exit};
 use kindling_wire::Stream;
 use serde::Serialize;
 use serde_json::json;
@@ -55,10 +56,10 @@ pub fn life(subscription: Subscription) -> Response {
     reply(None, subscription, |mut subscription| async move {
         let text = match tokio::time::timeout(KEEP_ALIVE, subscription.next()).await {
             Err(_) => COMMENT.into(),
-            Ok(Some((id, News::Change(change)))) => {
+            Ok(Some((id, Notice::Event(change)))) => {
                 event(Some(id), json!(change.kind).as_str().unwrap_or_default(), change)
             }
-            Ok(Some((id, News::Lost))) => event(Some(id), "lost", json!({})),
+            Ok(Some((id, Notice::Lost))) => event(Some(id), "lost", json!({})),
             Ok(None) => return (COMMENT.into(), None),
         };
         (text, Some(subscription))

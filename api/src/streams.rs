@@ -5,18 +5,19 @@ use std::time::Duration;
 use axum::body::Body;
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
-use kindling_runtime::{Error, Result, ToolRun};
+use kindling_runtime::vm::ToolRun;
+use kindling_runtime::{Error, Result};
 use tokio::time::timeout;
 
 /// How long an upload may send nothing.
-const PATIENCE: Duration = Duration::from_secs(120);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A request's body, which ends in an error unless it is whole.
 pub fn pieces(body: Body) -> impl Stream<Item = Result<Bytes>> + Send {
     futures_util::stream::unfold(body.into_data_stream(), async |mut body| {
-        let piece = match timeout(PATIENCE, body.next()).await {
+        let piece = match timeout(IDLE_TIMEOUT, body.next()).await {
             Ok(piece) => piece?.map_err(|error| format!("the body broke off: {error}")),
-            Err(_) => Err(format!("the body stopped for {} s", PATIENCE.as_secs())),
+            Err(_) => Err(format!("the body stopped for {} s", IDLE_TIMEOUT.as_secs())),
         };
         Some((piece.map_err(Error::Invalid), body))
     })

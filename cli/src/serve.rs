@@ -4,8 +4,9 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use anyhow::{Context, Result};
 use kindling_api::{Listeners, Server, Tls};
+use kindling_builder::Builder;
 use kindling_client::model::DEFAULT_TEMPLATE;
-use kindling_runtime::{Config, LogFormat, LogLevel, Runtime, Shards, TlsFiles, Workshop};
+use kindling_runtime::{Config, Host, LogFormat, LogLevel, Runtime, Shards, TlsFiles};
 use kindling_snapfs::{StateDir, Store};
 use tracing::Level;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
@@ -35,11 +36,15 @@ pub async fn run(state: &StateDir, args: ServeArgs) -> Result<()> {
     })?;
     let key = key::for_daemon(state)?;
     let mut stop = Stop::listen()?;
-    let workshop = Workshop::open(store, config, AGENT)?;
-    let runtime = match stop.or(Runtime::start(workshop.clone(), &shards)).await {
-        Ok(runtime) => runtime,
+    let (host, recovered) = Host::open(store, config, AGENT)?;
+    let start = async {
+        let runtime = Runtime::start(host.clone(), recovered, &shards).await?;
+        Ok((Builder::open(&runtime)?, runtime))
+    };
+    let (builder, runtime) = match stop.or(start).await {
+        Ok(started) => started,
         Err(error) => {
-            workshop.close().await;
+            host.close().await;
             return Err(error);
         }
     };
@@ -47,7 +52,7 @@ pub async fn run(state: &StateDir, args: ServeArgs) -> Result<()> {
     let status = runtime.status();
     let (vmm, version, accelerator) = (status.vmm, status.vmm_version, status.accelerator);
     tracing::info!("using {vmm} {version} on {accelerator}, because {}", status.vmm_reason);
-    if let Some(warning) = workshop.program().warning() {
+    if let Some(warning) = host.program().warning() {
         tracing::warn!("{warning}");
     }
     if let Err(error) = announce(state, listeners.address(), tls.as_ref()) {
@@ -59,15 +64,16 @@ pub async fn run(state: &StateDir, args: ServeArgs) -> Result<()> {
             "keys and secrets will cross the network unencrypted; see --tls-certificate"
         );
     }
-    let server = Server::start(listeners, &shards, runtime.clone(), key, tls);
+    let server = Server::start(listeners, &shards, runtime.clone(), builder.clone(), key, tls);
+    let stop_all = async { _ = tokio::join!(builder.stop(), runtime.stop()) };
     if let Ok(server) = &server {
         // This does nothing unless systemd waits for it.
         let _ = sd_notify::notify(false, &[sd_notify::NotifyState::Ready]);
         stop.asked().await;
         tracing::info!("stopping; sandboxes go on, for the next daemon to adopt");
-        server.stop(runtime.stop()).await;
+        server.stop(stop_all).await;
     } else {
-        runtime.stop().await;
+        stop_all.await;
     }
     server.map(drop).context("cannot start the server")
 }

@@ -101,6 +101,8 @@ pub struct Limits {
     pub waiting_creates: usize,
     pub connections: usize,
     pub body_bytes: usize,
+    /// For all request bodies that are held in memory at once.
+    pub buffered_body_mib: u32,
     pub entries: usize,
     pub secrets: usize,
     pub output_bytes: usize,
@@ -130,6 +132,7 @@ impl Default for Limits {
             waiting_creates: 256,
             connections: 4096,
             body_bytes: 1 << 20,
+            buffered_body_mib: 128,
             entries: 256,
             secrets: 2048,
             output_bytes: 4 << 20,
@@ -205,6 +208,7 @@ impl Config {
             ("limits.builds", limits.builds, 1..=MAX_BUILDS),
             // A command travels to its guest in one message, of at most 4 MiB.
             ("limits.body_bytes", limits.body_bytes, 1024..=3 << 20),
+            ("limits.buffered_body_mib", limits.buffered_body_mib as usize, 4..=1 << 20),
         ];
         let pools = self.pools.values().map(|size| ("a pool's size", *size, 0..=MAX_VMS));
         for (name, value, range) in ranges.into_iter().chain(pools) {

@@ -1,6 +1,7 @@
 //! Why a request was not served. Each message names the cause and any remedy.
 
-use rustix::io::Errno;
+use kindling_model::{ErrorCode, InvalidName, UnknownId};
+use kindling_vmm::Shortage;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
@@ -10,28 +11,31 @@ pub enum Error {
     Forbidden(String),
     #[error("{0}")]
     NotFound(String),
-    /// What is there does not allow it.
+    /// The current state does not allow the request.
     #[error("{0}")]
     Conflict(String),
+    #[error("this Idempotency-Key was used for a different request")]
+    IdempotencyConflict,
     #[error("the sandbox is gone: {0}")]
     SandboxLost(String),
-    /// The sandbox goes on, and this request or stream does not.
+    /// This request or stream has ended, and the sandbox still exists.
     #[error("{0}")]
     Interrupted(String),
-    /// A snapshot is damaged, or not for this host.
+    /// A snapshot is damaged, or cannot be loaded on this host.
     #[error("{0}")]
     Unusable(String),
+    /// A program or a template did not start.
     #[error("{0}")]
     NotStarted(String),
-    /// Only a delete makes room.
+    /// A limit or quota is reached, and waiting will not help until something is deleted.
     #[error("{0}")]
     Limit(String),
-    /// Waiting makes room.
+    /// A retry may succeed.
     #[error("{0}")]
     Busy(String),
     #[error("{0}")]
     StoreFull(String),
-    /// The sandbox's own disk.
+    /// The sandbox's own disk is full.
     #[error("{0}")]
     DiskFull(String),
     /// A fault of something in the sandbox.
@@ -51,7 +55,7 @@ impl Error {
         Self::Interrupted("the daemon is stopping; sandboxes and their commands go on".into())
     }
 
-    /// A VM that is lost before it has answered is the host's fault.
+    /// A VM that is lost before its agent has answered is the host's fault.
     pub(crate) fn at_start(self) -> Self {
         match self {
             Self::SandboxLost(why) => Self::Host(format!("the VM did not start: {why}")),
@@ -59,36 +63,60 @@ impl Error {
         }
     }
 
-    /// Its name in the API and in metrics.
-    pub fn code(&self) -> &'static str {
+    pub fn code(&self) -> ErrorCode {
         match self {
-            Self::Invalid(_) => "invalid_request",
-            Self::Forbidden(_) => "forbidden",
-            Self::NotFound(_) => "not_found",
-            Self::SandboxLost(_) => "sandbox_lost",
-            Self::Interrupted(_) => "interrupted",
-            Self::Unusable(_) => "snapshot_unusable",
-            Self::NotStarted(_) => "not_started",
-            Self::Limit(_) => "limit_reached",
-            Self::Busy(_) => "busy",
-            Self::StoreFull(_) => "store_full",
-            Self::Conflict(_) => "conflict",
-            Self::DiskFull(_) => "disk_full",
-            Self::Guest(_) => "guest_error",
-            Self::Host(_) => "host_error",
+            Self::Invalid(_) => ErrorCode::InvalidRequest,
+            Self::Forbidden(_) => ErrorCode::Forbidden,
+            Self::NotFound(_) => ErrorCode::NotFound,
+            Self::Conflict(_) => ErrorCode::Conflict,
+            Self::IdempotencyConflict => ErrorCode::IdempotencyConflict,
+            Self::SandboxLost(_) => ErrorCode::SandboxLost,
+            Self::Interrupted(_) => ErrorCode::Interrupted,
+            Self::Unusable(_) => ErrorCode::SnapshotUnusable,
+            Self::NotStarted(_) => ErrorCode::NotStarted,
+            Self::Limit(_) => ErrorCode::LimitReached,
+            Self::Busy(_) => ErrorCode::Busy,
+            Self::StoreFull(_) => ErrorCode::StoreFull,
+            Self::DiskFull(_) => ErrorCode::DiskFull,
+            Self::Guest(_) => ErrorCode::GuestError,
+            Self::Host(_) => ErrorCode::HostError,
         }
     }
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
 
+/// Refuses a request as invalid unless `holds`.
+pub fn require(holds: bool, message: impl FnOnce() -> String) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::Invalid(message())) }
+}
+
 impl From<anyhow::Error> for Error {
     fn from(error: anyhow::Error) -> Self {
-        let errno = error.downcast_ref::<std::io::Error>().and_then(Errno::from_io_error);
         match error.downcast() {
             Ok(error) => error,
-            Err(error) if errno == Some(Errno::NOSPC) => Self::StoreFull(format!("{error:#}")),
+            Err(error) if Shortage::of(&error) == Some(Shortage::Disk) => {
+                Self::StoreFull(format!("the store is full: {error:#}"))
+            }
             Err(error) => Self::Host(format!("{error:#}")),
         }
+    }
+}
+
+impl From<UnknownId> for Error {
+    fn from(error: UnknownId) -> Self {
+        Self::NotFound(error.to_string())
+    }
+}
+
+impl From<InvalidName> for Error {
+    fn from(error: InvalidName) -> Self {
+        Self::Invalid(error.to_string())
+    }
+}
+
+impl From<tokio::task::JoinError> for Error {
+    fn from(error: tokio::task::JoinError) -> Self {
+        Self::Host(error.to_string())
     }
 }

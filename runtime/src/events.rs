@@ -1,128 +1,147 @@
-//! The latest changes in sandboxes' lives, for any number of readers. None holds up a change.
+//! The latest lifecycle events, for any number of subscribers. No subscriber holds up a change.
+//!
+//! Events have consecutive ids, so a gap means that some are lost. They are saved to the journal
+//! after they are published. A daemon that is killed may not have saved its last ones, so the next
+//! daemon leaves a gap.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use kindling_model::{Checkpoint, LifeEvent, LifeEventKind as Kind, State};
+use kindling_model::{LifeEvent, LifeEventKind};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
 
-use crate::sandbox::Entry;
-use crate::{Caller, Runtime};
+use crate::clock::now;
+use crate::journal::{Change, EventRecord, Journal};
+use crate::tenants::Caller;
 
-const KEPT: usize = 8192;
+const MAX_KEPT: usize = 8192;
 
 pub struct Events {
-    ring: Mutex<Ring>,
-    added: Notify,
+    journal: Arc<dyn Journal>,
+    recent: Mutex<Recent>,
+    published: Notify,
+    closed: CancellationToken,
 }
 
-struct Ring {
-    events: VecDeque<LifeEvent>,
-    /// It begins at the time in microseconds, so that ids rise from one daemon to the next.
-    first_id: u64,
+struct Recent {
+    /// With their ids, oldest first.
+    events: VecDeque<(u64, EventRecord)>,
+    next_id: u64,
+    first_unsaved_id: u64,
 }
 
-pub enum News {
-    Change(LifeEvent),
-    /// Some changes are no longer known.
+pub enum Notice {
+    Event(LifeEvent),
+    /// Some events at this point are no longer known.
     Lost,
 }
 
 pub struct Subscription {
-    runtime: Arc<Runtime>,
+    events: Arc<Events>,
     caller: Caller,
     sandbox: Option<String>,
     next_id: u64,
 }
 
 impl Events {
-    pub fn new() -> Self {
-        let ring = Ring { events: VecDeque::new(), first_id: crate::now().as_microsecond() as u64 };
-        Self { ring: ring.into(), added: Notify::new() }
+    /// Takes the events and the next id that the journal held.
+    pub(crate) fn new(
+        journal: Arc<dyn Journal>,
+        saved: Vec<(u64, EventRecord)>,
+        next_id: Option<u64>,
+    ) -> Self {
+        // No daemon publishes an event each microsecond, so the time is above all ids in use.
+        let after_saved = saved.last().map_or(0, |(id, _)| id + 1);
+        let after_gap = || (now().as_microsecond() as u64).max(after_saved + 1);
+        let next_id = next_id.map_or_else(after_gap, |id| id.max(after_saved));
+        journal.queue(Change::EventsClosed(None));
+        let recent = Recent { events: saved.into(), next_id, first_unsaved_id: next_id }.into();
+        Self { journal, recent, published: Notify::new(), closed: CancellationToken::new() }
     }
 
-    pub fn tell(
-        &self,
-        entry: &Entry,
-        kind: Kind,
-        state: Option<State>,
-        checkpoint: Option<String>,
-        message: Option<String>,
-    ) {
-        let (sandbox_id, tenant) = (entry.id.clone(), entry.owner.tenant().into());
-        self.add(LifeEvent {
-            kind,
-            sandbox_id,
-            tenant,
-            state,
-            checkpoint,
-            message,
-            at: crate::now(),
-        });
-    }
-
-    pub fn tell_of_deleted(&self, Checkpoint { id, sandbox_id, tenant, .. }: &Checkpoint) {
-        self.add(LifeEvent {
-            kind: Kind::CheckpointDeleted,
-            sandbox_id: sandbox_id.clone(),
-            tenant: tenant.clone(),
-            state: None,
-            checkpoint: Some(id.clone()),
-            message: None,
-            at: crate::now(),
-        });
-    }
-
-    fn add(&self, event: LifeEvent) {
-        let mut ring = self.ring.lock();
-        if ring.events.len() == KEPT {
-            ring.events.pop_front();
-            ring.first_id += 1;
+    pub(crate) fn publish(&self, event: EventRecord) {
+        // A create does not pay for a second commit. Its event waits for the next `save`.
+        let can_wait = event.kind == LifeEventKind::Created;
+        let mut recent = self.recent.lock();
+        if recent.events.len() >= MAX_KEPT {
+            recent.events.pop_front();
         }
-        ring.events.push_back(event);
-        self.added.notify_waiters();
+        let id = recent.next_id;
+        recent.events.push_back((id, event));
+        recent.next_id += 1;
+        drop(recent);
+        self.published.notify_waiters();
+        if !can_wait {
+            self.save();
+        }
     }
-}
 
-impl Runtime {
-    /// The changes behind the event `after`, or if that is 0, from now on.
+    /// Submits the events that the journal does not have yet.
+    pub(crate) fn save(&self) {
+        let mut recent = self.recent.lock();
+        let events: Vec<_> = recent.since(recent.first_unsaved_id).cloned().collect();
+        if !events.is_empty() {
+            recent.first_unsaved_id = recent.next_id;
+            self.journal.queue(Change::EventsSaved { events, first_kept: recent.events[0].0 });
+        }
+    }
+
+    /// Ends all subscriptions, and records that no event is missing.
+    pub(crate) fn close(&self) {
+        self.closed.cancel();
+        self.save();
+        self.journal.queue(Change::EventsClosed(Some(self.recent.lock().next_id)));
+    }
+
+    /// The events that follow the one with the id `after`, or if that is 0, those from now on.
     pub fn subscribe(
         self: &Arc<Self>,
         caller: Caller,
         sandbox: Option<String>,
         after: u64,
     ) -> Subscription {
-        let ring = self.events.ring.lock();
-        let end = ring.first_id + ring.events.len() as u64;
+        let end = self.recent.lock().next_id;
         let next_id = if after == 0 { end } else { after.saturating_add(1).min(end) };
-        Subscription { runtime: self.clone(), caller, sandbox, next_id }
+        Subscription { events: self.clone(), caller, sandbox, next_id }
+    }
+}
+
+impl Recent {
+    fn since(&self, first_id: u64) -> impl Iterator<Item = &(u64, EventRecord)> {
+        self.events.range(self.events.partition_point(|(id, _)| *id < first_id)..)
     }
 }
 
 impl Subscription {
-    /// With its id, or `None` once the daemon stops. Nothing is lost if this is cancelled.
-    pub async fn next(&mut self) -> Option<(u64, News)> {
-        let runtime = self.runtime.clone();
+    /// Returns a notice and its id, or `None` once the daemon stops. Cancelling it loses nothing.
+    pub async fn next(&mut self) -> Option<(u64, Notice)> {
+        let events = self.events.clone();
         loop {
-            let added = runtime.events.added.notified();
-            if let Some(news) = self.try_next(&runtime.events.ring.lock()) {
-                return Some((self.next_id - 1, news));
+            let published = events.published.notified();
+            if let Some(notice) = self.try_next(&events.recent.lock()) {
+                return Some((self.next_id - 1, notice));
             }
-            runtime.workshop.closing.run_until_cancelled(added).await?;
+            events.closed.run_until_cancelled(published).await?;
         }
     }
 
-    fn try_next(&mut self, ring: &Ring) -> Option<News> {
-        let Some(skip) = self.next_id.checked_sub(ring.first_id) else {
-            self.next_id = ring.first_id;
-            return Some(News::Lost);
-        };
-        let found = ring.events.range(skip as usize..).find(|event| {
+    fn try_next(&mut self, recent: &Recent) -> Option<Notice> {
+        for (id, event) in recent.since(self.next_id) {
+            if *id > self.next_id {
+                return self.skip_to(*id);
+            }
             self.next_id += 1;
-            self.caller.sees(&event.tenant)
-                && self.sandbox.as_ref().is_none_or(|id| *id == event.sandbox_id)
-        });
-        found.cloned().map(News::Change)
+            let is_wanted = |sandbox: &String| sandbox.parse().ok() == Some(event.sandbox_id);
+            if self.caller.sees(&event.tenant) && self.sandbox.as_ref().is_none_or(is_wanted) {
+                return Some(Notice::Event(event.describe()));
+            }
+        }
+        self.skip_to(recent.next_id)
+    }
+
+    fn skip_to(&mut self, id: u64) -> Option<Notice> {
+        (std::mem::replace(&mut self.next_id, id) < id).then_some(Notice::Lost)
     }
 }

@@ -8,14 +8,15 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use jiff::Timestamp;
-use kindling_model::{self as model, CommandInfo, SendSignal, TerminalSize};
+use kindling_model::{self as model, CommandInfo, SandboxId, SendSignal, TerminalSize};
 use kindling_wire::{Exit, MAX_REMEMBERED, MAX_SHARED_BYTES};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
+use crate::error::Result;
 use crate::log::Log;
-use crate::vm::{Command, Control, Instance, News, Output};
-use crate::{Result, request};
+use crate::request;
+use crate::vm::{Command, Control, Instance, Output, Update};
 
 /// A command that runs, or ran.
 pub struct Process {
@@ -52,14 +53,14 @@ impl History {
     }
 
     pub fn recall(instance: &Instance) -> Arc<Self> {
-        let (done, sandbox) = (CancellationToken::new(), instance.id.clone());
+        let (done, sandbox) = (CancellationToken::new(), instance.id);
         let history = Arc::new(Self { recalled: Some(done.clone()), ..Self::default() });
         let (this, answer) = (history.clone(), instance.recall());
         tokio::spawn(async move {
             for (about, command) in answer.await.into_iter().rev() {
                 let time = Timestamp::from_microsecond(about.started_at_us as i64);
                 let mut process =
-                    this.process(&sandbox, &command, about.summary, time.unwrap_or_default());
+                    this.process(sandbox, &command, about.summary, time.unwrap_or_default());
                 let exit = about.exit.map(OnceLock::from).unwrap_or_default();
                 process.backlog = Some(Backlog { exit, ..Backlog::default() });
                 let process = Arc::new(process);
@@ -82,7 +83,7 @@ impl History {
     /// Ended commands give up their output, oldest first, to leave half the room to running ones.
     pub fn add(
         &self,
-        sandbox: &str,
+        sandbox: SandboxId,
         command: &Command,
         summary: String,
         started_at: Timestamp,
@@ -104,12 +105,13 @@ impl History {
 
     fn process(
         &self,
-        sandbox: &str,
+        sandbox: SandboxId,
         command: &Command,
         summary: String,
         started_at: Timestamp,
     ) -> Process {
-        let start = model::Start { id: command.id(), pid: command.pid(), sandbox: sandbox.into() };
+        let start =
+            model::Start { id: command.id(), pid: command.pid(), sandbox: sandbox.to_string() };
         let (log, control) = (Log::new(self.tally.clone()).into(), command.control.clone());
         Process { start, log, control, summary, started_at, backlog: None }
     }
@@ -122,14 +124,14 @@ impl Process {
         let mut owed = None;
         let end = loop {
             self.log.room().await;
-            match command.news().await {
-                Ok(News::Output(Output::Bytes(stream, bytes))) => {
+            match command.next_update().await {
+                Ok(Update::Output(Output::Bytes(stream, bytes))) => {
                     self.log.write(stream, bytes);
                     owed = owed.map(|count: u32| count.saturating_sub(1));
                 }
-                Ok(News::Output(Output::Exit(exit))) => break Ok(exit),
-                Ok(News::Ended(exit)) => self.backlog.iter().for_each(|it| _ = it.exit.set(exit)),
-                Ok(News::Replaying { skipped, count }) => {
+                Ok(Update::Output(Output::Exit(exit))) => break Ok(exit),
+                Ok(Update::Ended(exit)) => self.backlog.iter().for_each(|it| _ = it.exit.set(exit)),
+                Ok(Update::Replaying { skipped, count }) => {
                     self.log.skip(skipped.into());
                     owed = Some(count);
                 }
@@ -174,7 +176,7 @@ impl Process {
     }
 
     pub async fn resize(&self, size: TerminalSize) -> Result<()> {
-        self.control.resize(request::size(size)?)?;
+        self.control.resize(request::terminal_size(size)?)?;
         self.control.settle().await
     }
 }

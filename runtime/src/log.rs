@@ -14,8 +14,8 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
+use crate::error::{Error, Result};
 use crate::utf8::Joiner;
-use crate::{Error, Result};
 
 /// How far the writer may be ahead of the fastest reader, in chunks.
 const LEAD: u64 = 2;
@@ -113,13 +113,26 @@ impl Log {
 
     /// No chunk ends inside a character. One that this leaves empty keeps its place, so that ids
     /// are the same in every log of one command.
-    pub(crate) fn write(&self, stream: Stream, bytes: Vec<u8>) {
+    pub fn write(&self, stream: Stream, bytes: Vec<u8>) {
         let mut state = self.state.lock();
         let bytes = state.joiners[stream as usize].push(bytes);
         self.add(&mut state, stream, bytes);
     }
 
-    pub(crate) fn end(&self, end: Result<Exit>) {
+    /// Adds a chunk that an earlier log gave out, under the id that it had there. Call it in order.
+    pub fn restore(&self, id: u64, stream: Stream, bytes: Vec<u8>) {
+        let mut state = self.state.lock();
+        if state.chunks.is_empty() {
+            state.dropped = id.saturating_sub(FIRST_ID);
+        }
+        // Readers are never given the empty chunks.
+        while state.next_id() < id {
+            self.add(&mut state, stream, Vec::new());
+        }
+        self.add(&mut state, stream, bytes);
+    }
+
+    pub fn end(&self, end: Result<Exit>) {
         let mut state = self.state.lock();
         // An interrupted command goes on in another log, which has the rest of its character.
         let goes_on = matches!(end, Err(Error::Interrupted(_)));

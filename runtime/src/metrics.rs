@@ -1,8 +1,8 @@
 //! What `/metrics` shows. Events are counted as they happen, and levels are read when asked for.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use kindling_model::{Pool, Source, Status};
+use kindling_model::{ErrorCode, Pool, SandboxId, Source, Status};
 use kindling_snapfs::pages::PageCounts;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
@@ -10,8 +10,6 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::Registry;
-
-use crate::Phases;
 
 type Labels<const N: usize> = [(&'static str, &'static str); N];
 
@@ -24,7 +22,31 @@ pub struct Metrics {
     failures: Family<Labels<1>, Counter>,
 }
 
-pub struct Stored {
+/// How long each step of a create took.
+#[derive(Clone)]
+pub struct Phases {
+    last: Instant,
+    ended: Vec<(&'static str, Duration)>,
+}
+
+impl Default for Phases {
+    fn default() -> Self {
+        Self { last: Instant::now(), ended: Vec::with_capacity(8) }
+    }
+}
+
+impl Phases {
+    pub(crate) fn end(&mut self, name: &'static str) {
+        let began = std::mem::replace(&mut self.last, Instant::now());
+        self.ended.push((name, self.last - began));
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&'static str, Duration)> {
+        self.ended.iter().copied()
+    }
+}
+
+pub struct StoreLevels {
     pub size_bytes: u64,
     pub suspended: usize,
     pub checkpoints: usize,
@@ -55,11 +77,11 @@ impl Default for Metrics {
 
 impl Metrics {
     /// Takes the sandbox's id, source and phases, or the code of the error.
-    pub fn note_create(&self, outcome: Result<(String, Source, Phases), &'static str>) {
+    pub fn note_create(&self, outcome: Result<(SandboxId, Source, Phases), ErrorCode>) {
         let (sandbox, source, phases) = match outcome {
             Ok(created) => created,
             Err(code) => {
-                self.refusals.get_or_create(&[("code", code)]).inc();
+                self.refusals.get_or_create(&[("code", code.as_str())]).inc();
                 return;
             }
         };
@@ -69,7 +91,7 @@ impl Metrics {
         for (phase, time) in phases.iter() {
             self.phases.get_or_create(&[source, ("phase", phase)]).observe(time.as_secs_f64());
         }
-        tracing::debug!(sandbox, source = source.1, took_us = total.as_micros() as u64, "created");
+        tracing::debug!(%sandbox, source = source.1, took_us = total.as_micros() as u64, "created");
     }
 
     pub fn note_refill(&self, time: Duration) {
@@ -91,7 +113,7 @@ impl Metrics {
         pools: &[Pool],
         pages: PageCounts,
         (allowed, denied): (u64, u64),
-        Stored { size_bytes, suspended, checkpoints }: Stored,
+        StoreLevels { size_bytes, suspended, checkpoints }: StoreLevels,
     ) -> String {
         let mut all = Registry::with_prefix("kindling");
         all.register("create_seconds", "The time to serve a create", self.creates.clone());

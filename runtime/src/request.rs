@@ -1,51 +1,106 @@
-//! Checks what a client asks for, once, before anything is spent on it.
+//! Validates what a client asks for, once, before any work is spent on it.
 
 use std::time::Duration;
 
-use kindling_gateway::Policy;
+use jiff::Timestamp;
+use kindling_gateway::{Policy, Scope, Vault};
 use kindling_model::{
-    CreateCheckpoint, DEFAULT_TEMPLATE, Fork, Network, Pairs, Pty, RunCommand, Sandbox,
-    SandboxSpec, Source, State, TerminalSize, UpdateSandbox,
+    CreateCheckpoint, DEFAULT_TEMPLATE, Fork, Network, Pairs, Pty, RunCommand, SandboxId,
+    SandboxSpec, Size, SnapshotId, TerminalSize, UpdateSandbox,
 };
-use kindling_wire::{Mode, Program, Size, Spawn};
+use kindling_wire::{Mode, Program, Spawn};
 use rustix::process::Signal;
 
-use crate::journal::{self, Details, Record};
-use crate::sizes::SizeRequest;
-use crate::{Caller, Config, Error, Limits, Result, Tenure};
+use crate::clock::now;
+use crate::config::{Config, Limits};
+use crate::error::{Error, Result, require};
+use crate::journal::{Details, RunTimeout, SandboxRecord, Settings, Status};
+use crate::tenants::Caller;
 
 const MAX_TTL_S: u64 = 10 * 366 * 24 * 3600;
 
 const MIN_CHECKPOINT_PERIOD_S: u64 = 60;
 
+const MIN_MEMORY_MIB: u32 = 128;
+const MIN_DISK_MIB: u32 = 64;
+
 /// Linux starts no program with a longer argument or variable.
 const MAX_STRING_BYTES: usize = 128 * 1024 - 1;
 
-/// A create that makes sense.
-pub struct Order {
+#[derive(PartialEq)]
+pub enum Lifetime {
+    /// Survives a daemon restart.
+    Persistent,
+    /// Survives a daemon restart. Its timeout starts once the sandbox is created.
+    WithTimeout(RunTimeout),
+    /// For one request, which deletes it.
+    Disposable,
+}
+
+/// A validated create.
+pub(crate) struct CreateSpec {
     pub template: String,
-    pub checkpoint: Option<String>,
+    pub checkpoint: Option<SnapshotId>,
     pub disk_only: bool,
     pub size: SizeRequest,
     pub env: Vec<(String, String)>,
     pub policy: Policy,
     pub secrets: Vec<String>,
-    metadata: Pairs,
     ttl: Option<Duration>,
-    idle_timeout_s: u64,
-    checkpoint_every_s: Option<u64>,
-    network: Network,
-    tenure: Tenure,
+    settings: Settings,
+    lifetime: Lifetime,
 }
 
-/// A request for a checkpoint that makes sense.
+/// A validated request for a checkpoint.
 #[derive(Default)]
-pub struct Wish {
+pub(crate) struct CheckpointSpec {
     pub metadata: Pairs,
     pub ttl: Option<Duration>,
 }
 
-pub fn order(request: SandboxSpec, tenure: Tenure, config: &Config) -> Result<Order> {
+/// A size in which each part that is not given is the template's.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct SizeRequest {
+    pub vcpus: Option<u8>,
+    pub memory_mib: Option<u32>,
+    pub disk_mib: Option<u32>,
+}
+
+impl SizeRequest {
+    pub fn check(self, limits: &Limits) -> Result<Self> {
+        let fields = [
+            ("vcpus", self.vcpus.map(u32::from), 1, limits.sandbox_vcpus.into()),
+            ("memory_mib", self.memory_mib, MIN_MEMORY_MIB, limits.sandbox_memory_mib),
+            ("disk_mib", self.disk_mib, MIN_DISK_MIB, limits.sandbox_disk_mib),
+        ];
+        for (field, value, least, most) in fields {
+            require(value.is_none_or(|value| (least..=most).contains(&value)), || {
+                format!("{field} must be {least} to {most}, which is limits.sandbox_{field}")
+            })?;
+        }
+        Ok(self)
+    }
+
+    pub fn apply_to(self, size: Size) -> Size {
+        Size {
+            vcpus: self.vcpus.unwrap_or(size.vcpus),
+            memory_mib: self.memory_mib.unwrap_or(size.memory_mib),
+            disk_mib: self.disk_mib.unwrap_or(size.disk_mib),
+        }
+    }
+}
+
+impl From<Size> for SizeRequest {
+    fn from(Size { vcpus, memory_mib, disk_mib }: Size) -> Self {
+        Self { vcpus: Some(vcpus), memory_mib: Some(memory_mib), disk_mib: Some(disk_mib) }
+    }
+}
+
+pub(crate) fn create(
+    request: SandboxSpec,
+    lifetime: Lifetime,
+    config: &Config,
+) -> Result<CreateSpec> {
     let (limits, disk_only) = (&config.limits, request.disk_only == Some(true));
     require(request.template.is_none() || request.checkpoint.is_none(), || {
         "give only one of template and checkpoint".into()
@@ -57,78 +112,92 @@ pub fn order(request: SandboxSpec, tenure: Tenure, config: &Config) -> Result<Or
     secrets.sort();
     secrets.dedup();
     let SandboxSpec { vcpus, memory_mib, disk_mib, .. } = request;
-    Ok(Order {
+    Ok(CreateSpec {
         size: SizeRequest { vcpus, memory_mib, disk_mib }.check(limits)?,
         template: request.template.unwrap_or_else(|| DEFAULT_TEMPLATE.into()),
-        checkpoint: request.checkpoint,
         env: variables(request.env, limits)?,
-        metadata: entries("metadata", request.metadata, limits)?,
         ttl: ttl(request.ttl_s)?,
-        idle_timeout_s: idle_timeout(request.idle_timeout_s, config)?,
-        checkpoint_every_s: checkpoint_period(request.checkpoint_every_s)?,
         policy: policy(&network, limits)?,
+        settings: Settings {
+            metadata: entries("metadata", request.metadata, limits)?,
+            network: network.into(),
+            expires_at: None,
+            idle_timeout_s: idle_timeout(request.idle_timeout_s, config)?,
+            checkpoint_every_s: checkpoint_period(request.checkpoint_every_s)?,
+        },
+        checkpoint: request.checkpoint.map(|id| id.parse()).transpose()?,
         disk_only,
-        network,
         secrets,
-        tenure,
+        lifetime,
     })
 }
 
-impl Order {
-    pub fn record(
-        self,
-        id: String,
-        source: Source,
-        caller: &Caller,
-        size: journal::Size,
-    ) -> Record {
-        let created_at = crate::now();
-        let sandbox = Sandbox {
-            id,
-            state: State::Running,
-            template: self.template,
-            source,
-            metadata: self.metadata,
-            created_at,
-            expires_at: self.ttl.and_then(|ttl| created_at.checked_add(ttl).ok()),
-            parent_id: None,
-            failure: None,
-            tenant: caller.tenant().into(),
-            network: self.network,
-            secrets: self.secrets,
-            idle_timeout_s: self.idle_timeout_s,
-            checkpoint_every_s: self.checkpoint_every_s,
-            checkpoint: self.checkpoint,
+impl CreateSpec {
+    pub fn into_record(self, id: SandboxId, owner: &Caller, size: Size) -> SandboxRecord {
+        let (created_at, is_disposable) = (now(), self.lifetime == Lifetime::Disposable);
+        let run_timeout = match self.lifetime {
+            Lifetime::WithTimeout(timeout) => Some(timeout),
+            Lifetime::Persistent | Lifetime::Disposable => None,
         };
-        let (env, is_disposable) = (self.env, self.tenure == Tenure::Disposable);
-        let lease = if let Tenure::Leased(lease) = self.tenure { Some(lease) } else { None };
-        let details = Details { env, size, is_disposable, lease, ..Details::default() };
-        Record { sandbox, details }
+        SandboxRecord {
+            id,
+            tenant: owner.tenant().clone(),
+            template: self.template,
+            is_from_pool: false,
+            created_at,
+            parent_id: None,
+            secrets: self.secrets,
+            settings: Settings { expires_at: expiry(created_at, self.ttl), ..self.settings },
+            details: Details { env: self.env, size, is_disposable, run_timeout },
+            status: Status::new(self.checkpoint),
+        }
     }
 }
 
-pub fn update(mut sandbox: Sandbox, request: UpdateSandbox, config: &Config) -> Result<Sandbox> {
+pub(crate) fn expiry(start: Timestamp, ttl: Option<Duration>) -> Option<Timestamp> {
+    start.checked_add(ttl?).ok()
+}
+
+pub(crate) fn update(
+    mut settings: Settings,
+    request: UpdateSandbox,
+    config: &Config,
+) -> Result<Settings> {
     if let Some(ttl_s) = request.ttl_s {
-        sandbox.expires_at = ttl(ttl_s)?.and_then(|ttl| crate::now().checked_add(ttl).ok());
+        settings.expires_at = expiry(now(), ttl(ttl_s)?);
     }
     if let Some(seconds) = request.idle_timeout_s {
-        sandbox.idle_timeout_s = idle_timeout(seconds, config)?;
+        settings.idle_timeout_s = idle_timeout(seconds, config)?;
     }
     if let Some(seconds) = request.checkpoint_every_s {
-        sandbox.checkpoint_every_s = checkpoint_period(seconds)?;
+        settings.checkpoint_every_s = checkpoint_period(seconds)?;
     }
     if let Some(metadata) = request.metadata {
-        sandbox.metadata = entries("metadata", metadata, &config.limits)?;
+        settings.metadata = entries("metadata", metadata, &config.limits)?;
     }
-    Ok(sandbox)
+    Ok(settings)
 }
 
-pub fn checkpoint(request: CreateCheckpoint, limits: &Limits) -> Result<Wish> {
-    Ok(Wish { metadata: entries("metadata", request.metadata, limits)?, ttl: ttl(request.ttl_s)? })
+/// Refuses the name of a secret that does not exist, which would otherwise show only as a 401 from
+/// some server.
+pub fn check_secrets(vault: &Vault, caller: &Caller, names: &[String]) -> Result<()> {
+    let scopes = || [Scope::Tenant(caller.tenant().to_string()), Scope::Installation];
+    let exists = |name: &str| scopes().iter().any(|scope| vault.has(scope, Some(name)));
+    match names.iter().find(|name| !exists(name)) {
+        Some(name) => Err(Error::NotFound(format!("there is no secret {name:?}"))),
+        None => Ok(()),
+    }
 }
 
-/// Returns the count, and the children's labels.
-pub fn fork(request: Fork, parent: &Sandbox, limits: &Limits) -> Result<(usize, Pairs)> {
+pub(crate) fn checkpoint(request: CreateCheckpoint, limits: &Limits) -> Result<CheckpointSpec> {
+    Ok(CheckpointSpec {
+        metadata: entries("metadata", request.metadata, limits)?,
+        ttl: ttl(request.ttl_s)?,
+    })
+}
+
+/// Returns the count, and the children's metadata.
+pub(crate) fn fork(request: Fork, parent: &Settings, limits: &Limits) -> Result<(usize, Pairs)> {
     let (count, most) = (request.count.unwrap_or(1), limits.fork_count);
     require((1..=most).contains(&count), || {
         format!("count is {count}, and must be 1 to {most}, which is limits.fork_count")
@@ -138,16 +207,17 @@ pub fn fork(request: Fork, parent: &Sandbox, limits: &Limits) -> Result<(usize, 
     Ok((count, inherited("metadata", metadata.collect(), limits)?))
 }
 
-pub fn lay_over(
-    beneath: &[(String, String)],
+/// `env` overrides the variables that are inherited.
+pub(crate) fn merge_env(
+    base: &[(String, String)],
     env: Vec<(String, String)>,
     limits: &Limits,
 ) -> Result<Vec<(String, String)>> {
-    let env = inherited("env", beneath.iter().cloned().chain(env).collect(), limits)?;
+    let env = inherited("env", base.iter().cloned().chain(env).collect(), limits)?;
     Ok(env.into_iter().collect())
 }
 
-/// What is added to with each generation stays within what one request could carry.
+/// Each generation can add to what it inherits, so the total is held to the size of one request.
 fn inherited(field: &str, pairs: Pairs, limits: &Limits) -> Result<Pairs> {
     let (bytes, most) = (pairs.iter().map(|(a, b)| a.len() + b.len()), limits.body_bytes);
     require(bytes.sum::<usize>() <= most, || {
@@ -188,7 +258,7 @@ pub fn policy(network: &Network, limits: &Limits) -> Result<Policy> {
     Policy::parse(network).map_err(Error::Invalid)
 }
 
-pub fn spawn(request: RunCommand, limits: &Limits) -> Result<(Spawn, Mode)> {
+pub(crate) fn spawn(request: RunCommand, limits: &Limits) -> Result<(Spawn, Mode)> {
     let RunCommand { argv, shell, cwd, env, user, stdin, timeout_ms, interactive, pty, .. } =
         request;
     let texts = argv.iter().flatten().map(|word| ("argv", Some(word)));
@@ -205,21 +275,23 @@ pub fn spawn(request: RunCommand, limits: &Limits) -> Result<(Spawn, Mode)> {
     require(timeout_ms != Some(0), || "timeout_ms is 0; leave it out for no timeout".into())?;
     let (env, stdin) = (variables(env, limits)?, stdin.unwrap_or_default().into_bytes());
     let terminal = match pty {
-        Some(Pty::Sized(wanted)) => Some(size(wanted)?),
-        Some(Pty::Wanted(true)) => Some(Size { columns: 80, rows: 24 }),
+        Some(Pty::Sized(wanted)) => Some(terminal_size(wanted)?),
+        Some(Pty::Wanted(true)) => Some(kindling_wire::Size { columns: 80, rows: 24 }),
         Some(Pty::Wanted(false)) | None => None,
     };
     let mode = Mode { is_interactive: interactive == Some(true), terminal, ends_leftovers: false };
     Ok((Spawn { program, cwd, env, user, stdin, timeout_ms }, mode))
 }
 
-pub fn size(TerminalSize { cols, rows }: TerminalSize) -> Result<Size> {
+pub(crate) fn terminal_size(
+    TerminalSize { cols, rows }: TerminalSize,
+) -> Result<kindling_wire::Size> {
     require(cols > 0 && rows > 0, || "cols and rows must be 1 or more".into())?;
-    Ok(Size { columns: cols, rows })
+    Ok(kindling_wire::Size { columns: cols, rows })
 }
 
 /// Takes a name, with or without `SIG`, or a number.
-pub fn signal(text: &str) -> Result<Signal> {
+pub(crate) fn signal(text: &str) -> Result<Signal> {
     const NAMES: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM \
         STKFLT CHLD CONT STOP TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS";
     let name = text.to_ascii_uppercase();
@@ -256,8 +328,4 @@ pub fn c_string(field: &str, text: &str) -> Result<()> {
     require(text.len() <= MAX_STRING_BYTES, || {
         format!("{field} holds a string over Linux's {MAX_STRING_BYTES} bytes; send it as stdin")
     })
-}
-
-pub fn require(holds: bool, message: impl FnOnce() -> String) -> Result<()> {
-    if holds { Ok(()) } else { Err(Error::Invalid(message())) }
 }

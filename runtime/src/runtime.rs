@@ -1,241 +1,180 @@
-//! The daemon's shared state: its start, its housekeeping and its end.
+//! Holds the runtime's parts together: their start, their housekeeping, their status and their stop.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
-use anyhow::{Context, ensure};
-use dashmap::DashMap;
-use kindling_keys::random;
-use kindling_model::{Capacity, DEFAULT_TEMPLATE, Slots, State, Status, Tenant};
-use kindling_snapfs::write_private;
-use kindling_vmm::Priority;
+use kindling_model::{self as model, Slots, State, Status, Tenant};
+use kindling_vmm::{Priority, Vm};
 use tokio::sync::Semaphore;
-use tokio::time::{MissedTickBehavior, timeout};
-use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
+use tokio::time::MissedTickBehavior;
 
-use crate::admission::Admission;
-use crate::builds::Builds;
-use crate::catalog::Catalog;
-use crate::events::Events;
-use crate::metrics::Stored;
-use crate::sandbox::{Entry, Shelf};
-use crate::sizes::split_name;
-use crate::vm::Instance;
-use crate::{Caller, Config, Error, Result, Shards, Tenants, Workshop, template};
-
-/// For `base`, if nothing sets it. Other templates have no pool unless asked.
-const DEFAULT_POOL_SIZE: usize = 4;
+use crate::capacity::Capacity;
+use crate::catalog::{Catalog, Pools, startup};
+use crate::config::Config;
+use crate::guest::Guests;
+use crate::host::{Host, RecoveredState};
+use crate::journal::Contents;
+use crate::lifecycle::{Dependencies, Leftovers, Lifecycle};
+use crate::metrics::{Metrics, StoreLevels};
+use crate::microvms::MicroVms;
+use crate::secrets::Secrets;
+use crate::shard::Shards;
+use crate::snapshot::SnapshotStore;
+use crate::storage::Storage;
+use crate::tenants::{Caller, Tenants};
 
 const HOUSEKEEPING: Duration = Duration::from_secs(1);
 
-/// How long a stop waits for operations under way. The next daemon sorts out any that it cuts off.
-const LAST_OPERATIONS: Duration = Duration::from_secs(60);
-
 pub struct Runtime {
-    pub tenants: Tenants,
-    pub(crate) workshop: Arc<Workshop>,
-    pub(crate) admission: Admission,
-    pub(crate) catalog: Catalog,
-    pub(crate) builds: Builds,
-    pub(crate) directory: DashMap<String, Arc<Entry>>,
-    pub(crate) shelf: Shelf,
-    pub(crate) events: Events,
-    /// For writing snapshots, and for walking through the store.
-    pub(crate) snapshot_turns: Semaphore,
-    pub(crate) survey_turns: Semaphore,
-    pub(crate) is_draining: AtomicBool,
-    /// From then on no operation begins.
-    pub(crate) stopping: CancellationToken,
-    operations: TaskTracker,
+    pub host: Arc<Host>,
+    pub tenants: Arc<Tenants>,
+    pub catalog: Arc<Catalog>,
+    pub lifecycle: Lifecycle<MicroVms>,
+    pub guests: Guests,
+    pub secrets: Secrets,
+    pub storage: Arc<Storage>,
+    capacity: Arc<Capacity>,
+    metrics: Arc<Metrics>,
     shards: usize,
-    pub(crate) cpu: String,
 }
 
 impl Runtime {
     /// Adopts the last daemon's sandboxes, loads the templates, and starts to fill the pools. It
-    /// blocks at times, so it is not for a shard.
-    pub async fn start(workshop: Arc<Workshop>, shards: &Shards) -> anyhow::Result<Arc<Self>> {
-        let (config, count) = (&workshop.config, shards.handles().len());
-        let estate = std::mem::take(&mut *workshop.estate.lock());
-        let stored = workshop.store.template_names()?.into_iter();
-        let (other_sizes, names): (Vec<_>, Vec<_>) =
-            stored.partition(|it| split_name(it).1.is_some());
-        ensure!(!names.is_empty(), "the store holds no template; run `kindling setup`");
-        for name in config.pools.keys() {
-            let (template, size) = split_name(name);
-            ensure!(
-                names.contains(&template.into()),
-                "a pool is set for {name:?}, which is no template"
-            );
-            size.unwrap_or_default()
-                .check(&config.limits)
-                .with_context(|| format!("the pool {name:?}"))?;
-        }
-        let mut sizes = BTreeMap::from([(DEFAULT_TEMPLATE.to_owned(), DEFAULT_POOL_SIZE)]);
-        sizes.extend(estate.contents.pools.iter().cloned().chain(config.pools.clone()));
-        let runtime = Arc::new(Self {
-            tenants: Tenants::open(&workshop.store.state().tenants(), config.quota)?,
-            admission: Admission::new(&config.limits, count),
-            directory: DashMap::new(),
-            shards: count,
-            cpu: kindling_vmm::cpu_model(),
-            catalog: Catalog::new(shards.handles(), sizes, &config.limits),
-            builds: Builds::new(&config.limits),
-            shelf: Shelf::default(),
-            events: Events::new(),
-            snapshot_turns: Semaphore::new(2 * count),
-            survey_turns: Semaphore::new(2 * count),
-            is_draining: false.into(),
-            stopping: CancellationToken::new(),
-            operations: TaskTracker::new(),
-            workshop,
+    /// blocks at times, so it must not run on a shard.
+    pub async fn start(
+        host: Arc<Host>,
+        RecoveredState { journal, mut contents, vms: survivors }: RecoveredState,
+        shards: &Shards,
+    ) -> anyhow::Result<Arc<Self>> {
+        let (config, count, journal) =
+            (host.config.clone(), shards.handles().len(), Arc::new(journal));
+        let templates = startup::stored_names(&host)?;
+        let sizes = startup::pool_sizes(&host, &templates, std::mem::take(&mut contents.pools))?;
+        let tenants = Arc::new(Tenants::open(&host.store.state().tenants(), config.quota)?);
+        let (capacity, metrics) =
+            (Arc::new(Capacity::new(&config.limits, count)), Arc::<Metrics>::default());
+        let pools =
+            Pools::new(host.clone(), capacity.clone(), metrics.clone(), shards.handles(), sizes);
+        let catalog = Catalog::new(
+            host.clone(),
+            capacity.clone(),
+            tenants.clone(),
+            journal.clone(),
+            pools.into(),
+        );
+        let catalog = Arc::new(catalog);
+        let snapshots = Arc::new(SnapshotStore {
+            store: host.store.clone(),
+            space: host.space.clone(),
+            workers: host.workers.clone(),
+            journal: journal.clone(),
         });
-        runtime.adopt(estate, shards)?;
-        for name in other_sizes {
-            if let Err(error) = runtime.load_size(&name) {
-                tracing::warn!("cannot load {name}: {error:#}");
-            }
-        }
-        for name in names {
-            let served = runtime.serve_template(&name, shards).await;
-            match served.with_context(|| format!("cannot load the template {name}")) {
-                Err(error) if name != DEFAULT_TEMPLATE => tracing::warn!("{error:#}"),
-                result => result?,
-            }
-        }
-        shards.handles()[0].spawn(runtime.clone().keep_house());
-        for scope in runtime.vault().scopes() {
-            runtime.drop_if_orphaned(scope).await?;
+        let vms = MicroVms::new(
+            host.clone(),
+            capacity.clone(),
+            catalog.clone(),
+            snapshots.clone(),
+            count,
+        );
+        let leftovers = leftovers(&contents, survivors, &vms, &snapshots, &tenants, shards)?;
+        let dependencies = Dependencies {
+            vms: vms.into(),
+            journal,
+            capacity: capacity.clone(),
+            metrics: metrics.clone(),
+            config: config.clone(),
+        };
+        let lifecycle = Lifecycle::start(dependencies, contents, leftovers);
+        let runtime = Arc::new(Self {
+            guests: Guests {
+                directory: lifecycle.directory.clone(),
+                states: lifecycle.states.clone(),
+                space: host.space.clone(),
+                config: config.clone(),
+            },
+            secrets: Secrets {
+                gateway: host.gateway.clone(),
+                directory: lifecycle.directory.clone(),
+                tenants: tenants.clone(),
+                config,
+            },
+            storage: Arc::new(Storage {
+                snapshots,
+                directory: lifecycle.directory.clone(),
+                checkpoints: lifecycle.checkpoints.clone(),
+                sizes: catalog.sizes.clone(),
+                turns: Semaphore::new(2 * count),
+            }),
+            shards: count,
+            host,
+            tenants,
+            catalog,
+            lifecycle,
+            capacity,
+            metrics,
+        });
+        startup::load_all(&runtime.catalog, templates).await?;
+        shards.handles()[0].spawn(runtime.clone().housekeeping());
+        // On a full disk this fails, and the daemon is needed to make room.
+        if let Err(error) = runtime.secrets.delete_orphans().await {
+            tracing::warn!("the secrets of deleted sandboxes stay until the next start: {error}");
         }
         Ok(runtime)
     }
 
-    /// Only the default template is waited for, if its snapshot must be made again.
-    async fn serve_template(self: &Arc<Self>, name: &str, shards: &Shards) -> anyhow::Result<()> {
-        let version = self.workshop.store.template(name).context("it does not exist")?;
-        if name == DEFAULT_TEMPLATE || template::is_current(&self.workshop, &version)? {
-            return self.install(name, template::load(&self.workshop, name).await?);
-        }
-        self.list(
-            name,
-            &version,
-            Err(Error::Busy(format!("the snapshot of {name} is being made again"))),
-        )?;
-        shards.handles()[0].spawn(self.clone().refresh(name.into()));
-        Ok(())
-    }
-
-    async fn keep_house(self: Arc<Self>) {
+    async fn housekeeping(self: Arc<Self>) {
         let mut ticks = tokio::time::interval(HOUSEKEEPING);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut complaint = None;
-        while self.workshop.closing.run_until_cancelled(ticks.tick()).await.is_some() {
-            let casualty = self.workshop.casualty.swap(false, Relaxed);
-            for supply in self.catalog.supplies() {
-                supply.berths.retain(|berth| !berth.vm.is_lost());
-                if casualty {
-                    supply.vms.retain(Instance::is_alive);
-                }
-            }
-            self.forget_failures(self.config().limits.sandboxes);
-            self.expire_checkpoints();
-            self.catalog
-                .sizes
-                .evict_unused_for(Duration::from_secs(self.config().limits.size_idle_s.into()));
-            let workshop = self.workshop.clone();
-            let chores = move || {
-                workshop.measure_store()?;
-                workshop.slots.keep_spare(workshop.config.spare_slots)
-            };
-            let error = self.workshop.workers.run(Priority::Background, chores).await.err();
+        let (limits, mut last_error) = (&self.config().limits, None);
+        while self.host.closing.run_until_cancelled(ticks.tick()).await.is_some() {
+            self.catalog.pools.replace_dead(self.host.has_failed_vm.swap(false, Relaxed));
+            self.lifecycle.housekeeping(limits.sandboxes);
+            self.catalog.sizes.evict_unused_for(Duration::from_secs(limits.size_idle_s.into()));
+            let host = self.host.clone();
+            let wire_slots = move || host.slots.keep_spare(host.config.spare_slots);
+            let error = self.host.workers.run(Priority::Background, wire_slots).await.err();
             let error = error.map(|error| format!("{error:#}"));
-            if let Some(error) = error.as_ref().filter(|_| error != complaint) {
+            if let Some(error) = error.as_ref().filter(|_| error != last_error) {
                 tracing::warn!("{error}");
             }
-            complaint = error;
+            last_error = error;
         }
-    }
-
-    /// Begins an operation, which runs to its end whether or not the future is waited for.
-    pub(crate) fn operate<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
-        &self,
-        name: &'static str,
-        operation: F,
-    ) -> impl Future<Output = Result<T>> + use<T, F> {
-        let (workshop, stopping) = (self.workshop.clone(), self.stopping.clone());
-        let task = self.operations.spawn(async move {
-            let began = Instant::now();
-            let outcome =
-                if stopping.is_cancelled() { Err(Error::stopping()) } else { operation.await };
-            let code = outcome.as_ref().map_or_else(Error::code, |_| "ok");
-            workshop.metrics.note_operation(name, code, began.elapsed());
-            outcome
-        });
-        async { task.await.map_err(|error| Error::Host(error.to_string()))? }
-    }
-
-    /// Returns once all that the journal was given would survive a crash of the host.
-    pub(crate) async fn sync_journal(&self) -> Result<()> {
-        let workshop = self.workshop.clone();
-        self.workshop.workers.call(move || workshop.journal.sync_now()).await
     }
 
     /// Leaves the sandboxes' VMs to the next daemon, and ends all others.
     pub async fn stop(&self) {
-        self.stopping.cancel();
-        for supply in self.catalog.supplies() {
-            supply.vms.close();
-            supply.berths.close();
-        }
-        self.operations.close();
-        let _ = timeout(LAST_OPERATIONS, self.operations.wait()).await;
-        // A delete stops its VM only after its commit.
-        let _ = self.workshop.journal.record(crate::journal::Change::Nothing).await;
-        self.workshop.close().await;
-    }
-
-    /// It is the same for every daemon on this state folder.
-    pub fn preview_key(&self) -> anyhow::Result<Vec<u8>> {
-        const PREFIX: &str = "hmac-sha256-v1:";
-        let path = self.workshop.store.state().preview_key();
-        if !path.exists() {
-            write_private(&path, &format!("{PREFIX}{}\n", hex::encode(random::<32>())))?;
-        }
-        let text = std::fs::read_to_string(&path).unwrap_or_default();
-        let key = text.trim().strip_prefix(PREFIX).and_then(|key| hex::decode(key).ok());
-        key.filter(|key| key.len() == 32).with_context(|| {
-            format!("{} is no key; remove it, which ends every preview's link", path.display())
-        })
+        self.catalog.pools.close();
+        self.lifecycle.stop().await;
+        self.host.close().await;
     }
 
     pub fn config(&self) -> &Config {
-        &self.workshop.config
+        &self.host.config
     }
 
     pub fn status(&self) -> Status {
-        let (workshop, slots) = (&self.workshop, self.workshop.slots.counts());
+        let (host, slots) = (&self.host, self.host.slots.counts());
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
-            vmm: workshop.choice.kind.name().into(),
-            vmm_version: workshop.program().version.clone(),
-            vmm_reason: workshop.choice.reason.clone(),
-            accelerator: workshop.choice.accelerator().into(),
-            memory_backend: if workshop.is_paged() { "uffd" } else { "file" }.into(),
-            cpu: self.cpu.clone(),
+            vmm: host.choice.kind.name().into(),
+            vmm_version: host.program().version.clone(),
+            vmm_reason: host.choice.reason.clone(),
+            accelerator: host.choice.accelerator().into(),
+            memory_backend: if host.is_paged() { "uffd" } else { "file" }.into(),
+            cpu: host.cpu.clone(),
             shards: self.shards,
-            capacity: Capacity {
-                sandboxes: self.admission.sandboxes(),
+            capacity: model::Capacity {
+                sandboxes: self.capacity.sandboxes(),
                 max_sandboxes: self.config().limits.sandboxes,
-                memory_mib: self.admission.resident_mib() as u64,
-                max_memory_mib: self.admission.memory_mib as u64,
-                store_free_mib: workshop.store_free_mib(),
-                waiting: self.admission.waiting(),
+                memory_mib: self.capacity.resident_mib() as u64,
+                max_memory_mib: self.capacity.memory_mib as u64,
+                store_free_mib: host.space.free_mib(),
+                waiting: self.capacity.waiting(),
             },
             slots: Slots { in_use: slots.in_use, free: slots.free },
-            drained: self.is_draining.load(Relaxed),
+            drained: self.capacity.is_drained(),
         }
     }
 
@@ -246,7 +185,7 @@ impl Runtime {
             return host;
         }
         let Tenant { quota, usage, .. } = caller.describe();
-        let capacity = Capacity {
+        let capacity = model::Capacity {
             sandboxes: usage.sandboxes as usize,
             max_sandboxes: quota
                 .sandboxes
@@ -263,17 +202,43 @@ impl Runtime {
 
     /// In the OpenMetrics text format, which Prometheus reads.
     pub fn metrics(&self) -> String {
-        let pages = self.workshop.hypervisor.page_counts();
-        self.workshop.metrics.encode(
+        let sandboxes = self.lifecycle.directory.all();
+        self.metrics.encode(
             &self.status(),
-            &self.pools(),
-            pages,
-            self.workshop.gateway.audit().counts(),
-            Stored {
-                size_bytes: self.workshop.store_size_bytes.load(Relaxed),
-                suspended: self.entries(|entry| entry.state() == State::Suspended).len(),
-                checkpoints: self.shelf.matching(|_| true).len(),
+            &self.catalog.list_pools(),
+            self.host.hypervisor.page_counts(),
+            self.host.gateway.audit().counts(),
+            StoreLevels {
+                size_bytes: self.host.space.size_bytes(),
+                suspended: sandboxes.iter().filter(|it| it.state() == State::Suspended).count(),
+                checkpoints: self.lifecycle.checkpoints.index.all().len(),
             },
         )
     }
+}
+
+/// Spreads the VMs that survived the last daemon over the shards. This blocks.
+fn leftovers(
+    contents: &Contents,
+    mut survivors: HashMap<String, anyhow::Result<Vm>>,
+    vms: &MicroVms,
+    snapshots: &SnapshotStore,
+    tenants: &Tenants,
+    shards: &Shards,
+) -> anyhow::Result<Leftovers<MicroVms>> {
+    let snapshots = snapshots.ids()?;
+    let found = contents
+        .sandboxes
+        .iter()
+        .filter_map(|record| Some((record, survivors.remove(record.status.state.jail()?)?)));
+    let adopted = found.zip(shards.handles().iter().cycle()).map(|((record, vm), shard)| {
+        let _on_the_shard = shard.enter();
+        let vm = vm.and_then(|vm| vms.adopt(vm, record)).map_err(|error| format!("{error:#}"));
+        (record.id, vm.map(|vm| (vm, shard.clone())))
+    });
+    let names = contents.sandboxes.iter().map(|it| &it.tenant);
+    let names: BTreeSet<_> =
+        names.chain(contents.checkpoints.iter().map(|it| &it.tenant)).collect();
+    let owners = names.into_iter().map(|name| (name.clone(), tenants.owner(name))).collect();
+    Ok(Leftovers { vms: adopted.collect(), snapshots, owners, shard: shards.handles()[0].clone() })
 }

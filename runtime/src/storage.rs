@@ -1,93 +1,120 @@
-//! What fills the store, and what of that can go without loss of work.
+//! Measures what sandboxes and the store use, and prunes what can be deleted without losing work.
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::Duration;
 
-use kindling_model::{Pruned, StoreUsage};
-use kindling_snapfs::{Snapshot, allocated_bytes};
-use kindling_vmm::prune_firecrackers;
+use kindling_model::{Pruned, SandboxId, SandboxUsage, Size, StoreUsage};
+use kindling_snapfs::{allocated_bytes, remove_tree};
+use kindling_vmm::{Usage, prune_firecrackers};
+use tokio::sync::Semaphore;
 
-use crate::sandbox::Phase;
-use crate::snapshot::Blueprint;
-use crate::{Result, Runtime};
+use crate::catalog::Sizes;
+use crate::error::Result;
+use crate::lifecycle::{Checkpoints, Directory, Phase};
+use crate::microvms::MicroVms;
+use crate::snapshot::{SnapshotStore, VmSpec};
+use crate::tenants::Caller;
 
-impl Runtime {
+pub struct Storage {
+    pub(crate) snapshots: Arc<SnapshotStore>,
+    pub(crate) directory: Arc<Directory<MicroVms>>,
+    pub(crate) checkpoints: Arc<Checkpoints<MicroVms>>,
+    pub(crate) sizes: Arc<Sizes>,
+    /// Bounds the worker threads that these calls take up.
+    pub(crate) turns: Semaphore,
+}
+
+impl Storage {
+    /// It neither wakes the sandbox nor asks its guest.
+    pub async fn sandbox_usage(&self, caller: &Caller, id: SandboxId) -> Result<SandboxUsage> {
+        let entry = self.directory.find(caller, id)?;
+        let (phase, Size { vcpus, memory_mib, disk_mib }) = (entry.phase(), entry.size);
+        let _turn = self.turns.acquire().await;
+        let Usage { processor_time, memory_bytes, disk_bytes } =
+            self.snapshots.workers.call(move || Ok(usage(&phase))).await?;
+        let cpu_ms = processor_time.as_millis() as u64;
+        Ok(SandboxUsage { vcpus, memory_mib, disk_mib, cpu_ms, memory_bytes, disk_bytes })
+    }
+
     pub async fn store_usage(self: &Arc<Self>) -> Result<StoreUsage> {
-        let (_turn, this) = (self.survey_turns.acquire().await, self.clone());
-        let survey = move || {
-            let (store, state) = (&this.workshop.store, this.workshop.store.state());
+        let (_turn, this) = (self.turns.acquire().await, self.clone());
+        let measure = move || {
+            let SnapshotStore { store, space, .. } = &*this.snapshots;
             let (mut disks, mut suspended) = (0, 0);
-            for entry in this.entries(|_| true) {
+            for entry in this.directory.all() {
                 match entry.phase() {
-                    Phase::Suspended(saved) => suspended += saved.bytes(),
-                    phase => {
-                        let berth = phase.live().and_then(|live| live.instance.berth().ok());
-                        disks += berth.map_or(0, |berth| berth.vm.usage().disk_bytes);
-                    }
+                    Phase::Suspended(snapshot) => suspended += snapshot.bytes(),
+                    phase => disks += usage(&phase).disk_bytes,
                 }
             }
-            let checkpoints = this.shelf.matching(|_| true);
+            let checkpoints = this.checkpoints.index.all();
             Ok(StoreUsage {
-                size_mib: state.size_bytes()? >> 20,
-                free_mib: state.free_bytes()? >> 20,
-                free_under_image_mib: state.free_bytes_under_image()?.map(|bytes| bytes >> 20),
-                reserve_mib: this.config().limits.store_reserve_mib.into(),
+                free_mib: space.measure()?,
+                size_mib: space.size_bytes() >> 20,
+                free_under_image_mib: store.state().free_bytes_under_image()?.map(|it| it >> 20),
+                reserve_mib: space.reserve_mib,
                 templates_mib: allocated_bytes(&store.templates_dir()) >> 20,
                 build_cache_mib: allocated_bytes(&store.cache_dir()) >> 20,
                 sandboxes_mib: disks >> 20,
                 suspended_mib: suspended >> 20,
-                checkpoints_mib: checkpoints.iter().map(|it| it.saved.bytes()).sum::<u64>() >> 20,
+                checkpoints_mib: checkpoints.iter().map(|it| it.snapshot.bytes()).sum::<u64>()
+                    >> 20,
             })
         };
-        self.workshop.workers.call(survey).await
+        self.snapshots.workers.call(measure).await
     }
 
-    /// Removes the builds' cache, the sizes that have no pool, each sandbox's rolling checkpoints
-    /// but its last, and the Firecrackers that nothing needs.
-    pub async fn prune_store(self: &Arc<Self>) -> Result<Pruned> {
-        let (_turn, this) = (self.survey_turns.acquire().await, self.clone());
+    /// Deletes the build cache, the sizes that have no warm VMs, older rolling checkpoints, and the
+    /// versions of Firecracker that nothing needs.
+    pub async fn prune(self: &Arc<Self>) -> Result<Pruned> {
+        let (_turn, this) = (self.turns.acquire().await, self.clone());
+        // The cache goes first: the journal may need the room to record the checkpoints' deletion.
+        let clear_cache =
+            move || this.snapshots.space.measure().inspect(|_| this.snapshots.store.clear_caches());
+        let before = self.snapshots.workers.call(clear_cache).await?;
+        let (pruned, this) = (self.checkpoints.prune_rolling().await?, self.clone());
         let prune = move || {
-            let (store, mut checkpoints) = (&this.workshop.store, 0);
-            let before = store.state().free_bytes()? >> 20;
-            for entry in this.entries(|_| true) {
-                let needed = this.last_checkpoint(&entry).map(|it| it.about.id.clone());
-                let older = this.rolling(&entry.id).into_iter().rev().skip(1);
-                for old in older.filter(|it| Some(&it.about.id) != needed.as_ref()) {
-                    this.discard_checkpoint(&old);
-                    // The last holder would leave this to the background.
-                    if Arc::strong_count(&old) == 1 && this.workshop.journal.sync_now().is_ok() {
-                        kindling_snapfs::remove_tree(&store.snapshot_dir(&old.about.id))?;
-                    }
-                    checkpoints += 1;
-                }
+            let (SnapshotStore { store, space, journal, .. }, checkpoints) =
+                (&*this.snapshots, pruned.len());
+            // A drop would delete these in the background, too late for the figures in the reply.
+            for snapshot in pruned.iter().filter(|snapshot| Arc::strong_count(snapshot) == 1) {
+                journal.sync_blocking().and_then(|()| remove_tree(&snapshot.directory()))?;
             }
-            store.clear_caches();
-            this.catalog.sizes.evict_unused_for(std::time::Duration::ZERO);
-            if let Some(needed) = this.needed_vmms() {
+            this.sizes.evict_unused_for(Duration::ZERO);
+            if let Some(needed) = this.needed_vmm_versions() {
                 prune_firecrackers(&store.vmm_dir(), |version| needed.contains(version))?;
             }
             store.reclaim()?;
-            this.workshop.measure_store()?;
-            let free_mib = this.workshop.store_free_mib();
+            let free_mib = space.measure()?;
             Ok(Pruned { checkpoints, freed_mib: free_mib.saturating_sub(before), free_mib })
         };
-        self.workshop.workers.call(prune).await
+        self.snapshots.workers.call(prune).await
     }
 
-    /// The versions that VMs and snapshots have, unless some snapshot's cannot be told. This blocks.
-    fn needed_vmms(&self) -> Option<HashSet<String>> {
-        let store = &self.workshop.store;
+    /// Returns `None` if some snapshot's version cannot be read. This blocks.
+    fn needed_vmm_versions(&self) -> Option<HashSet<String>> {
         let of_vms = || {
-            let lives = self.entries(|_| true).into_iter().filter_map(|entry| entry.live());
-            lives.map(|live| live.blueprint.platform.vmm_version.clone())
+            let vms = self.directory.all().into_iter().filter_map(|entry| entry.vm());
+            vms.map(|vm| vm.spec.platform.vmm_version.clone())
         };
-        // A sandbox may pass from VM to snapshot, or back, while this looks.
-        let mut needed: HashSet<_> = of_vms().collect();
-        for id in store.snapshot_ids().ok()? {
-            let manifest = Snapshot::in_folder(&store.snapshot_dir(&id)).manifest;
-            needed.insert(Blueprint::read(&manifest).ok()?.platform.vmm_version);
+        // A sandbox may be suspended or woken meanwhile, so the VMs are read before and after.
+        let (mut needed, store): (HashSet<_>, _) = (of_vms().collect(), &self.snapshots.store);
+        for name in store.snapshot_ids().ok()? {
+            let manifest =
+                kindling_snapfs::Snapshot::in_folder(&store.snapshot_dir(&name)).manifest;
+            needed.insert(VmSpec::read(&manifest).ok()?.platform.vmm_version);
         }
         needed.extend(of_vms());
         Some(needed)
     }
+}
+
+/// This blocks.
+fn usage(phase: &Phase<MicroVms>) -> Usage {
+    if let Phase::Suspended(snapshot) = phase {
+        return Usage { disk_bytes: allocated_bytes(&snapshot.files.disk), ..Usage::default() };
+    }
+    let berth = phase.vm().and_then(|vm| vm.instance.berth().ok());
+    berth.map(|berth| berth.vm.usage()).unwrap_or_default()
 }

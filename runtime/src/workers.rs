@@ -48,7 +48,7 @@ impl Workers {
     pub async fn call<T: Send + 'static>(
         &self,
         job: impl FnOnce() -> Result<T> + Send + 'static,
-    ) -> crate::Result<T> {
+    ) -> crate::error::Result<T> {
         let token = self.unfinished.token();
         let done = self.urgent.handle.spawn_blocking(move || (job(), drop(token)).0);
         Ok(done.await.context("a worker failed")??)

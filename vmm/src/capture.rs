@@ -119,7 +119,7 @@ impl Vm {
 
     /// Copies the memory and the VM state to `to`. The guest may already be running again. The
     /// files are copied, not linked, because the VMM could keep writing to its own.
-    pub fn finish_capture(&self, capture: Capture, to: &Snapshot) -> Result<()> {
+    pub fn finish_capture(&self, capture: &Capture, to: &Snapshot) -> Result<()> {
         let take = |name, to: &Path| -> Result<File> {
             let file = clone_file(&capture.root.join(name), to)?;
             Ok(file.set_permissions(Permissions::from_mode(0o444)).map(|()| file)?)

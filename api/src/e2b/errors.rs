@@ -8,6 +8,7 @@ use axum::http::StatusCode;
 use axum::http::header::{CONTENT_TYPE, RETRY_AFTER};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use kindling_model::ErrorCode;
 use serde_json::{Value, json};
 
 use super::envd;
@@ -16,7 +17,7 @@ use crate::error::{ApiError, Result};
 /// No SDK retries this status.
 pub fn unsupported(what: impl Display) -> ApiError {
     let message = format!("Kindling does not support {what}");
-    ApiError::new(StatusCode::NOT_IMPLEMENTED, "unimplemented", message)
+    ApiError::new(StatusCode::NOT_IMPLEMENTED, ErrorCode::Unimplemented, message)
 }
 
 /// For fields that ask for what Kindling does not do. An empty one asks for nothing.
@@ -38,15 +39,15 @@ pub fn refuse_if_off(field: &str, value: Option<bool>) -> Result<()> {
 /// The SDKs pick an exception by the words "was not found".
 pub fn not_running(why: impl Display) -> ApiError {
     let message = format!("The sandbox was not found: {why}");
-    ApiError::new(StatusCode::BAD_GATEWAY, "not_running", message)
+    ApiError::new(StatusCode::BAD_GATEWAY, ErrorCode::NotRunning, message)
 }
 
 /// To an SDK, 409 means that the sandbox is paused already.
 pub async fn as_control(mut response: Response) -> Response {
     let Some(mut error) = response.extensions_mut().remove::<ApiError>() else { return response };
     match error.code {
-        "sandbox_lost" => error.status = StatusCode::NOT_FOUND,
-        "interrupted" => error.status = StatusCode::SERVICE_UNAVAILABLE,
+        ErrorCode::SandboxLost => error.status = StatusCode::NOT_FOUND,
+        ErrorCode::Interrupted => error.status = StatusCode::SERVICE_UNAVAILABLE,
         _ => {}
     }
     plain(error)
@@ -71,9 +72,11 @@ fn plain(ApiError { status, message, .. }: ApiError) -> Response {
 
 fn for_envd(error: ApiError) -> ApiError {
     match error.code {
-        "sandbox_lost" => not_running(error.message),
-        "interrupted" => ApiError { status: StatusCode::BAD_GATEWAY, ..error },
-        "conflict" | "not_started" => ApiError { status: StatusCode::BAD_REQUEST, ..error },
+        ErrorCode::SandboxLost => not_running(error.message),
+        ErrorCode::Interrupted => ApiError { status: StatusCode::BAD_GATEWAY, ..error },
+        ErrorCode::Conflict | ErrorCode::NotStarted => {
+            ApiError { status: StatusCode::BAD_REQUEST, ..error }
+        }
         _ => error,
     }
 }
@@ -82,7 +85,13 @@ fn for_envd(error: ApiError) -> ApiError {
 pub fn in_connect(error: ApiError) -> Value {
     let ApiError { status, code, message } = for_envd(error);
     let code = match status.as_u16() {
-        _ if matches!(code, "already_exists" | "deadline_exceeded" | "data_loss") => code,
+        _ if matches!(
+            code,
+            ErrorCode::AlreadyExists | ErrorCode::DeadlineExceeded | ErrorCode::DataLoss
+        ) =>
+        {
+            code.as_str()
+        }
         400 => "invalid_argument",
         401 => "unauthenticated",
         403 => "permission_denied",

@@ -1,12 +1,11 @@
-//! Timeouts, pausing, resuming and forking. E2B's pause is a suspend, and its timeout a lease.
-
-use std::time::Duration;
+//! Timeouts, pausing, resuming and forking. E2B's pause is a suspend, and its timeout is a
+//! [`RunTimeout`].
 
 use axum::Json;
 use axum::http::StatusCode;
-use jiff::Timestamp;
 use kindling_model::{self as model, Fork};
-use kindling_runtime::{Error, Lease};
+use kindling_runtime::Error;
+use kindling_runtime::journal::{RunTimeout, TimeoutChange};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -39,23 +38,18 @@ pub async fn connect(
     Id(id): Id,
     Body(request): Body<Connect>,
 ) -> Result<(StatusCode, Json<Handle>)> {
-    let (view, term_s) =
-        (View::find(&app, &caller, &id)?, request.timeout.unwrap_or(DEFAULT_TIMEOUT_S));
-    let size = (view.dossier.size.vcpus, view.dossier.size.memory_mib);
+    let (view, seconds) =
+        (View::find(&app, &caller, id)?, request.timeout.unwrap_or(DEFAULT_TIMEOUT_S));
+    let size = (view.details.size.vcpus, view.details.size.memory_mib);
     refuse_resize((request.cpu_count, request.memory_mb), size)?;
-    let end = Timestamp::now() + Duration::from_secs(term_s.into());
-    let extend = |lease: &mut Option<Lease>| {
-        let short = lease.iter_mut().filter(|it| it.ends_at(model::State::Running) < Some(end));
-        short.for_each(|lease| lease.begin(term_s));
-    };
-    // This comes first, so that no timeout follows the wake.
-    app.runtime.amend_lease(&caller, &id, extend).await?;
-    let sandbox = app.runtime.wake(&caller, &id, request.memory == Some(false)).await?;
+    let (sandboxes, states) = (&app.runtime.lifecycle.sandboxes, &app.runtime.lifecycle.states);
+    // This comes first, so that the old deadline cannot strike just after the wake.
+    sandboxes.change_timeout(&caller, id, TimeoutChange::Extend(seconds)).await?;
+    let sandbox = states.wake(&caller, id, request.memory == Some(false)).await?;
     if view.is_paused {
-        let begin = |lease: &mut Option<Lease>| lease.iter_mut().for_each(|it| it.begin(term_s));
-        app.runtime.amend_lease(&caller, &id, begin).await?;
+        sandboxes.change_timeout(&caller, id, TimeoutChange::Restart(seconds)).await?;
     }
-    let mut handle = Handle::new(&app, sandbox, view.notes().is_public);
+    let mut handle = Handle::new(&app, sandbox, view.notes().is_public)?;
     (handle.cpu_count, handle.memory_mb) = (Some(size.0), Some(size.1));
     Ok((if view.is_paused { StatusCode::CREATED } else { StatusCode::OK }, Json(handle)))
 }
@@ -72,13 +66,12 @@ pub async fn set_timeout(
     Id(id): Id,
     Body(Timeout { timeout }): Body<Timeout>,
 ) -> Result<StatusCode> {
-    let view = View::find(&app, &caller, &id)?;
+    let view = View::find(&app, &caller, id)?;
     if view.is_paused {
         return Err(Error::NotFound("the sandbox is paused; connect to it first".into()).into());
     }
-    let begin =
-        |lease: &mut Option<Lease>| lease.get_or_insert_with(|| view.lease()).begin(timeout);
-    app.runtime.amend_lease(&caller, &id, begin).await?;
+    let change = TimeoutChange::RestartOrSet(RunTimeout { seconds: timeout, ..view.timeout() });
+    app.runtime.lifecycle.sandboxes.change_timeout(&caller, id, change).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -94,13 +87,11 @@ pub async fn set_retention(
     Id(id): Id,
     Body(request): Body<Retention>,
 ) -> Result<StatusCode> {
-    if View::find(&app, &caller, &id)?.dossier.lease.is_none() {
+    if View::find(&app, &caller, id)?.details.run_timeout.is_none() {
         return Err(unsupported("a retention for a sandbox that has no timeout"));
     }
-    let set = |lease: &mut Option<Lease>| {
-        lease.iter_mut().for_each(|it| it.retention_s = request.paused_retention_seconds);
-    };
-    app.runtime.amend_lease(&caller, &id, set).await?;
+    let change = TimeoutChange::Retention(request.paused_retention_seconds);
+    app.runtime.lifecycle.sandboxes.change_timeout(&caller, id, change).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -119,10 +110,11 @@ pub async fn pause(
 ) -> Result<StatusCode> {
     refuse_if_off("memory", request.memory)?;
     refuse_if_given([("requireHealthyGuest", &request.require_healthy_guest)])?;
-    if View::find(&app, &caller, &id)?.dossier.sandbox.state == model::State::Suspended {
+    let view = View::find(&app, &caller, id)?;
+    if view.is_paused && view.details.sandbox.state == model::State::Suspended {
         return Err(Error::Conflict("the sandbox is paused already".into()).into());
     }
-    app.runtime.suspend(&caller, &id).await?;
+    app.runtime.lifecycle.states.suspend(&caller, id).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -140,10 +132,12 @@ pub async fn fork(
     Id(id): Id,
     Body(Forks { timeout, count }): Body<Forks>,
 ) -> Result<(StatusCode, Json<Vec<Value>>)> {
-    let view = View::find(&app, &caller, &id)?;
-    let (is_public, term_s) = (view.notes().is_public, timeout.unwrap_or(DEFAULT_TIMEOUT_S));
-    let lease = Lease { term_s, ..view.lease() };
-    let forks = app.runtime.fork(&caller, &id, Fork { count, metadata: None }, Some(lease)).await?;
-    let show = |child| json!({"sandbox": Handle::new(&app, child, is_public)});
-    Ok((StatusCode::CREATED, Json(forks.into_iter().map(show).collect())))
+    let view = View::find(&app, &caller, id)?;
+    let (is_public, seconds) = (view.notes().is_public, timeout.unwrap_or(DEFAULT_TIMEOUT_S));
+    let (request, timeout) =
+        (Fork { count, metadata: None }, RunTimeout { seconds, ..view.timeout() });
+    let forks =
+        app.runtime.lifecycle.forker.fork(&caller, id, request, Some(timeout), None).await?;
+    let show = |child| Ok(json!({"sandbox": Handle::new(&app, child, is_public)?}));
+    Ok((StatusCode::CREATED, Json(forks.into_iter().map(show).collect::<Result<_>>()?)))
 }

@@ -1,48 +1,61 @@
 //! Listing sandboxes: the filters, and the pages.
 
 use axum::Json;
-use axum::extract::RawQuery;
 use axum::response::{IntoResponse, Response};
 use jiff::Timestamp;
-use kindling_runtime::{Caller, Dossier};
+use kindling_runtime::Caller;
+use kindling_runtime::lifecycle::SandboxFilter;
 use percent_encoding::percent_decode_str;
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::templates;
 use super::view::View;
 use crate::auth::Who;
-use crate::error::Result;
-use crate::query::{self, DEFAULT_PAGE};
+use crate::error::{ApiError, Result};
+use crate::query::{Limit, Parameters, all_pages};
 use crate::{App, State};
 
-#[derive(Default)]
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 struct Filter {
+    /// These two can be repeated.
+    #[serde(skip)]
     states: Vec<String>,
+    #[serde(skip)]
     metadata: Vec<(String, String)>,
     template: Option<String>,
     started_after: Option<Timestamp>,
-    is_ascending: bool,
-    after: Option<String>,
-    limit: Option<usize>,
+    order: Order,
+    next_token: Option<String>,
+    limit: Limit,
 }
 
-pub async fn all(app: State, Who(caller): Who, RawQuery(query): RawQuery) -> Result<Response> {
-    Ok(list(&app, &caller, Filter::parse(query)?))
+#[derive(Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Order {
+    Asc,
+    #[default]
+    Desc,
 }
 
-/// The first version of the route.
-pub async fn running(app: State, Who(caller): Who, RawQuery(query): RawQuery) -> Result<Response> {
-    let (states, limit) = (vec!["running".into()], Some(usize::MAX - 1));
-    Ok(list(&app, &caller, Filter { states, limit, ..Filter::parse(query)? }))
+pub async fn all(app: State, Who(caller): Who, parameters: Parameters) -> Result<Response> {
+    Ok(list(&app, &caller, Filter::parse(parameters)?))
+}
+
+/// The first version of the route, which has no pages.
+pub async fn running(app: State, Who(caller): Who, parameters: Parameters) -> Result<Response> {
+    let (states, limit) = (vec!["running".into()], Limit(usize::MAX));
+    Ok(list(&app, &caller, Filter { states, limit, ..Filter::parse(parameters)? }))
 }
 
 fn list(app: &App, caller: &Caller, filter: Filter) -> Response {
-    let mut all = app.runtime.dossiers(caller);
-    let in_order =
-        std::iter::from_fn(|| if filter.is_ascending { all.next() } else { all.next_back() });
-    let found = in_order.filter_map(View::of).filter(|view| filter.takes(view));
-    let limit = filter.limit.unwrap_or(DEFAULT_PAGE);
-    page(found.map(|view| (view.listed(), view.dossier.cursor)), limit)
+    let native = SandboxFilter { state: None, metadata: filter.metadata.clone() };
+    let all = all_pages(filter.next_token.clone(), filter.order == Order::Desc, |page| {
+        app.runtime.lifecycle.sandboxes.list_details(caller, &native, page)
+    });
+    let found = all.filter_map(View::of).filter(|view| filter.passes(view));
+    page(found.map(|view| (view.listed(), view.details.cursor)), filter.limit.0)
 }
 
 /// Each item comes with the token of the page that would follow it.
@@ -53,43 +66,26 @@ pub fn page(mut items: impl Iterator<Item = (Value, String)>, limit: usize) -> R
 }
 
 impl Filter {
-    fn parse(query: Option<String>) -> Result<Self> {
-        let mut filter = Self::default();
-        query::read(query, |name, text| {
-            match (name, &*text) {
-                ("state", states)
-                    if states.split(',').all(|it| matches!(it, "running" | "paused")) =>
-                {
-                    filter.states.extend(states.split(',').map(Into::into));
-                }
-                ("state", _) => return Err("it must be running or paused".into()),
-                // The SDKs encode each side once more than a form does.
-                ("metadata", pairs) => {
-                    let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into();
-                    let pairs = form_urlencoded::parse(pairs.as_bytes());
-                    filter.metadata.extend(pairs.map(|(key, text)| (decode(&key), decode(&text))));
-                }
-                ("template", name) => filter.template = Some(templates::key(name)),
-                ("startedAfter", time) => filter.started_after = Some(query::parse(time)?),
-                ("order", "asc" | "desc") => filter.is_ascending = text == "asc",
-                ("order", _) => return Err("it must be asc or desc".into()),
-                ("nextToken", _) => filter.after = Some(text),
-                ("limit", _) => filter.limit = Some(query::page_size(&text)?),
-                _ => return Err("Kindling has no such filter".into()),
-            }
-            Ok(())
-        })?;
-        Ok(filter)
+    fn parse(mut parameters: Parameters) -> Result<Self> {
+        let states = parameters.take_all("state");
+        let states: Vec<String> =
+            states.iter().flat_map(|it| it.split(',')).map(Into::into).collect();
+        if !states.iter().all(|state| matches!(&**state, "running" | "paused")) {
+            return Err(ApiError::invalid("the parameter \"state\": it must be running or paused"));
+        }
+        // The SDKs encode each key and value once more than a form does.
+        let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into();
+        let forms = parameters.take_all("metadata");
+        let pairs = forms.iter().flat_map(|form| form_urlencoded::parse(form.as_bytes()));
+        let metadata = pairs.map(|(key, text)| (decode(&key), decode(&text))).collect();
+        Ok(Self { states, metadata, ..parameters.parse()? })
     }
 
-    fn takes(&self, view: &View) -> bool {
-        let Dossier { sandbox, cursor, .. } = &view.dossier;
-        let is_later = |last| if self.is_ascending { cursor > last } else { cursor < last };
+    fn passes(&self, view: &View) -> bool {
+        let sandbox = &view.details.sandbox;
         (self.states.is_empty() || self.states.iter().any(|state| state == view.state()))
-            && self.metadata.iter().all(|(key, text)| sandbox.metadata.get(key) == Some(text))
-            && self.template.as_ref().is_none_or(|name| *name == sandbox.template)
+            && self.template.as_ref().is_none_or(|name| templates::key(name) == sandbox.template)
             && self.started_after.is_none_or(|time| sandbox.created_at >= time)
-            && self.after.as_ref().is_none_or(is_later)
     }
 }
 
@@ -110,7 +106,7 @@ mod tests {
             let quote = |text| utf8_percent_encode(text, NON_ALPHANUMERIC).to_string();
             let form = |a: &str, b: &str| Serializer::new(String::new()).append_pair(a, b).finish();
             let query = form("metadata", &form(&quote(&key), &quote(&text)));
-            prop_assert_eq!(Filter::parse(Some(query)).unwrap().metadata, [(key.clone(), text.clone())]);
+            prop_assert_eq!(Filter::parse(Parameters::decode(&query)).unwrap().metadata, [(key.clone(), text.clone())]);
         }
     }
 }

@@ -21,6 +21,7 @@ use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use axum::middleware::{self, Next};
 use axum::response::Response;
 use axum::routing::{delete, get, post, put};
+use kindling_model::ErrorCode;
 
 use self::errors::unsupported;
 use crate::error::{ApiError, Result};
@@ -122,7 +123,7 @@ fn control(app: &Arc<App>) -> Router<Arc<App>> {
 async fn require_key(app: State, mut request: Request, next: Next) -> Result<Response> {
     let key = request.headers().get("x-api-key").ok_or_else(|| {
         let message = "the request has no API key; set E2B_API_KEY";
-        ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", message)
+        ApiError::new(StatusCode::UNAUTHORIZED, ErrorCode::Unauthorized, message)
     })?;
     let caller = auth::holder_of(&app, key.as_bytes())?;
     request.extensions_mut().insert(caller);

@@ -5,32 +5,33 @@ use axum::extract::FromRequestParts;
 use axum::http::HeaderMap;
 use axum::http::header::HOST;
 use axum::http::request::Parts;
+use kindling_model::{SandboxId, UnknownId};
 use subtle::ConstantTimeEq;
 
 use crate::error::{ApiError, Result};
 use crate::extract::Name;
 
 /// E2B's ids hold only letters and digits.
-pub fn outward(id: &str) -> String {
-    id.replacen('-', "", 1)
+pub fn e2b_id(id: impl ToString) -> String {
+    id.to_string().replacen('-', "", 1)
 }
 
-/// A native id is taken too.
-pub fn inward(id: &str) -> String {
-    match id.strip_prefix("sb") {
-        Some(rest) if !rest.starts_with('-') => format!("sb-{rest}"),
-        _ => id.into(),
+/// Takes E2B's form of an id, or the native one.
+pub fn parse_id(text: &str) -> std::result::Result<SandboxId, UnknownId> {
+    match text.strip_prefix("sb") {
+        Some(rest) if !rest.starts_with('-') => format!("sb-{rest}").parse(),
+        _ => text.parse(),
     }
 }
 
-/// The native id of the sandbox in the route's path.
-pub struct Id(pub String);
+/// The sandbox in the route's path.
+pub struct Id(pub SandboxId);
 
 impl<S: Send + Sync> FromRequestParts<S> for Id {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
-        Ok(Self(inward(&Name::from_request_parts(parts, state).await?.0)))
+        Ok(Self(parse_id(&Name::from_request_parts(parts, state).await?.0)?))
     }
 }
 
@@ -38,19 +39,20 @@ pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name)?.to_str().ok()
 }
 
-/// The port and the sandbox that a request names: by its host name, or else by two headers.
+/// The port and the sandbox that a request names: by its host name, or else by two headers. The id
+/// is as the request has it.
 pub fn addressed(headers: &HeaderMap) -> Option<(u16, String)> {
     by_host_name(headers).or_else(|| {
         let port = header(headers, "e2b-sandbox-port")?.parse().ok()?;
-        Some((port, inward(header(headers, "e2b-sandbox-id")?)))
+        Some((port, header(headers, "e2b-sandbox-id")?.into()))
     })
 }
 
 pub fn by_host_name(headers: &HeaderMap) -> Option<(u16, String)> {
     let (label, _) = header(headers, HOST.as_str())?.split_once('.')?;
     let (port, id) = label.split_once("-sb")?;
-    let is_id = id.len() == 16 && id.bytes().all(|byte| byte.is_ascii_hexdigit());
-    Some((port.parse().ok().filter(|_| is_id)?, format!("sb-{id}")))
+    let id: SandboxId = format!("sb-{}", id.to_ascii_lowercase()).parse().ok()?;
+    Some((port.parse().ok()?, id.to_string()))
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -69,20 +71,20 @@ impl Tokens {
         Self(hmac::Key::new(hmac::HMAC_SHA256, key))
     }
 
-    pub fn issue(&self, purpose: Purpose, id: &str) -> String {
+    pub fn issue(&self, purpose: Purpose, id: SandboxId) -> String {
         let kind = match purpose {
             Purpose::Access => "access",
             Purpose::Traffic => "traffic",
         };
         let tag = hmac::sign(&self.0, format!("e2b {kind} {id}").as_bytes());
-        format!("{}.{}", outward(id), hex::encode(&tag.as_ref()[..24]))
+        format!("{}.{}", e2b_id(id), hex::encode(&tag.as_ref()[..24]))
     }
 
     /// The sandbox that the request has this kind of token for.
-    pub fn holder(&self, purpose: Purpose, headers: &HeaderMap) -> Option<String> {
+    pub fn holder(&self, purpose: Purpose, headers: &HeaderMap) -> Option<SandboxId> {
         let token = header(headers, purpose.header())?;
-        let id = inward(token.split_once('.')?.0);
-        bool::from(self.issue(purpose, &id).as_bytes().ct_eq(token.as_bytes())).then_some(id)
+        let id = parse_id(token.split_once('.')?.0).ok()?;
+        bool::from(self.issue(purpose, id).as_bytes().ct_eq(token.as_bytes())).then_some(id)
     }
 }
 
@@ -108,10 +110,10 @@ mod tests {
     #[test]
     fn a_token_opens_one_sandbox_for_one_purpose() {
         let tokens = Tokens::new(b"key");
-        let token = tokens.issue(Purpose::Access, ID);
+        let token = tokens.issue(Purpose::Access, ID.parse().unwrap());
         let holder =
             |purpose: Purpose, token: &str| tokens.holder(purpose, &with(purpose.header(), token));
-        assert_eq!(holder(Purpose::Access, &token).as_deref(), Some(ID));
+        assert_eq!(holder(Purpose::Access, &token), ID.parse().ok());
         assert_eq!(holder(Purpose::Traffic, &token), None);
         for wrong in [&token.replacen("0123", "3210", 1), &token[..token.len() - 1], ID, ""] {
             assert_eq!(holder(Purpose::Access, wrong), None);

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use axum::http::{HeaderValue, StatusCode};
 use ipnet::IpNet;
 use kindling_model::Network;
-use kindling_runtime::Lease;
+use kindling_runtime::journal::TimeoutChange;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -73,15 +73,15 @@ pub async fn update(
     Id(id): Id,
     Body(settings): Body<Settings>,
 ) -> Result<StatusCode> {
-    let view = View::find(&app, &caller, &id)?;
+    let view = View::find(&app, &caller, id)?;
     let mut notes = view.notes();
     let network = settings.translate(&app, None, &mut notes)?;
-    if view.dossier.lease.is_none() && (notes.is_public || notes.host_mask.is_some()) {
+    if view.details.run_timeout.is_none() && (notes.is_public || notes.host_mask.is_some()) {
         return Err(unsupported("public ports or a host mask for a sandbox that has no timeout"));
     }
-    app.runtime.set_network(&caller, &id, network).await?;
-    let note = |lease: &mut Option<Lease>| lease.iter_mut().for_each(|it| it.notes = json!(notes));
-    app.runtime.amend_lease(&caller, &id, note).await?;
+    app.runtime.lifecycle.sandboxes.set_network(&caller, id, network).await?;
+    let note = TimeoutChange::Notes(json!(notes));
+    app.runtime.lifecycle.sandboxes.change_timeout(&caller, id, note).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -4,10 +4,12 @@ use axum::extract::{FromRequest, Request};
 use axum::http::header::{CONTENT_LENGTH, HOST};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::Response;
+use kindling_model::ErrorCode;
 use kindling_model::Pairs;
 use serde_json::{Map, Value, json};
 
 use super::envd;
+use super::errors::not_running;
 use super::names::{self, Purpose};
 use crate::error::{ApiError, Result};
 use crate::extract::Body;
@@ -21,8 +23,9 @@ pub async fn forward(app: State, mut request: Request) -> Result<Response> {
     let headers = request.headers();
     let (port, id) =
         names::addressed(headers).ok_or_else(|| ApiError::invalid("no port is named"))?;
-    let view = envd::reach(&app, &id)?;
-    let has = |purpose| app.e2b.tokens.holder(purpose, headers).as_ref() == Some(&id);
+    let id = names::parse_id(&id).map_err(not_running)?;
+    let view = envd::reach(&app, id)?;
+    let has = |purpose| app.e2b.tokens.holder(purpose, headers) == Some(id);
     // The SDKs send no access token with their calls about contexts.
     let is_exempt =
         request.uri().path().starts_with("/contexts") && names::by_host_name(headers).is_none();
@@ -31,7 +34,7 @@ pub async fn forward(app: State, mut request: Request) -> Result<Response> {
     if !has(Purpose::Access) && (runs_code || !(notes.is_public || has(Purpose::Traffic))) {
         let needed = if runs_code { Purpose::Access } else { Purpose::Traffic };
         let message = format!("this port needs the sandbox's token in {}", needed.header());
-        return Err(ApiError::new(StatusCode::FORBIDDEN, "forbidden", message));
+        return Err(ApiError::new(StatusCode::FORBIDDEN, ErrorCode::Forbidden, message));
     }
 
     remove_credentials(&app, &mut request);
@@ -42,11 +45,11 @@ pub async fn forward(app: State, mut request: Request) -> Result<Response> {
         request.headers_mut().insert("x-forwarded-host", host);
     }
     if runs_code && request.uri().path() == "/execute" {
-        request = with_env(&app, request, view.dossier.env.into_iter().collect()).await?;
+        request = with_env(&app, request, view.details.env.into_iter().collect()).await?;
     }
-    let guest = proxy::connect(&app, &app.runtime.tenants.admin(), &id, port).await;
+    let guest = proxy::connect(&app, &app.runtime.tenants.admin(), id, port).await;
     let guest = guest.map_err(|error| match error.code {
-        "guest_error" => {
+        ErrorCode::GuestError => {
             ApiError { message: format!("The port is not open: {}", error.message), ..error }
         }
         _ => error,

@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use axum::Json;
-use axum::extract::RawQuery;
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use jiff::Timestamp;
 use kindling_model::{DEFAULT_TEMPLATE, Pairs, SandboxSpec};
-use kindling_runtime::{Lease, Tenure};
+use kindling_runtime::journal::RunTimeout;
+use kindling_runtime::request::Lifetime;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -17,12 +17,12 @@ use super::lifecycle::DEFAULT_TIMEOUT_S;
 use super::names::Id;
 use super::view::{Handle, Notes, View};
 use super::{network, snapshots, templates};
+use crate::State;
 use crate::auth::Who;
 use crate::error::Result;
-use crate::extract::Body;
-use crate::idempotency::Key;
+use crate::extract::{Body, Key};
+use crate::query::Query;
 use crate::routes::server_timing;
-use crate::{State, query};
 
 /// A sample's use of the processor is that over this long.
 const SAMPLE_TIME: Duration = Duration::from_millis(250);
@@ -66,24 +66,24 @@ pub async fn create(
     key: Key,
     Body(new): Body<NewSandbox>,
 ) -> Result<impl IntoResponse> {
-    let claim = app.replies.claim(&caller, key, &new)?;
+    let key = key.for_request(&new);
     refuse_if_given([("mcp", &new.mcp), ("iam", &new.iam), ("volumeMounts", &new.volume_mounts)])?;
     refuse_if_off("autoPauseMemory", new.auto_pause_memory)?;
     let name = new.template.as_deref().unwrap_or(DEFAULT_TEMPLATE);
     let (template, checkpoint) = match snapshots::find(&app, &caller, name) {
-        Some(checkpoint) => (None, Some(checkpoint)),
+        Some(checkpoint) => (None, Some(checkpoint.to_string())),
         None => (Some(templates::key(name)), None),
     };
 
     let resumes = new.auto_resume.is_some_and(|it| it.enabled);
     let mut notes = Notes { resumes, is_public: true, ..Notes::default() };
     let network = new.network.unwrap_or_default().translate(&app, new.internet, &mut notes)?;
-    let lease = Lease {
-        term_s: new.timeout.unwrap_or(DEFAULT_TIMEOUT_S),
+    let timeout = RunTimeout {
+        seconds: new.timeout.unwrap_or(DEFAULT_TIMEOUT_S),
         suspends: new.auto_pause == Some(true),
         retention_s: new.paused_retention_seconds,
         notes: json!(notes),
-        ..Lease::default()
+        ..RunTimeout::default()
     };
     let request = SandboxSpec {
         template,
@@ -97,10 +97,9 @@ pub async fn create(
         disk_mib: new.disk_size_mb,
         ..SandboxSpec::default()
     };
-    let runtime = app.runtime.clone();
-    let create = async move { runtime.create(&caller, request, Tenure::Leased(lease)).await };
-    let (sandbox, phases) = claim.once(create).await?;
-    let mut handle = Handle::new(&app, sandbox, notes.is_public);
+    let (creator, lifetime) = (&app.runtime.lifecycle.creator, Lifetime::WithTimeout(timeout));
+    let (sandbox, phases) = creator.create(&caller, request, lifetime, key).await?;
+    let mut handle = Handle::new(&app, sandbox, notes.is_public)?;
     (handle.cpu_count, handle.memory_mb) = (new.cpu_count, new.memory_mb);
     Ok((StatusCode::CREATED, server_timing(&phases), Json(handle)))
 }
@@ -116,12 +115,20 @@ pub fn refuse_resize(wanted: (Option<u8>, Option<u32>), (vcpus, mib): (u8, u32))
 }
 
 pub async fn info(app: State, Who(caller): Who, Id(id): Id) -> Result<Json<Value>> {
-    Ok(Json(View::find(&app, &caller, &id)?.detail(&app)))
+    Ok(Json(View::find(&app, &caller, id)?.detail(&app)))
 }
 
 pub async fn kill(app: State, Who(caller): Who, Id(id): Id) -> Result<StatusCode> {
-    app.runtime.delete(&caller, &id)?.await;
+    app.runtime.lifecycle.deleter.delete(&caller, id)?.await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Period {
+    /// Unix times.
+    start: Option<i64>,
+    end: Option<i64>,
 }
 
 /// No history is kept, so it is one sample that is taken now, or none.
@@ -129,26 +136,17 @@ pub async fn metrics(
     app: State,
     Who(caller): Who,
     Id(id): Id,
-    RawQuery(query): RawQuery,
+    Query(Period { start, end }): Query<Period>,
 ) -> Result<Json<Vec<Value>>> {
-    let (now, mut start, mut end) = (Timestamp::now(), i64::MIN, i64::MAX);
-    query::read(query, |name, text| {
-        let second = text.parse().map_err(|_| "it must be a Unix time");
-        match name {
-            "start" => start = second?,
-            "end" => end = second?,
-            _ => return Err("expected start or end".into()),
-        }
-        Ok(())
-    })?;
+    let (now, start, end) = (Timestamp::now(), start.unwrap_or(i64::MIN), end.unwrap_or(i64::MAX));
     // An end of "now" was cut to whole seconds, and has been on its way since.
     let second = now.as_second().min(end);
-    if View::find(&app, &caller, &id)?.is_paused || second < start.max(now.as_second() - 2) {
+    if View::find(&app, &caller, id)?.is_paused || second < start.max(now.as_second() - 2) {
         return Ok(Json(Vec::new()));
     }
-    let (before, began) = (app.runtime.usage(&caller, &id).await?, Instant::now());
+    let (before, began) = (app.runtime.storage.sandbox_usage(&caller, id).await?, Instant::now());
     tokio::time::sleep(SAMPLE_TIME).await;
-    let used = app.runtime.usage(&caller, &id).await?;
+    let used = app.runtime.storage.sandbox_usage(&caller, id).await?;
     let available_ms = began.elapsed().as_secs_f64() * 1e3 * f64::from(used.vcpus);
     let busy = used.cpu_ms.saturating_sub(before.cpu_ms) as f64 / available_ms;
     let (memory, disk) = (u64::from(used.memory_mib) << 20, u64::from(used.disk_mib) << 20);

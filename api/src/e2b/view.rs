@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use kindling_model::{Sandbox, State};
-use kindling_runtime::{Caller, Dossier, Error, Lease};
+use kindling_model::{Sandbox, SandboxId, State};
+use kindling_runtime::journal::RunTimeout;
+use kindling_runtime::lifecycle::SandboxDetails;
+use kindling_runtime::{Caller, Error};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::names::{Purpose, outward};
+use super::names::{Purpose, e2b_id};
 use crate::App;
 use crate::error::Result;
 
@@ -18,10 +20,11 @@ const ENVD_VERSION: &str = "0.5.7";
 /// The end of a sandbox that has none. The SDKs insist on one.
 const FAR_OFF: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
-/// For this long after its timeout a sandbox counts as paused already. If it runs on, that failed.
+/// For this long after its timeout a sandbox counts as paused already. If it is still running then,
+/// the suspend has failed.
 const PAUSING: Duration = Duration::from_secs(60);
 
-/// What is kept in a lease's notes.
+/// E2B's own settings for a sandbox, which are stored with its timeout.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Notes {
@@ -37,48 +40,51 @@ pub struct Notes {
 }
 
 impl Notes {
-    pub fn of(lease: Option<&Lease>) -> Self {
-        match lease {
-            Some(lease) => Self::deserialize(&lease.notes).unwrap_or_default(),
+    pub fn of(timeout: Option<&RunTimeout>) -> Self {
+        match timeout {
+            Some(timeout) => Self::deserialize(&timeout.notes).unwrap_or_default(),
             None => Self { resumes: true, ..Self::default() },
         }
     }
 }
 
 pub struct View {
-    pub dossier: Dossier,
+    pub details: SandboxDetails,
+    /// As E2B sees it. A sandbox that the host has suspended is not paused, and wakes when it is used.
     pub is_paused: bool,
 }
 
 impl View {
     /// E2B has no failed sandboxes: they are gone.
-    pub fn of(dossier: Dossier) -> Option<Self> {
-        let is_pausing = |lease: &Lease| {
-            let (now, end) = (Timestamp::now(), lease.ends_at(State::Running));
-            lease.suspends && end.is_some_and(|end| (now - PAUSING..=now).contains(&end))
+    pub fn of(details: SandboxDetails) -> Option<Self> {
+        let is_pausing = |timeout: &RunTimeout| {
+            let now = Timestamp::now();
+            timeout.suspends && (now - PAUSING..=now).contains(&timeout.deadline())
         };
-        let is_paused = match dossier.sandbox.state {
+        let (state, timeout) = (details.sandbox.state, details.run_timeout.as_ref());
+        let is_paused = match state {
             State::Failed => return None,
-            State::Running => dossier.lease.as_ref().is_some_and(is_pausing),
-            State::Paused | State::Suspended => true,
+            State::Running => timeout.is_some_and(is_pausing),
+            State::Paused => true,
+            State::Suspended => !timeout.is_some_and(|it| it.counts_while_suspended(state)),
         };
-        Some(Self { dossier, is_paused })
+        Some(Self { details, is_paused })
     }
 
-    pub fn find(app: &App, caller: &Caller, id: &str) -> Result<Self> {
-        let dossier = app.runtime.dossier(caller, id)?;
-        let failure = dossier.sandbox.failure.clone().unwrap_or_else(|| "it failed".into());
-        Ok(Self::of(dossier).ok_or(Error::SandboxLost(failure))?)
+    pub fn find(app: &App, caller: &Caller, id: SandboxId) -> Result<Self> {
+        let details = app.runtime.lifecycle.sandboxes.details(caller, id)?;
+        let failure = details.sandbox.failure.clone().unwrap_or_else(|| "it failed".into());
+        Ok(Self::of(details).ok_or(Error::SandboxLost(failure))?)
     }
 
     pub fn notes(&self) -> Notes {
-        Notes::of(self.dossier.lease.as_ref())
+        Notes::of(self.details.run_timeout.as_ref())
     }
 
-    /// Its lease; or for a sandbox of the native API, one that changes nothing but for its term.
-    pub fn lease(&self) -> Lease {
-        let new = || Lease { notes: json!(self.notes()), ..Lease::default() };
-        self.dossier.lease.clone().unwrap_or_else(new)
+    /// Its timeout. For a sandbox of the native API, one that keeps its other behaviour as it is.
+    pub fn timeout(&self) -> RunTimeout {
+        let new = || RunTimeout { notes: json!(self.notes()), ..RunTimeout::default() };
+        self.details.run_timeout.clone().unwrap_or_else(new)
     }
 
     pub fn state(&self) -> &'static str {
@@ -86,16 +92,14 @@ impl View {
     }
 
     pub fn listed(&self) -> Value {
-        let Dossier { sandbox, lease, size, .. } = &self.dossier;
-        let is_suspended = sandbox.state == State::Suspended;
-        let term_end = lease.as_ref().and_then(|lease| match is_suspended {
-            true => Some(lease.rested_at),
-            false => lease.ends_at(State::Running),
-        });
-        let end = term_end.into_iter().chain(sandbox.expires_at).min();
-        let retained = lease.as_ref().filter(|_| is_suspended);
+        let SandboxDetails { sandbox, run_timeout: timeout, size, .. } = &self.details;
+        let is_suspended = self.is_paused && sandbox.state == State::Suspended;
+        let timeout_end =
+            timeout.as_ref().map(|it| if is_suspended { it.stopped_at() } else { it.deadline() });
+        let end = timeout_end.into_iter().chain(sandbox.expires_at).min();
+        let retained = timeout.as_ref().filter(|_| is_suspended);
         json!({
-            "sandboxID": outward(&sandbox.id),
+            "sandboxID": e2b_id(self.details.id),
             "templateID": sandbox.template,
             "alias": sandbox.template,
             "clientID": "kindling",
@@ -107,16 +111,15 @@ impl View {
             "memoryMB": size.memory_mib,
             "diskSizeMB": size.disk_mib,
             "metadata": sandbox.metadata,
-            "pausedRetentionSeconds": lease.as_ref().and_then(|lease| lease.retention_s),
-            "expiresAt": retained.and_then(|lease| lease.ends_at(State::Suspended)),
+            "pausedRetentionSeconds": timeout.as_ref().and_then(|timeout| timeout.retention_s),
+            "expiresAt": retained.and_then(|timeout| timeout.due_at(State::Suspended)),
         })
     }
 
     pub fn detail(&self, app: &App) -> Value {
         let (mut detail, notes) = (self.listed(), self.notes());
-        let suspends = self.dossier.lease.as_ref().is_some_and(|lease| lease.suspends);
-        detail["envdAccessToken"] =
-            app.e2b.tokens.issue(Purpose::Access, &self.dossier.sandbox.id).into();
+        let suspends = self.details.run_timeout.as_ref().is_some_and(|timeout| timeout.suspends);
+        detail["envdAccessToken"] = app.e2b.tokens.issue(Purpose::Access, self.details.id).into();
         detail["domain"] = json!(app.e2b.domain);
         detail["allowInternetAccess"] = json!(notes.internet);
         detail["lifecycle"] = json!({
@@ -156,10 +159,11 @@ pub struct Handle {
 }
 
 impl Handle {
-    pub fn new(app: &App, Sandbox { id, template, .. }: Sandbox, is_public: bool) -> Self {
-        let token = |purpose| app.e2b.tokens.issue(purpose, &id);
-        Self {
-            sandbox_id: outward(&id),
+    pub fn new(app: &App, Sandbox { id, template, .. }: Sandbox, is_public: bool) -> Result<Self> {
+        let id = id.parse()?;
+        let token = |purpose| app.e2b.tokens.issue(purpose, id);
+        Ok(Self {
+            sandbox_id: e2b_id(id),
             template_id: template,
             client_id: "kindling",
             envd_version: ENVD_VERSION,
@@ -168,6 +172,6 @@ impl Handle {
             domain: app.e2b.domain.clone(),
             cpu_count: None,
             memory_mb: None,
-        }
+        })
     }
 }

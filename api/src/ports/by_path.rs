@@ -37,8 +37,8 @@ pub async fn by_path(app: State, Who(caller): Who, mut request: Request) -> Resu
     let uri = request.uri().clone();
     // The path goes on as it was written, so it is not decoded.
     let parts: Vec<_> = uri.path().splitn(7, '/').collect();
-    let (id, rest) = (parts[3], parts.get(6).unwrap_or(&""));
-    app.runtime.sandbox(&caller, id)?;
+    let (id, rest) = (parts[3].parse()?, parts.get(6).unwrap_or(&""));
+    app.runtime.lifecycle.sandboxes.get(&caller, id)?;
     let (port, prefix) = (parse_port(parts[5])?, parts[..6].join("/"));
     let target =
         format!("/{rest}{}", uri.query().map(|query| format!("?{query}")).unwrap_or_default());

@@ -15,7 +15,7 @@ pub use self::preview::{Previews, confine_cookies, divert};
 use crate::State;
 use crate::auth::Who;
 use crate::error::{ApiError, Result};
-use crate::extract::{Body, Name, Names};
+use crate::extract::{Body, Id, IdAndName};
 
 /// Make a link by which a browser reaches a port, with no API key
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/previews", params(("id" = String, Path)),
@@ -26,12 +26,12 @@ use crate::extract::{Body, Name, Names};
 pub async fn create_preview(
     app: State,
     Who(caller): Who,
-    Name(id): Name,
+    Id(id): Id,
     Body(request): Body<CreatePreview>,
 ) -> Result<(StatusCode, Json<Preview>)> {
-    app.runtime.sandbox(&caller, &id)?;
+    app.runtime.lifecycle.sandboxes.get(&caller, id)?;
     let port = parse_port(&request.port.to_string())?;
-    Ok((StatusCode::CREATED, Json(app.previews.issue(&id, port, request.ttl_s)?)))
+    Ok((StatusCode::CREATED, Json(app.previews.issue(id, port, request.ttl_s)?)))
 }
 
 /// Open a TCP connection to a port
@@ -45,14 +45,14 @@ pub async fn create_preview(
 pub async fn tunnel(
     app: State,
     Who(caller): Who,
-    Names(id, port): Names,
+    IdAndName(id, port): IdAndName,
     mut request: Request,
 ) -> Result<Response> {
-    app.runtime.sandbox(&caller, &id)?;
+    app.runtime.lifecycle.sandboxes.get(&caller, id)?;
     if request.headers().get(UPGRADE).is_none_or(|wanted| wanted != "tcp") {
         return Err(ApiError::invalid("send the headers `Connection: upgrade` and `Upgrade: tcp`"));
     }
-    let guest = proxy::connect(&app, &caller, &id, parse_port(&port)?).await?;
+    let guest = proxy::connect(&app, &caller, id, parse_port(&port)?).await?;
     proxy::join(&app, hyper::upgrade::on(&mut request), async { Some(guest) }, None);
     Ok((StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade"), (UPGRADE, "tcp")])
         .into_response())

@@ -12,7 +12,8 @@ use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use jiff::Timestamp;
-use kindling_model::Preview;
+use kindling_model::ErrorCode;
+use kindling_model::{Preview, SandboxId};
 use url::Url;
 
 use super::proxy;
@@ -49,7 +50,7 @@ impl Previews {
         self.base.authority()
     }
 
-    pub fn issue(&self, id: &str, port: u16, ttl_s: Option<u64>) -> Result<Preview> {
+    pub fn issue(&self, id: SandboxId, port: u16, ttl_s: Option<u64>) -> Result<Preview> {
         let ttl_s =
             Some(ttl_s.unwrap_or(DEFAULT_TTL_S)).filter(|ttl_s| (1..=MAX_TTL_S).contains(ttl_s));
         let ttl_s =
@@ -117,7 +118,7 @@ impl App {
         let left = by_link.map(|(_, left)| left).or_else(by_cookie).ok_or_else(|| {
             ApiError::new(
                 StatusCode::UNAUTHORIZED,
-                "unauthorized",
+                ErrorCode::Unauthorized,
                 "this preview's link is missing, wrong or expired; ask for a new one",
             )
         })?;
@@ -142,7 +143,7 @@ impl App {
         }
         let scheme = HeaderValue::from_static(if scheme == "https" { "https" } else { "http" });
         request.headers_mut().insert("x-forwarded-proto", scheme);
-        let guest = proxy::connect(self, &self.runtime.tenants.admin(), &id, port).await?;
+        let guest = proxy::connect(self, &self.runtime.tenants.admin(), id.parse()?, port).await?;
         let mut response = proxy::forward(self, guest, request, Some(left)).await?;
         confine_cookies(response.headers_mut(), cookie);
         Ok(response)

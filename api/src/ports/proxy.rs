@@ -10,6 +10,7 @@ use hyper::client::conn::http1;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use kindling_gateway::remove_hop_headers;
+use kindling_model::SandboxId;
 use kindling_runtime::{Caller, Error};
 use kindling_wire::MAX_CHUNK_BYTES;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream};
@@ -27,8 +28,8 @@ const LINGER: Duration = Duration::from_secs(5);
 /// How long a sandbox may go on with a connection that the client has closed.
 const HALF_OPEN: Duration = Duration::from_secs(600);
 
-pub async fn connect(app: &App, caller: &Caller, id: &str, port: u16) -> Result<Tunnel> {
-    let mut tool = app.runtime.connect(caller, id, port).await?;
+pub async fn connect(app: &App, caller: &Caller, id: SandboxId, port: u16) -> Result<Tunnel> {
+    let mut tool = app.runtime.guests.connect(caller, id, port).await?;
     let ((ours, theirs), control) = (tokio::io::duplex(BUFFER_BYTES), tool.control());
     let (alive, dropped) = oneshot::channel::<()>();
     tokio::spawn(async move {

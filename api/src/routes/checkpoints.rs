@@ -1,17 +1,26 @@
 //! Checkpoints: making, listing and deleting them, and rolling back to one.
 
 use axum::Json;
-use axum::extract::RawQuery;
 use axum::http::StatusCode;
-use kindling_model::{Checkpoint, CreateCheckpoint, ErrorBody, List, Rollback, Sandbox};
-use kindling_runtime::Caller;
+use kindling_model::{
+    Checkpoint, CreateCheckpoint, ErrorBody, List, Rollback, Sandbox, SnapshotId,
+};
+use kindling_runtime::lifecycle::CheckpointFilter;
+use serde::Deserialize;
 
+use crate::State;
 use crate::auth::Who;
 use crate::error::Result;
-use crate::extract::{Body, Name};
-use crate::idempotency::Key;
-use crate::query::{self, DEFAULT_PAGE};
-use crate::{App, State};
+use crate::extract::{Body, Id, Key};
+use crate::query::{Limit, PageQuery, Query};
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ListQuery {
+    sandbox: Option<String>,
+    limit: Limit,
+    cursor: Option<String>,
+}
 
 /// Save a sandbox's memory and disk, and let it go on
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/checkpoints", params(("id" = String, Path), Key),
@@ -22,13 +31,13 @@ use crate::{App, State};
 pub async fn create_checkpoint(
     app: State,
     Who(caller): Who,
-    Name(id): Name,
+    Id(id): Id,
     key: Key,
     Body(request): Body<CreateCheckpoint>,
 ) -> Result<(StatusCode, Json<Checkpoint>)> {
-    let claim = app.replies.claim(&caller, key, &("checkpoint", &id, &request))?;
-    let checkpoint = async move { app.runtime.checkpoint(&caller, &id, request).await };
-    Ok((StatusCode::CREATED, Json(claim.once(checkpoint).await?)))
+    let key = key.for_request(&("checkpoint", id.to_string(), &request));
+    let checkpoint = app.runtime.lifecycle.checkpoints.create(&caller, id, request, key).await?;
+    Ok((StatusCode::CREATED, Json(checkpoint)))
 }
 
 /// List a sandbox's checkpoints, oldest first
@@ -43,11 +52,12 @@ pub async fn create_checkpoint(
 pub async fn checkpoints_of(
     app: State,
     Who(caller): Who,
-    Name(id): Name,
-    RawQuery(query): RawQuery,
+    Id(id): Id,
+    Query(PageQuery { limit, cursor }): Query<PageQuery>,
 ) -> Result<Json<List<Checkpoint>>> {
-    app.runtime.sandbox(&caller, &id)?;
-    page(&app, &caller, Some(id), query)
+    app.runtime.lifecycle.sandboxes.get(&caller, id)?;
+    let filter = CheckpointFilter { sandbox: Some(id), metadata: None };
+    Ok(Json(app.runtime.lifecycle.checkpoints.list(&caller, &filter, &limit.page_after(cursor))))
 }
 
 /// List checkpoints, oldest first
@@ -62,28 +72,13 @@ pub async fn checkpoints_of(
 pub async fn checkpoints(
     app: State,
     Who(caller): Who,
-    RawQuery(query): RawQuery,
-) -> Result<Json<List<Checkpoint>>> {
-    page(&app, &caller, None, query)
-}
-
-fn page(
-    app: &App,
-    caller: &Caller,
-    mut sandbox: Option<String>,
-    query: Option<String>,
-) -> Result<Json<List<Checkpoint>>> {
-    let (mut cursor, mut limit) = (None, DEFAULT_PAGE);
-    query::read(query, |name, text| {
-        match name {
-            "cursor" => cursor = Some(text),
-            "limit" => limit = query::page_size(&text)?,
-            "sandbox" if sandbox.is_none() => sandbox = Some(text),
-            _ => return Err("expected limit, cursor, or one sandbox".into()),
-        }
-        Ok(())
-    })?;
-    Ok(Json(app.runtime.checkpoints(caller, sandbox.as_deref(), cursor, limit)))
+    Query(ListQuery { sandbox, limit, cursor }): Query<ListQuery>,
+) -> Json<List<Checkpoint>> {
+    let Ok(sandbox) = sandbox.map(|id| id.parse()).transpose() else {
+        return Json(Vec::new().into());
+    };
+    let filter = CheckpointFilter { sandbox, metadata: None };
+    Json(app.runtime.lifecycle.checkpoints.list(&caller, &filter, &limit.page_after(cursor)))
 }
 
 /// Delete a checkpoint
@@ -91,8 +86,12 @@ fn page(
     (status = 204, description = "It is gone, and sandboxes that started from it go on"),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
-pub async fn delete_checkpoint(app: State, Who(caller): Who, Name(id): Name) -> Result<StatusCode> {
-    app.runtime.delete_checkpoint(&caller, &id).await?;
+pub async fn delete_checkpoint(
+    app: State,
+    Who(caller): Who,
+    Id(id): Id<SnapshotId>,
+) -> Result<StatusCode> {
+    app.runtime.lifecycle.checkpoints.delete(&caller, id).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -105,8 +104,8 @@ pub async fn delete_checkpoint(app: State, Who(caller): Who, Name(id): Name) -> 
 pub async fn rollback(
     app: State,
     Who(caller): Who,
-    Name(id): Name,
+    Id(id): Id,
     Body(request): Body<Rollback>,
 ) -> Result<Json<Sandbox>> {
-    Ok(Json(app.runtime.roll_back(&caller, &id, request).await?))
+    Ok(Json(app.runtime.lifecycle.states.roll_back(&caller, id, request).await?))
 }

@@ -7,26 +7,27 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use kindling_model::{
     Chunk, CommandDetail, CommandInfo, CommandResult, ErrorBody, Input, List, RunCommand, RunSpec,
-    SendSignal, Start, TerminalSize,
+    SandboxId, SendSignal, Start, TerminalSize,
 };
-use kindling_runtime::{Caller, Process, Reader, Runtime, Tenure};
+use kindling_runtime::request::Lifetime;
+use kindling_runtime::{Caller, Process, Reader, Runtime};
 
 use super::sandboxes::server_timing;
 use crate::auth::Who;
 use crate::error::{ApiError, Result};
-use crate::extract::{Body, LastEventId, Name, Names, WantsEvents};
+use crate::extract::{Body, HeldBody, Id, IdAndName, LastEventId, WantsEvents};
 use crate::{App, State, buffered, sse};
 
 /// A sandbox that is deleted when this is dropped, as it is when its client leaves.
 struct Disposable {
     runtime: Arc<Runtime>,
     caller: Caller,
-    id: String,
+    id: SandboxId,
 }
 
 impl Drop for Disposable {
     fn drop(&mut self) {
-        let _ = self.runtime.delete(&self.caller, &self.id);
+        let _ = self.runtime.lifecycle.deleter.delete(&self.caller, self.id);
     }
 }
 
@@ -45,12 +46,13 @@ impl Drop for Disposable {
 pub async fn exec(
     app: State,
     Who(caller): Who,
-    Name(id): Name,
+    Id(id): Id,
     wants: WantsEvents,
-    Body(request): Body<RunCommand>,
+    HeldBody(request, reservation): HeldBody<RunCommand>,
 ) -> Result<Response> {
     let is_background = request.background == Some(true);
-    let (process, reader) = app.runtime.spawn(&caller, &id, request).await?;
+    let (process, reader) = app.runtime.guests.spawn(&caller, id, request).await?;
+    drop(reservation);
     if is_background {
         return Ok((StatusCode::CREATED, Json(&process.start)).into_response());
     }
@@ -69,13 +71,15 @@ pub async fn run(
     app: State,
     Who(caller): Who,
     wants: WantsEvents,
-    Body(request): Body<RunSpec>,
+    HeldBody(request, reservation): HeldBody<RunSpec>,
 ) -> Result<Response> {
     let (create, command) = request.split();
-    app.runtime.check_command(&command)?;
-    let (sandbox, phases) = app.runtime.create(&caller, create, Tenure::Disposable).await?;
-    let sandbox = Disposable { runtime: app.runtime.clone(), caller, id: sandbox.id };
-    let command = app.runtime.spawn(&sandbox.caller, &sandbox.id, command).await?;
+    app.runtime.guests.check_command(&command)?;
+    let (sandbox, phases) =
+        app.runtime.lifecycle.creator.create(&caller, create, Lifetime::Disposable, None).await?;
+    let sandbox = Disposable { runtime: app.runtime.clone(), caller, id: sandbox.id.parse()? };
+    let command = app.runtime.guests.spawn(&sandbox.caller, sandbox.id, command).await?;
+    drop(reservation);
     let reply = reply(&app, wants, command, Some(sandbox)).await?;
     Ok((server_timing(&phases), reply).into_response())
 }
@@ -97,12 +101,8 @@ async fn reply(
     (status = 200, description = "The commands", body = List<CommandInfo>),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
-pub async fn commands(
-    app: State,
-    Who(caller): Who,
-    Name(id): Name,
-) -> Result<Json<List<CommandInfo>>> {
-    Ok(Json(app.runtime.commands(&caller, &id).await?.into()))
+pub async fn commands(app: State, Who(caller): Who, Id(id): Id) -> Result<Json<List<CommandInfo>>> {
+    Ok(Json(app.runtime.guests.commands(&caller, id).await?.into()))
 }
 
 /// Show a command, with its latest output
@@ -111,8 +111,12 @@ pub async fn commands(
     (status = 200, description = "The command, as it is now", body = CommandDetail),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
-pub async fn command(app: State, Who(caller): Who, Names(id, command): Names) -> Result<Response> {
-    let (process, _presence) = app.runtime.command(&caller, &id, &command).await?;
+pub async fn command(
+    app: State,
+    Who(caller): Who,
+    IdAndName(id, command): IdAndName,
+) -> Result<Response> {
+    let (process, _active) = app.runtime.guests.command(&caller, id, &command).await?;
     process.fetch_output().await;
     buffered::detail(&app, &process).await
 }
@@ -127,12 +131,12 @@ pub async fn command(app: State, Who(caller): Who, Names(id, command): Names) ->
 pub async fn events(
     app: State,
     Who(caller): Who,
-    Names(id, command): Names,
+    IdAndName(id, command): IdAndName,
     LastEventId(after): LastEventId,
 ) -> Result<Response> {
-    let (process, presence) = app.runtime.command(&caller, &id, &command).await?;
+    let (process, active) = app.runtime.guests.command(&caller, id, &command).await?;
     process.fetch_output().await;
-    Ok(sse::log(Some(&process.start).filter(|_| after == 0), process.log.reader(after), presence))
+    Ok(sse::log(Some(&process.start).filter(|_| after == 0), process.log.reader(after), active))
 }
 
 /// Write to a command's input
@@ -146,8 +150,8 @@ pub async fn events(
 pub async fn stdin(
     app: State,
     Who(caller): Who,
-    Names(id, command): Names,
-    Body(input): Body<Input>,
+    IdAndName(id, command): IdAndName,
+    HeldBody(input, _reservation): HeldBody<Input>,
 ) -> Result<StatusCode> {
     let bytes = match (input.text, input.base64) {
         (text, None) => text.unwrap_or_default().into_bytes(),
@@ -156,7 +160,7 @@ pub async fn stdin(
             .map_err(|error| ApiError::invalid(format!("base64: {error}")))?,
         _ => return Err(ApiError::invalid("give only one of text and base64")),
     };
-    let (process, _presence) = app.runtime.command(&caller, &id, &command).await?;
+    let (process, _active) = app.runtime.guests.command(&caller, id, &command).await?;
     process.control.write(&bytes, input.close).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -170,10 +174,10 @@ pub async fn stdin(
 pub async fn signal(
     app: State,
     Who(caller): Who,
-    Names(id, command): Names,
+    IdAndName(id, command): IdAndName,
     Body(request): Body<SendSignal>,
 ) -> Result<StatusCode> {
-    let (process, _presence) = app.runtime.command(&caller, &id, &command).await?;
+    let (process, _active) = app.runtime.guests.command(&caller, id, &command).await?;
     process.signal(&request).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -187,10 +191,10 @@ pub async fn signal(
 pub async fn resize(
     app: State,
     Who(caller): Who,
-    Names(id, command): Names,
+    IdAndName(id, command): IdAndName,
     Body(size): Body<TerminalSize>,
 ) -> Result<StatusCode> {
-    let (process, _presence) = app.runtime.command(&caller, &id, &command).await?;
+    let (process, _active) = app.runtime.guests.command(&caller, id, &command).await?;
     process.resize(size).await?;
     Ok(StatusCode::NO_CONTENT)
 }

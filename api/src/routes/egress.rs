@@ -1,16 +1,43 @@
 //! Network policy, secrets and the audit log.
 
 use axum::Json;
-use axum::extract::RawQuery;
 use axum::http::StatusCode;
+use jiff::Timestamp;
 use kindling_model::{AuditRecord, Decision, ErrorBody, List, Network, PutSecret, Secret};
 use kindling_runtime::AuditFilter;
+use serde::Deserialize;
 
 use crate::State;
 use crate::auth::Who;
-use crate::error::Result;
-use crate::extract::{Body, Name};
-use crate::query::{self, DEFAULT_PAGE};
+use crate::error::{ApiError, Result};
+use crate::extract::{Body, Id, Name};
+use crate::query::{Flag, Limit, Query};
+
+/// Other parameters are ignored.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct PutQuery {
+    rotate: Flag,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ScopeQuery {
+    scope: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct AuditQuery {
+    sandbox: Option<String>,
+    tenant: Option<String>,
+    host: Option<String>,
+    decision: Option<Decision>,
+    secret: Option<String>,
+    since: Option<Timestamp>,
+    limit: Limit,
+    cursor: Option<i64>,
+}
 
 /// Replace a sandbox's network policy
 ///
@@ -23,17 +50,19 @@ use crate::query::{self, DEFAULT_PAGE};
 pub async fn set_network(
     app: State,
     Who(caller): Who,
-    Name(id): Name,
+    Id(id): Id,
     Body(network): Body<Network>,
 ) -> Result<Json<Network>> {
-    app.runtime.set_network(&caller, &id, network.clone()).await?;
+    app.runtime.lifecycle.sandboxes.set_network(&caller, id, network.clone()).await?;
     Ok(Json(network))
 }
 
 /// Store a secret, or rotate it
 ///
-/// The next request of every sandbox that has it gets the new value.
-#[utoipa::path(put, path = "/v1/secrets/{name}", params(("name" = String, Path)),
+/// The next request of every sandbox that has it gets the new value. Without `rotate`, every field of
+/// an existing secret is replaced.
+#[utoipa::path(put, path = "/v1/secrets/{name}", params(("name" = String, Path),
+    ("rotate" = Option<bool>, Query, description = "Change only the value; send only `value` and `scope`")),
     request_body = PutSecret, responses(
     (status = 204, description = "It is stored"),
     (status = "default", description = "An error", body = ErrorBody),
@@ -42,9 +71,20 @@ pub async fn put_secret(
     app: State,
     Who(caller): Who,
     Name(name): Name,
+    Query(PutQuery { rotate }): Query<PutQuery>,
     Body(secret): Body<PutSecret>,
 ) -> Result<StatusCode> {
-    app.runtime.put_secret(&caller, &name, secret).await?;
+    if rotate.0 {
+        let PutSecret { value, scope, .. } = secret.clone();
+        let only_these =
+            PutSecret { value: value.clone(), scope: scope.clone(), ..PutSecret::default() };
+        if secret != only_these {
+            return Err(ApiError::invalid("with rotate, give only value and scope"));
+        }
+        app.runtime.secrets.rotate(&caller, &name, scope.as_deref(), value).await?;
+    } else {
+        app.runtime.secrets.put(&caller, &name, secret).await?;
+    }
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -60,14 +100,9 @@ pub async fn delete_secret(
     app: State,
     Who(caller): Who,
     Name(name): Name,
-    RawQuery(text): RawQuery,
+    Query(ScopeQuery { scope }): Query<ScopeQuery>,
 ) -> Result<StatusCode> {
-    let mut scope = None;
-    query::read(text, |name, text| {
-        scope = Some(text);
-        if name == "scope" { Ok(()) } else { Err("expected scope".into()) }
-    })?;
-    app.runtime.delete_secret(&caller, &name, scope.as_deref()).await?;
+    app.runtime.secrets.delete(&caller, &name, scope.as_deref()).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -77,7 +112,7 @@ pub async fn delete_secret(
     (status = "default", description = "An error", body = ErrorBody),
 ))]
 pub async fn secrets(app: State, Who(caller): Who) -> Json<List<Secret>> {
-    Json(app.runtime.secrets(&caller).into())
+    Json(app.runtime.secrets.list(&caller).into())
 }
 
 /// List the gateway's decisions, newest first
@@ -99,27 +134,10 @@ pub async fn secrets(app: State, Who(caller): Who) -> Json<List<Secret>> {
 pub async fn audit(
     app: State,
     Who(caller): Who,
-    RawQuery(text): RawQuery,
+    Query(query): Query<AuditQuery>,
 ) -> Result<Json<List<AuditRecord>>> {
-    let mut filter = AuditFilter { limit: DEFAULT_PAGE, ..AuditFilter::default() };
-    query::read(text, |name, text| {
-        match name {
-            "sandbox" => filter.sandbox = Some(text),
-            "tenant" => filter.tenant = Some(text),
-            "host" => filter.host = Some(text),
-            "secret" => filter.secret = Some(text),
-            "decision" => filter.decision = Some(query::parse(&text)?),
-            "since" => filter.since = Some(query::parse(&text)?),
-            "limit" => filter.limit = query::page_size(&text)?,
-            "cursor" => filter.cursor = Some(text.parse().map_err(|_| "it is no page's cursor")?),
-            _ => {
-                return Err(
-                    "expected sandbox, tenant, host, decision, secret, since, limit or cursor"
-                        .into(),
-                );
-            }
-        }
-        Ok(())
-    })?;
-    Ok(Json(app.runtime.audit(&caller, filter).await?))
+    let AuditQuery { sandbox, tenant, host, decision, secret, since, limit: Limit(limit), cursor } =
+        query;
+    let filter = AuditFilter { sandbox, tenant, host, decision, secret, since, limit, cursor };
+    Ok(Json(app.runtime.secrets.audit(&caller, filter).await?))
 }

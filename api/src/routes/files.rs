@@ -2,21 +2,26 @@
 //! which is also `~`.
 
 use axum::Json;
-use axum::extract::{FromRequestParts, RawQuery};
+use axum::extract::FromRequestParts;
 use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use axum::http::request::Parts;
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
-use kindling_model::{ErrorBody, FileInfo, List, MakeFolder, MoveFile};
-use kindling_runtime::{Caller, Files, ToolRun};
+use kindling_model::{ErrorBody, FileInfo, List, MakeFolder, MoveFile, SandboxId};
+use kindling_runtime::Caller;
+use kindling_runtime::guest::Files;
+use kindling_runtime::vm::ToolRun;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use utoipa::IntoParams;
 
 use crate::auth::Who;
 use crate::error::{ApiError, Result};
-use crate::extract::{Body, Name};
-use crate::query::{self, DEFAULT_PAGE};
+use crate::extract::{Body, Id, Nothing};
+use crate::query::{Flag, PageQuery, Parameters};
 use crate::{App, State, sse, streams};
 
+/// The parameters that every route here takes.
 #[derive(Default, IntoParams)]
 #[into_params(parameter_in = Query)]
 struct Place {
@@ -25,60 +30,63 @@ struct Place {
     user: Option<String>,
 }
 
-/// All that a route's query may hold.
-#[derive(Default)]
-struct Options {
-    path: String,
-    flag: bool,
-    mode: Option<u32>,
-    cursor: Option<String>,
-    limit: Option<usize>,
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Write {
+    mode: Option<Mode>,
 }
 
-pub struct Target(Caller, String, Option<String>);
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+struct Mode(u32);
 
-impl<S: Send + Sync> FromRequestParts<S> for Target {
+impl TryFrom<String> for Mode {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> std::result::Result<Self, &'static str> {
+        let mode = u32::from_str_radix(&text, 8).ok().filter(|mode| *mode <= 0o7777);
+        mode.map(Self).ok_or("it must be in octal, such as 644")
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Recursive {
+    recursive: Flag,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Follow {
+    follow: Flag,
+}
+
+/// A path in a sandbox, with the route's own parameters as `T`.
+pub struct Target<T = Nothing> {
+    caller: Caller,
+    id: SandboxId,
+    place: Place,
+    options: T,
+}
+
+impl<S: Send + Sync, T: DeserializeOwned> FromRequestParts<S> for Target<T> {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
         let Who(caller) = Who::from_request_parts(parts, state).await?;
-        let Name(id) = Name::from_request_parts(parts, state).await?;
-        let Ok(RawQuery(query)) = RawQuery::from_request_parts(parts, state).await;
-        Ok(Self(caller, id, query))
+        let Id(id) = Id::from_request_parts(parts, state).await?;
+        let mut parameters = Parameters::from_request_parts(parts, state).await?;
+        let [path, user] = ["path", "user"].map(|name| parameters.take_all(name).pop());
+        let place = Place { path: path.unwrap_or_default(), user };
+        Ok(Self { caller, id, place, options: parameters.parse()? })
     }
 }
 
-impl Target {
-    /// `known` are the parameters that the route takes, besides the path and the user.
-    async fn open(self, app: &App, known: &[&str]) -> Result<(Files, Options)> {
-        let (mut place, mut options) = (Place::default(), Options::default());
-        query::read(self.2, |name, text| {
-            match name {
-                "path" => place.path = text,
-                "user" => place.user = Some(text),
-                _ if !known.contains(&name) => {
-                    return Err(format!(
-                        "expected one of {}",
-                        [&["path", "user"], known].concat().join(", ")
-                    ));
-                }
-                "mode" => {
-                    let mode = u32::from_str_radix(&text, 8).ok().filter(|mode| *mode <= 0o7777);
-                    options.mode = Some(mode.ok_or("it must be in octal, such as 644")?);
-                }
-                "cursor" => options.cursor = Some(text),
-                "limit" => options.limit = Some(query::page_size(&text)?),
-                _ => {
-                    options.flag =
-                        text.to_lowercase().parse().map_err(|_| "it must be true or false")?
-                }
-            }
-            Ok(())
-        })?;
-        Ok((
-            app.runtime.files(&self.0, &self.1, place.user).await?,
-            Options { path: place.path, ..options },
-        ))
+impl<T> Target<T> {
+    /// Wakes the sandbox, and returns its files, the path and the options.
+    async fn open(self, app: &App) -> Result<(Files, String, T)> {
+        let files = app.runtime.guests.files(&self.caller, self.id, self.place.user).await?;
+        Ok((files, self.place.path, self.options))
     }
 }
 
@@ -89,8 +97,8 @@ impl Target {
     (status = "default", description = "An error", body = ErrorBody),
 ))]
 pub async fn read(app: State, target: Target) -> Result<Response> {
-    let (files, options) = target.open(&app, &[]).await?;
-    let (tool, len) = files.read(&options.path).await?;
+    let (files, path, _) = target.open(&app).await?;
+    let (tool, len) = files.read(&path).await?;
     Ok(download("application/octet-stream", tool, len))
 }
 
@@ -110,10 +118,14 @@ pub fn download(kind: &'static str, tool: ToolRun, len: Option<u64>) -> Response
     (status = 200, description = "The file", body = FileInfo),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
-pub async fn write(app: State, target: Target, body: axum::body::Body) -> Result<Json<FileInfo>> {
+pub async fn write(
+    app: State,
+    target: Target<Write>,
+    body: axum::body::Body,
+) -> Result<Json<FileInfo>> {
     let pieces = streams::pieces(body);
-    let (files, options) = target.open(&app, &["mode"]).await?;
-    Ok(Json(files.write(&options.path, options.mode, pieces).await?))
+    let (files, path, Write { mode }) = target.open(&app).await?;
+    Ok(Json(files.write(&path, mode.map(|it| it.0), pieces).await?))
 }
 
 /// Remove a file, a link or a folder
@@ -122,9 +134,9 @@ pub async fn write(app: State, target: Target, body: axum::body::Body) -> Result
     (status = 204, description = "It is gone"),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
-pub async fn remove(app: State, target: Target) -> Result<StatusCode> {
-    let (files, options) = target.open(&app, &["recursive"]).await?;
-    files.remove(&options.path, options.flag).await?;
+pub async fn remove(app: State, target: Target<Recursive>) -> Result<StatusCode> {
+    let (files, path, Recursive { recursive }) = target.open(&app).await?;
+    files.remove(&path, recursive.0).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -134,8 +146,8 @@ pub async fn remove(app: State, target: Target) -> Result<StatusCode> {
     (status = "default", description = "An error", body = ErrorBody),
 ))]
 pub async fn read_tar(app: State, target: Target) -> Result<Response> {
-    let (files, options) = target.open(&app, &[]).await?;
-    Ok(download("application/x-tar", files.pack(&options.path).await?, None))
+    let (files, path, _) = target.open(&app).await?;
+    Ok(download("application/x-tar", files.pack(&path).await?, None))
 }
 
 /// Unpack a tar archive, plain or in gzip, into a folder
@@ -146,8 +158,8 @@ pub async fn read_tar(app: State, target: Target) -> Result<Response> {
 ))]
 pub async fn write_tar(app: State, target: Target, body: axum::body::Body) -> Result<StatusCode> {
     let pieces = streams::pieces(body);
-    let (files, options) = target.open(&app, &[]).await?;
-    files.unpack(&options.path, pieces).await?;
+    let (files, path, _) = target.open(&app).await?;
+    files.unpack(&path, pieces).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -157,9 +169,9 @@ pub async fn write_tar(app: State, target: Target, body: axum::body::Body) -> Re
     (status = 200, description = "What is there", body = FileInfo),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
-pub async fn stat(app: State, target: Target) -> Result<Json<FileInfo>> {
-    let (files, options) = target.open(&app, &["follow"]).await?;
-    Ok(Json(files.stat(&options.path, options.flag).await?))
+pub async fn stat(app: State, target: Target<Follow>) -> Result<Json<FileInfo>> {
+    let (files, path, Follow { follow }) = target.open(&app).await?;
+    Ok(Json(files.stat(&path, follow.0).await?))
 }
 
 /// List a folder, in order of name
@@ -171,10 +183,9 @@ pub async fn stat(app: State, target: Target) -> Result<Json<FileInfo>> {
     (status = 200, description = "One page", body = List<FileInfo>),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
-pub async fn list(app: State, target: Target) -> Result<Json<List<FileInfo>>> {
-    let (files, Options { path, cursor, limit, .. }) =
-        target.open(&app, &["limit", "cursor"]).await?;
-    Ok(Json(files.list(&path, cursor, limit.unwrap_or(DEFAULT_PAGE)).await?))
+pub async fn list(app: State, target: Target<PageQuery>) -> Result<Json<List<FileInfo>>> {
+    let (files, path, PageQuery { limit, cursor }) = target.open(&app).await?;
+    Ok(Json(files.list(&path, cursor, limit.0).await?))
 }
 
 /// Make a folder, with its parents
@@ -186,10 +197,17 @@ pub async fn list(app: State, target: Target) -> Result<Json<List<FileInfo>>> {
 pub async fn make_folder(
     app: State,
     Who(caller): Who,
-    Name(id): Name,
+    Id(id): Id,
     Body(request): Body<MakeFolder>,
 ) -> Result<Json<FileInfo>> {
-    Ok(Json(app.runtime.files(&caller, &id, request.user).await?.make_folder(&request.path).await?))
+    Ok(Json(
+        app.runtime
+            .guests
+            .files(&caller, id, request.user)
+            .await?
+            .make_folder(&request.path)
+            .await?,
+    ))
 }
 
 /// Move or rename a file or a folder
@@ -201,12 +219,13 @@ pub async fn make_folder(
 pub async fn move_file(
     app: State,
     Who(caller): Who,
-    Name(id): Name,
+    Id(id): Id,
     Body(request): Body<MoveFile>,
 ) -> Result<Json<FileInfo>> {
     Ok(Json(
         app.runtime
-            .files(&caller, &id, request.user)
+            .guests
+            .files(&caller, id, request.user)
             .await?
             .rename(&request.from, &request.to)
             .await?,
@@ -222,7 +241,7 @@ pub async fn move_file(
     (status = 200, description = "The changes", content_type = "text/event-stream"),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
-pub async fn watch(app: State, target: Target) -> Result<Response> {
-    let (files, options) = target.open(&app, &["recursive"]).await?;
-    Ok(sse::changes(files.watch(&options.path, options.flag).await?))
+pub async fn watch(app: State, target: Target<Recursive>) -> Result<Response> {
+    let (files, path, Recursive { recursive }) = target.open(&app).await?;
+    Ok(sse::changes(files.watch(&path, recursive.0).await?))
 }

@@ -44,7 +44,7 @@ pub async fn metrics(app: State) -> impl IntoResponse {
     (status = "default", description = "An error", body = ErrorBody),
 ))]
 pub async fn pools(app: State) -> Json<List<Pool>> {
-    Json(app.runtime.pools().into())
+    Json(app.runtime.catalog.list_pools().into())
 }
 
 /// Set a pool's size
@@ -57,7 +57,7 @@ pub async fn pools(app: State) -> Json<List<Pool>> {
     (status = "default", description = "An error", body = ErrorBody),
 ))]
 pub async fn resize_pool(app: State, Name(name): Name, body: Body<PoolSpec>) -> Result<Json<Pool>> {
-    Ok(Json(app.runtime.resize_pool(&name, body.0).await?))
+    Ok(Json(app.runtime.catalog.resize_pool(&name, body.0).await?))
 }
 
 /// Show what fills the store
@@ -66,7 +66,7 @@ pub async fn resize_pool(app: State, Name(name): Name, body: Body<PoolSpec>) -> 
     (status = "default", description = "An error", body = ErrorBody),
 ))]
 pub async fn store_usage(app: State) -> Result<Json<StoreUsage>> {
-    Ok(Json(app.runtime.store_usage().await?))
+    Ok(Json(app.runtime.storage.store_usage().await?))
 }
 
 /// Remove the builds' cache, rolling checkpoints but each sandbox's last, and unused VMMs
@@ -75,7 +75,7 @@ pub async fn store_usage(app: State) -> Result<Json<StoreUsage>> {
     (status = "default", description = "An error", body = ErrorBody),
 ))]
 pub async fn prune_store(app: State, _: Body<Nothing>) -> Result<Json<Pruned>> {
-    Ok(Json(app.runtime.prune_store().await?))
+    Ok(Json(app.runtime.storage.prune().await?))
 }
 
 /// Suspend every sandbox, and refuse creates and wakes until the daemon restarts
@@ -84,7 +84,7 @@ pub async fn prune_store(app: State, _: Body<Nothing>) -> Result<Json<Pruned>> {
     (status = "default", description = "An error", body = ErrorBody),
 ))]
 pub async fn drain(app: State, _: Body<Nothing>) -> Json<Drained> {
-    Json(app.runtime.drain().await)
+    Json(app.runtime.lifecycle.drainer.drain().await)
 }
 
 /// Take creates and wakes again
@@ -93,6 +93,6 @@ pub async fn drain(app: State, _: Body<Nothing>) -> Json<Drained> {
     (status = "default", description = "An error", body = ErrorBody),
 ))]
 pub async fn end_drain(app: State) -> StatusCode {
-    app.runtime.end_drain();
+    app.runtime.lifecycle.drainer.undo();
     StatusCode::NO_CONTENT
 }

@@ -1,16 +1,22 @@
 //! Pausing, suspending, waking and forking sandboxes, and hearing of it.
 
 use axum::Json;
-use axum::extract::RawQuery;
 use axum::http::StatusCode;
 use axum::response::Response;
 use kindling_model::{ErrorBody, Fork, List, Sandbox, Wake};
+use serde::Deserialize;
 
 use crate::auth::Who;
 use crate::error::Result;
-use crate::extract::{Body, LastEventId, Name, Nothing};
-use crate::idempotency::Key;
-use crate::{State, query, sse};
+use crate::extract::{Body, Id, Key, LastEventId, Nothing};
+use crate::query::Query;
+use crate::{State, sse};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct EventsQuery {
+    sandbox: Option<String>,
+}
 
 /// Stop a sandbox's processors, and keep its memory resident
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/pause", params(("id" = String, Path)), responses(
@@ -20,10 +26,10 @@ use crate::{State, query, sse};
 pub async fn pause(
     app: State,
     Who(caller): Who,
-    Name(id): Name,
+    Id(id): Id,
     _: Body<Nothing>,
 ) -> Result<Json<Sandbox>> {
-    Ok(Json(app.runtime.pause(&caller, &id).await?))
+    Ok(Json(app.runtime.lifecycle.states.pause(&caller, id).await?))
 }
 
 /// Save a sandbox's memory and disk in the store, and end its VM
@@ -34,10 +40,10 @@ pub async fn pause(
 pub async fn suspend(
     app: State,
     Who(caller): Who,
-    Name(id): Name,
+    Id(id): Id,
     _: Body<Nothing>,
 ) -> Result<Json<Sandbox>> {
-    Ok(Json(app.runtime.suspend(&caller, &id).await?))
+    Ok(Json(app.runtime.lifecycle.states.suspend(&caller, id).await?))
 }
 
 /// Wake a paused or suspended sandbox
@@ -52,10 +58,10 @@ pub async fn suspend(
 pub async fn wake(
     app: State,
     Who(caller): Who,
-    Name(id): Name,
+    Id(id): Id,
     Body(request): Body<Wake>,
 ) -> Result<Json<Sandbox>> {
-    Ok(Json(app.runtime.wake(&caller, &id, request.disk_only == Some(true)).await?))
+    Ok(Json(app.runtime.lifecycle.states.wake(&caller, id, request.disk_only == Some(true)).await?))
 }
 
 /// Make live copies of a sandbox, memory included
@@ -67,13 +73,13 @@ pub async fn wake(
 pub async fn fork(
     app: State,
     Who(caller): Who,
-    Name(id): Name,
+    Id(id): Id,
     key: Key,
     Body(request): Body<Fork>,
 ) -> Result<(StatusCode, Json<List<Sandbox>>)> {
-    let claim = app.replies.claim(&caller, key, &("fork", &id, &request))?;
-    let fork = async move { app.runtime.fork(&caller, &id, request, None).await };
-    Ok((StatusCode::CREATED, Json(claim.once(fork).await?.into())))
+    let key = key.for_request(&("fork", id.to_string(), &request));
+    let children = app.runtime.lifecycle.forker.fork(&caller, id, request, None, key).await?;
+    Ok((StatusCode::CREATED, Json(children.into())))
 }
 
 /// Hear of changes in sandboxes' lives, from now on or behind `Last-Event-ID`
@@ -90,15 +96,7 @@ pub async fn life_events(
     app: State,
     Who(caller): Who,
     LastEventId(after): LastEventId,
-    RawQuery(query): RawQuery,
-) -> Result<Response> {
-    let mut sandbox = None;
-    query::read(query, |name, text| match name {
-        "sandbox" => {
-            sandbox = Some(text);
-            Ok(())
-        }
-        _ => Err("expected sandbox".into()),
-    })?;
-    Ok(sse::life(app.runtime.subscribe(caller, sandbox, after)))
+    Query(EventsQuery { sandbox }): Query<EventsQuery>,
+) -> Response {
+    sse::life(app.runtime.lifecycle.events.subscribe(caller, sandbox, after))
 }

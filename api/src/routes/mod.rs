@@ -17,6 +17,7 @@ use axum::http::{Method, StatusCode, Uri};
 use axum::routing::{any, get};
 use axum::{Router, middleware};
 use bytes::Bytes;
+use kindling_model::ErrorCode;
 use kindling_model::{Chunk, Decision, Exit, FileChange, LifeEvent, Lost, Start};
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
@@ -109,10 +110,10 @@ pub fn router(app: Arc<App>) -> Router {
 
 async fn no_route(uri: Uri) -> ApiError {
     let message = format!("there is no route {}; /openapi.json lists them", uri.path());
-    ApiError::new(StatusCode::NOT_FOUND, "not_found", message)
+    ApiError::new(StatusCode::NOT_FOUND, ErrorCode::NotFound, message)
 }
 
 async fn wrong_method(method: Method, uri: Uri) -> ApiError {
     let message = format!("{} does not take {method}", uri.path());
-    ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message)
+    ApiError::new(StatusCode::METHOD_NOT_ALLOWED, ErrorCode::MethodNotAllowed, message)
 }

@@ -1,18 +1,29 @@
 //! Creating, listing, showing, changing and deleting sandboxes.
 
 use axum::Json;
-use axum::extract::RawQuery;
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
-use kindling_model::{self, ErrorBody, List, Sandbox, SandboxSpec, SandboxUsage, UpdateSandbox};
-use kindling_runtime::{Filter, Phases, Tenure};
+use kindling_model::{
+    self as model, ErrorBody, List, Sandbox, SandboxSpec, SandboxUsage, UpdateSandbox,
+};
+use kindling_runtime::Phases;
+use kindling_runtime::lifecycle::SandboxFilter;
+use kindling_runtime::request::Lifetime;
+use serde::Deserialize;
 
 use crate::State;
 use crate::auth::Who;
 use crate::error::Result;
-use crate::extract::{Body, Name};
-use crate::idempotency::Key;
-use crate::query::{self, DEFAULT_PAGE};
+use crate::extract::{Body, Id, Key};
+use crate::query::{Limit, Parameters};
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct ListQuery {
+    state: Option<model::State>,
+    limit: Limit,
+    cursor: Option<String>,
+}
 
 /// Create a sandbox
 #[utoipa::path(post, path = "/v1/sandboxes", operation_id = "create_sandbox",
@@ -28,9 +39,8 @@ pub async fn create(
     key: Key,
     Body(request): Body<SandboxSpec>,
 ) -> Result<impl IntoResponse> {
-    let claim = app.replies.claim(&caller, key, &request)?;
-    let create = async move { app.runtime.create(&caller, request, Tenure::Lasting).await };
-    let (sandbox, phases) = claim.once(create).await?;
+    let (creator, key) = (&app.runtime.lifecycle.creator, key.for_request(&request));
+    let (sandbox, phases) = creator.create(&caller, request, Lifetime::Persistent, key).await?;
     Ok((StatusCode::CREATED, server_timing(&phases), Json(sandbox)))
 }
 
@@ -56,25 +66,12 @@ pub fn server_timing(phases: &Phases) -> [(&'static str, String); 1] {
 pub async fn list(
     app: State,
     Who(caller): Who,
-    RawQuery(query): RawQuery,
+    mut parameters: Parameters,
 ) -> Result<Json<List<Sandbox>>> {
-    Ok(Json(app.runtime.sandboxes(&caller, &filter(query)?)))
-}
-
-fn filter(query: Option<String>) -> Result<Filter> {
-    let mut filter =
-        Filter { state: None, metadata: Vec::new(), cursor: None, limit: DEFAULT_PAGE };
-    query::read(query, |name, text| {
-        match (name, name.strip_prefix("metadata.")) {
-            (_, Some(key)) => filter.metadata.push((key.into(), text)),
-            ("cursor", _) => filter.cursor = Some(text),
-            ("state", _) => filter.state = Some(query::parse(&text)?),
-            ("limit", _) => filter.limit = query::page_size(&text)?,
-            _ => return Err("expected state, metadata.KEY, limit or cursor".into()),
-        }
-        Ok(())
-    })?;
-    Ok(filter)
+    let metadata = parameters.take_prefixed("metadata.");
+    let ListQuery { state, limit, cursor } = parameters.parse()?;
+    let (filter, page) = (SandboxFilter { state, metadata }, limit.page_after(cursor));
+    Ok(Json(app.runtime.lifecycle.sandboxes.list(&caller, &filter, &page)))
 }
 
 /// Show a sandbox
@@ -83,8 +80,8 @@ fn filter(query: Option<String>) -> Result<Filter> {
     (status = 200, description = "The sandbox", body = Sandbox),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
-pub async fn get(app: State, Who(caller): Who, Name(id): Name) -> Result<Json<Sandbox>> {
-    Ok(Json(app.runtime.sandbox(&caller, &id)?))
+pub async fn get(app: State, Who(caller): Who, Id(id): Id) -> Result<Json<Sandbox>> {
+    Ok(Json(app.runtime.lifecycle.sandboxes.get(&caller, id)?))
 }
 
 /// Change a sandbox's timers or labels, without waking it
@@ -96,10 +93,10 @@ pub async fn get(app: State, Who(caller): Who, Name(id): Name) -> Result<Json<Sa
 pub async fn update(
     app: State,
     Who(caller): Who,
-    Name(id): Name,
+    Id(id): Id,
     Body(request): Body<UpdateSandbox>,
 ) -> Result<Json<Sandbox>> {
-    Ok(Json(app.runtime.update(&caller, &id, request).await?))
+    Ok(Json(app.runtime.lifecycle.sandboxes.update(&caller, id, request).await?))
 }
 
 /// Show what a sandbox costs the host, without waking it
@@ -107,8 +104,8 @@ pub async fn update(
     (status = 200, description = "Its use of processor, memory and disk", body = SandboxUsage),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
-pub async fn usage(app: State, Who(caller): Who, Name(id): Name) -> Result<Json<SandboxUsage>> {
-    Ok(Json(app.runtime.usage(&caller, &id).await?))
+pub async fn usage(app: State, Who(caller): Who, Id(id): Id) -> Result<Json<SandboxUsage>> {
+    Ok(Json(app.runtime.storage.sandbox_usage(&caller, id).await?))
 }
 
 /// Delete a sandbox, with its processes and files
@@ -117,27 +114,7 @@ pub async fn usage(app: State, Who(caller): Who, Name(id): Name) -> Result<Json<
     (status = 204, description = "It is gone"),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
-pub async fn delete(app: State, Who(caller): Who, Name(id): Name) -> Result<StatusCode> {
-    app.runtime.delete(&caller, &id)?.await;
+pub async fn delete(app: State, Who(caller): Who, Id(id): Id) -> Result<StatusCode> {
+    app.runtime.lifecycle.deleter.delete(&caller, id)?.await?;
     Ok(StatusCode::NO_CONTENT)
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
-    use super::*;
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
-
-        #[test]
-        fn any_text_can_be_filtered_by(key: String, text: String) {
-            let query = form_urlencoded::Serializer::new(String::new())
-                .append_pair(&format!("metadata.{key}"), &text)
-                .finish();
-            prop_assert_eq!(filter(Some(query)).unwrap().metadata, [(key, text)]);
-        }
-    }
 }

@@ -3,11 +3,12 @@
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
-use kindling_model::{Build, BuildSpec, ErrorBody, List, Template, Upload};
+use kindling_builder::Extras;
+use kindling_model::{Build, BuildId, BuildSpec, ErrorBody, List, Template, Upload};
 
 use crate::auth::Who;
 use crate::error::Result;
-use crate::extract::{Body, LastEventId, Name};
+use crate::extract::{Body, Id, LastEventId, Name};
 use crate::{State, sse, streams};
 
 /// List the shared templates, and the caller's own
@@ -16,7 +17,7 @@ use crate::{State, sse, streams};
     (status = "default", description = "An error", body = ErrorBody),
 ))]
 pub async fn templates(app: State, Who(caller): Who) -> Json<List<Template>> {
-    Json(app.runtime.templates(&caller).into())
+    Json(app.runtime.catalog.list(&caller).into())
 }
 
 /// Build a template, or build it again
@@ -31,7 +32,7 @@ pub async fn build_template(
     Who(caller): Who,
     Body(request): Body<BuildSpec>,
 ) -> Result<(StatusCode, Json<Build>)> {
-    Ok((StatusCode::ACCEPTED, Json(app.runtime.build(&caller, request).await?)))
+    Ok((StatusCode::ACCEPTED, Json(app.builder.start(&caller, request, Extras::default()).await?)))
 }
 
 /// Delete a template, and leave its sandboxes running
@@ -40,7 +41,7 @@ pub async fn build_template(
     (status = "default", description = "An error", body = ErrorBody),
 ))]
 pub async fn delete_template(app: State, Who(caller): Who, Name(name): Name) -> Result<StatusCode> {
-    app.runtime.delete_template(&caller, &name).await?;
+    app.runtime.catalog.delete(&caller, &name).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -54,7 +55,7 @@ pub async fn upload(
     Who(caller): Who,
     body: axum::body::Body,
 ) -> Result<(StatusCode, Json<Upload>)> {
-    Ok((StatusCode::CREATED, Json(app.runtime.upload(&caller, streams::pieces(body)).await?)))
+    Ok((StatusCode::CREATED, Json(app.builder.upload(&caller, streams::pieces(body)).await?)))
 }
 
 /// List the latest builds, oldest first
@@ -63,7 +64,7 @@ pub async fn upload(
     (status = "default", description = "An error", body = ErrorBody),
 ))]
 pub async fn builds(app: State, Who(caller): Who) -> Json<List<Build>> {
-    Json(app.runtime.builds(&caller).into())
+    Json(app.builder.list(&caller).into())
 }
 
 /// Show a build
@@ -71,8 +72,8 @@ pub async fn builds(app: State, Who(caller): Who) -> Json<List<Build>> {
     (status = 200, description = "The build", body = Build),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
-pub async fn build(app: State, Who(caller): Who, Name(id): Name) -> Result<Json<Build>> {
-    Ok(Json(app.runtime.find_build(&caller, &id)?.describe(&caller)))
+pub async fn build(app: State, Who(caller): Who, Id(id): Id<BuildId>) -> Result<Json<Build>> {
+    Ok(Json(app.builder.find(&caller, id)?.describe(&caller)))
 }
 
 /// Cancel a build
@@ -80,8 +81,8 @@ pub async fn build(app: State, Who(caller): Who, Name(id): Name) -> Result<Json<
     (status = 204, description = "It has ended, now or earlier"),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
-pub async fn cancel_build(app: State, Who(caller): Who, Name(id): Name) -> Result<StatusCode> {
-    app.runtime.find_build(&caller, &id)?.cancel().await;
+pub async fn cancel_build(app: State, Who(caller): Who, Id(id): Id<BuildId>) -> Result<StatusCode> {
+    app.builder.find(&caller, id)?.cancel().await;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -96,8 +97,8 @@ pub async fn cancel_build(app: State, Who(caller): Who, Name(id): Name) -> Resul
 pub async fn build_events(
     app: State,
     Who(caller): Who,
-    Name(id): Name,
+    Id(id): Id<BuildId>,
     LastEventId(after): LastEventId,
 ) -> Result<Response> {
-    Ok(sse::log(None, app.runtime.find_build(&caller, &id)?.log.reader(after), ()))
+    Ok(sse::log(None, app.builder.find(&caller, id)?.log.reader(after), ()))
 }

@@ -64,5 +64,5 @@ pub async fn set_quota(
     Name(name): Name,
     Body(quota): Body<Quota>,
 ) -> Result<Json<Tenant>> {
-    Ok(Json(app.runtime.tenants.set_quota(name, quota).await?))
+    Ok(Json(app.runtime.tenants.set_quota(&name, quota).await?))
 }

@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 
 use criterion::{Criterion, SamplingMode, Throughput};
 use kindling_bench::lab::{Daemon, Setup, Workspace};
-use kindling_client::model::{DEFAULT_TEMPLATE, Sandbox, Source, State};
+use kindling_client::model::DEFAULT_TEMPLATE;
+use kindling_model::{SandboxId, TenantName};
 use kindling_netfast::Slots;
 use kindling_pool::{Pool, Refill};
-use kindling_runtime::lab::{Change, Details, Journal, Record};
+use kindling_runtime::journal::{Change, Journal, SandboxRecord, SqliteJournal, Status};
 use kindling_runtime::{Config, VmmSetting};
 use kindling_snapfs::pages::PageServer;
 use kindling_snapfs::{StateDir, Store, TemplateFile, clone_file};
@@ -71,30 +72,25 @@ fn pool(criterion: &mut Criterion, runtime: &Runtime) {
 }
 
 fn journal(criterion: &mut Criterion, runtime: &Runtime, store: &Store) {
-    let (journal, _) = Journal::open(&store.state().journal()).unwrap();
-    let sandbox = Sandbox {
-        id: "sb-0123456789abcdef".into(),
-        state: State::Running,
+    let journal: &dyn Journal = &SqliteJournal::open(&store.state().journal()).unwrap().0;
+    let record = SandboxRecord {
+        id: SandboxId::from_bytes([1; 8]),
+        tenant: TenantName::admin(),
         template: DEFAULT_TEMPLATE.into(),
-        source: Source::Pool,
-        metadata: Default::default(),
+        is_from_pool: true,
         created_at: jiff::Timestamp::now(),
-        expires_at: None,
         parent_id: None,
-        failure: None,
-        tenant: "admin".into(),
-        network: Default::default(),
         secrets: Vec::new(),
-        idle_timeout_s: 0,
-        checkpoint_every_s: None,
-        checkpoint: None,
+        settings: Default::default(),
+        details: Default::default(),
+        status: Status::new(None),
     };
-    let record = Record { sandbox: sandbox.clone(), details: Details::default() };
+    let commit = |change| runtime.block_on(journal.commit(vec![change])).unwrap();
     let append = || {
         let began = Instant::now();
-        runtime.block_on(journal.record(Change::Created(vec![record.clone()]))).unwrap();
+        commit(Change::SandboxCreated(record.clone().into()));
         let took = began.elapsed();
-        runtime.block_on(journal.record(Change::Deleted { id: sandbox.id.clone() })).unwrap();
+        commit(Change::SandboxDeleted(record.id));
         took
     };
     criterion.bench_function("journal/append", |b| b.iter_custom(|count| timed(count, append)));

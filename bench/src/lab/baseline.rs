@@ -10,10 +10,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use kindling_client::model::{DEFAULT_TEMPLATE, Source};
+use kindling_client::model::Source;
 use kindling_loadgen::{Sample, Token};
 use kindling_netfast::{Slots, TAP_NAME, rules_json};
-use kindling_runtime::{MemoryBackend, Output, Workshop, lab};
+use kindling_runtime::vm::{Instance, Output};
+use kindling_runtime::{Host, MemoryBackend, lab};
 use kindling_snapfs::{Snapshot, Store, run_tool};
 use kindling_vmm::Shape;
 use kindling_wire::net::{GATEWAY_ADDRESS, GATEWAY_MAC, PREFIX_LEN};
@@ -22,7 +23,7 @@ use kindling_wire::{Program, Spawn};
 use super::Lab;
 
 pub struct Baseline {
-    workshop: Arc<Workshop>,
+    host: Arc<Host>,
     template: (Shape, Arc<Snapshot>),
 }
 
@@ -32,9 +33,9 @@ impl Baseline {
         config.first_uid = config.first_uid.saturating_add(uid_offset);
         // If the snapshot is rebuilt here, the daemons that copy it will want its working set.
         config.memory = MemoryBackend::Uffd;
-        let workshop = Workshop::open(Store::open(state.lock()?)?, config, lab.plan.agent)?;
-        lab.workshop.replace(Some(workshop.clone()));
-        Ok(Self { template: lab::load(&workshop, DEFAULT_TEMPLATE).await?, workshop })
+        let (host, _) = Host::open(Store::open(state.lock()?)?, config, lab.plan.agent)?;
+        lab.host.replace(Some(host.clone()));
+        Ok(Self { template: lab::load(&host).await?, host })
     }
 
     /// Starts a VM and has it print a token. The VM ends when it is dropped.
@@ -61,11 +62,11 @@ impl Baseline {
         Ok(began.elapsed())
     }
 
-    async fn launch(&self) -> Result<(lab::Instance, Arc<NamespaceName>)> {
+    async fn launch(&self) -> Result<(Instance, Arc<NamespaceName>)> {
         let name = Arc::new(NamespaceName(format!("kindling-bench-{}", Token::default().text)));
         let shared = name.clone();
         let wire = move |slots: &Slots| slots.take_wired_by(|uid| wire(&shared.0, uid));
-        let instance = lab::restore_on_demand(&self.workshop, self.template.clone(), wire).await?;
+        let instance = lab::restore_on_demand(&self.host, self.template.clone(), wire).await?;
         Ok((instance, name))
     }
 }

@@ -21,7 +21,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::Result;
-use kindling_runtime::{Config, Workshop};
+use kindling_runtime::{Config, Host};
 use kindling_snapfs::StateDir;
 use kindling_vmm::{Choice, Kind};
 pub use workspace::Workspace;
@@ -55,7 +55,7 @@ pub struct Lab<'a> {
     /// Whether guests are emulated twice over, so that each takes seconds to start.
     is_slow: bool,
     daemons: RefCell<Vec<Rc<Daemon>>>,
-    workshop: RefCell<Option<std::sync::Arc<Workshop>>>,
+    host: RefCell<Option<std::sync::Arc<Host>>>,
     workspace: Workspace,
 }
 
@@ -67,7 +67,7 @@ impl<'a> Lab<'a> {
             is_slow: choice.accelerator() == "kvm-emulated",
             workspace: Workspace::new(plan.state)?,
             daemons: RefCell::default(),
-            workshop: RefCell::default(),
+            host: RefCell::default(),
             plan,
         })
     }
@@ -98,8 +98,8 @@ impl<'a> Lab<'a> {
     /// Ends the daemons and their VMs, and removes the copies.
     pub async fn close(self) {
         self.daemons.take();
-        if let Some(workshop) = self.workshop.take() {
-            workshop.close().await;
+        if let Some(host) = self.host.take() {
+            host.close().await;
         }
     }
 
@@ -117,11 +117,11 @@ impl<'a> Lab<'a> {
 
     /// Waits until no daemon has work left, and then for the pause.
     async fn rest(&self) -> Result<()> {
-        let (daemons, workshop) = (self.daemons.borrow().clone(), self.workshop.borrow().clone());
+        let (daemons, host) = (self.daemons.borrow().clone(), self.host.borrow().clone());
         for daemon in daemons {
             daemon.settle().await?;
         }
-        while workshop.as_ref().is_some_and(|workshop| kindling_runtime::lab::vms(workshop) > 0) {
+        while host.as_ref().is_some_and(|host| kindling_runtime::lab::vms(host) > 0) {
             tokio::time::sleep(daemon::POLL).await;
         }
         tokio::time::sleep(PAUSE).await;

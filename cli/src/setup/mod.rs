@@ -10,8 +10,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 pub use apt::missing_packages;
-use kindling_client::model::DEFAULT_TEMPLATE;
-use kindling_runtime::Workshop;
+use kindling_model::{DEFAULT_TEMPLATE, TemplateKey};
+use kindling_runtime::Host;
 use kindling_runtime::template::{self, Kernel, Recipe};
 use kindling_snapfs::{StateDir, Store, TemplateFile};
 use kindling_vmm::{Choice, Kind, Program};
@@ -34,12 +34,13 @@ pub async fn run(state: &StateDir, args: SetupArgs) -> Result<()> {
     install_firecracker(&store, choice.kind, &args)?;
     install_kernel(&store, &args)?;
 
-    let workshop = Workshop::open(store, config, AGENT)?;
-    if let Some(warning) = workshop.program().warning() {
+    // While this is held, no new VM gets the uid of a sandbox that is still running.
+    let (host, _recovered) = Host::open(store, config, AGENT)?;
+    if let Some(warning) = host.program().warning() {
         eprintln!("Note: {warning}.");
     }
-    let result = build_base(&workshop, &args).await;
-    workshop.close().await;
+    let result = build_base(&host, &args).await;
+    host.close().await;
     result.inspect(|()| eprintln!("Ready. Start the daemon with `kindling serve`."))
 }
 
@@ -100,8 +101,9 @@ pub fn complete_kernel(store: &Store) {
     }
 }
 
-async fn build_base(workshop: &Arc<Workshop>, args: &SetupArgs) -> Result<()> {
-    let (store, existing) = (workshop.store(), workshop.store().template(DEFAULT_TEMPLATE));
+async fn build_base(host: &Arc<Host>, args: &SetupArgs) -> Result<()> {
+    let (store, existing) = (&host.store, host.store.template(DEFAULT_TEMPLATE));
+    let (key, name) = (TemplateKey::default_template(), TemplateKey::default_template().into());
     let old_recipe = existing.as_ref().map(Recipe::of).transpose()?;
     let mut recipe = old_recipe.clone().unwrap_or_else(debian::recipe);
     recipe.shape.vcpus = args.vcpus.unwrap_or(recipe.shape.vcpus);
@@ -121,14 +123,13 @@ async fn build_base(workshop: &Arc<Workshop>, args: &SetupArgs) -> Result<()> {
     };
 
     let mut stop = Stop::listen()?;
-    let is_current =
-        existing.is_some_and(|old| template::is_current(workshop, &old).unwrap_or(false));
+    let is_current = existing.is_some_and(|old| template::is_current(host, &old).unwrap_or(false));
     if !(keeps_root && is_current && old_recipe.as_ref() == Some(&recipe)) {
         let step = Step::begin("Booting it and taking its snapshot");
-        let build = template::build(workshop, DEFAULT_TEMPLATE, &root, recipe);
+        let build = template::build(host, &name, &root, recipe);
         step.end(stop.or(build).await).context("cannot build the template")?;
         store.collect()?;
     }
     let step = Step::begin("Restoring a VM and running a command");
-    step.end(stop.or(template::self_test(workshop, DEFAULT_TEMPLATE)).await)
+    step.end(stop.or(template::self_test(host, &key)).await)
 }

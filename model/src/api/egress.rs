@@ -29,7 +29,7 @@ impl fmt::Debug for SecretValue {
     }
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct PutSecret {
     pub value: SecretValue,

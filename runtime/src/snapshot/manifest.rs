@@ -17,13 +17,13 @@ const FORMAT: u32 = 2;
 
 /// What a VM passes on to its snapshots. A template's manifest holds one too.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Blueprint {
+pub struct VmSpec {
     pub recipe: Recipe,
-    pub platform: Needs,
+    pub platform: Requirements,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Needs {
+pub struct Requirements {
     pub vmm: Kind,
     pub vmm_version: String,
     machine_version: u32,
@@ -37,7 +37,7 @@ pub struct Needs {
 pub struct Manifest {
     format: u32,
     #[serde(flatten)]
-    pub blueprint: Blueprint,
+    pub spec: VmSpec,
     disk: Seal,
     /// By name.
     others: std::collections::BTreeMap<String, Seal>,
@@ -52,14 +52,14 @@ struct Seal {
     crc32: Option<u32>,
 }
 
-impl Blueprint {
+impl VmSpec {
     pub fn read(manifest: &Path) -> Result<Self> {
         let read = || Ok::<_, anyhow::Error>(serde_json::from_slice(&fs::read(manifest)?)?);
         read().with_context(|| format!("cannot read {}", manifest.display()))
     }
 }
 
-impl Needs {
+impl Requirements {
     /// For a guest that boots here.
     pub fn of(program: &Program, cpu: &str) -> Self {
         let (vmm, vmm_version) = (program.kind, program.version.clone());
@@ -95,12 +95,12 @@ impl Needs {
 }
 
 impl Manifest {
-    pub fn write(mut blueprint: Blueprint, files: &Snapshot) -> Result<()> {
-        blueprint.platform.host_kernel = host_kernel(blueprint.platform.vmm);
+    pub fn write(mut spec: VmSpec, files: &Snapshot) -> Result<()> {
+        spec.platform.host_kernel = host_kernel(spec.platform.vmm);
         let others = others(files).into_iter().filter(|(path, _)| path.exists());
         let others = others.map(|(path, is_summed)| Ok((name(path), Seal::of(path, is_summed)?)));
         let (disk, others) = (Seal::of(&files.disk, false)?, others.collect::<Result<_>>()?);
-        let mut json = json!(Self { format: FORMAT, blueprint, disk, others, crc32: 0 });
+        let mut json = json!(Self { format: FORMAT, spec, disk, others, crc32: 0 });
         json["crc32"] = checksum(&json).into();
         fs::write(&files.manifest, serde_json::to_vec_pretty(&json)?)
             .context("cannot write the manifest")
@@ -185,14 +185,14 @@ mod tests {
 
     #[test]
     fn the_first_format_opens_and_a_later_one_is_refused() {
-        assert_eq!(Manifest::parse(FIRST.as_bytes()).unwrap().blueprint.recipe.warm_up, ["ls"]);
+        assert_eq!(Manifest::parse(FIRST.as_bytes()).unwrap().spec.recipe.warm_up, ["ls"]);
         let later = Manifest::parse(FIRST.replacen('1', "3", 1).as_bytes());
         assert!(later.is_err_and(|error| error.to_string().contains("newer")));
     }
 
     #[test]
     fn a_snapshot_needs_the_series_of_its_host_kernel() {
-        let mut needs = Manifest::parse(FIRST.as_bytes()).unwrap().blueprint.platform;
+        let mut needs = Manifest::parse(FIRST.as_bytes()).unwrap().spec.platform;
         assert!(needs.check_host_kernel(Some("6.12.1")).is_ok());
         needs.host_kernel = Some("6.1.0-37-amd64".into());
         assert!(needs.check_host_kernel(Some("6.1.0-40-amd64")).is_ok());
@@ -208,7 +208,7 @@ mod tests {
             let (mut bytes, whole) = (FIRST.as_bytes().to_vec(), Manifest::parse(FIRST.as_bytes()));
             prop_assume!(std::mem::replace(&mut bytes[at], byte) != byte);
             if let Ok(changed) = Manifest::parse(&bytes) {
-                prop_assert_ne!(changed.blueprint.platform, whole.unwrap().blueprint.platform);
+                prop_assert_ne!(changed.spec.platform, whole.unwrap().spec.platform);
             }
         }
     }

@@ -1,97 +1,122 @@
 //! A sandbox's own snapshot, as a suspend, a checkpoint or a fork takes it.
 //!
-//! It is a folder in the store. It counts only once the journal names it, and a start removes the
-//! rest, so a crash at any point leaves it whole or gone.
+//! It is a directory in the store. It counts only once the journal refers to it, and a daemon deletes
+//! all others when it starts. So a crash at any point leaves it complete or absent.
 
 mod manifest;
-mod revive;
-mod take;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use kindling_keys::random;
-use kindling_snapfs::{Snapshot, allocated_bytes, clone_file, entries, remove_tree};
-pub use manifest::Blueprint;
-pub use revive::Loadable;
+use async_trait::async_trait;
+use kindling_model::SnapshotId;
+use kindling_snapfs::{Store, allocated_bytes, clone_file, entries, remove_tree};
 
-use crate::{Result, Workshop};
+pub use self::manifest::{Manifest, Requirements, VmSpec};
+use crate::error::Result;
+use crate::ids::new_snapshot_id;
+use crate::journal::SqliteJournal;
+use crate::lifecycle::Snapshot;
+use crate::store::StoreSpace;
+use crate::workers::Workers;
 
-/// Its files go with the last holder, unless the journal names it.
-pub struct Saved {
-    pub id: String,
-    pub files: Arc<Snapshot>,
-    is_journalled: AtomicBool,
-    /// Then its files must outlast any journal on disk that may still name it.
-    was_journalled: AtomicBool,
-    workshop: Arc<Workshop>,
+/// What it takes to write and delete snapshots.
+pub struct SnapshotStore {
+    pub store: Arc<Store>,
+    pub space: Arc<StoreSpace>,
+    pub workers: Arc<Workers>,
+    pub journal: Arc<SqliteJournal>,
 }
 
-impl Saved {
-    /// It has no folder yet.
-    fn new(workshop: &Arc<Workshop>) -> Arc<Self> {
-        Self::named(workshop, format!("cp-{}", hex::encode(random::<8>())))
+/// Dropping it deletes the files, unless the snapshot is kept.
+pub struct SnapshotHandle {
+    id: SnapshotId,
+    pub files: Arc<kindling_snapfs::Snapshot>,
+    is_kept: AtomicBool,
+    /// If set, the journal must be synced before the files are deleted, as it may refer to them.
+    was_kept: AtomicBool,
+    snapshots: Arc<SnapshotStore>,
+}
+
+impl SnapshotStore {
+    /// A handle with a new id. It has no directory until [`SnapshotHandle::make_directory`].
+    pub fn draft(self: &Arc<Self>) -> Arc<SnapshotHandle> {
+        self.handle(new_snapshot_id())
     }
 
-    pub fn from_journal(workshop: &Arc<Workshop>, id: String) -> Arc<Self> {
-        let saved = Self::named(workshop, id);
-        saved.set_journalled(true);
-        saved
+    pub fn handle(self: &Arc<Self>, id: SnapshotId) -> Arc<SnapshotHandle> {
+        let directory = self.store.snapshot_dir(&id.to_string());
+        let files = kindling_snapfs::Snapshot::in_folder(&directory).into();
+        let (is_kept, was_kept) = Default::default();
+        Arc::new(SnapshotHandle { id, files, is_kept, was_kept, snapshots: self.clone() })
     }
 
-    fn named(workshop: &Arc<Workshop>, id: String) -> Arc<Self> {
-        let files = Snapshot::in_folder(&workshop.store.snapshot_dir(&id)).into();
-        let (is_journalled, was_journalled) = Default::default();
-        Arc::new(Self { id, files, is_journalled, was_journalled, workshop: workshop.clone() })
+    /// All that are in the store. This blocks.
+    pub fn ids(&self) -> anyhow::Result<Vec<SnapshotId>> {
+        Ok(self.store.snapshot_ids()?.iter().flat_map(|name| name.parse()).collect())
+    }
+}
+
+impl SnapshotHandle {
+    pub fn directory(&self) -> std::path::PathBuf {
+        self.snapshots.store.snapshot_dir(&self.id.to_string())
     }
 
-    /// Set it before a change that names it is queued, and clear it after one that forgets it is.
-    pub fn set_journalled(&self, is_journalled: bool) {
-        self.is_journalled.store(is_journalled, SeqCst);
-        self.was_journalled.fetch_or(is_journalled, SeqCst);
-    }
-
-    /// Returns once it would survive a crash of the host.
-    pub async fn sync(self: &Arc<Self>) -> Result<()> {
-        let this = self.clone();
-        self.workshop.workers.call(move || this.workshop.store.sync_snapshot(&this.id)).await
-    }
-
-    pub async fn copy(self: &Arc<Self>) -> Result<Arc<Self>> {
-        let (this, copy) = (self.clone(), Self::new(&self.workshop));
-        let job = move || {
-            let store = &this.workshop.store;
-            this.workshop.check_room(0)?;
-            store.make_snapshot_dir(&copy.id)?;
-            for file in entries(&store.snapshot_dir(&this.id)) {
-                let to = store.snapshot_dir(&copy.id).join(file.file_name().unwrap_or_default());
-                clone_file(&file, &to)?.set_permissions(file.metadata()?.permissions())?;
-            }
-            Ok(copy)
-        };
-        self.workshop.workers.call(job).await
+    /// This blocks.
+    pub fn make_directory(&self) -> anyhow::Result<()> {
+        self.snapshots.store.make_snapshot_dir(&self.id.to_string())
     }
 
     /// Without the kernel's modules, which all guests share. This blocks.
     pub fn bytes(&self) -> u64 {
-        let all = allocated_bytes(&self.workshop.store.snapshot_dir(&self.id));
-        all.saturating_sub(allocated_bytes(&self.files.modules))
+        allocated_bytes(&self.directory()).saturating_sub(allocated_bytes(&self.files.modules))
     }
 }
 
-impl Drop for Saved {
+#[async_trait]
+impl Snapshot for SnapshotHandle {
+    fn id(&self) -> SnapshotId {
+        self.id
+    }
+
+    fn set_kept(&self, is_kept: bool) {
+        self.is_kept.store(is_kept, SeqCst);
+        self.was_kept.fetch_or(is_kept, SeqCst);
+    }
+
+    async fn sync(self: Arc<Self>) -> Result<()> {
+        let workers = self.snapshots.workers.clone();
+        workers.call(move || self.snapshots.store.sync_snapshot(&self.id.to_string())).await
+    }
+
+    async fn copy(self: Arc<Self>) -> Result<Arc<Self>> {
+        let (workers, copy) = (self.snapshots.workers.clone(), self.snapshots.draft());
+        let job = move || {
+            self.snapshots.space.check_room(0)?;
+            copy.make_directory()?;
+            for file in entries(&self.directory()) {
+                let to = copy.directory().join(file.file_name().unwrap_or_default());
+                clone_file(&file, &to)?.set_permissions(file.metadata()?.permissions())?;
+            }
+            Ok(copy)
+        };
+        workers.call(job).await
+    }
+}
+
+impl Drop for SnapshotHandle {
     fn drop(&mut self) {
-        if *self.is_journalled.get_mut() {
+        if *self.is_kept.get_mut() {
             return;
         }
-        let (workshop, was_journalled) = (self.workshop.clone(), *self.was_journalled.get_mut());
-        let folder = workshop.store.snapshot_dir(&self.id);
-        // What cannot be removed now goes at the next start.
-        self.workshop.workers.later(move || {
-            if was_journalled {
-                let _ = workshop.journal.sync_now();
+        let (journal, directory) = (self.snapshots.journal.clone(), self.directory());
+        let was_kept = *self.was_kept.get_mut();
+        // If this fails, the next daemon deletes the directory.
+        self.snapshots.workers.later(move || {
+            if was_kept {
+                let _ = journal.sync_blocking();
             }
-            let _ = remove_tree(&folder);
+            let _ = remove_tree(&directory);
         });
     }
 }

@@ -6,16 +6,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use kindling_image::Defaults;
-use kindling_pool::PromotionSignal;
 use kindling_vmm::{BootFiles, Origin, Purpose, Shape};
-use kindling_wire::ToGuest;
 use kindling_wire::tool::Tool;
+use kindling_wire::{REPAIR_FOLDER, ToGuest};
 use tempfile::TempDir;
 
-use super::{Kernel, initramfs, trust};
-use crate::Workshop;
+use super::{Kernel, initramfs, repair, trust};
+use crate::host::Host;
+use crate::machine::Berth;
 use crate::vm::Instance;
-use crate::workshop::Berth;
 
 pub const BOOT_TIMEOUT: Duration = Duration::from_secs(180);
 
@@ -33,10 +32,10 @@ pub struct BootSpec<'a> {
 }
 
 /// The files last as long as the folder.
-pub fn boot_files(workshop: &Workshop, spec: BootSpec) -> Result<(BootFiles, TempDir)> {
-    let (kernel, scratch) = (Kernel::of(&workshop.store), workshop.store.scratch("boot")?);
+pub fn boot_files(host: &Host, spec: BootSpec) -> Result<(BootFiles, TempDir)> {
+    let (kernel, scratch) = (Kernel::of(&host.store), host.store.scratch("boot")?);
     let files = BootFiles {
-        kernel: kernel.image_for(workshop.choice.kind, scratch.path())?,
+        kernel: kernel.image_for(host.choice.kind, scratch.path())?,
         initramfs: scratch.path().join("initramfs"),
         disk: spec.disk.into(),
         // Their mount point would become part of the image that is being built.
@@ -44,21 +43,23 @@ pub fn boot_files(workshop: &Workshop, spec: BootSpec) -> Result<(BootFiles, Tem
         extra_disks: spec.extra_disks,
         purpose: spec.purpose,
     };
-    let certificate = spec.defaults.map(|_| workshop.gateway.certificate());
+    let certificate = spec.defaults.map(|_| host.gateway.certificate());
     let trusted = certificate.map(|pem| trust::write(scratch.path(), pem)).transpose()?;
     let (drivers, trusted) = (kernel.drivers()?, trusted.unwrap_or_default());
-    initramfs::write(&files.initramfs, workshop.agent, &drivers, &trusted)?;
+    // Only a sandbox's disk has been in a guest's hands.
+    let may_need_repair = matches!(files.purpose, Purpose::Sandbox(_));
+    let repair_tools = if may_need_repair { repair::tools(scratch.path()) } else { Vec::new() };
+    let folders = [("/modules", drivers), ("/trust", trusted), (REPAIR_FOLDER, repair_tools)];
+    initramfs::write(&files.initramfs, host.agent, &folders)?;
     Ok((files, scratch))
 }
 
 impl Booted {
-    pub async fn start(workshop: &Arc<Workshop>, shape: Shape, spec: BootSpec<'_>) -> Result<Self> {
+    pub async fn start(host: &Arc<Host>, shape: Shape, spec: BootSpec<'_>) -> Result<Self> {
         let workdir = spec.defaults.and_then(|defaults| defaults.workdir.clone());
-        let (files, _scratch) = boot_files(workshop, spec)?;
-        let berth = Arc::new(
-            workshop.prepare(shape, Origin::Boot(files), PromotionSignal::raised()).await?,
-        );
-        let instance = Instance::start(workshop, berth.clone(), BOOT_TIMEOUT).await?;
+        let (files, _scratch) = boot_files(host, spec)?;
+        let berth = Arc::new(host.prepare(shape, Origin::Boot(files)).await?);
+        let instance = Instance::start(host, berth.clone(), BOOT_TIMEOUT).await?;
         // An image need not hold the folder that it names.
         if let Some(path) = workdir {
             let make = instance.tool(&Tool::MakeFolder { path, owner: None }, None).await?;

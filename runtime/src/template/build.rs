@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use kindling_model::{PoolName, TemplateKey};
 use kindling_pool::PromotionSignal;
 use kindling_snapfs::pages::{Paging, WorkingSet};
 use kindling_snapfs::{Snapshot, TemplateFile, TemplateVersion, clone_file};
@@ -15,7 +16,7 @@ use super::boot::{BOOT_TIMEOUT, BootSpec, Booted};
 use super::manifest::{Manifest, Platform};
 use super::rehearsal::{self, rehearse};
 use super::{Recipe, start, warm_up};
-use crate::Workshop;
+use crate::host::Host;
 use crate::vm::Instance;
 
 /// A version that is ready for restores.
@@ -27,63 +28,61 @@ pub struct Loaded {
 
 /// Makes a new version of a template from the ext4 image `root`.
 pub async fn build(
-    workshop: &Arc<Workshop>,
-    name: &str,
+    host: &Arc<Host>,
+    name: &PoolName,
     root: &Path,
     recipe: Recipe,
 ) -> Result<TemplateVersion> {
-    let stage = workshop.store.stage(name)?;
+    let stage = host.store.stage(&name.to_string())?;
     clone_file(root, &stage.draft().file(TemplateFile::Root))?;
-    take_snapshot(workshop, &recipe, stage.draft()).await?;
-    if workshop.is_paged() {
-        let recorded = record_working_set(workshop, &recipe, stage.draft()).await;
-        recorded.and(workshop.store.unshare(stage.draft()))?;
+    take_snapshot(host, &recipe, stage.draft()).await?;
+    if host.is_paged() {
+        let recorded = record_working_set(host, &recipe, stage.draft()).await;
+        recorded.and(host.store.unshare(stage.draft()))?;
     }
-    Manifest::new(recipe, Platform::of(workshop)?).write(stage.draft())?;
+    Manifest::new(recipe, Platform::of(host)?).write(stage.draft())?;
     stage.seal()
 }
 
 /// Whether a template's snapshot can be restored on this host, with this VMM and agent.
-pub fn is_current(workshop: &Workshop, version: &TemplateVersion) -> Result<bool> {
-    Ok(Manifest::read(version)?.platform.suits(&Platform::of(workshop)?))
+pub fn is_current(host: &Host, version: &TemplateVersion) -> Result<bool> {
+    Ok(Manifest::read(version)?.platform.suits(&Platform::of(host)?))
 }
 
 /// Readies a template for restores, first making its snapshot again if that is out of date.
-pub async fn load(workshop: &Arc<Workshop>, name: &str) -> Result<Loaded> {
-    let old = workshop.store.template(name).context("it does not exist")?;
-    if is_current(workshop, &old)? {
-        return open(workshop, old);
+pub async fn load(host: &Arc<Host>, key: &TemplateKey) -> Result<Loaded> {
+    let old = host.store.template(&key.to_string()).context("it does not exist")?;
+    if is_current(host, &old)? {
+        return open(host, old);
     }
-    tracing::info!("the snapshot of {name} is for another VMM, host, agent or CA; rebuilding it");
-    let new = build(workshop, name, &old.file(TemplateFile::Root), Recipe::of(&old)?).await?;
-    workshop.store.remove_version(&old)?;
-    open(workshop, new)
+    host.space.check_room(0)?;
+    tracing::info!("the snapshot of {key} is for another VMM, host, agent or CA; rebuilding it");
+    let new =
+        build(host, &key.clone().into(), &old.file(TemplateFile::Root), Recipe::of(&old)?).await?;
+    host.store.remove_version(&old)?;
+    open(host, new)
 }
 
-pub fn open(workshop: &Workshop, version: TemplateVersion) -> Result<Loaded> {
-    Ok(Loaded { recipe: Recipe::of(&version)?, snapshot: workshop.store.share(&version)?, version })
+pub fn open(host: &Host, version: TemplateVersion) -> Result<Loaded> {
+    Ok(Loaded { recipe: Recipe::of(&version)?, snapshot: host.store.share(&version)?, version })
 }
 
 /// Restores a VM as a create would, and runs a command in it.
-pub async fn self_test(workshop: &Arc<Workshop>, name: &str) -> Result<()> {
-    let Loaded { recipe, snapshot, .. } = load(workshop, name).await?;
-    let berth = workshop.berth(recipe.shape, &snapshot.into(), PromotionSignal::raised()).await?;
-    let instance = Instance::start(workshop, berth.into(), workshop.agent_timeout()).await?;
+pub async fn self_test(host: &Arc<Host>, key: &TemplateKey) -> Result<()> {
+    let Loaded { recipe, snapshot, .. } = load(host, key).await?;
+    let berth = host.berth(recipe.shape, &snapshot.into(), PromotionSignal::raised()).await?;
+    let instance = Instance::start(host, berth.into(), host.agent_timeout()).await?;
     let (_, output) =
         rehearsal::run(&instance, recipe.spawn("uname -n"), &PromotionSignal::default()).await?;
-    ensure!(output.trim() == instance.id, "the guest gave {output:?} as its hostname");
+    ensure!(output.trim() == instance.id.to_string(), "the guest gave {output:?} as its hostname");
     Ok(())
 }
 
-async fn take_snapshot(
-    workshop: &Arc<Workshop>,
-    recipe: &Recipe,
-    draft: &TemplateVersion,
-) -> Result<()> {
+async fn take_snapshot(host: &Arc<Host>, recipe: &Recipe, draft: &TemplateVersion) -> Result<()> {
     let root = draft.file(TemplateFile::Root);
     let (purpose, defaults) = (Purpose::Template, Some(&recipe.defaults));
     let spec = BootSpec { disk: &root, purpose, defaults, extra_disks: Vec::new() };
-    let guest = Booted::start(workshop, recipe.shape, spec).await?;
+    let guest = Booted::start(host, recipe.shape, spec).await?;
     // This proves that its user exists, and leaves the tools' code cached.
     let stat = Tool::Stat { path: "/".into(), follow: false };
     guest
@@ -104,16 +103,16 @@ async fn take_snapshot(
 }
 
 async fn record_working_set(
-    workshop: &Arc<Workshop>,
+    host: &Arc<Host>,
     recipe: &Recipe,
     draft: &TemplateVersion,
 ) -> Result<()> {
-    let scratch = workshop.store.scratch("faults")?;
+    let scratch = host.store.scratch("faults")?;
     let log = scratch.path().join("faults");
     let memory = Memory::Userfaultfd(Paging::Record(log.clone()));
-    let origin = Origin::Restore(workshop.store.share(draft)?.into(), memory);
-    let berth = workshop.prepare(recipe.shape, origin, PromotionSignal::raised()).await?;
-    let instance = Instance::start(workshop, berth.into(), BOOT_TIMEOUT).await?;
+    let origin = Origin::Restore(host.store.share(draft)?.into(), memory);
+    let berth = host.prepare(recipe.shape, origin).await?;
+    let instance = Instance::start(host, berth.into(), BOOT_TIMEOUT).await?;
     warm_up(&instance, recipe, &PromotionSignal::default()).await?;
     WorkingSet::from_log(&fs::read(log)?).save(&draft.file(TemplateFile::WorkingSet))
 }

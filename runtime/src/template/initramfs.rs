@@ -1,4 +1,4 @@
-//! The initramfs: the agent, the kernel modules that it loads, and the certificate that it installs.
+//! The initramfs: the agent, and folders of the files that it needs before it has a root disk.
 
 use std::fs;
 use std::io::Write;
@@ -11,7 +11,7 @@ const FOLDER: u32 = 0o040_755;
 const PROGRAM: u32 = 0o100_755;
 const DEVICE: u32 = 0o020_600;
 
-pub fn write(path: &Path, agent: &[u8], modules: &[PathBuf], trusted: &[PathBuf]) -> Result<()> {
+pub fn write(path: &Path, agent: &[u8], folders: &[(&str, Vec<PathBuf>)]) -> Result<()> {
     let mut archive = Vec::new();
     let mut add = |entry: Builder, bytes: &[u8]| -> Result<()> {
         let mut writer = entry.write(&mut archive, bytes.len().try_into()?);
@@ -21,7 +21,8 @@ pub fn write(path: &Path, agent: &[u8], modules: &[PathBuf], trusted: &[PathBuf]
     add(Builder::new("dev").mode(FOLDER), &[])?;
     add(Builder::new("dev/console").mode(DEVICE).rdev_major(5).rdev_minor(1), &[])?;
     add(Builder::new("init").mode(PROGRAM), agent)?;
-    for (folder, files) in [("modules", modules), ("trust", trusted)] {
+    for (folder, files) in folders {
+        let folder = folder.trim_start_matches('/');
         add(Builder::new(folder).mode(FOLDER), &[])?;
         for file in files {
             let name = format!("{folder}/{}", file.file_name().unwrap_or_default().display());

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::{Kernel, Service};
-use crate::Workshop;
+use crate::host::Host;
 
 /// Format 1 lacks a recipe's defaults and service, and format 2 the fields after those.
 const FORMAT: u32 = 3;
@@ -63,18 +63,18 @@ pub struct Platform {
 }
 
 impl Platform {
-    pub fn of(workshop: &Workshop) -> Result<Self> {
-        let program = workshop.program();
+    pub fn of(host: &Host) -> Result<Self> {
+        let program = host.program();
         Ok(Self {
             vmm: program.kind,
             vmm_version: program.version.clone(),
             machine_version: kindling_vmm::MACHINE_VERSION,
-            cpu: kindling_vmm::cpu_model(),
+            cpu: host.cpu.clone(),
             host_kernel: host_kernel(program.kind),
-            guest_kernel_sha256: Kernel::of(&workshop.store).digest()?,
-            agent_sha256: hex::encode(Sha256::digest(workshop.agent)),
-            authority_sha256: hex::encode(Sha256::digest(workshop.gateway.certificate())),
-            has_working_set: workshop.is_paged(),
+            guest_kernel_sha256: Kernel::of(&host.store).digest()?,
+            agent_sha256: hex::encode(Sha256::digest(host.agent)),
+            authority_sha256: hex::encode(Sha256::digest(host.gateway.certificate())),
+            has_working_set: host.is_paged(),
         })
     }
 

@@ -9,10 +9,12 @@ mod kernel;
 mod manifest;
 mod modules;
 mod rehearsal;
+mod repair;
 mod start;
 mod trust;
 
-pub(crate) use boot::{BOOT_TIMEOUT, BootSpec, Booted, boot_files};
+pub(crate) use boot::{BOOT_TIMEOUT, boot_files};
+pub use boot::{BootSpec, Booted};
 pub(crate) use build::{Loaded, load, open};
 pub use build::{build, is_current, self_test};
 pub use kernel::Kernel;

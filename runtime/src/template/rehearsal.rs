@@ -10,8 +10,8 @@ use kindling_wire::{Exit, Spawn, ToGuest};
 use tokio::time::timeout;
 
 use super::Recipe;
-use crate::vm::{Command, Instance};
-use crate::{Error, Output, Result};
+use crate::error::{Error, Result};
+use crate::vm::{Command, Instance, Output};
 
 const TIMEOUT: Duration = Duration::from_secs(120);
 const KEPT_OUTPUT_BYTES: usize = 500;

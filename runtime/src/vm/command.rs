@@ -7,8 +7,8 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use super::session::{Request, Route, RouteEnd};
-use super::{Control, Life};
-use crate::Result;
+use super::{Control, Liveness};
+use crate::error::Result;
 
 pub enum Output {
     Bytes(Stream, Vec<u8>),
@@ -16,7 +16,7 @@ pub enum Output {
     Exit(Exit),
 }
 
-pub enum News {
+pub enum Update {
     Output(Output),
     /// These two are only about a recalled command, and as [`kindling_wire::ToHost`] has them.
     Ended(Exit),
@@ -30,11 +30,11 @@ pub enum News {
 pub struct Command {
     pub control: Arc<Control>,
     pid: u32,
-    output: UnboundedReceiver<News>,
+    output: UnboundedReceiver<Update>,
     /// What has been read since the guest was last given room.
     owed: u32,
     exited: bool,
-    life: Arc<Life>,
+    liveness: Arc<Liveness>,
     /// It is held while the command runs.
     permit: Option<OwnedSemaphorePermit>,
 }
@@ -44,16 +44,16 @@ impl Command {
     pub(super) fn start(
         (spawn, mode): (Spawn, Mode),
         requests: UnboundedSender<Request>,
-        life: Arc<Life>,
+        liveness: Arc<Liveness>,
         permit: OwnedSemaphorePermit,
     ) -> impl Future<Output = Result<Self>> {
         let (started, pid) = oneshot::channel();
         let (route, end) = Route::new(Some(started));
-        let this = Self::new((fastrand::u64(..), 0, mode), end, requests, life, Some(permit));
+        let this = Self::new((fastrand::u64(..), 0, mode), end, requests, liveness, Some(permit));
         this.control.send(Request::Spawn { command: this.control.number, spawn, mode, route });
         async move {
             let mut this = this;
-            this.pid = pid.await.map_err(|_| this.life.error())??;
+            this.pid = pid.await.map_err(|_| this.liveness.error())??;
             Ok(this)
         }
     }
@@ -62,11 +62,11 @@ impl Command {
         (number, pid, mode): (u64, u32, Mode),
         RouteEnd { output, room }: RouteEnd,
         requests: UnboundedSender<Request>,
-        life: Arc<Life>,
+        liveness: Arc<Liveness>,
         permit: Option<OwnedSemaphorePermit>,
     ) -> Self {
         let control = Arc::new(Control::new(number, requests, room, mode));
-        Self { control, pid, output, owed: 0, exited: false, life, permit }
+        Self { control, pid, output, owed: 0, exited: false, liveness, permit }
     }
 
     pub fn id(&self) -> String {
@@ -80,19 +80,19 @@ impl Command {
     /// Nothing is lost if this is cancelled.
     pub async fn next(&mut self) -> Result<Output> {
         loop {
-            if let News::Output(output) = self.news().await? {
+            if let Update::Output(output) = self.next_update().await? {
                 return Ok(output);
             }
         }
     }
 
-    pub(crate) async fn news(&mut self) -> Result<News> {
-        let output = self.output.recv().await.ok_or_else(|| self.life.error())?;
+    pub(crate) async fn next_update(&mut self) -> Result<Update> {
+        let output = self.output.recv().await.ok_or_else(|| self.liveness.error())?;
         match &output {
-            News::Output(Output::Bytes(_, bytes)) => self.owed += chunk_cost(bytes.len()),
-            News::Output(Output::Exit(_)) => self.exited = true,
-            News::Ended(_) => drop(self.permit.take()),
-            News::Replaying { .. } => {}
+            Update::Output(Output::Bytes(_, bytes)) => self.owed += chunk_cost(bytes.len()),
+            Update::Output(Output::Exit(_)) => self.exited = true,
+            Update::Ended(_) => drop(self.permit.take()),
+            Update::Replaying { .. } => {}
         }
         if self.owed >= WINDOW_BYTES / 4 {
             let bytes = std::mem::take(&mut self.owed);

@@ -10,7 +10,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::session::{Breach, Request, Session};
+use super::session::{Request, Session, Violation};
 
 /// How long a connection may go without a welcome. A restore can leave one half open.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -24,7 +24,7 @@ const READ_BYTES: usize = 64 * 1024;
 
 /// What the rest of the daemon knows about the way to the agent.
 #[derive(Default)]
-pub struct Line {
+pub struct ConnectionState {
     /// A paused guest is neither dialled nor expected to answer.
     pub is_paused: watch::Sender<bool>,
     /// An agent that syncs its disk answers nothing meanwhile.
@@ -38,23 +38,23 @@ pub struct Line {
 /// Returns only if the guest breaks the protocol, with the reason.
 pub async fn serve(
     mut dialer: Dialer,
-    line: &Line,
+    connection: &ConnectionState,
     mut first: Option<UnixStream>,
     session: &mut Session<'_>,
     requests: &mut UnboundedReceiver<Request>,
 ) -> String {
     let mut gap = FIRST_GAP;
     loop {
-        let _ = line.is_paused.subscribe().wait_for(|is_paused| !is_paused).await;
+        let _ = connection.is_paused.subscribe().wait_for(|is_paused| !is_paused).await;
         let began = Instant::now();
         let stream = match first.take() {
             None => timeout(CONNECT_TIMEOUT, dialer.dial()).await.ok().and_then(Result::ok),
             stream => stream,
         };
         if let Some(stream) = stream
-            && let Err(breach) = exchange(&stream, line, session, requests).await
+            && let Err(violation) = exchange(&stream, connection, session, requests).await
         {
-            return breach.to_string();
+            return violation.to_string();
         }
         sleep_until(began + gap).await;
         gap = LAST_GAP.min(gap * 2);
@@ -64,10 +64,10 @@ pub async fn serve(
 /// Returns when the connection ends.
 async fn exchange(
     stream: &UnixStream,
-    line: &Line,
+    connection: &ConnectionState,
     session: &mut Session<'_>,
     requests: &mut UnboundedReceiver<Request>,
-) -> Result<(), Breach> {
+) -> Result<(), Violation> {
     session.link.connected();
     let mut unwelcome = std::pin::pin!(sleep_until(Instant::now() + CONNECT_TIMEOUT));
     loop {
@@ -83,11 +83,11 @@ async fn exchange(
                     return Ok(());
                 }
                 session.receive()?;
-                line.guest_version.store(session.link.guest_version(), Relaxed);
+                connection.guest_version.store(session.link.guest_version(), Relaxed);
                 // A guest that never stops talking gets no more than its turn.
                 tokio::task::yield_now().await;
             }
-            () = line.cut.notified() => return Ok(()),
+            () = connection.cut.notified() => return Ok(()),
             () = &mut unwelcome, if !session.link.welcomed() => return Ok(()),
         }
     }

@@ -8,7 +8,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::{Mutex, Semaphore};
 
 use super::session::Request;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 pub struct Control {
     pub(super) number: u64,

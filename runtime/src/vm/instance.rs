@@ -6,8 +6,9 @@ use std::time::{Duration, SystemTime};
 
 use kindling_gateway::Egress;
 use kindling_keys::random;
+use kindling_model::SandboxId;
 use kindling_wire::tool::{self, Tool};
-use kindling_wire::{Claim, Mode, Program, Recalled, Spawn, ToGuest, path};
+use kindling_wire::{Claim, FREEZE_VERSION, Mode, Program, Recalled, Spawn, ToGuest, path};
 use sha2::{Digest, Sha256};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc::{self, UnboundedSender};
@@ -15,34 +16,36 @@ use tokio::sync::{Semaphore, oneshot, watch};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::connection::Line;
-use super::owner::Owner;
+use super::connection::ConnectionState;
 use super::session::Request;
-use super::{Command, Life, ToolRun};
-use crate::workshop::Berth;
-use crate::{Error, Result, Workshop};
+use super::supervisor::Supervisor;
+use super::{Command, Liveness, ToolRun};
+use crate::error::{Error, Result};
+use crate::host::Host;
+use crate::ids::new_sandbox_id;
+use crate::machine::{Berth, DiskState};
 
 /// What may run at once: commands; and transfers, watches and connections together.
 const MAX_COMMANDS: usize = 128;
 const MAX_TOOLS: usize = 256;
 
-pub fn new_sandbox_id() -> String {
-    format!("sb-{}", hex::encode(random::<8>()))
-}
+/// How long a snapshot waits for the agent to freeze the guest's processes.
+const FREEZE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Dropping it ends the VM, unless that is kept.
 pub struct Instance {
     /// The id of the sandbox that this VM will be, and its hostname.
-    pub id: String,
-    pub life: Arc<Life>,
+    pub id: SandboxId,
+    pub liveness: Arc<Liveness>,
     /// A VM on a slot of the lab's own making has none.
     pub egress: Option<Egress>,
     pub jail_id: String,
     /// Cancelled once the VM has been torn down.
     pub gone: CancellationToken,
     machine_id: String,
-    line: Arc<Line>,
-    patience: Duration,
+    connection: Arc<ConnectionState>,
+    disk_state: watch::Receiver<DiskState>,
+    agent_timeout: Duration,
     /// The task holds the VM, so that a failed sandbox keeps nothing.
     berth: Weak<Berth>,
     /// Bounded by the two below: each sends one spawn, and keeps to its windows.
@@ -54,22 +57,22 @@ pub struct Instance {
 impl Instance {
     /// Starts the berth's VM on this shard, and returns once its agent has applied a claim.
     pub async fn start(
-        workshop: &Arc<Workshop>,
+        host: &Arc<Host>,
         berth: Arc<Berth>,
-        patience: Duration,
+        agent_timeout: Duration,
     ) -> Result<Self> {
-        let instance = Self::launch(workshop, berth, patience).await?;
+        let instance = Self::launch(host, berth, agent_timeout).await?;
         instance.await_agent().await.map(|()| instance)
     }
 
     /// The first half of a start: the guest runs, and its claim is queued.
     pub async fn launch(
-        workshop: &Arc<Workshop>,
+        host: &Arc<Host>,
         berth: Arc<Berth>,
-        patience: Duration,
+        agent_timeout: Duration,
     ) -> Result<Self> {
         let stream = berth.vm.start().await?;
-        let instance = Self::attach(workshop, berth, new_sandbox_id(), stream, patience);
+        let instance = Self::attach(host, berth, new_sandbox_id(), stream, agent_timeout);
         instance.claim(Vec::new());
         Ok(instance)
     }
@@ -81,54 +84,60 @@ impl Instance {
 
     /// For a VM that has just started. Its task runs on this shard.
     pub(crate) fn attach(
-        workshop: &Arc<Workshop>,
+        host: &Arc<Host>,
         berth: Arc<Berth>,
-        id: String,
+        id: SandboxId,
         stream: Option<UnixStream>,
-        patience: Duration,
+        agent_timeout: Duration,
     ) -> Self {
-        Self::own(workshop, berth, id, (stream, false), patience)
+        Self::own(host, berth, id, (stream, false), agent_timeout)
     }
 
     /// For a VM of an earlier daemon. It counts as paused until [`Self::settle`].
-    pub(crate) fn adopt(workshop: &Arc<Workshop>, berth: Arc<Berth>, id: String) -> Self {
-        Self::own(workshop, berth, id, (None, true), workshop.agent_timeout())
+    pub(crate) fn adopt(host: &Arc<Host>, berth: Arc<Berth>, id: SandboxId) -> Self {
+        Self::own(host, berth, id, (None, true), host.agent_timeout())
     }
 
     fn own(
-        workshop: &Arc<Workshop>,
+        host: &Arc<Host>,
         berth: Arc<Berth>,
-        id: String,
+        id: SandboxId,
         (stream, is_paused): (Option<UnixStream>, bool),
-        patience: Duration,
+        agent_timeout: Duration,
     ) -> Self {
+        host.store_guard.add(&berth);
         let (requests, queue) = mpsc::unbounded_channel();
         let instance = Self {
-            machine_id: hex::encode(&Sha256::digest(&id)[..16]),
-            life: Arc::default(),
-            egress: berth.vm.take_ports().map(|ports| workshop.gateway.attach(ports)),
+            machine_id: hex::encode(&Sha256::digest(id.to_string())[..16]),
+            liveness: Arc::default(),
+            egress: berth.vm.take_ports().map(|ports| host.gateway.attach(ports)),
             jail_id: berth.vm.jail_id().into(),
             gone: berth.gone.clone(),
-            line: Arc::new(Line { is_paused: watch::Sender::new(is_paused), ..Line::default() }),
+            connection: Arc::new(ConnectionState {
+                is_paused: watch::Sender::new(is_paused),
+                ..ConnectionState::default()
+            }),
+            disk_state: berth.disk_state.subscribe(),
             berth: Arc::downgrade(&berth),
             commands: Arc::new(Semaphore::new(MAX_COMMANDS)),
             tools: Arc::new(Semaphore::new(MAX_TOOLS)),
             requests: requests.clone(),
             id,
-            patience,
+            agent_timeout,
         };
-        let (workshop, life, line) =
-            (workshop.clone(), instance.life.clone(), instance.line.clone());
+        let (host, liveness, connection) =
+            (host.clone(), instance.liveness.clone(), instance.connection.clone());
         let egress = instance.egress.clone();
-        let owner = Owner { workshop, berth, life, line, egress, requests, patience };
-        tokio::spawn(owner.run(stream, queue));
+        let supervisor =
+            Supervisor { host, berth, liveness, connection, egress, requests, agent_timeout };
+        tokio::spawn(supervisor.run(stream, queue));
         instance
     }
 
     /// A ping that a guest cannot hold up for ever by talking of other things.
     pub(crate) async fn await_answer(&self) -> Result<()> {
         let late = |_| Error::Guest("the agent talks, but does not answer".into());
-        timeout(2 * self.patience, self.ping()).await.map_err(late)?
+        timeout(2 * self.agent_timeout, self.ping()).await.map_err(late)?
     }
 
     /// An agent from before escapes would take one for a name's own characters.
@@ -136,10 +145,10 @@ impl Instance {
         if !path::has_escapes(path) {
             return Ok(());
         }
-        while self.line.guest_version.load(Relaxed) == 0 {
+        while self.connection.guest_version.load(Relaxed) == 0 {
             self.await_answer().await?;
         }
-        if self.line.guest_version.load(Relaxed) < path::FIRST_VERSION {
+        if self.connection.guest_version.load(Relaxed) < path::FIRST_VERSION {
             return Err(Error::Conflict(
                 "this sandbox's agent is too old for file names that are not UTF-8; use a command, \
                  or a new sandbox"
@@ -151,15 +160,42 @@ impl Instance {
 
     /// Returns whether the guest synced its disk in time. It is not to be cancelled.
     pub(crate) async fn sync_disk(&self, most: Duration) -> Result<bool> {
-        self.line.is_syncing.store(true, Relaxed);
+        self.connection.is_syncing.store(true, Relaxed);
         self.tell(ToGuest::Sync);
         let answer = timeout(most, self.ping()).await;
-        self.line.is_syncing.store(false, Relaxed);
+        self.connection.is_syncing.store(false, Relaxed);
         answer.map_or(Ok(false), |answer| answer.map(|()| true))
     }
 
+    /// Freezes the guest's processes until its next claim, if its agent can. A snapshot follows
+    /// whatever the outcome.
+    pub(crate) async fn freeze_processes(&self) {
+        if self.connection.guest_version.load(Relaxed) >= FREEZE_VERSION {
+            self.tell(ToGuest::Freeze);
+            let _ = timeout(FREEZE_TIMEOUT, self.ping()).await;
+        }
+    }
+
+    /// Fails while the VM is stopped because the store is full.
+    pub(crate) fn check_room(&self) -> Result<()> {
+        if *self.disk_state.borrow() == DiskState::WaitingForRoom { Err(no_room()) } else { Ok(()) }
+    }
+
+    /// Returns when the VM is next stopped because the store is full.
+    pub(crate) async fn next_wait_for_room(&self) -> Error {
+        let mut states = self.disk_state.clone();
+        let _ = states.wait_for(|state| *state == DiskState::Usable).await;
+        if states.wait_for(|state| *state == DiskState::WaitingForRoom).await.is_err() {
+            std::future::pending().await
+        }
+        no_room()
+    }
+
     pub(crate) fn berth(&self) -> Result<Arc<Berth>> {
-        self.berth.upgrade().filter(|_| !self.life.has_ended()).ok_or_else(|| self.life.error())
+        self.berth
+            .upgrade()
+            .filter(|_| !self.liveness.has_ended())
+            .ok_or_else(|| self.liveness.error())
     }
 
     /// From here on the VM outlives the daemon, unless it fails or is stopped.
@@ -170,14 +206,18 @@ impl Instance {
         // Its task may have let go of it just now.
         self.berth()
             .map(drop)
-            .inspect_err(|_| berth.vm.keep(was_kept && self.life.failure().is_none()))
+            .inspect_err(|_| berth.vm.keep(was_kept && self.liveness.failure().is_none()))
     }
 
     /// A VM that does not obey has failed, as nobody knows what state it is in.
     pub(crate) async fn set_paused(&self, is_paused: bool) -> Result<()> {
         let berth = self.berth()?;
-        if *self.line.is_paused.borrow() == is_paused {
+        if *self.connection.is_paused.borrow() == is_paused {
             return Ok(());
+        }
+        // A resume must not be refused: it also undoes the pause of an operation that has failed.
+        if is_paused {
+            self.check_room()?;
         }
         self.obey(is_paused, berth.vm.set_paused(is_paused)).await
     }
@@ -193,8 +233,8 @@ impl Instance {
         order: impl Future<Output = anyhow::Result<()>>,
     ) -> Result<()> {
         match self.while_alive(order).await {
-            Ok(()) => _ = self.line.is_paused.send_replace(is_paused),
-            Err(_) if self.life.has_ended() => {}
+            Ok(()) => _ = self.connection.is_paused.send_replace(is_paused),
+            Err(_) if self.liveness.has_ended() => {}
             Err(error) => self.stop(Error::SandboxLost(error.to_string())),
         }
         self.berth().map(drop)
@@ -207,7 +247,7 @@ impl Instance {
     ) -> Result<T> {
         tokio::select! {
             biased;
-            () = self.life.ended() => Err(self.life.error()),
+            () = self.liveness.ended() => Err(self.liveness.error()),
             result = step => Ok(result?),
         }
     }
@@ -215,7 +255,7 @@ impl Instance {
     /// An attempt at a snapshot drops Firecracker's vsock connections.
     pub(crate) fn note_snapshot(&self) {
         if self.berth().is_ok_and(|berth| berth.vm.snapshots_cut_streams()) {
-            self.line.cut.notify_one();
+            self.connection.cut.notify_one();
         }
     }
 
@@ -223,16 +263,16 @@ impl Instance {
     pub(crate) fn recall(&self) -> impl Future<Output = Vec<(Recalled, Command)>> + use<> {
         let (answer, past) = oneshot::channel();
         let _ = self.requests.send(Request::Recall(answer));
-        let (requests, life, permits) =
-            (self.requests.clone(), self.life.clone(), self.commands.clone());
+        let (requests, liveness, permits) =
+            (self.requests.clone(), self.liveness.clone(), self.commands.clone());
         async move {
-            let revive = |(about, end): (Recalled, _)| {
+            let rebuild = |(about, end): (Recalled, _)| {
                 let permit =
                     permits.clone().try_acquire_owned().ok().filter(|_| about.exit.is_none());
                 let known = (about.command, about.pid, about.mode);
-                (about, Command::new(known, end, requests.clone(), life.clone(), permit))
+                (about, Command::new(known, end, requests.clone(), liveness.clone(), permit))
             };
-            past.await.unwrap_or_default().into_iter().map(revive).collect()
+            past.await.unwrap_or_default().into_iter().map(rebuild).collect()
         }
     }
 
@@ -247,7 +287,7 @@ impl Instance {
         self.tell(ToGuest::Claim(Claim {
             unix_time_ns: now.as_nanos() as u64,
             entropy: random(),
-            hostname: self.id.clone(),
+            hostname: self.id.to_string(),
             machine_id: self.machine_id.clone(),
             env,
         }));
@@ -261,7 +301,7 @@ impl Instance {
     pub async fn ping(&self) -> Result<()> {
         let (pong, answered) = oneshot::channel();
         let _ = self.requests.send(Request::Ping(pong));
-        answered.await.map_err(|_| self.life.error())
+        answered.await.map_err(|_| self.liveness.error())
     }
 
     /// Returns once the program has started.
@@ -269,7 +309,7 @@ impl Instance {
         self.start_command(spawn, Mode::default())?.await
     }
 
-    pub(crate) fn start_command(
+    pub fn start_command(
         &self,
         spawn: Spawn,
         mode: Mode,
@@ -277,17 +317,17 @@ impl Instance {
         let permit = self.commands.clone().try_acquire_owned().map_err(|_| {
             Error::Busy(format!("the sandbox runs {MAX_COMMANDS} commands, which is the limit"))
         })?;
-        Ok(Command::start((spawn, mode), self.requests.clone(), self.life.clone(), permit))
+        Ok(Command::start((spawn, mode), self.requests.clone(), self.liveness.clone(), permit))
     }
 
-    pub(crate) async fn tool(&self, tool: &Tool, user: Option<String>) -> Result<ToolRun> {
+    pub async fn tool(&self, tool: &Tool, user: Option<String>) -> Result<ToolRun> {
         self.tool_within(Duration::ZERO, tool, user).await
     }
 
     /// It waits that long for room.
     pub(crate) async fn tool_within(
         &self,
-        patience: Duration,
+        queue_timeout: Duration,
         tool: &Tool,
         user: Option<String>,
     ) -> Result<ToolRun> {
@@ -295,10 +335,12 @@ impl Instance {
             self.check_path(path).await?;
         }
         let permit = match self.tools.clone().try_acquire_owned() {
-            Err(_) if !patience.is_zero() => timeout(patience, self.tools.clone().acquire_owned())
-                .await
-                .ok()
-                .and_then(|it| it.ok()),
+            Err(_) if !queue_timeout.is_zero() => {
+                timeout(queue_timeout, self.tools.clone().acquire_owned())
+                    .await
+                    .ok()
+                    .and_then(|it| it.ok())
+            }
             permit => permit.ok(),
         };
         let permit = permit.ok_or_else(|| {
@@ -308,15 +350,16 @@ impl Instance {
         })?;
         let spawn = Spawn { stdin: tool::encode(tool), user, ..Spawn::new(Program::Tool) };
         let mode = Mode { is_interactive: true, ..Mode::default() };
-        let start = Command::start((spawn, mode), self.requests.clone(), self.life.clone(), permit);
+        let start =
+            Command::start((spawn, mode), self.requests.clone(), self.liveness.clone(), permit);
         start.await.map(ToolRun::new)
     }
 
     /// The guest runs no more once this returns. It is torn down in the background.
     pub fn stop(&self, reason: Error) {
-        // Its task may drop the VM as soon as its life has ended.
+        // Its task may drop the VM as soon as its liveness has ended.
         let berth = self.berth.upgrade().inspect(|berth| berth.vm.keep(false));
-        self.life.end(reason);
+        self.liveness.end(reason);
         self.egress.iter().for_each(Egress::close);
         if let Some(berth) = berth {
             berth.vm.freeze();
@@ -324,8 +367,14 @@ impl Instance {
     }
 }
 
+fn no_room() -> Error {
+    let message =
+        "the store is full, and the sandbox waits until it has room; see `kindling store`";
+    Error::StoreFull(message.into())
+}
+
 impl Drop for Instance {
     fn drop(&mut self) {
-        self.life.end(Error::SandboxLost("it was discarded".into()));
+        self.liveness.end(Error::SandboxLost("it was discarded".into()));
     }
 }

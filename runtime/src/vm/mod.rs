@@ -1,17 +1,20 @@
-//! A running VM. One task owns it, on the shard that started it; all else holds an [`Instance`].
+//! A running VM. One task supervises it, on the shard that started it. All other code holds an
+//! [`Instance`].
 
 mod command;
 mod connection;
 mod control;
 mod instance;
-mod life;
-mod owner;
+mod liveness;
 mod session;
+mod supervisor;
 mod tool;
 
-pub use command::{Command, News, Output};
+pub(crate) use command::Update;
+pub use command::{Command, Output};
 pub use control::Control;
-pub use instance::{Instance, new_sandbox_id};
-pub use life::Life;
-pub use session::tame;
-pub use tool::{ToolRun, nonsense};
+pub use instance::Instance;
+pub use liveness::Liveness;
+pub use session::escape_controls;
+pub use tool::ToolRun;
+pub(crate) use tool::unexpected_reply;

@@ -15,8 +15,8 @@ use kindling_wire::{
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::{Semaphore, oneshot};
 
-use super::{News, Output};
-use crate::{Error, Result};
+use super::{Output, Update};
+use crate::error::{Error, Result};
 
 const MAX_REASON_LEN: usize = 1024;
 
@@ -50,7 +50,7 @@ pub type Past = Vec<(Recalled, RouteEnd)>;
 /// Where a command's news goes.
 pub struct Route {
     started: Option<oneshot::Sender<Result<u32>>>,
-    output: UnboundedSender<News>,
+    output: UnboundedSender<Update>,
     window: u32,
     room: Arc<Semaphore>,
     /// Input that has been sent, and whose room the guest has yet to give back.
@@ -61,7 +61,7 @@ pub struct Route {
 }
 
 pub struct RouteEnd {
-    pub output: UnboundedReceiver<News>,
+    pub output: UnboundedReceiver<Update>,
     pub room: Arc<Semaphore>,
 }
 
@@ -75,7 +75,7 @@ impl Route {
         (Self { started, output, window, room, sent: 0, is_tool: false, notices }, end)
     }
 
-    fn notify(&mut self, news: News) {
+    fn notify(&mut self, news: Update) {
         if let Some(left) = self.notices.checked_sub(1) {
             self.notices = left;
             let _ = self.output.send(news);
@@ -97,7 +97,7 @@ impl Drop for Route {
 
 /// Why a guest cannot go on as a sandbox.
 #[derive(Debug, thiserror::Error)]
-pub enum Breach {
+pub enum Violation {
     #[error("the agent broke the protocol: {0}")]
     Protocol(#[from] kindling_wire::Error),
     #[error("the agent broke the protocol: it sent output that it had no room for")]
@@ -127,7 +127,7 @@ impl<'a> Session<'a> {
         Self { link, heard, routes, pings, inputs, recall: None }
     }
 
-    pub fn handle(&mut self, request: Request) -> std::result::Result<(), Breach> {
+    pub fn handle(&mut self, request: Request) -> std::result::Result<(), Violation> {
         let message = match request {
             Request::Tell(message) => message,
             Request::Ping(pong) => {
@@ -175,7 +175,7 @@ impl<'a> Session<'a> {
     }
 
     /// Acts on all that has been fed to the link.
-    pub fn receive(&mut self) -> std::result::Result<(), Breach> {
+    pub fn receive(&mut self) -> std::result::Result<(), Violation> {
         while let Some(message) = self.link.receive()? {
             self.heard.store(true, Relaxed);
             self.dispatch(message)?;
@@ -183,7 +183,7 @@ impl<'a> Session<'a> {
         self.send_inputs()
     }
 
-    fn send_inputs(&mut self) -> std::result::Result<(), Breach> {
+    fn send_inputs(&mut self) -> std::result::Result<(), Violation> {
         while self.link.wants_input()
             && let Some((command, bytes)) = self.inputs.pop_front()
         {
@@ -219,10 +219,10 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// News of an unknown command is dropped: its reader may just have left.
-    fn dispatch(&mut self, message: ToHost) -> std::result::Result<(), Breach> {
+    /// Update of an unknown command is dropped: its reader may just have left.
+    fn dispatch(&mut self, message: ToHost) -> std::result::Result<(), Violation> {
         match message {
-            ToHost::Fault(reason) => return Err(Breach::Fault(tame(&reason))),
+            ToHost::Fault(reason) => return Err(Violation::Fault(escape_controls(&reason))),
             ToHost::Pong(token) => {
                 if let Some(pong) = self.pings.remove(&token) {
                     let _ = pong.send(());
@@ -235,12 +235,12 @@ impl<'a> Session<'a> {
             ToHost::Ended { command, exit } => {
                 if let Some(route) = self.routes.get_mut(&command) {
                     route.room.close();
-                    route.notify(News::Ended(exit));
+                    route.notify(Update::Ended(exit));
                 }
             }
             ToHost::Replaying { command, skipped, count } => {
                 if let Some(route) = self.routes.get_mut(&command) {
-                    route.notify(News::Replaying { skipped, count });
+                    route.notify(Update::Replaying { skipped, count });
                 }
             }
             ToHost::Started { command, pid } => {
@@ -251,25 +251,25 @@ impl<'a> Session<'a> {
             }
             ToHost::NotStarted { command, reason } => {
                 if let Some(route) = self.close(command) {
-                    route.refuse(Error::NotStarted(tame(&reason)));
+                    route.refuse(Error::NotStarted(escape_controls(&reason)));
                 }
             }
             ToHost::Output { command, stream, bytes } => {
                 if let Some(route) = self.routes.get_mut(&command) {
                     let left = route.window.checked_sub(chunk_cost(bytes.len()));
-                    route.window = left.ok_or(Breach::Overrun)?;
-                    let _ = route.output.send(News::Output(Output::Bytes(stream, bytes)));
+                    route.window = left.ok_or(Violation::Overrun)?;
+                    let _ = route.output.send(Update::Output(Output::Bytes(stream, bytes)));
                 }
             }
             ToHost::Room { command, bytes } => {
                 if let Some(route) = self.routes.get_mut(&command) {
-                    route.sent = route.sent.checked_sub(bytes).ok_or(Breach::FalseRoom)?;
+                    route.sent = route.sent.checked_sub(bytes).ok_or(Violation::FalseRoom)?;
                     route.room.add_permits(bytes as usize);
                 }
             }
             ToHost::Exit { command, exit } => {
                 if let Some(route) = self.close(command) {
-                    let _ = route.output.send(News::Output(Output::Exit(exit)));
+                    let _ = route.output.send(Update::Output(Output::Exit(exit)));
                 }
             }
         }
@@ -278,7 +278,7 @@ impl<'a> Session<'a> {
 }
 
 /// Makes a guest's words fit for a log or a terminal.
-pub fn tame(text: &str) -> String {
+pub fn escape_controls(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { ' ' } else { c }).take(MAX_REASON_LEN).collect()
 }
 
@@ -296,10 +296,10 @@ mod tests {
         let spawn = Spawn::new(Program::Shell("yes".into()));
         session.handle(Request::Spawn { command: 1, spawn, mode: Mode::default(), route }).unwrap();
         let room = session.dispatch(ToHost::Room { command: 1, bytes: 1 });
-        assert!(matches!(room, Err(Breach::FalseRoom)));
+        assert!(matches!(room, Err(Violation::FalseRoom)));
         let empty = ToHost::Output { command: 1, stream: Stream::Stdout, bytes: Vec::new() };
-        let breach = (0..100_000).find_map(|_| session.dispatch(empty.clone()).err());
-        assert!(matches!(breach, Some(Breach::Overrun)));
+        let violation = (0..100_000).find_map(|_| session.dispatch(empty.clone()).err());
+        assert!(matches!(violation, Some(Violation::Overrun)));
         assert_eq!(end.output.len() as u32, WINDOW_BYTES / chunk_cost(0));
     }
 

@@ -9,23 +9,24 @@ use kindling_wire::tool::{self, Entry, Reply};
 use kindling_wire::{Exit, Stream as Pipe};
 use rustix::io::Errno;
 
-use super::session::tame;
+use super::session::escape_controls;
 use super::{Command, Control, Output};
-use crate::{Error, Presence, Result};
+use crate::activity::ActivityGuard;
+use crate::error::{Error, Result};
 
-const MAX_COMPLAINT_BYTES: usize = 4096;
+const MAX_STDERR_BYTES: usize = 4096;
 
 pub struct ToolRun {
-    pub(crate) presence: Option<Presence>,
+    pub(crate) active: Option<ActivityGuard>,
     command: Command,
     unread: Bytes,
-    complaint: Vec<u8>,
+    stderr: Vec<u8>,
     exit: Option<Exit>,
 }
 
 impl ToolRun {
     pub(super) fn new(command: Command) -> Self {
-        Self { presence: None, command, unread: Bytes::new(), complaint: Vec::new(), exit: None }
+        Self { active: None, command, unread: Bytes::new(), stderr: Vec::new(), exit: None }
     }
 
     pub fn control(&self) -> Arc<Control> {
@@ -39,10 +40,10 @@ impl ToolRun {
     }
 
     /// The next reply, or `None` once the tool has succeeded. Cancelling it loses nothing.
-    pub(crate) async fn reply(&mut self) -> Result<Option<Reply>> {
+    pub async fn reply(&mut self) -> Result<Option<Reply>> {
         loop {
             let mut rest = &self.unread[..];
-            if let Some(reply) = tool::take(&mut rest).map_err(|_| nonsense())? {
+            if let Some(reply) = tool::take(&mut rest).map_err(|_| unexpected_reply())? {
                 self.unread.advance(self.unread.len() - rest.len());
                 return Ok(Some(reply));
             }
@@ -53,34 +54,36 @@ impl ToolRun {
     }
 
     /// Returns the length of what follows, if that is known.
-    pub(crate) async fn ready(&mut self) -> Result<Option<u64>> {
-        let Some(Reply::Ready { len }) = self.reply().await? else { return Err(nonsense()) };
+    pub async fn ready(&mut self) -> Result<Option<u64>> {
+        let Some(Reply::Ready { len }) = self.reply().await? else {
+            return Err(unexpected_reply());
+        };
         Ok(len)
     }
 
-    pub(crate) async fn entry(mut self) -> Result<Entry> {
-        let Some(Reply::Entry(entry)) = self.reply().await? else { return Err(nonsense()) };
+    pub async fn entry(mut self) -> Result<Entry> {
+        let Some(Reply::Entry(entry)) = self.reply().await? else { return Err(unexpected_reply()) };
         self.finish().await.map(|()| entry)
     }
 
-    pub(crate) async fn finish(mut self) -> Result<()> {
-        self.bytes().await?.map_or(Ok(()), |_| Err(nonsense()))
+    pub async fn finish(mut self) -> Result<()> {
+        self.bytes().await?.map_or(Ok(()), |_| Err(unexpected_reply()))
     }
 
     /// Sends all the pieces and closes the input, unless they or the tool fail first.
-    pub(crate) async fn feed(&mut self, pieces: impl Stream<Item = Result<Bytes>>) -> Result<()> {
+    pub async fn feed(&mut self, pieces: impl Stream<Item = Result<Bytes>>) -> Result<()> {
         self.send(pieces).await?;
         self.close_input().await;
         Ok(())
     }
 
     /// If the tool has ended, its exit says why.
-    pub(crate) async fn close_input(&self) {
+    pub async fn close_input(&self) {
         let _ = self.control().write(&[], true).await;
     }
 
     /// Sends all the pieces, unless they or the tool fail first.
-    pub(crate) async fn send(&mut self, pieces: impl Stream<Item = Result<Bytes>>) -> Result<()> {
+    pub async fn send(&mut self, pieces: impl Stream<Item = Result<Bytes>>) -> Result<()> {
         let (control, mut pieces) = (self.control(), pin!(pieces));
         let send = async {
             while let Some(piece) = pieces.next().await {
@@ -113,8 +116,7 @@ impl ToolRun {
                 self.unread = [&self.unread[..], &bytes].concat().into()
             }
             Output::Bytes(Pipe::Stderr, bytes) => {
-                self.complaint
-                    .extend(bytes.iter().take(MAX_COMPLAINT_BYTES - self.complaint.len()));
+                self.stderr.extend(bytes.iter().take(MAX_STDERR_BYTES - self.stderr.len()));
             }
             Output::Exit(exit) => self.exit = Some(exit),
         }
@@ -122,25 +124,25 @@ impl ToolRun {
     }
 
     fn error(&self, code: u8) -> Error {
-        let words = tame(&String::from_utf8_lossy(&self.complaint));
+        let message = escape_controls(&String::from_utf8_lossy(&self.stderr));
         match Errno::from_raw_os_error(code.into()) {
-            _ if words.is_empty() => {
+            _ if message.is_empty() => {
                 Error::Guest(format!("the agent's helper was ended, with {code}"))
             }
-            Errno::NOENT => Error::NotFound(words),
-            Errno::ACCESS | Errno::PERM | Errno::ROFS => Error::Forbidden(words),
+            Errno::NOENT => Error::NotFound(message),
+            Errno::ACCESS | Errno::PERM | Errno::ROFS => Error::Forbidden(message),
             Errno::EXIST | Errno::NOTEMPTY | Errno::ISDIR | Errno::NOTDIR | Errno::BUSY => {
-                Error::Conflict(words)
+                Error::Conflict(message)
             }
-            Errno::NOSPC | Errno::DQUOT | Errno::FBIG => Error::DiskFull(words),
+            Errno::NOSPC | Errno::DQUOT | Errno::FBIG => Error::DiskFull(message),
             Errno::CONNREFUSED | Errno::CONNRESET | Errno::TIMEDOUT | Errno::IO => {
-                Error::Guest(words)
+                Error::Guest(message)
             }
-            _ => Error::Invalid(words),
+            _ => Error::Invalid(message),
         }
     }
 }
 
-pub fn nonsense() -> Error {
+pub fn unexpected_reply() -> Error {
     Error::Guest("the agent's answer makes no sense".into())
 }

@@ -12,6 +12,7 @@ use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use kindling_model::ErrorCode;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
@@ -21,7 +22,7 @@ use tokio_util::io::StreamReader;
 use crate::e2b::errors::{in_connect, unsupported};
 use crate::e2b::names::header;
 use crate::error::{ApiError, Result};
-use crate::{App, extract, streams};
+use crate::{App, extract};
 
 pub const STREAM: &str = "application/connect+json";
 
@@ -33,9 +34,9 @@ const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
 /// How long the client gives the call.
 #[derive(Clone, Copy)]
-pub struct Patience(pub Option<Duration>);
+pub struct CallTimeout(pub Option<Duration>);
 
-impl<S: Send + Sync> FromRequestParts<S> for Patience {
+impl<S: Send + Sync> FromRequestParts<S> for CallTimeout {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
@@ -58,9 +59,9 @@ impl<T: DeserializeOwned> FromRequest<std::sync::Arc<App>> for Only<T> {
         if request.headers().get(CONTENT_TYPE).is_none_or(|kind| kind != STREAM) {
             return Err(unsupported(format!("streams other than {STREAM}")));
         }
-        let most = app.runtime.config().limits.body_bytes;
-        let first =
-            std::pin::pin!(messages(streams::pieces(request.into_body()), most)).next().await;
+        let (bytes, _reservation) = app.body_budget.read(request.into_body()).await?;
+        let (len, body) = (bytes.len(), stream::iter([Ok(Bytes::from(bytes))]));
+        let first = std::pin::pin!(messages(body, len)).next().await;
         first.unwrap_or_else(|| Err(ApiError::invalid("the request has no message"))).map(Self)
     }
 }
@@ -80,14 +81,14 @@ pub fn messages<T: DeserializeOwned>(
 }
 
 /// `idle` is sent whenever nothing else is, often enough for a client whose every read has the
-/// whole call's patience.
+/// whole call's call_timeout.
 pub fn reply(
-    Patience(patience): Patience,
+    CallTimeout(call_timeout): CallTimeout,
     idle: Value,
     messages: impl Stream<Item = Result<Value>> + Send + 'static,
 ) -> Response {
-    let deadline = patience.map(|time| Instant::now() + time);
-    let gap = patience.map_or(KEEP_ALIVE, |time| KEEP_ALIVE.min(time / 3));
+    let deadline = call_timeout.map(|time| Instant::now() + time);
+    let gap = call_timeout.map_or(KEEP_ALIVE, |time| KEEP_ALIVE.min(time / 3));
     let idle = frame(MESSAGE, &idle);
     let frames = stream::unfold(Some(messages.boxed()), move |messages| {
         let (idle, soon) = (idle.clone(), Instant::now() + gap);
@@ -113,12 +114,12 @@ pub fn refuse_stream(error: ApiError) -> Response {
 }
 
 pub fn too_late() -> ApiError {
-    ApiError::new(StatusCode::GATEWAY_TIMEOUT, "deadline_exceeded", "the timeout is over")
+    ApiError::new(StatusCode::GATEWAY_TIMEOUT, ErrorCode::DeadlineExceeded, "the timeout is over")
 }
 
 pub fn lost(what: &str) -> ApiError {
     let message = format!("{what} came faster than it was read, and some is lost");
-    ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "data_loss", message)
+    ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, ErrorCode::DataLoss, message)
 }
 
 fn last(error: ApiError) -> Bytes {

@@ -15,9 +15,12 @@ use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
 use jiff::Timestamp;
-use kindling_runtime::{Errands, Error};
+use kindling_model::SandboxId;
+use kindling_runtime::Error;
+use kindling_runtime::guest::FileRequests;
 use kindling_wire::MAX_CHUNK_BYTES;
 use kindling_wire::tool::Listing;
+use serde::Deserialize;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
@@ -29,14 +32,25 @@ use super::{Guest, unauthorized};
 use crate::e2b::errors::unsupported;
 use crate::e2b::names::{Purpose, header};
 use crate::error::{ApiError, Result};
+use crate::query::Query;
 use crate::routes::download as send_file;
-use crate::{App, query, streams};
+use crate::{App, streams};
 
 /// Of the paths in one reply.
 const MAX_PATHS_BYTES: usize = 4 << 20;
 
 /// A page may use a signed URL. Nothing here goes by a browser's cookies.
 const FROM_ANY_PAGE: [(HeaderName, &str); 1] = [(ACCESS_CONTROL_ALLOW_ORIGIN, "*")];
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct TransferQuery {
+    path: String,
+    username: Option<String>,
+    signature: Option<String>,
+    /// A Unix time.
+    signature_expiration: Option<i64>,
+}
 
 pub struct Transfer {
     guest: Guest,
@@ -47,21 +61,8 @@ impl FromRequestParts<Arc<App>> for Transfer {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self> {
-        let (mut path, mut user, mut signature, mut expiry) = (String::new(), None, None, None);
-        query::read(parts.uri.query().map(Into::into), |name, text| {
-            match name {
-                "path" => path = text,
-                "username" => user = Some(text),
-                "signature" => signature = Some(text),
-                "signature_expiration" => {
-                    expiry = Some(text.parse().map_err(|_| "it must be a Unix time")?)
-                }
-                _ => {
-                    return Err("expected path, username, signature or signature_expiration".into());
-                }
-            }
-            Ok(())
-        })?;
+        let Query(query) = Query::from_request_parts(parts, app).await?;
+        let TransferQuery { path, username: user, signature, signature_expiration: expiry } = query;
         let id = match signature {
             None => Guest::from_request_parts(parts, app).await?.id,
             Some(signature) => {
@@ -80,7 +81,7 @@ async fn signer(
     signed: String,
     expiry: Option<i64>,
     signature: &str,
-) -> Result<String> {
+) -> Result<SandboxId> {
     if expiry.is_some_and(|it| it < Timestamp::now().as_second()) {
         return Err(unauthorized("signature is already expired"));
     }
@@ -92,8 +93,8 @@ async fn signer(
     let search = move || {
         let (_turn, start) = (turn, Sha256::new_with_prefix(signed));
         let end = expiry.map(|it| format!(":{it}")).unwrap_or_default();
-        app.runtime.sandbox_ids().into_iter().find(|id| {
-            let token = app.e2b.tokens.issue(Purpose::Access, id);
+        app.runtime.lifecycle.sandboxes.ids().into_iter().find(|id| {
+            let token = app.e2b.tokens.issue(Purpose::Access, *id);
             start.clone().chain_update(token).chain_update(&end).finalize()[..]
                 .ct_eq(&digest)
                 .into()
@@ -103,7 +104,7 @@ async fn signer(
 }
 
 pub async fn download(Transfer { guest, path }: Transfer) -> Result<impl IntoResponse> {
-    let (tool, len) = guest.errands().await?.read(&path).await?;
+    let (tool, len) = guest.file_requests().await?.read(&path).await?;
     Ok((FROM_ANY_PAGE, send_file("application/octet-stream", tool, len)))
 }
 
@@ -114,13 +115,17 @@ pub async fn upload(
 ) -> Result<impl IntoResponse> {
     // A refusal too must wait for the body.
     let (pieces, Transfer { guest, path }) = (streams::pieces(body), transfer?);
-    let errands = guest.errands().await?;
+    let file_requests = guest.file_requests().await?;
     let boundary = header(&headers, "content-type").and_then(|it| multer::parse_boundary(it).ok());
     let written = match (boundary, header(&headers, "content-encoding")) {
-        (Some(boundary), None) => write_form(&errands, &path, Form::new(pieces, &boundary)).await?,
+        (Some(boundary), None) => {
+            write_form(&file_requests, &path, Form::new(pieces, &boundary)).await?
+        }
         (None, _) if path.is_empty() => return Err(ApiError::invalid("path is missing, or empty")),
-        (None, None | Some("identity")) => vec![describe(errands.write(&path, pieces).await?)],
-        (None, Some("gzip")) => vec![describe(errands.write(&path, gunzip(pieces)).await?)],
+        (None, None | Some("identity")) => {
+            vec![describe(file_requests.write(&path, pieces).await?)]
+        }
+        (None, Some("gzip")) => vec![describe(file_requests.write(&path, gunzip(pieces)).await?)],
         (_, Some(other)) => {
             return Err(unsupported(format!("this upload in the encoding {other:?}")));
         }
@@ -138,14 +143,18 @@ fn gunzip(
 }
 
 /// With no `path`, each part's file name is its whole path.
-async fn write_form(errands: &Errands, path: &str, mut form: Form) -> Result<Vec<Value>> {
+async fn write_form(
+    file_requests: &FileRequests,
+    path: &str,
+    mut form: Form,
+) -> Result<Vec<Value>> {
     let (mut written, mut bytes) = (Vec::new(), 0);
     while let Some(part) = form.next_part().await? {
         let name = part.file_name().filter(|_| path.is_empty()).unwrap_or(path).to_owned();
         if part.name() != Some("file") || name.is_empty() {
             return Err(ApiError::invalid("each part must be named \"file\", and have a path"));
         }
-        let listing = errands.write(&name, form.pieces_of(part)).await?;
+        let listing = file_requests.write(&name, form.pieces_of(part)).await?;
         bytes += listing.entry.path.len() + 256;
         if bytes > MAX_PATHS_BYTES {
             return Err(ApiError::invalid(format!(

@@ -6,6 +6,7 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
+use kindling_model::ErrorCode;
 use kindling_runtime::Error;
 use kindling_wire::tool::Listing;
 use serde::Deserialize;
@@ -43,37 +44,37 @@ pub struct Move {
 }
 
 pub async fn stat(guest: Guest, Body(Place { path }): Body<Place>) -> Result<Json<Value>> {
-    match guest.errands().await?.stat(&path).await {
+    match guest.file_requests().await?.stat(&path).await {
         // A file stands where the path has a folder.
-        Err(Error::Conflict(words)) => Err(Error::NotFound(words).into()),
+        Err(Error::Conflict(message)) => Err(Error::NotFound(message).into()),
         found => Ok(one(found?)),
     }
 }
 
 pub async fn make_dir(guest: Guest, Body(Place { path }): Body<Place>) -> Result<Json<Value>> {
-    match guest.errands().await?.make_folder(&path).await {
-        Err(Error::Conflict(words)) => {
-            Err(ApiError::new(StatusCode::CONFLICT, "already_exists", words))
+    match guest.file_requests().await?.make_folder(&path).await {
+        Err(Error::Conflict(message)) => {
+            Err(ApiError::new(StatusCode::CONFLICT, ErrorCode::AlreadyExists, message))
         }
         made => Ok(one(made?)),
     }
 }
 
 pub async fn rename(guest: Guest, Body(request): Body<Move>) -> Result<Json<Value>> {
-    Ok(one(guest.errands().await?.rename(&request.source, &request.destination).await?))
+    Ok(one(guest.file_requests().await?.rename(&request.source, &request.destination).await?))
 }
 
 pub async fn remove(guest: Guest, Body(Place { path }): Body<Place>) -> Result<Json<Value>> {
     if path.is_empty() {
         return Err(ApiError::invalid("path is missing, or empty"));
     }
-    guest.errands().await?.remove(&path).await?;
+    guest.file_requests().await?.remove(&path).await?;
     Ok(Json(json!({})))
 }
 
 /// There are no pages, so the reply is written as it is read. A failure breaks it off.
 pub async fn list(guest: Guest, Body(ListDir { path, depth }): Body<ListDir>) -> Result<Response> {
-    let mut listings = guest.errands().await?.list(&path, depth.min(MAX_DEPTH)).await?;
+    let mut listings = guest.file_requests().await?.list(&path, depth.min(MAX_DEPTH)).await?;
     let Some(first) = listings.next().await? else { return Ok(Json(json!({})).into_response()) };
     let rest = stream::try_unfold(listings, async |mut listings| {
         Ok::<_, Error>(listings.next().await?.map(|it| (format!(",{}", describe(it)), listings)))

@@ -15,8 +15,10 @@ use axum::http::request::Parts;
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use kindling_model::Pairs;
-use kindling_runtime::{Caller, Errands};
+use kindling_model::ErrorCode;
+use kindling_model::{Pairs, SandboxId};
+use kindling_runtime::Caller;
+use kindling_runtime::guest::FileRequests;
 
 pub use self::connect::{STREAM, refuse_stream};
 pub use self::watch::Watchers;
@@ -78,7 +80,7 @@ pub struct Guest {
     app: Arc<App>,
     /// The token has done the checking, so this is the admin.
     caller: Caller,
-    id: String,
+    id: SandboxId,
     user: Option<String>,
 }
 
@@ -88,7 +90,8 @@ impl FromRequestParts<Arc<App>> for Guest {
     async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self> {
         let named = names::addressed(&parts.headers).map(|(_, id)| id);
         let id = app.e2b.tokens.holder(Purpose::Access, &parts.headers);
-        let id = id.filter(|id| named.is_none_or(|named| named == *id));
+        let id =
+            id.filter(|id| named.is_none_or(|named| names::parse_id(&named).ok() == Some(*id)));
         let id =
             id.ok_or_else(|| unauthorized("the sandbox's X-Access-Token is missing, or wrong"))?;
         let user =
@@ -103,21 +106,25 @@ impl FromRequestParts<Arc<App>> for Guest {
 }
 
 impl Guest {
-    fn new(app: &Arc<App>, id: String, user: Option<String>) -> Result<Self> {
-        reach(app, &id)?;
+    fn new(app: &Arc<App>, id: SandboxId, user: Option<String>) -> Result<Self> {
+        reach(app, id)?;
         let user = user.filter(|name| !name.is_empty());
         Ok(Self { app: app.clone(), caller: app.runtime.tenants.admin(), id, user })
     }
 
-    async fn errands(&self) -> Result<Errands> {
-        let errands =
-            self.app.runtime.errands(&self.caller, &self.id, self.user.clone(), DEFAULT_USER);
-        Ok(errands.await?)
+    async fn file_requests(&self) -> Result<FileRequests> {
+        let file_requests = self.app.runtime.guests.file_requests(
+            &self.caller,
+            self.id,
+            self.user.clone(),
+            DEFAULT_USER,
+        );
+        Ok(file_requests.await?)
     }
 }
 
 /// Unlike the native API, a request does not wake a sandbox unless its create asked for that.
-pub fn reach(app: &App, id: &str) -> Result<View> {
+pub fn reach(app: &App, id: SandboxId) -> Result<View> {
     let view =
         View::find(app, &app.runtime.tenants.admin(), id).map_err(|it| not_running(it.message))?;
     if view.is_paused && !view.notes().resumes {
@@ -128,15 +135,15 @@ pub fn reach(app: &App, id: &str) -> Result<View> {
 }
 
 fn unauthorized(message: &str) -> ApiError {
-    ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", message)
+    ApiError::new(StatusCode::UNAUTHORIZED, ErrorCode::Unauthorized, message)
 }
 
 /// It wakes nothing.
 async fn health(guest: Guest) -> Result<StatusCode> {
-    let is_paused = reach(&guest.app, &guest.id)?.is_paused;
+    let is_paused = reach(&guest.app, guest.id)?.is_paused;
     if is_paused { Err(not_running("it is paused")) } else { Ok(StatusCode::NO_CONTENT) }
 }
 
 async fn envs(guest: Guest) -> Result<Json<Pairs>> {
-    Ok(Json(reach(&guest.app, &guest.id)?.dossier.env.into_iter().collect()))
+    Ok(Json(reach(&guest.app, guest.id)?.details.env.into_iter().collect()))
 }

@@ -7,16 +7,16 @@ use axum::response::Response;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::{StreamExt, stream};
 use kindling_model::{Pairs, Pty, RunCommand, SendSignal, TerminalSize};
-use kindling_runtime::{Error, Presence, Process, Reader, Record};
+use kindling_runtime::{ActivityGuard, Error, Process, Reader, Record};
 use kindling_wire::{Exit, Stream};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Guest;
-use super::connect::{self, Only, Patience};
+use super::connect::{self, CallTimeout, Only};
 use crate::e2b::errors::refuse_if_given;
 use crate::error::{ApiError, Result};
-use crate::extract::{Body, Nothing};
+use crate::extract::{Body, HeldBody, Nothing};
 use crate::streams;
 
 /// How the SDKs run a command.
@@ -79,11 +79,16 @@ enum InputEvent {
     Keepalive(Nothing),
 }
 
-pub async fn start(guest: Guest, patience: Patience, Only(start): Only<Start>) -> Result<Response> {
+pub async fn start(
+    guest: Guest,
+    call_timeout: CallTimeout,
+    Only(start): Only<Start>,
+) -> Result<Response> {
     refuse_if_given([("a process's tag", &start.tag)])?;
-    let (Program { cmd, args, envs, cwd }, errands) = (start.process, guest.errands().await?);
+    let (Program { cmd, args, envs, cwd }, file_requests) =
+        (start.process, guest.file_requests().await?);
     let cwd = match cwd.filter(|cwd| !cwd.is_empty()) {
-        Some(cwd) if !cwd.starts_with('/') => match errands.stat(&cwd).await {
+        Some(cwd) if !cwd.starts_with('/') => match file_requests.stat(&cwd).await {
             Err(Error::NotFound(words)) => return Err(ApiError::invalid(format!("cwd {words}"))),
             found => Some(found?.entry.path),
         },
@@ -92,28 +97,33 @@ pub async fn start(guest: Guest, patience: Patience, Only(start): Only<Start>) -
     let request = RunCommand {
         cwd,
         env: envs,
-        user: Some(errands.user.clone()),
-        timeout_ms: patience.0.map(|time| time.as_millis() as u64),
+        user: Some(file_requests.user.clone()),
+        timeout_ms: call_timeout.0.map(|time| time.as_millis() as u64),
         interactive: Some(start.stdin != Some(false)),
         pty: start.pty.map(|terminal| Pty::Sized(terminal.size)),
         ..RunCommand::argv([cmd].into_iter().chain(args))
     };
-    let (process, reader) = guest.app.runtime.spawn(&guest.caller, &guest.id, request).await?;
-    Ok(follow(&process, reader, patience, None))
+    let (process, reader) =
+        guest.app.runtime.guests.spawn(&guest.caller, guest.id, request).await?;
+    Ok(follow(&process, reader, call_timeout, None))
 }
 
 /// It gives only the output from now on.
-pub async fn connect(guest: Guest, patience: Patience, Only(call): Only<Call>) -> Result<Response> {
-    let (process, presence) = guest.process(&call).await?;
+pub async fn connect(
+    guest: Guest,
+    call_timeout: CallTimeout,
+    Only(call): Only<Call>,
+) -> Result<Response> {
+    let (process, active) = guest.process(&call).await?;
     process.fetch_output().await;
-    Ok(follow(&process, process.log.reader(u64::MAX), patience, Some(presence)))
+    Ok(follow(&process, process.log.reader(u64::MAX), call_timeout, Some(active)))
 }
 
 fn follow(
     process: &Process,
     reader: Reader,
-    patience: Patience,
-    held: Option<Presence>,
+    call_timeout: CallTimeout,
+    held: Option<ActivityGuard>,
 ) -> Response {
     let stdout = if process.control.is_terminal { "pty" } else { "stdout" };
     let rest = stream::unfold(Some((reader, held)), move |state| async move {
@@ -130,7 +140,7 @@ fn follow(
     let events = stream::iter([Ok(json!({"start": {"pid": process.start.pid}}))]).chain(rest);
     let wrap = |event| json!({"event": event});
     connect::reply(
-        patience,
+        call_timeout,
         wrap(json!({"keepalive": {}})),
         events.map(move |event| event.map(wrap)),
     )
@@ -154,7 +164,7 @@ fn end(exit: Exit) -> Result<Value> {
 
 /// Only a command's words are kept, so it has no `envs` or `cwd`.
 pub async fn list(guest: Guest, _: Body<Nothing>) -> Result<Json<Value>> {
-    let all = guest.app.runtime.commands(&guest.caller, &guest.id).await?;
+    let all = guest.app.runtime.guests.commands(&guest.caller, guest.id).await?;
     let running = all.iter().filter(|it| it.running).map(|it| {
         let words: Vec<_> = match it.command.strip_prefix(SHELL) {
             Some(script) => SHELL.split_whitespace().chain([script]).collect(),
@@ -166,20 +176,24 @@ pub async fn list(guest: Guest, _: Body<Nothing>) -> Result<Json<Value>> {
 }
 
 pub async fn update(guest: Guest, Body(call): Body<Call>) -> Result<Json<Value>> {
-    let (process, _presence) = guest.process(&call).await?;
+    let (process, _active) = guest.process(&call).await?;
     if let Some(terminal) = call.pty {
         process.resize(terminal.size).await?;
     }
     Ok(Json(json!({})))
 }
 
-pub async fn send_input(guest: Guest, Body(call): Body<Call>) -> Result<Json<Value>> {
-    let (process, _presence) = guest.process(&call).await?;
+pub async fn send_input(
+    guest: Guest,
+    HeldBody(call, _reservation): HeldBody<Call>,
+) -> Result<Json<Value>> {
+    let (process, _active) = guest.process(&call).await?;
     write(&process, call).await.map(|()| Json(json!({})))
 }
 
 pub async fn stream_input(guest: Guest, body: axum::body::Body) -> Result<Response> {
-    let most = guest.app.runtime.config().limits.body_bytes;
+    let most = guest.app.body_budget.max_body_bytes;
+    let _reservation = guest.app.body_budget.reserve(most).await?;
     let (mut events, mut target) = (connect::messages(streams::pieces(body), most).boxed(), None);
     while let Some(event) = events.next().await {
         match (event?, &target) {
@@ -189,7 +203,7 @@ pub async fn stream_input(guest: Guest, body: axum::body::Body) -> Result<Respon
             (InputEvent::Keepalive(Nothing {}), _) => {}
         }
     }
-    Ok(connect::reply(Patience(None), json!({}), stream::iter([Ok(json!({}))])))
+    Ok(connect::reply(CallTimeout(None), json!({}), stream::iter([Ok(json!({}))])))
 }
 
 async fn write(process: &Process, call: Call) -> Result<()> {
@@ -202,13 +216,13 @@ async fn write(process: &Process, call: Call) -> Result<()> {
 }
 
 pub async fn close_stdin(guest: Guest, Body(call): Body<Call>) -> Result<Json<Value>> {
-    let (process, _presence) = guest.process(&call).await?;
+    let (process, _active) = guest.process(&call).await?;
     process.control.write(&[], true).await?;
     Ok(Json(json!({})))
 }
 
 pub async fn send_signal(guest: Guest, Body(call): Body<Call>) -> Result<Json<Value>> {
-    let (process, _presence) = guest.process(&call).await?;
+    let (process, _active) = guest.process(&call).await?;
     let signal = call.signal.unwrap_or_default();
     let signal = signal.as_str().map_or(signal.to_string(), |it| it.replace("SIGNAL_", ""));
     match process.signal(&SendSignal { signal }).await {
@@ -218,10 +232,10 @@ pub async fn send_signal(guest: Guest, Body(call): Body<Call>) -> Result<Json<Va
 }
 
 impl Guest {
-    async fn process(&self, call: &Call) -> Result<(Arc<Process>, Presence)> {
+    async fn process(&self, call: &Call) -> Result<(Arc<Process>, ActivityGuard)> {
         let Selector { pid, tag } =
             call.process.as_ref().ok_or_else(|| ApiError::invalid("process is missing"))?;
         refuse_if_given([("a process's tag", tag)])?;
-        Ok(self.app.runtime.running_command(&self.caller, &self.id, *pid).await?)
+        Ok(self.app.runtime.guests.running_command(&self.caller, self.id, *pid).await?)
     }
 }

@@ -8,15 +8,18 @@ use std::sync::Arc;
 use axum::Json;
 use axum::response::Response;
 use futures_util::{StreamExt, stream};
-use kindling_keys::random;
-use kindling_runtime::{Error, Life, Lookout};
+use kindling_keys::random_hex;
+use kindling_model::SandboxId;
+use kindling_runtime::Error;
+use kindling_runtime::guest::FolderWatcher;
+use kindling_runtime::vm::Liveness;
 use kindling_wire::tool::Change;
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Guest;
-use super::connect::{self, Only, Patience};
+use super::connect::{self, CallTimeout, Only};
 use crate::e2b::errors::refuse_if_given;
 use crate::error::Result;
 use crate::extract::Body;
@@ -26,14 +29,14 @@ const MAX_WATCHERS: usize = 64;
 
 const MAX_REPLY_BYTES: usize = 256 * 1024;
 
-type Watcher = Arc<tokio::sync::Mutex<Lookout>>;
+type Watcher = Arc<tokio::sync::Mutex<FolderWatcher>>;
 
 /// By sandbox, and then by id. They end with their VM.
 #[derive(Default)]
-pub struct Watchers(Arc<Mutex<HashMap<String, Own>>>);
+pub struct Watchers(Arc<Mutex<HashMap<SandboxId, Own>>>);
 
 struct Own {
-    life: Arc<Life>,
+    liveness: Arc<Liveness>,
     watchers: HashMap<String, Watcher>,
 }
 
@@ -54,53 +57,53 @@ pub struct Which {
 
 pub async fn stream(
     guest: Guest,
-    patience: Patience,
+    call_timeout: CallTimeout,
     Only(watch): Only<Watch>,
 ) -> Result<Response> {
-    let changes = stream::try_unfold(watch.begin(&guest).await?, async |mut lookout| {
-        let Some(change) = lookout.next().await? else { return Ok(None) };
-        Ok(Some((json!({"filesystem": describe(change)?}), lookout)))
+    let changes = stream::try_unfold(watch.begin(&guest).await?, async |mut watcher| {
+        let Some(change) = watcher.next().await? else { return Ok(None) };
+        Ok(Some((json!({"filesystem": describe(change)?}), watcher)))
     });
     let events = stream::iter([Ok(json!({"start": {}}))]).chain(changes);
-    Ok(connect::reply(patience, json!({"keepalive": {}}), events))
+    Ok(connect::reply(call_timeout, json!({"keepalive": {}}), events))
 }
 
 pub async fn create(guest: Guest, Body(watch): Body<Watch>) -> Result<Json<Value>> {
-    let id = guest.app.e2b.watchers.add(guest.id.clone(), watch.begin(&guest).await?)?;
+    let id = guest.app.e2b.watchers.add(guest.id, watch.begin(&guest).await?)?;
     Ok(Json(json!({"watcherId": id})))
 }
 
 pub async fn poll(guest: Guest, Body(which): Body<Which>) -> Result<Json<Value>> {
     let watcher =
-        guest.app.e2b.watchers.find(&guest.id, |own| own.get(&which.watcher_id).cloned())?;
+        guest.app.e2b.watchers.find(guest.id, |own| own.get(&which.watcher_id).cloned())?;
     let changes = watcher.lock().await.so_far(MAX_REPLY_BYTES).await?;
     Ok(Json(json!({"events": changes.into_iter().map(describe).collect::<Result<Vec<_>>>()?})))
 }
 
 pub async fn remove(guest: Guest, Body(which): Body<Which>) -> Result<Json<Value>> {
-    guest.app.e2b.watchers.find(&guest.id, |own| own.remove(&which.watcher_id))?;
+    guest.app.e2b.watchers.find(guest.id, |own| own.remove(&which.watcher_id))?;
     Ok(Json(json!({})))
 }
 
 impl Watch {
-    async fn begin(self, guest: &Guest) -> Result<Lookout> {
+    async fn begin(self, guest: &Guest) -> Result<FolderWatcher> {
         refuse_if_given([
             ("includeEntry", &self.include_entry),
             ("allowNetworkMounts", &self.allow_network_mounts),
         ])?;
-        Ok(guest.errands().await?.watch(&self.path, self.recursive).await?)
+        Ok(guest.file_requests().await?.watch(&self.path, self.recursive).await?)
     }
 }
 
 impl Watchers {
-    fn add(&self, sandbox: String, lookout: Lookout) -> Result<String> {
-        let (mut all, life) = (self.0.lock(), lookout.life.clone());
-        if all.get(&sandbox).is_none_or(|own| own.life.has_ended()) {
-            all.insert(sandbox.clone(), Own { life: life.clone(), watchers: HashMap::new() });
-            let (all, sandbox) = (self.0.clone(), sandbox.clone());
+    fn add(&self, sandbox: SandboxId, watcher: FolderWatcher) -> Result<String> {
+        let (mut all, liveness) = (self.0.lock(), watcher.liveness.clone());
+        if all.get(&sandbox).is_none_or(|own| own.liveness.has_ended()) {
+            all.insert(sandbox, Own { liveness: liveness.clone(), watchers: HashMap::new() });
+            let all = self.0.clone();
             tokio::spawn(async move {
-                life.ended().await;
-                all.lock().retain(|id, own| *id != sandbox || !own.life.has_ended());
+                liveness.ended().await;
+                all.lock().retain(|id, own| *id != sandbox || !own.liveness.has_ended());
             });
         }
         let own = &mut all.get_mut(&sandbox).expect("it is there by now").watchers;
@@ -108,14 +111,14 @@ impl Watchers {
             let message = format!("the sandbox has {MAX_WATCHERS} watchers, which is the limit");
             return Err(Error::Limit(message).into());
         }
-        let id = hex::encode(random::<8>());
-        own.insert(id.clone(), Arc::new(lookout.into()));
+        let id = random_hex::<8>();
+        own.insert(id.clone(), Arc::new(watcher.into()));
         Ok(id)
     }
 
     fn find(
         &self,
-        sandbox: &str,
+        sandbox: SandboxId,
         pick: impl FnOnce(&mut HashMap<String, Watcher>) -> Option<Watcher>,
     ) -> Result<Watcher> {
         let missing =
@@ -123,7 +126,7 @@ impl Watchers {
         Ok(self
             .0
             .lock()
-            .get_mut(sandbox)
+            .get_mut(&sandbox)
             .and_then(|own| pick(&mut own.watchers))
             .ok_or_else(missing)?)
     }

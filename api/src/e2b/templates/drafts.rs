@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kindling_keys::random;
+use kindling_keys::random_hex;
 use kindling_model::BuildSpec;
 use kindling_runtime::{Caller, Error};
 use parking_lot::Mutex;
@@ -39,16 +39,13 @@ struct Ticket {
 
 pub struct Draft {
     pub request: BuildSpec,
-    /// The runtime's build, once it has started.
-    pub build: Option<String>,
-    /// How many entries of its log have been told, and the id of the last.
-    pub told: (usize, u64),
+    /// How many entries of its build's log have been returned, and the id of the last.
+    pub log_position: (usize, u64),
 }
 
 impl Drafts {
     pub fn open(&self, caller: &Caller, request: BuildSpec) -> String {
-        let (id, draft) =
-            (hex::encode(random::<16>()), Draft { request, build: None, told: (0, 0) });
+        let (id, draft) = (random_hex::<16>(), Draft { request, log_position: (0, 0) });
         self.own(caller, |own| push(&mut own.drafts, (id.clone(), draft), MAX_DRAFTS));
         id
     }
@@ -67,7 +64,7 @@ impl Drafts {
 
     /// Returns a ticket for one upload.
     pub fn invite(&self, caller: &Caller, files: &str) -> String {
-        let text = hex::encode(random::<20>());
+        let text = random_hex::<20>();
         let ticket = Ticket { caller: caller.clone(), files: hash(files), issued: Instant::now() };
         self.own(caller, |own| push(&mut own.tickets, (hash(&text), ticket), MAX_UPLOADS));
         text
@@ -101,7 +98,7 @@ impl Drafts {
     }
 
     fn own<T>(&self, caller: &Caller, act: impl FnOnce(&mut Own) -> T) -> T {
-        act(self.0.lock().entry(caller.tenant().into()).or_default())
+        act(self.0.lock().entry(caller.tenant().to_string()).or_default())
     }
 }
 

@@ -4,10 +4,12 @@ mod drafts;
 mod steps;
 
 use axum::Json;
-use axum::extract::RawQuery;
 use axum::http::{HeaderMap, StatusCode};
 use jiff::Timestamp;
-use kindling_model::{BuildSpec, BuildState, DEFAULT_TEMPLATE, Network, RegistryAuth, SecretValue};
+use kindling_builder::Extras;
+use kindling_model::{
+    BuildSpec, BuildState, DEFAULT_TEMPLATE, Network, RegistryAuth, SecretValue, TemplateName,
+};
 use kindling_runtime::Record;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -20,11 +22,11 @@ use super::snapshots;
 use crate::auth::Who;
 use crate::error::{ApiError, Result};
 use crate::extract::{Body, Name, Names};
-use crate::{State, query, streams};
+use crate::query::{Limit, Query};
+use crate::{State, streams};
 
 const DEFAULT_TAG: &str = "default";
 const READY_TIMEOUT_S: u32 = 600;
-const MAX_LOG_ENTRIES: usize = 100;
 
 /// Kindling has no tags, so each is a template of its own.
 pub fn key(name: &str) -> String {
@@ -69,7 +71,7 @@ pub async fn request(
         return Err(ApiError::invalid("a name cannot hold \"--\", which sets off its tag"));
     }
     let key = key(&format!("{name}:{tag}"));
-    kindling_runtime::check_template_name(&key)?;
+    key.parse::<TemplateName>()?;
     let (vcpus, memory_mib) = (new.cpu_count, new.memory_mb);
     let request = BuildSpec { name: key.clone(), vcpus, memory_mib, ..Default::default() };
     let id = app.e2b.drafts.open(&caller, request);
@@ -104,7 +106,7 @@ pub async fn upload(
     let (pieces, drafts) = (streams::pieces(body), &app.e2b.drafts);
     let (caller, hash) = drafts.redeem(&tenant, &ticket)?;
     let _turn = drafts.turn_to_upload(&caller).await;
-    drafts.note_upload(&caller, hash, app.runtime.upload(&caller, pieces).await?.id);
+    drafts.note_upload(&caller, hash, app.builder.upload(&caller, pieces).await?.id);
     Ok(())
 }
 
@@ -135,11 +137,14 @@ pub async fn start(
         (None, Some(name)) if name == asked.name && name != DEFAULT_TEMPLATE => {
             return Err(unsupported("a build from the template that it replaces"));
         }
-        (None, Some(name)) => app.runtime.template_user(&caller, &name).map(|user| (name, user))?,
+        (None, Some(name)) => {
+            let user = app.runtime.catalog.find_pool(&caller, &name)?.recipe.defaults.user.clone();
+            (name, user)
+        }
         _ => return Err(ApiError::invalid("give exactly one of fromImage and fromTemplate")),
     };
     let plan = steps::translate(&base, user, &start.steps)?;
-    let parts =
+    let context_parts =
         plan.uploads.iter().map(|hash| drafts.upload(&caller, hash)).collect::<Result<_>>()?;
     let request = BuildSpec {
         dockerfile: Some(plan.dockerfile),
@@ -152,8 +157,8 @@ pub async fn start(
         ready_timeout_s: Some(READY_TIMEOUT_S),
         ..asked
     };
-    let build = app.runtime.build_from_parts(&caller, request, parts).await?;
-    drafts.with(&caller, &id, |draft| (draft.build, draft.told) = (Some(build.id), (0, 0)))?;
+    app.builder.start(&caller, request, Extras { context_parts, alias: Some(id.clone()) }).await?;
+    drafts.with(&caller, &id, |draft| draft.log_position = (0, 0))?;
     Ok(StatusCode::ACCEPTED)
 }
 
@@ -171,26 +176,27 @@ fn credentials(registry: Value) -> Result<RegistryAuth> {
     })
 }
 
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct LogQuery {
+    logs_offset: usize,
+    limit: Limit,
+}
+
 pub async fn status(
     app: State,
     Who(caller): Who,
     Names(template, id): Names,
-    RawQuery(query): RawQuery,
+    Query(LogQuery { logs_offset: offset, limit: Limit(limit) }): Query<LogQuery>,
 ) -> Result<Json<Value>> {
-    let (mut offset, mut limit) = (0, MAX_LOG_ENTRIES);
-    query::read(query, |name, text| {
-        match name {
-            "logsOffset" => offset = text.parse().map_err(|_| "it must be a count")?,
-            "limit" => limit = query::page_size(&text)?,
-            _ => return Err("expected logsOffset or limit".into()),
-        }
-        Ok(())
-    })?;
     let mut reply = json!({"templateID": template, "buildID": id, "status": "waiting", "logs": [], "logEntries": []});
-    let (build, told) =
-        app.e2b.drafts.with(&caller, &id, |draft| (draft.build.clone(), draft.told))?;
-    let Some(build) = build else { return Ok(Json(reply)) };
-    let build = app.runtime.find_build(&caller, &build)?;
+    // After a restart the build is still known, and its draft is not.
+    let drafts = &app.e2b.drafts;
+    let position = drafts.with(&caller, &id, |draft| draft.log_position);
+    let Some(build) = app.builder.find_by_alias(&caller, &id) else {
+        return position.map(|_| Json(reply));
+    };
+    let position = position.unwrap_or_default();
     let about = build.describe(&caller);
     reply["status"] = json!(match about.state {
         BuildState::Queued => "waiting",
@@ -204,7 +210,7 @@ pub async fn status(
 
     // A log forgets its oldest records, so a count is only good from where the last reply ended.
     let (skipped, mut last) =
-        if offset >= told.0 { (offset - told.0, told.1) } else { (offset, 0) };
+        if offset >= position.0 { (offset - position.0, position.1) } else { (offset, 0) };
     let reader = build.log.reader(last);
     let texts = std::iter::from_fn(|| {
         let (id, text) = match reader.try_next()? {
@@ -219,7 +225,8 @@ pub async fn status(
     });
     let texts: Vec<String> = texts.skip(skipped).take(limit).collect();
     if !texts.is_empty() {
-        app.e2b.drafts.with(&caller, &id, |draft| draft.told = (offset + texts.len(), last))?;
+        let _ =
+            drafts.with(&caller, &id, |draft| draft.log_position = (offset + texts.len(), last));
     }
     let entry = |text| json!({"timestamp": Timestamp::now(), "level": "info", "message": text});
     reply["logEntries"] = texts.iter().map(entry).collect();
@@ -228,8 +235,8 @@ pub async fn status(
 
 pub async fn alias(app: State, Who(caller): Who, Name(name): Name) -> Result<Json<Value>> {
     let id = match snapshots::find(&app, &caller, &name) {
-        Some(checkpoint) => checkpoint,
-        None => app.runtime.template(&caller, &key(&name)).map(|_| key(&name))?,
+        Some(checkpoint) => checkpoint.to_string(),
+        None => app.runtime.catalog.resolve(&caller, &key(&name)).map(|_| key(&name))?,
     };
     Ok(Json(json!({"templateID": id, "public": false})))
 }
@@ -237,8 +244,8 @@ pub async fn alias(app: State, Who(caller): Who, Name(name): Name) -> Result<Jso
 /// To E2B a snapshot is a template too.
 pub async fn remove(app: State, Who(caller): Who, Name(name): Name) -> Result<StatusCode> {
     let removed = match snapshots::find(&app, &caller, &name) {
-        Some(checkpoint) => app.runtime.delete_checkpoint(&caller, &checkpoint).await,
-        None => app.runtime.delete_template(&caller, &key(&name)).await,
+        Some(checkpoint) => app.runtime.lifecycle.checkpoints.delete(&caller, checkpoint).await,
+        None => app.runtime.catalog.delete(&caller, &key(&name)).await,
     };
     Ok(removed.map(|()| StatusCode::NO_CONTENT)?)
 }

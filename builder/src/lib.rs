@@ -1,0 +1,211 @@
+//! Template builds. A build goes on if its client disconnects. It fails if the daemon stops, and its
+//! record and log are still there after the restart.
+//!
+//! Each build runs on a thread of its own, where it may block. `job.rs` is its path, top to bottom.
+
+#![forbid(unsafe_code)]
+
+mod build;
+mod cache;
+mod context;
+mod download;
+mod guest;
+mod inputs;
+mod job;
+mod mounts;
+mod progress;
+mod records;
+mod request;
+mod source;
+mod stages;
+mod steps;
+mod upload;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::Stream;
+use kindling_keys::random;
+use kindling_model::{self as model, BuildId, BuildSpec, Upload};
+use kindling_runtime::catalog::Catalog;
+use kindling_runtime::{Caller, Error, Host, Result, Runtime};
+use kindling_vmm::Priority;
+use parking_lot::Mutex;
+use tokio_util::task::TaskTracker;
+
+pub use self::build::Build;
+use self::build::{BuildRecord, Outcome};
+use self::context::BuildContext;
+use self::records::Records;
+use self::upload::Uploads;
+
+/// For each tenant: builds that have not ended, and all builds that are remembered.
+const MAX_PENDING: usize = 16;
+const MAX_REMEMBERED: usize = 32;
+
+const DAEMON_STOPPED: &str = "the daemon stopped before the build was finished";
+
+pub struct Builder {
+    /// Oldest first.
+    builds: Mutex<VecDeque<Arc<Build>>>,
+    records: Records,
+    uploads: Uploads,
+    tasks: TaskTracker,
+    host: Arc<Host>,
+    catalog: Arc<Catalog>,
+    admin: Caller,
+}
+
+/// What E2B's API adds to a build's request.
+#[derive(Default)]
+pub struct Extras {
+    /// Uploads that take the place of a context, as its folders `0`, `1` and so on.
+    pub context_parts: Vec<String>,
+    /// Another id by which the build can be found.
+    pub alias: Option<String>,
+}
+
+impl Builder {
+    /// Loads the builds of earlier daemons. This blocks.
+    pub fn open(runtime: &Runtime) -> anyhow::Result<Arc<Self>> {
+        let (records, builds) = Records::open(&runtime.host.store.state().builds())?;
+        for unfinished in builds.iter().filter(|build| !build.has_ended()) {
+            unfinished.end(Outcome::failure(DAEMON_STOPPED, 1));
+        }
+        Ok(Arc::new(Self {
+            builds: Mutex::new(builds.into_iter().map(Arc::new).collect()),
+            records,
+            uploads: Uploads::default(),
+            tasks: TaskTracker::new(),
+            host: runtime.host.clone(),
+            catalog: runtime.catalog.clone(),
+            admin: runtime.tenants.admin(),
+        }))
+    }
+
+    /// Returns once the build is queued and recorded.
+    pub async fn start(
+        self: &Arc<Self>,
+        caller: &Caller,
+        spec: BuildSpec,
+        Extras { context_parts, alias }: Extras,
+    ) -> Result<model::Build> {
+        let (this, owner) = (self.clone(), caller.clone());
+        let check = move || {
+            Ok(Some(request::check(&this.host, &this.catalog, &owner, spec, &context_parts)?))
+        };
+        let request = self.host.workers.run(Priority::Normal, check).await?.take();
+        let request = request.expect("it is taken once");
+        let record = BuildRecord {
+            id: BuildId::from_bytes(random()),
+            template: request.key.clone(),
+            tenant: caller.tenant().clone(),
+            created_at: kindling_runtime::now(),
+            alias,
+        };
+        let build = Arc::new(Build::new(record, self.host.closing.child_token()));
+        let (forgotten, queued) = (self.add(build.clone())?, build.describe(caller));
+        let context = BuildContext {
+            host: self.host.clone(),
+            catalog: self.catalog.clone(),
+            admin: self.admin.clone(),
+            caller: caller.clone(),
+            build: build.clone(),
+            request,
+        };
+        let (this, (recorded, outcome)) = (self.clone(), tokio::sync::oneshot::channel());
+        self.tasks.spawn(async move {
+            let inserted =
+                this.records.insert(build.record.clone(), forgotten).await.map_err(Error::from);
+            let _ = recorded.send(inserted.clone());
+            let result = async { inserted.map(|()| this.run(context))?.await }.await;
+            build.end(
+                result.map_or_else(|error| job::describe_failure(&error), |()| Outcome::SUCCESS),
+            );
+            if let Err(error) = this.records.finish(build.clone()).await {
+                tracing::warn!(build = %build.record.id, "its outcome is not recorded: {error:#}");
+            }
+        });
+        outcome.await.map_err(|_| Error::Interrupted(DAEMON_STOPPED.into()))?.map(|()| queued)
+    }
+
+    /// Oldest first.
+    pub fn list(&self, caller: &Caller) -> Vec<model::Build> {
+        let builds = self.builds.lock();
+        builds
+            .iter()
+            .filter(|it| caller.sees(&it.record.tenant))
+            .map(|it| it.describe(caller))
+            .collect()
+    }
+
+    pub fn find(&self, caller: &Caller, id: BuildId) -> Result<Arc<Build>> {
+        Ok(self.newest(caller, |record| record.id == id).ok_or_else(|| id.unknown())?)
+    }
+
+    pub fn find_by_alias(&self, caller: &Caller, alias: &str) -> Option<Arc<Build>> {
+        self.newest(caller, |record| record.alias.as_deref() == Some(alias))
+    }
+
+    /// Stores an archive in the tenant's cache, for a build that follows.
+    pub async fn upload(
+        &self,
+        caller: &Caller,
+        pieces: impl Stream<Item = Result<Bytes>>,
+    ) -> Result<Upload> {
+        self.uploads.receive(&self.host, caller.tenant(), pieces).await
+    }
+
+    /// Cancels the builds under way, and waits until their outcomes are recorded.
+    pub async fn stop(&self) {
+        self.builds.lock().iter().for_each(|build| build.interrupt());
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+
+    fn newest(&self, caller: &Caller, is_it: impl Fn(&BuildRecord) -> bool) -> Option<Arc<Build>> {
+        self.builds
+            .lock()
+            .iter()
+            .rfind(|it| caller.sees(&it.record.tenant) && is_it(&it.record))
+            .cloned()
+    }
+
+    /// Returns the old build that is forgotten to make room, if any.
+    fn add(&self, build: Arc<Build>) -> Result<Option<BuildId>> {
+        let mut all = self.builds.lock();
+        let is_own = |other: &&Arc<Build>| other.record.tenant == build.record.tenant;
+        if all.iter().filter(is_own).filter(|other| !other.has_ended()).count() >= MAX_PENDING {
+            return Err(Error::Busy(format!(
+                "{MAX_PENDING} builds are waiting, which is the limit"
+            )));
+        }
+        let is_full = all.iter().filter(is_own).count() >= MAX_REMEMBERED;
+        let oldest = all.iter().position(|old| is_full && is_own(&old) && old.has_ended());
+        let forgotten = oldest.and_then(|at| all.remove(at)).map(|old| old.record.id);
+        all.push_back(build);
+        Ok(forgotten)
+    }
+
+    /// Waits for the build's turn, and runs it on a thread of its own.
+    async fn run(&self, context: BuildContext) -> anyhow::Result<()> {
+        let build = context.build.clone();
+        let stopped = |build: &Build| {
+            anyhow::anyhow!(if build.is_interrupted() {
+                DAEMON_STOPPED
+            } else {
+                "it was cancelled"
+            })
+        };
+        let turn =
+            build.cancelled.run_until_cancelled(self.catalog.build_turn(&build.record.template));
+        let _turn = turn.await.ok_or_else(|| stopped(&build))?;
+        let work = async move || {
+            let build = &context.build;
+            let outcome = build.cancelled.run_until_cancelled(job::run(&context)).await;
+            outcome.ok_or_else(|| stopped(build))?
+        };
+        self.host.workers.build(work).await
+    }
+}

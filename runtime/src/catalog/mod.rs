@@ -1,0 +1,252 @@
+//! The templates that the daemon serves, and their pools.
+//!
+//! The admin's templates are shared. A tenant's own template hides a shared one of the same name from
+//! that tenant.
+
+mod locks;
+mod pools;
+mod sizes;
+pub(crate) mod startup;
+mod template_pool;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use kindling_model::{Pool, PoolName, PoolSpec, Size, Template, TemplateKey};
+use kindling_snapfs::{TemplateFile, TemplateVersion};
+use kindling_vmm::Shape;
+use parking_lot::RwLock;
+
+pub use self::locks::BuildTurn;
+use self::locks::{Locks, Subject};
+pub use self::pools::Pools;
+pub use self::sizes::Sizes;
+pub use self::template_pool::TemplatePool;
+use crate::capacity::Capacity;
+use crate::error::{Error, Result, require};
+use crate::host::Host;
+use crate::journal::{Change, Journal};
+use crate::request::SizeRequest;
+use crate::template::{self, Loaded, Recipe};
+use crate::tenants::{Caller, QuotaReservation, Tenants, disk_usage};
+
+pub struct Catalog {
+    listings: RwLock<Listings>,
+    pub pools: Arc<Pools>,
+    pub sizes: Arc<Sizes>,
+    locks: Arc<Locks>,
+    host: Arc<Host>,
+    tenants: Arc<Tenants>,
+    journal: Arc<dyn Journal>,
+}
+
+#[derive(Default)]
+struct Listings(BTreeMap<TemplateKey, Listing>);
+
+struct Listing {
+    size: Size,
+    version: u64,
+    /// An error while its snapshot is being rebuilt, or if that has failed.
+    pool: Result<Arc<TemplatePool>>,
+    _quota: Option<QuotaReservation>,
+}
+
+impl Listings {
+    fn find(&self, caller: &Caller, name: &str) -> Result<(&TemplateKey, &Listing)> {
+        let find = |key: TemplateKey| {
+            let own = key.tenant.is_none().then(|| caller.template_key(key.name.clone()));
+            let mut keys = own.into_iter().chain([key]).filter(|key| is_visible(caller, key));
+            keys.find_map(|key| self.0.get_key_value(&key))
+        };
+        name.parse().ok().and_then(find).ok_or_else(|| {
+            let known: Vec<_> = self.visible(caller).map(|it| it.name).collect();
+            let known = known.join(", ");
+            Error::NotFound(format!("there is no template {name:?}; this host has: {known}"))
+        })
+    }
+
+    fn visible(&self, caller: &Caller) -> impl Iterator<Item = Template> {
+        let visible = self.0.iter().filter(|(key, _)| is_visible(caller, key));
+        visible.map(|(key, listing)| {
+            let Size { vcpus, memory_mib, disk_mib } = listing.size;
+            Template {
+                name: caller.template_name(key),
+                tenant: key.tenant.as_ref().map(ToString::to_string),
+                version: listing.version,
+                error: listing.pool.as_ref().err().map(Error::to_string),
+                vcpus,
+                memory_mib,
+                disk_mib,
+            }
+        })
+    }
+}
+
+fn is_visible(caller: &Caller, key: &TemplateKey) -> bool {
+    key.tenant.as_ref().is_none_or(|tenant| caller.sees(tenant))
+}
+
+impl Catalog {
+    pub(crate) fn new(
+        host: Arc<Host>,
+        capacity: Arc<Capacity>,
+        tenants: Arc<Tenants>,
+        journal: Arc<dyn Journal>,
+        pools: Arc<Pools>,
+    ) -> Self {
+        let locks = Arc::new(Locks::new(host.config.limits.builds));
+        let sizes =
+            Sizes::new(host.clone(), capacity, tenants.clone(), pools.clone(), locks.clone());
+        Self {
+            listings: RwLock::default(),
+            pools,
+            sizes: sizes.into(),
+            locks,
+            host,
+            tenants,
+            journal,
+        }
+    }
+
+    pub fn list(&self, caller: &Caller) -> Vec<Template> {
+        self.listings.read().visible(caller).collect()
+    }
+
+    /// Those of all tenants.
+    pub fn keys(&self) -> Vec<TemplateKey> {
+        self.listings.read().0.keys().cloned().collect()
+    }
+
+    /// The template that this caller means by `name`.
+    pub fn resolve(&self, caller: &Caller, name: &str) -> Result<TemplateKey> {
+        Ok(self.listings.read().find(caller, name)?.0.clone())
+    }
+
+    pub fn find_pool(&self, caller: &Caller, name: &str) -> Result<Arc<TemplatePool>> {
+        self.listings.read().find(caller, name)?.1.pool.clone()
+    }
+
+    pub fn list_pools(&self) -> Vec<Pool> {
+        self.pools.all().iter().map(|pool| pool.describe()).collect()
+    }
+
+    /// `name` is a template's, or a pool's as it is listed.
+    pub async fn resize_pool(&self, name: &str, request: PoolSpec) -> Result<Pool> {
+        let PoolSpec { size, vcpus, memory_mib, disk_mib } = request;
+        self.check_pool_size(size)?;
+        let (admin, parsed) = (self.tenants.admin(), name.parse::<PoolName>().ok());
+        let template = parsed.as_ref().map_or(name.into(), |it| it.template.to_string());
+        let (template, named_size) =
+            (self.find_pool(&admin, &template)?, parsed.and_then(|it| it.size));
+        let wanted = named_size.map_or(SizeRequest { vcpus, memory_mib, disk_mib }, Into::into);
+        // A rebuild may have made a pool's size the template's own. That pool can still be emptied.
+        let other_size = Some(wanted.apply_to(template.size)).filter(|it| *it != template.size);
+        let other_size = other_size.or(named_size.filter(|_| size == 0));
+        let name = PoolName { template: template.name.template.clone(), size: other_size };
+        if size > 0 {
+            let wanted = wanted.check(&self.host.config.limits)?;
+            self.sizes.find_or_make(&admin, template, wanted).await?;
+        }
+        self.set_pool_size(name, size).await
+    }
+
+    /// The size takes effect at once. The future ends when it is committed.
+    pub fn set_pool_size(
+        &self,
+        name: PoolName,
+        size: usize,
+    ) -> impl Future<Output = Result<Pool>> + use<> {
+        let record = || self.journal.commit(vec![Change::PoolResized(name.clone(), size)]);
+        let (pool, commit) = self.pools.resize(&name, size, record);
+        let unmade =
+            Pool { template: name.to_string(), size, ready: 0, berths_ready: 0, error: None };
+        async { commit.await.map(|()| pool.map_or(unmade, |pool| pool.describe())) }
+    }
+
+    pub fn check_pool_size(&self, size: usize) -> Result<()> {
+        let most = self.host.config.limits.sandboxes;
+        require(size <= most, || format!("size is {size}, and limits.sandboxes is {most}"))
+    }
+
+    /// Sandboxes that were created from the template are not affected.
+    pub async fn delete(self: &Arc<Self>, caller: &Caller, name: &str) -> Result<()> {
+        let key = self.resolve(caller, name)?;
+        if !caller.is_admin() && key.tenant.is_none() {
+            return Err(Error::admin_only("changes to shared templates"));
+        }
+        let configured = self.host.config.pools.keys().flat_map(|name| name.parse::<PoolName>());
+        if key.is_default() || configured.into_iter().any(|pool| pool.template == key) {
+            return Err(Error::Conflict(format!(
+                "{name} is the default template, or the configuration gives it a pool"
+            )));
+        }
+        let lock = self.locks.of(Subject::Snapshot(key.clone().into())).try_lock_owned();
+        let lock =
+            lock.map_err(|_| Error::Conflict(format!("{name} is being built; cancel that first")))?;
+        let this = self.clone();
+        let delete = move || {
+            let version = this.host.store.delete_template(&key.to_string())?;
+            let pool = this.listings.write().0.remove(&key).map(|old| old.pool);
+            for name in this.pools.forget(&key) {
+                this.journal.queue(Change::PoolResized(name, 0));
+            }
+            drop(lock);
+            this.sizes.evict_all_of(&key, None);
+            match (pool, version) {
+                (Some(Ok(pool)), _) => pool.retire(),
+                (_, Some(version)) => this.host.store.remove_version(&version)?,
+                _ => {}
+            }
+            Ok(())
+        };
+        self.host.workers.call(delete).await
+    }
+
+    /// Waits until nothing else changes this template, and there is room for another build.
+    pub async fn build_turn(&self, key: &TemplateKey) -> BuildTurn {
+        self.locks.build_turn(key).await
+    }
+
+    /// Serves a new version of a template, and deletes the old one. If this fails, it is the new one
+    /// that is deleted. This blocks.
+    pub fn install_built(&self, key: &TemplateKey, version: TemplateVersion) -> anyhow::Result<()> {
+        template::open(&self.host, version.clone())
+            .and_then(|loaded| self.install(key, loaded))
+            .inspect_err(|_| drop(self.host.store.remove_version(&version)))
+    }
+
+    /// This blocks.
+    fn install(&self, key: &TemplateKey, loaded: Loaded) -> anyhow::Result<()> {
+        let pool = self.pools.start(key.clone().into(), loaded)?;
+        self.insert(key, &pool.version, Ok(pool.clone())).inspect_err(|_| pool.retire())?;
+        self.sizes.evict_all_of(key, Some(pool.version.number()));
+        self.sizes.make_pooled(&pool);
+        Ok(())
+    }
+
+    /// This blocks.
+    fn insert(
+        &self,
+        key: &TemplateKey,
+        version: &TemplateVersion,
+        pool: Result<Arc<TemplatePool>>,
+    ) -> anyhow::Result<()> {
+        let Shape { vcpus, memory_mib } = Recipe::of(version)?.shape;
+        let disk_mib: u32 =
+            (version.file(TemplateFile::Root).metadata()?.len() >> 20).try_into()?;
+        let owner = key.tenant.as_ref().and_then(|name| self.tenants.find(name));
+        let _quota = owner.map(|owner| owner.charge(disk_usage(disk_mib.into())));
+        let (size, version) = (Size { vcpus, memory_mib, disk_mib }, version.number());
+        let listing = Listing { size, version, pool, _quota };
+        let old = self.listings.write().0.insert(key.clone(), listing);
+        old.iter().flat_map(|old| &old.pool).for_each(|old| old.retire());
+        Ok(())
+    }
+
+    /// Changes why a template cannot be used. Returns false if it has been rebuilt or deleted.
+    fn update_error(&self, key: &TemplateKey, error: Error) -> bool {
+        let mut listings = self.listings.write();
+        let unusable = listings.0.get_mut(key).filter(|listing| listing.pool.is_err());
+        unusable.map(|listing| listing.pool = Err(error)).is_some()
+    }
+}

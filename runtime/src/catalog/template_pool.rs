@@ -1,0 +1,220 @@
+//! One template at one size: its warm VMs, its berths, and how both are refilled.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use kindling_model::{self as model, PoolName, Size};
+use kindling_pool::{Pool, PromotionSignal, Refill};
+use kindling_snapfs::{Snapshot, TemplateVersion};
+use kindling_vmm::{Priority, Shape};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout;
+
+use crate::capacity::Capacity;
+use crate::error::{Error, Result};
+use crate::host::Host;
+use crate::machine::Berth;
+use crate::metrics::Metrics;
+use crate::shard;
+use crate::snapshot::VmSpec;
+use crate::template::{Loaded, Recipe, warm_up};
+use crate::vm::Instance;
+
+/// A refill that takes longer gets normal priority, since on a busy host background work gets almost
+/// no CPU time.
+const MAX_BACKGROUND: Duration = Duration::from_secs(3);
+
+pub struct TemplatePool {
+    pub name: PoolName,
+    pub recipe: Recipe,
+    pub size: Size,
+    pub version: TemplateVersion,
+    pub(crate) spec: Arc<VmSpec>,
+    pub(crate) vms: Pool<Instance>,
+    pub(crate) berths: Pool<Berth>,
+    snapshot: Arc<Snapshot>,
+    host: Arc<Host>,
+    metrics: Arc<Metrics>,
+    is_retired: AtomicBool,
+}
+
+impl TemplatePool {
+    /// This blocks.
+    pub(crate) fn new(
+        host: Arc<Host>,
+        metrics: Arc<Metrics>,
+        name: PoolName,
+        Loaded { recipe, snapshot, version }: Loaded,
+        shards: usize,
+    ) -> anyhow::Result<Self> {
+        let Shape { vcpus, memory_mib } = recipe.shape;
+        let disk_mib = (snapshot.disk.metadata()?.len() >> 20).try_into()?;
+        Ok(Self {
+            size: Size { vcpus, memory_mib, disk_mib },
+            spec: VmSpec::read(&snapshot.manifest)?.into(),
+            vms: Pool::new(shards, 0),
+            berths: Pool::new(shards, 0),
+            snapshot: snapshot.into(),
+            is_retired: false.into(),
+            name,
+            recipe,
+            version,
+            host,
+            metrics,
+        })
+    }
+
+    /// With no warm VMs, a tenant's template has no berths, and another size of a shared one has one.
+    pub(crate) fn resize(&self, size: usize) {
+        let berths = match self.host.config.berths {
+            all if size > 0 => all,
+            _ if self.name.template.tenant.is_some() => 0,
+            all if self.name.size.is_some() => all.min(1),
+            all => all,
+        };
+        self.vms.resize(size);
+        self.berths.resize(berths);
+    }
+
+    /// Ends the warm VMs and the berths, and stops refilling.
+    pub(crate) fn close(&self) {
+        self.vms.close();
+        self.berths.close();
+    }
+
+    /// Closes the pool. Its snapshot is deleted when the last create has let go of it.
+    pub(crate) fn retire(&self) {
+        self.is_retired.store(true, Relaxed);
+        self.close();
+    }
+
+    pub(crate) fn is_retired(&self) -> bool {
+        self.is_retired.load(Relaxed)
+    }
+
+    /// A warm VM from this shard, or from another. A dead one is skipped.
+    pub(crate) fn take(&self) -> Option<Instance> {
+        std::iter::from_fn(|| self.vms.take(shard::current())).find(Instance::is_alive)
+    }
+
+    pub(crate) fn ready_berth(&self) -> Option<Berth> {
+        std::iter::from_fn(|| self.berths.take(shard::current())).find(|berth| !berth.vm.is_lost())
+    }
+
+    /// A berth that is ready, one that is being built, or else a new one.
+    pub(crate) async fn berth(&self, promotion: &PromotionSignal) -> Result<Berth> {
+        if let Some(berth) = self.ready_berth() {
+            return Ok(berth);
+        }
+        if promotion.is_raised()
+            && let Some(berth) = self.berths.intercept(shard::current()).await
+        {
+            return Ok(berth);
+        }
+        self.new_berth(promotion.clone()).await
+    }
+
+    async fn new_berth(&self, promotion: PromotionSignal) -> Result<Berth> {
+        Ok(self.host.berth(self.recipe.shape, &self.snapshot, promotion).await?)
+    }
+
+    /// Returns before the agent has answered.
+    pub(crate) async fn restore(
+        &self,
+        berth: Berth,
+        memory: OwnedSemaphorePermit,
+    ) -> Result<Instance> {
+        *berth.memory.lock() = Some(memory.into());
+        berth.vm.set_priority(Priority::Normal);
+        Instance::launch(&self.host, berth.into(), self.host.agent_timeout()).await
+    }
+
+    /// Keeps this shard's lane of both pools full, until they close.
+    pub(crate) async fn fill(&self, capacity: &Capacity, [vm_turns, berth_turns]: &[Semaphore; 2]) {
+        let lane = shard::current();
+        let vms = self.vms.fill(lane, vm_turns, async |promotion| {
+            match capacity.spare_memory(self.recipe.shape.memory_mib) {
+                Some(memory) => {
+                    let began = Instant::now();
+                    let warmed = self.warm_vm(memory, promotion).await;
+                    let note = |_: &_| self.metrics.note_refill(began.elapsed());
+                    self.outcome("pool", warmed.inspect(note))
+                }
+                None => Refill::NoRoom,
+            }
+        });
+        let berths = self.berths.fill(lane, berth_turns, async |promotion| {
+            self.outcome("berths", self.new_berth(promotion).await)
+        });
+        tokio::join!(vms, berths);
+    }
+
+    /// Restores a VM and runs its warm-up commands, at background priority. The VM then gets normal
+    /// priority, so that a hit has nothing left to do.
+    async fn warm_vm(
+        &self,
+        memory: OwnedSemaphorePermit,
+        promotion: PromotionSignal,
+    ) -> Result<Instance> {
+        let berth = self.berth(&promotion).await?;
+        *berth.memory.lock() = Some(memory.into());
+        berth.vm.set_priority(Priority::Background);
+        let berth = Arc::new(berth);
+        let mut warm = std::pin::pin!(async {
+            let agent_timeout = self.host.agent_timeout();
+            let instance = Instance::start(&self.host, berth.clone(), agent_timeout).await?;
+            warm_up(&instance, &self.recipe, &promotion).await?;
+            Ok(instance)
+        });
+        let done = tokio::select! {
+            result = &mut warm => Some(result),
+            _ = timeout(MAX_BACKGROUND, promotion.wait()) => None,
+        };
+        berth.vm.set_priority(Priority::Normal);
+        match done {
+            Some(result) => result,
+            None => warm.await,
+        }
+    }
+
+    fn outcome<T>(&self, what: &str, result: Result<T>) -> Refill<T> {
+        match result {
+            Ok(item) => Refill::Made(item),
+            Err(Error::StoreFull(_)) => Refill::NoRoom,
+            Err(_) if self.host.closing.is_cancelled() => Refill::NoRoom,
+            Err(error) => {
+                self.metrics.note_failure("refill");
+                tracing::warn!(template = %self.name, "cannot refill the {what}: {error}");
+                Refill::Failed(error.to_string())
+            }
+        }
+    }
+
+    pub(crate) fn describe(&self) -> model::Pool {
+        model::Pool {
+            template: self.name.to_string(),
+            size: self.vms.size(),
+            ready: self.vms.ready(),
+            berths_ready: self.berths.ready(),
+            error: self.vms.error().or_else(|| self.berths.error()),
+        }
+    }
+}
+
+impl Drop for TemplatePool {
+    fn drop(&mut self) {
+        if !self.is_retired() {
+            return;
+        }
+        let (store, version, name) =
+            (self.host.store.clone(), self.version.clone(), self.name.clone());
+        // If this fails, the next daemon deletes the version.
+        self.host.workers.later(move || {
+            let _ = store.remove_version(&version);
+            if name.size.is_some() {
+                store.forget_template(&name.to_string());
+            }
+        });
+    }
+}

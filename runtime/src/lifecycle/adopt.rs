@@ -1,0 +1,131 @@
+//! Takes over what the last daemon left: its checkpoints, its sandboxes and their VMs.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use kindling_model::{LifeEventKind as Kind, SandboxId, SnapshotId, State, TenantName};
+use tokio::runtime::Handle;
+
+use super::checkpoints::Checkpoints;
+use super::entry::{Current, Entry, Reservations};
+use super::operations::Operations;
+use super::phase::Phase;
+use super::registrar::Registrar;
+use super::vms::{Snapshot, Vm, Vms, catch_up_later, open_network};
+use crate::capacity::Capacity;
+use crate::events::Events;
+use crate::journal::{Change, CheckpointRecord, EventRecord, Journal, SandboxRecord, StoredState};
+use crate::metrics::Metrics;
+use crate::tenants::{Caller, sandbox_usage, vm_usage};
+
+const VM_IS_GONE: &str = "its VM ended while no daemon ran, as when the host goes down";
+
+/// What the last daemon left outside the journal.
+pub struct Leftovers<V: Vms> {
+    /// Each with the shard that its task runs on, or else the reason why it cannot be adopted.
+    pub vms: HashMap<SandboxId, Result<(Arc<V::Vm>, Handle), String>>,
+    /// All that are in the store.
+    pub snapshots: Vec<SnapshotId>,
+    /// The account of each tenant that the journal names.
+    pub owners: HashMap<TenantName, Caller>,
+    /// Runs the timers of the sandboxes that have no VM.
+    pub shard: Handle,
+}
+
+pub struct Adopter<'a, V: Vms> {
+    pub registrar: &'a Registrar<V>,
+    pub checkpoints: &'a Checkpoints<V>,
+    pub vms: &'a V,
+    pub capacity: &'a Capacity,
+    pub journal: &'a (dyn Journal + 'static),
+    pub events: &'a Events,
+    pub operations: &'a Operations,
+    pub metrics: &'a Metrics,
+}
+
+impl<V: Vms> Adopter<'_, V> {
+    pub fn adopt(
+        &self,
+        sandboxes: Vec<SandboxRecord>,
+        checkpoints: Vec<CheckpointRecord>,
+        mut leftovers: Leftovers<V>,
+    ) {
+        let (disposable, sandboxes): (Vec<_>, Vec<_>) =
+            sandboxes.into_iter().partition(|it| it.details.is_disposable);
+        disposable.iter().for_each(|it| self.journal.queue(Change::SandboxDeleted(it.id)));
+
+        let ids: HashSet<_> = sandboxes.iter().map(|it| it.id).collect();
+        let mut in_use: HashSet<_> =
+            sandboxes.iter().filter_map(|it| it.status.state.snapshot()).collect();
+        for record in checkpoints {
+            if record.is_rolling && !ids.contains(&record.sandbox_id) {
+                self.journal.queue(Change::CheckpointDeleted(record.id));
+            } else {
+                in_use.insert(record.id);
+                let owner = &leftovers.owners[&record.tenant];
+                self.checkpoints.adopt(record, owner);
+            }
+        }
+        for unused in leftovers.snapshots.iter().filter(|id| !in_use.contains(id)) {
+            self.vms.stored_snapshot(*unused).set_kept(false);
+        }
+
+        for record in sandboxes {
+            let vm = leftovers.vms.remove(&record.id).unwrap_or_else(|| Err(VM_IS_GONE.into()));
+            let shard = vm.as_ref().map_or(&leftovers.shard, |(_, shard)| shard).clone();
+            let (_on_the_shard, owner) = (shard.enter(), leftovers.owners[&record.tenant].clone());
+            self.adopt_sandbox(record, owner, vm.map(|(vm, _)| vm));
+        }
+    }
+
+    /// Limits that have been lowered meanwhile end no VM.
+    fn adopt_sandbox(
+        &self,
+        mut record: SandboxRecord,
+        owner: Caller,
+        vm: Result<Arc<V::Vm>, String>,
+    ) {
+        let phase: Phase<V> = match (&record.status.state, vm) {
+            (StoredState::Failed(reason), _) => Phase::Failed(reason.clone(), None),
+            (StoredState::Suspended(id), _) => Phase::Suspended(self.vms.stored_snapshot(*id)),
+            (StoredState::HasVm { is_paused: true, .. }, Ok(vm)) => Phase::Paused(vm),
+            (StoredState::HasVm { is_paused: false, .. }, Ok(vm)) => Phase::Running(vm),
+            (StoredState::HasVm { .. }, Err(reason)) => Phase::Failed(reason, None),
+        };
+        let (size, state) = (record.details.size, phase.state());
+        let has_failed =
+            std::mem::replace(&mut record.status.state, phase.stored()).state() != state;
+        let charge_vm = |_| self.capacity.charge(owner.charge(vm_usage(size)), size.memory_mib);
+        let (sandbox, vm) = (Some(owner.charge(sandbox_usage(size))), phase.vm().map(charge_vm));
+        let reservations = Reservations { sandbox, vm, _saved_memory: None };
+        let reservations = reservations.for_state(Reservations::default(), state, &owner, size);
+        if let Some(vm) = phase.vm() {
+            open_network(&**vm, &record);
+        }
+
+        let status = record.status.clone();
+        let entry = Entry::new(owner, Current { record, phase, reservations });
+        let event = |kind| EventRecord { state: Some(state), ..entry.event(kind) };
+        if has_failed {
+            self.metrics.note_failure("sandbox");
+            let message = status.state.failure().map(Into::into);
+            self.journal.queue(Change::StatusChanged(entry.id, status));
+            self.events.publish(EventRecord { message, ..event(Kind::Failed) });
+        }
+        if let Some(vm) = entry.vm() {
+            self.events.publish(event(Kind::Adopted));
+            let turn = entry.first_turn();
+            // The last daemon may have died between pausing the VM and committing that. The journal
+            // decides.
+            drop(self.operations.run("adopt", entry.id, async move {
+                vm.settle(state == State::Paused).await?;
+                drop(turn);
+                if state == State::Running {
+                    catch_up_later(&vm);
+                }
+                Ok(())
+            }));
+        }
+        self.registrar.insert(entry);
+    }
+}

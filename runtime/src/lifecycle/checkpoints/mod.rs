@@ -1,0 +1,277 @@
+//! Checkpoints: taking, listing and deleting them, and choosing the one that a failed sandbox goes
+//! back to.
+
+mod index;
+pub(super) mod rolling;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use kindling_model::{
+    self as model, CreateCheckpoint, LifeEventKind as Kind, List, SandboxId, Size, SnapshotId,
+    Usage,
+};
+
+pub(super) use self::index::Checkpoint;
+use self::index::CheckpointIndex;
+use super::directory::Directory;
+use super::entry::{Entry, Turn};
+use super::operations::Operations;
+use super::phase::Phase;
+use super::vms::{Snapshot, Vms};
+use crate::age_index::Page;
+use crate::clock::now;
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::events::Events;
+use crate::journal::{Change, CheckpointRecord, EventRecord, Journal};
+use crate::replies::{IdempotencyKey, Replies, ReplySlot};
+use crate::request::{self, CheckpointSpec};
+use crate::tenants::{Caller, QuotaReservation, disk_usage};
+
+pub struct Checkpoints<V: Vms> {
+    pub(crate) index: CheckpointIndex<V>,
+    pub(super) directory: Arc<Directory<V>>,
+    pub(super) vms: Arc<V>,
+    pub(super) journal: Arc<dyn Journal>,
+    pub(super) events: Arc<Events>,
+    pub(super) replies: Arc<Replies>,
+    pub(super) operations: Arc<Operations>,
+    pub(super) config: Arc<Config>,
+}
+
+#[derive(Default)]
+pub struct CheckpointFilter {
+    /// The sandbox that they were taken of, which may have been deleted.
+    pub sandbox: Option<SandboxId>,
+    /// A key and a value that their metadata must have.
+    pub metadata: Option<(String, String)>,
+}
+
+/// What a checkpoint counts for in its tenant's quota.
+fn usage(size: Size) -> Usage {
+    disk_usage(u64::from(size.disk_mib) + u64::from(size.memory_mib))
+}
+
+impl<V: Vms> Checkpoints<V> {
+    /// The sandbox stays in the state that it is in.
+    pub async fn create(
+        self: &Arc<Self>,
+        caller: &Caller,
+        id: SandboxId,
+        request: CreateCheckpoint,
+        key: Option<IdempotencyKey>,
+    ) -> Result<model::Checkpoint> {
+        let (this, owner) = (self.clone(), caller.clone());
+        let create = move |slot| async move {
+            let entry = this.directory.find(&owner, id)?;
+            let spec = request::checkpoint(request, &this.config.limits)?;
+            let (_active, turn) = (entry.activity.enter(), entry.turn().await?);
+            this.check_count(&entry.owner)?;
+            let (quota, operations) =
+                (entry.owner.reserve(usage(entry.size))?, this.operations.clone());
+            let take = async move { this.take(turn, quota, Some(spec), slot).await };
+            operations.run("checkpoint", id, take).await
+        };
+        self.replies.once(caller, key, create).await
+    }
+
+    pub fn list(
+        &self,
+        caller: &Caller,
+        filter: &CheckpointFilter,
+        page: &Page,
+    ) -> List<model::Checkpoint> {
+        self.index.page(page, |record| {
+            let has = |(key, value): &(_, _)| record.metadata.get(key) == Some(value);
+            let is_wanted = caller.sees(&record.tenant)
+                && filter.sandbox.is_none_or(|id| id == record.sandbox_id)
+                && filter.metadata.iter().all(has);
+            is_wanted.then(|| record.describe())
+        })
+    }
+
+    /// Sandboxes that started from the checkpoint are not affected.
+    pub async fn delete(self: &Arc<Self>, caller: &Caller, id: SnapshotId) -> Result<()> {
+        self.find(caller, id)?;
+        self.discard(id).await?;
+        self.journal.sync().await
+    }
+
+    /// Another tenant's checkpoint gives the same error as one that does not exist.
+    pub(super) fn find(&self, caller: &Caller, id: SnapshotId) -> Result<Arc<Checkpoint<V>>> {
+        let found = self.index.get(id).filter(|it| caller.sees(&it.record.tenant));
+        Ok(found.ok_or_else(|| id.unknown())?)
+    }
+
+    fn check_count(&self, owner: &Caller) -> Result<()> {
+        let (tenant, most) = (owner.tenant(), self.config.limits.checkpoints);
+        let counts = |it: &Arc<Checkpoint<V>>| it.record.tenant == *tenant && !it.record.is_rolling;
+        if self.index.all().into_iter().filter(counts).count() >= most {
+            return Err(Error::Limit(format!(
+                "the tenant {tenant} has {most} checkpoints, which is limits.checkpoints"
+            )));
+        }
+        Ok(())
+    }
+
+    /// With no `spec` it is a rolling checkpoint.
+    async fn take(
+        &self,
+        turn: Turn<V>,
+        quota: QuotaReservation,
+        spec: Option<CheckpointSpec>,
+        slot: ReplySlot,
+    ) -> Result<model::Checkpoint> {
+        let (entry, sandbox) = (turn.entry.clone(), turn.entry.record());
+        let (snapshot, paused) = match entry.phase() {
+            Phase::Suspended(snapshot) => (snapshot.copy().await?, Duration::ZERO),
+            _ => self.snapshot(&turn).await?,
+        };
+        let (created_at, is_rolling, spec) = (now(), spec.is_none(), spec.unwrap_or_default());
+        // The sandbox's next operation need not wait for the sync.
+        drop(turn);
+        snapshot.clone().sync().await?;
+
+        let record = CheckpointRecord {
+            id: snapshot.id(),
+            sandbox_id: entry.id,
+            tenant: sandbox.tenant,
+            template: sandbox.template,
+            metadata: spec.metadata,
+            expires_at: request::expiry(created_at, spec.ttl),
+            paused_us: paused.as_micros() as u64,
+            env: sandbox.details.env,
+            size: entry.size,
+            is_rolling,
+            created_at,
+        };
+        let (id, reply) = (record.id, record.describe());
+        let changes =
+            [Some(Change::CheckpointCreated(record.clone().into())), slot.save(|| &reply)];
+        snapshot.set_kept(true);
+        let committed = self.journal.commit(changes.into_iter().flatten().collect()).await;
+        committed.inspect_err(|_| snapshot.set_kept(false))?;
+        let synced = self.journal.sync().await;
+
+        // With this lock, either a delete of the sandbox finds the checkpoint, or this sees the delete.
+        let _current = entry.current.lock();
+        if is_rolling && entry.deleted.is_cancelled() {
+            self.journal.queue(Change::CheckpointDeleted(id));
+            snapshot.set_kept(false);
+            return Err(entry.id.unknown().into());
+        }
+        self.index.insert(Checkpoint { record, snapshot, quota: Some(quota).into() }.into());
+        self.events
+            .publish(EventRecord { checkpoint: Some(id), ..entry.event(Kind::Checkpointed) });
+        synced.map(|()| reply)
+    }
+
+    /// The sandbox's memory and disk as they are now, and how long its guest was stopped for that.
+    pub(super) async fn snapshot(&self, turn: &Turn<V>) -> Result<(Arc<V::Snapshot>, Duration)> {
+        let taken = match turn.entry.phase() {
+            Phase::Running(vm) => self.vms.snapshot(&vm, true).await,
+            Phase::Paused(vm) => self.vms.snapshot(&vm, false).await,
+            Phase::Suspended(snapshot) => Ok((snapshot, Duration::ZERO)),
+            Phase::Failed(reason, _) => Err(self.failure_error(&turn.entry, reason)),
+        };
+        turn.entry.check_exists().and(taken)
+    }
+
+    /// The checkpoint that a wake takes a failed sandbox back to: its newest, or the one that it has
+    /// been rolled back to since that was taken.
+    pub(super) fn recovery_point(&self, entry: &Entry<V>) -> Option<Arc<Checkpoint<V>>> {
+        let (all, status) = (self.index.of(entry.id), entry.current.lock().record.status.clone());
+        let newest = all.last()?;
+        let origin = all.iter().find(|it| Some(it.record.id) == status.checkpoint);
+        let is_abandoned = Some(newest.record.created_at) < status.rolled_back_at;
+        Some(origin.filter(|_| is_abandoned).unwrap_or(newest).clone())
+    }
+
+    /// Adds to the reason for a failure what a wake would do about it.
+    pub(super) fn explain_failure(&self, entry: &Entry<V>, reason: String) -> String {
+        let point = self.recovery_point(entry).filter(|_| !entry.deleted.is_cancelled());
+        let Some(point) = point else { return reason };
+        let (id, time) = (point.record.id, point.record.created_at);
+        format!("{reason}; a wake takes it back to its last checkpoint, {id} of {time:.0}")
+    }
+
+    /// The error for a request to a failed sandbox.
+    pub(super) fn failure_error(&self, entry: &Entry<V>, reason: String) -> Error {
+        let lost = || Error::SandboxLost(self.explain_failure(entry, reason));
+        entry.check_exists().err().unwrap_or_else(lost)
+    }
+
+    /// Starts to delete a checkpoint. If the journal cannot be written, the checkpoint stays.
+    fn discard(self: &Arc<Self>, id: SnapshotId) -> impl Future<Output = Result<()>> + use<V> {
+        let (this, removed) = (self.clone(), Vec::from_iter(self.index.remove(id)));
+        let is_known = !removed.is_empty();
+        let commit = self.journal.commit(Self::deletions(&removed).collect());
+        self.operations.spawn(async move {
+            let outcome = commit.await;
+            this.finish_deletions(removed, outcome.is_ok());
+            if is_known { outcome } else { Err(id.unknown().into()) }
+        })
+    }
+
+    /// Takes a sandbox's rolling checkpoints out of the index, to be deleted together with it.
+    pub(super) fn remove_rolling(&self, sandbox: SandboxId) -> Vec<Arc<Checkpoint<V>>> {
+        self.index.rolling_of(sandbox).into_iter().filter_map(|id| self.index.remove(id)).collect()
+    }
+
+    pub(super) fn deletions(removed: &[Arc<Checkpoint<V>>]) -> impl Iterator<Item = Change> {
+        removed.iter().map(|checkpoint| Change::CheckpointDeleted(checkpoint.record.id))
+    }
+
+    /// Frees checkpoints whose deletion was committed, or else puts them back in the index.
+    pub(super) fn finish_deletions(&self, removed: Vec<Arc<Checkpoint<V>>>, is_committed: bool) {
+        for checkpoint in removed {
+            if !is_committed {
+                self.index.insert(checkpoint);
+                continue;
+            }
+            checkpoint.snapshot.set_kept(false);
+            checkpoint.quota.lock().take();
+            let CheckpointRecord { id, sandbox_id, tenant, .. } = &checkpoint.record;
+            let event = EventRecord::new(Kind::CheckpointDeleted, *sandbox_id, tenant.clone());
+            self.events.publish(EventRecord { checkpoint: Some(*id), ..event });
+        }
+    }
+
+    /// Also deletes rolling checkpoints that a failed commit has left without their sandbox.
+    pub(super) fn delete_expired(self: &Arc<Self>) {
+        let time = now();
+        for checkpoint in self.index.all() {
+            let CheckpointRecord { id, sandbox_id, is_rolling, expires_at, .. } = checkpoint.record;
+            let is_orphan = is_rolling && !self.directory.contains(sandbox_id);
+            if is_orphan || expires_at.is_some_and(|end| end <= time) {
+                drop(self.discard(id));
+            }
+        }
+    }
+
+    /// Deletes each sandbox's rolling checkpoints, except its newest and its recovery point. Returns
+    /// their snapshots.
+    pub(crate) async fn prune_rolling(self: &Arc<Self>) -> Result<Vec<Arc<V::Snapshot>>> {
+        let mut pruned = Vec::new();
+        for entry in self.directory.all() {
+            let needed = self.recovery_point(&entry).map(|it| it.record.id);
+            for id in self.index.rolling_of(entry.id).into_iter().rev().skip(1) {
+                let Some(old) = self.index.get(id).filter(|_| Some(id) != needed) else { continue };
+                match self.discard(id).await {
+                    Ok(()) => pruned.push(old.snapshot.clone()),
+                    Err(Error::NotFound(_)) => {}
+                    Err(error) => return Err(error),
+                }
+            }
+        }
+        Ok(pruned)
+    }
+
+    /// For a checkpoint that an earlier daemon took.
+    pub(super) fn adopt(&self, record: CheckpointRecord, owner: &Caller) {
+        let (quota, snapshot) =
+            (owner.charge(usage(record.size)), self.vms.stored_snapshot(record.id));
+        self.index.insert(Checkpoint { record, snapshot, quota: Some(quota).into() }.into());
+    }
+}

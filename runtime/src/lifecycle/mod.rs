@@ -1,0 +1,163 @@
+//! Sandboxes, from their create to their delete.
+//!
+//! This module does no I/O. It reaches VMs through [`Vms`] and the journal through [`Journal`], so
+//! its tests run in simulated time.
+//!
+//! An operation on a sandbox waits for its turn, in order of arrival. It then runs in a task of its
+//! own, so a client that disconnects cuts nothing short. Only a delete does not wait: it stops the VM,
+//! and the operation under way fails.
+
+mod adopt;
+mod checkpoints;
+mod create;
+mod delete;
+mod directory;
+mod drain;
+mod entry;
+mod fork;
+mod operations;
+mod phase;
+mod registrar;
+mod sandboxes;
+mod state_machine;
+mod states;
+#[cfg(test)]
+mod tests;
+mod timers;
+mod vms;
+
+use std::sync::Arc;
+
+pub(crate) use self::adopt::Leftovers;
+pub use self::checkpoints::{CheckpointFilter, Checkpoints};
+pub use self::create::Creator;
+pub use self::delete::Deleter;
+pub(crate) use self::directory::Directory;
+pub use self::drain::Drainer;
+pub use self::fork::Forker;
+use self::operations::Operations;
+pub(crate) use self::phase::Phase;
+use self::registrar::Registrar;
+pub use self::sandboxes::{SandboxDetails, SandboxFilter, Sandboxes};
+use self::state_machine::StateMachine;
+pub(crate) use self::states::Access;
+pub use self::states::States;
+use self::timers::Timers;
+pub(crate) use self::vms::{Problem, Snapshot, StartedVm, Vm, Vms, catch_up_later, open_network};
+pub use crate::age_index::{Page, cursor};
+use crate::capacity::Capacity;
+use crate::config::Config;
+use crate::events::Events;
+use crate::journal::{Contents, Journal};
+use crate::metrics::Metrics;
+use crate::replies::Replies;
+
+/// The parts of the lifecycle. Each is handed only the others that it uses.
+pub struct Lifecycle<V: Vms> {
+    pub creator: Arc<Creator<V>>,
+    pub forker: Arc<Forker<V>>,
+    pub sandboxes: Arc<Sandboxes<V>>,
+    pub states: Arc<States<V>>,
+    pub checkpoints: Arc<Checkpoints<V>>,
+    pub deleter: Arc<Deleter<V>>,
+    pub drainer: Arc<Drainer<V>>,
+    pub events: Arc<Events>,
+    pub(crate) directory: Arc<Directory<V>>,
+    operations: Arc<Operations>,
+    journal: Arc<dyn Journal>,
+}
+
+/// What the lifecycle needs from the rest of the daemon.
+pub(crate) struct Dependencies<V> {
+    pub vms: Arc<V>,
+    pub journal: Arc<dyn Journal>,
+    pub capacity: Arc<Capacity>,
+    pub metrics: Arc<Metrics>,
+    pub config: Arc<Config>,
+}
+
+impl<V: Vms> Lifecycle<V> {
+    /// Also adopts what the last daemon left. It waits for no guest.
+    pub(crate) fn start(
+        Dependencies { vms, journal, capacity, metrics, config }: Dependencies<V>,
+        contents: Contents,
+        leftovers: Leftovers<V>,
+    ) -> Self {
+        let events =
+            Arc::new(Events::new(journal.clone(), contents.events, contents.next_event_id));
+        let replies = Arc::new(Replies::new(journal.clone(), contents.replies));
+        let directory = Arc::new(Directory::default());
+        let operations = Arc::new(Operations::new(metrics.clone()));
+        // Makes a part out of its own clones of the variables that are named.
+        macro_rules! part {
+            ($part:ident { $($field:ident),* $(; $($own:ident),*)? }) => {
+                Arc::new($part { $($field: $field.clone(),)* $($($own: Default::default(),)*)? })
+            };
+        }
+        let machine = part!(StateMachine { journal, events, metrics });
+        let checkpoints = part!(Checkpoints {
+            directory, vms, journal, events, replies, operations, config; index
+        });
+        let sandboxes = part!(Sandboxes { directory, checkpoints, journal, events, config });
+        let deleter = part!(Deleter {
+            directory, checkpoints, vms, journal, events, operations; failed
+        });
+        let states =
+            part!(States { directory, sandboxes, checkpoints, machine, vms, capacity, operations });
+        let timers = part!(Timers { states, deleter, checkpoints, machine, events, operations });
+        let registrar =
+            part!(Registrar { directory, timers, vms, capacity, journal, events, config });
+        let creator = part!(Creator { registrar, checkpoints, vms, replies, metrics, config });
+        let forker = part!(Forker {
+            directory,
+            registrar,
+            checkpoints,
+            vms,
+            capacity,
+            replies,
+            operations,
+            config
+        });
+        let drainer = part!(Drainer { directory, states, capacity, journal });
+        let adopter = adopt::Adopter {
+            registrar: &registrar,
+            checkpoints: &checkpoints,
+            vms: &*vms,
+            capacity: &capacity,
+            journal: &*journal,
+            events: &events,
+            operations: &operations,
+            metrics: &metrics,
+        };
+        adopter.adopt(contents.sandboxes, contents.checkpoints, leftovers);
+        Self {
+            creator,
+            forker,
+            sandboxes,
+            states,
+            checkpoints,
+            deleter,
+            drainer,
+            events,
+            directory,
+            operations,
+            journal,
+        }
+    }
+
+    /// The periodic work. Of the failed sandboxes, the newest `max_failed` are kept.
+    pub(crate) fn housekeeping(&self, max_failed: usize) {
+        self.deleter.retry_failed();
+        self.deleter.delete_old_failures(max_failed);
+        self.checkpoints.delete_expired();
+        self.events.save();
+    }
+
+    /// Lets the operations under way finish, and starts no more. The VMs keep running.
+    pub(crate) async fn stop(&self) {
+        self.operations.finish().await;
+        self.events.close();
+        // A VM is stopped only after the commit that forgets it.
+        let _ = self.journal.commit(Vec::new()).await;
+    }
+}

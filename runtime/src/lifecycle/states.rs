@@ -1,0 +1,283 @@
+//! Pause, suspend, wake and rollback.
+
+use std::sync::Arc;
+
+use kindling_model::{LifeEventKind as Kind, Rollback, Sandbox, SandboxId, State};
+
+use super::checkpoints::Checkpoints;
+use super::directory::Directory;
+use super::entry::{Entry, Reservations, Turn};
+use super::operations::Operations;
+use super::phase::Phase;
+use super::sandboxes::Sandboxes;
+use super::state_machine::{StateMachine, Transition};
+use super::vms::{Snapshot, Vm, Vms, catch_up_later};
+use crate::activity::ActivityGuard;
+use crate::capacity::Capacity;
+use crate::error::{Error, Result};
+use crate::journal::RunTimeout;
+use crate::tenants::{Caller, sandbox_usage, vm_usage};
+
+pub struct States<V: Vms> {
+    pub(super) directory: Arc<Directory<V>>,
+    pub(super) sandboxes: Arc<Sandboxes<V>>,
+    pub(super) checkpoints: Arc<Checkpoints<V>>,
+    pub(super) machine: Arc<StateMachine>,
+    pub(super) vms: Arc<V>,
+    pub(super) capacity: Arc<Capacity>,
+    pub(super) operations: Arc<Operations>,
+}
+
+/// A request's access to a running sandbox, which is not idle while this is held.
+pub struct Access<V: Vms> {
+    pub vm: Arc<V::Vm>,
+    pub active: ActivityGuard,
+}
+
+/// Who wants a suspend. That decides whether the sandbox's timeout keeps counting.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Requester {
+    /// Directly, or through a timeout that suspends.
+    Client,
+    /// For a drain, or for idleness.
+    Host,
+}
+
+/// What a new VM for an existing sandbox starts from.
+struct Restart<'a, V: Vms> {
+    snapshot: &'a Arc<V::Snapshot>,
+    is_checkpoint: bool,
+    disk_only: bool,
+    kind: Kind,
+}
+
+impl<V: Vms> States<V> {
+    /// A suspended sandbox stays suspended.
+    pub async fn pause(self: &Arc<Self>, caller: &Caller, id: SandboxId) -> Result<Sandbox> {
+        let (turn, this) = (self.directory.find(caller, id)?.turn().await?, self.clone());
+        let pause = async move { this.reply(&turn, this.pause_now(&turn).await) };
+        self.operations.run("pause", id, pause).await
+    }
+
+    pub async fn suspend(self: &Arc<Self>, caller: &Caller, id: SandboxId) -> Result<Sandbox> {
+        self.suspend_in(self.directory.find(caller, id)?.turn().await?, Requester::Client).await
+    }
+
+    /// A failed sandbox goes back to its last checkpoint.
+    pub async fn wake(
+        self: &Arc<Self>,
+        caller: &Caller,
+        id: SandboxId,
+        disk_only: bool,
+    ) -> Result<Sandbox> {
+        let entry = self.directory.find(caller, id)?;
+        let _active = entry.activity.enter();
+        self.reply(&self.wake_in(entry.turn().await?, disk_only).await?, Ok(()))
+    }
+
+    pub async fn roll_back(
+        self: &Arc<Self>,
+        caller: &Caller,
+        id: SandboxId,
+        to: Rollback,
+    ) -> Result<Sandbox> {
+        let entry = self.directory.find(caller, id)?;
+        let (_active, turn, this) = (entry.activity.enter(), entry.turn().await?, self.clone());
+        let checkpoint = self.checkpoints.find(caller, to.checkpoint.parse()?)?;
+        if checkpoint.record.sandbox_id != id {
+            return Err(Error::Conflict(format!(
+                "{} is another sandbox's checkpoint; create a sandbox from it instead",
+                to.checkpoint
+            )));
+        }
+        let roll_back = async move {
+            let (snapshot, disk_only) = (&checkpoint.snapshot, to.disk_only == Some(true));
+            let from = Restart { snapshot, is_checkpoint: true, disk_only, kind: Kind::RolledBack };
+            this.reply(&turn, this.restart(&turn, from).await)
+        };
+        self.operations.run("rollback", id, roll_back).await
+    }
+
+    /// Wakes the sandbox if it is paused or suspended. A failed one is an error.
+    pub(crate) async fn access(self: &Arc<Self>, entry: &Arc<Entry<V>>) -> Result<Access<V>> {
+        let active = entry.activity.enter();
+        entry.phase().vm().map_or(Ok(()), |vm| vm.check_room())?;
+        let mut turn = entry.turn().await?;
+        loop {
+            match entry.phase() {
+                Phase::Running(vm) => return Ok(Access { vm, active }),
+                Phase::Failed(reason, _) => {
+                    return Err(self.checkpoints.failure_error(entry, reason));
+                }
+                Phase::Paused(_) | Phase::Suspended(_) => turn = self.wake_in(turn, false).await?,
+            }
+        }
+    }
+
+    pub(super) fn suspend_in(
+        self: &Arc<Self>,
+        turn: Turn<V>,
+        requester: Requester,
+    ) -> impl Future<Output = Result<Sandbox>> + use<V> {
+        let (id, this) = (turn.entry.id, self.clone());
+        let suspend = async move { this.reply(&turn, this.suspend_now(&turn, requester).await) };
+        self.operations.run("suspend", id, suspend)
+    }
+
+    /// Returns the turn, so that no operation comes between a wake and the request that caused it.
+    fn wake_in(
+        self: &Arc<Self>,
+        turn: Turn<V>,
+        disk_only: bool,
+    ) -> impl Future<Output = Result<Turn<V>>> + use<V> {
+        let (id, this) = (turn.entry.id, self.clone());
+        self.operations.run("wake", id, async move {
+            let outcome = this.wake_now(&turn, disk_only).await;
+            turn.entry.check_exists().and(outcome).map(|()| turn)
+        })
+    }
+
+    async fn pause_now(&self, turn: &Turn<V>) -> Result<()> {
+        match turn.entry.phase() {
+            Phase::Running(vm) => {
+                vm.set_paused(true).await?;
+                let paused = Transition::to(Phase::Paused(vm.clone()), Kind::Paused);
+                resume_after_error(&vm, self.machine.transition(turn, paused).await).await
+            }
+            Phase::Paused(_) => Ok(()),
+            Phase::Suspended(_) => self.stop_timeout(&turn.entry).await,
+            Phase::Failed(reason, _) => Err(self.checkpoints.failure_error(&turn.entry, reason)),
+        }
+    }
+
+    async fn suspend_now(&self, turn: &Turn<V>, requester: Requester) -> Result<()> {
+        let (entry, phase) = (&turn.entry, turn.entry.phase());
+        let (vm, was_running) = match phase {
+            Phase::Running(vm) => (vm, true),
+            Phase::Paused(vm) => (vm, false),
+            Phase::Suspended(_) if requester == Requester::Host => return Ok(()),
+            // An earlier suspend may have failed at its sync.
+            Phase::Suspended(_) => return self.stop_timeout(entry).await,
+            Phase::Failed(reason, _) => return Err(self.checkpoints.failure_error(entry, reason)),
+        };
+        let suspend = async {
+            let (snapshot, _) = self.vms.snapshot(&vm, false).await?;
+            snapshot.clone().sync().await?;
+            let is_by_host = was_running && requester == Requester::Host;
+            self.edit_timeout(entry, |timeout| timeout.note_suspend(is_by_host)).await?;
+            let suspended = Transition::to(Phase::Suspended(snapshot), Kind::Suspended);
+            self.machine.transition(turn, suspended).await
+        };
+        match suspend.await {
+            Ok(()) => {
+                vm.gone().await;
+                Ok(())
+            }
+            failed if was_running => resume_after_error(&vm, failed).await,
+            failed => failed,
+        }
+    }
+
+    /// A client has asked to pause or suspend a sandbox that is suspended already. If that was the
+    /// host's doing, its timeout has been counting.
+    async fn stop_timeout(&self, entry: &Entry<V>) -> Result<()> {
+        let stop = |timeout: &mut RunTimeout| {
+            if timeout.counts_while_suspended(State::Suspended) {
+                timeout.note_suspend(false);
+            }
+        };
+        self.edit_timeout(entry, stop).await?;
+        self.sandboxes.sync_if_restorable(entry).await
+    }
+
+    async fn wake_now(&self, turn: &Turn<V>, disk_only: bool) -> Result<()> {
+        let (entry, kind) = (&turn.entry, Kind::Woken);
+        match entry.phase() {
+            Phase::Running(_) => Ok(()),
+            Phase::Paused(vm) => {
+                vm.check_room()?;
+                self.renew_timeout(entry).await?;
+                self.machine
+                    .transition(turn, Transition::to(Phase::Running(vm.clone()), kind))
+                    .await?;
+                vm.set_paused(false).await?;
+                vm.catch_up().await
+            }
+            Phase::Suspended(snapshot) => {
+                let snapshot = &snapshot;
+                self.restart(turn, Restart { snapshot, is_checkpoint: false, disk_only, kind })
+                    .await
+            }
+            Phase::Failed(reason, _) => {
+                let point =
+                    self.checkpoints.recovery_point(entry).ok_or(Error::SandboxLost(reason))?;
+                let snapshot = &point.snapshot;
+                self.restart(turn, Restart { snapshot, is_checkpoint: true, disk_only, kind }).await
+            }
+        }
+    }
+
+    /// Gives the sandbox a new VM. An old one is kept, paused, until the new one has answered.
+    async fn restart(&self, turn: &Turn<V>, from: Restart<'_, V>) -> Result<()> {
+        self.capacity.check_not_drained()?;
+        let restorable = self.vms.inspect(from.snapshot, from.disk_only).await?;
+        self.machine.record_failure(turn).await;
+        let (entry, last) = (&turn.entry, turn.entry.phase());
+        let replace = async {
+            let reservations = match last.vm() {
+                Some(old) => old.set_paused(true).await.map(|()| Reservations::default())?,
+                None => self.reserve_for_restart(entry)?,
+            };
+            let (record, old) = (entry.record(), last.vm().map(|vm| &**vm));
+            let vm = entry.unless_deleted(self.vms.restore(&restorable, &record, old)).await??;
+            if old.is_none() {
+                self.capacity.check_not_drained()?;
+            }
+            if last.state() != State::Running {
+                self.renew_timeout(entry).await?;
+            }
+            let (next, kind) = (Phase::Running(vm), from.kind);
+            let checkpoint = from.is_checkpoint.then(|| from.snapshot.id());
+            self.machine.transition(turn, Transition { next, kind, checkpoint, reservations }).await
+        };
+        match (&last, replace.await) {
+            (Phase::Running(old), outcome) => resume_after_error(old, outcome).await,
+            (_, outcome) => outcome,
+        }
+    }
+
+    /// For a sandbox that is suspended or has failed.
+    fn reserve_for_restart(&self, entry: &Entry<V>) -> Result<Reservations> {
+        let (owner, size) = (&entry.owner, entry.size);
+        let is_counted = entry.current.lock().reservations.sandbox.is_some();
+        let sandbox = (!is_counted).then(|| owner.reserve(sandbox_usage(size))).transpose()?;
+        let vm = Some(self.capacity.reserve(owner.reserve(vm_usage(size))?, size.memory_mib)?);
+        Ok(Reservations { sandbox, vm, _saved_memory: None })
+    }
+
+    /// It comes before the wake, so that no crash leaves a sandbox running past its deadline.
+    async fn renew_timeout(&self, entry: &Entry<V>) -> Result<()> {
+        let state = entry.state();
+        self.edit_timeout(entry, |timeout| timeout.note_wake(state)).await
+    }
+
+    async fn edit_timeout(
+        &self,
+        entry: &Entry<V>,
+        edit: impl FnOnce(&mut RunTimeout),
+    ) -> Result<()> {
+        self.sandboxes.edit_timeout(entry, |timeout| _ = timeout.as_mut().map(edit)).await
+    }
+
+    /// An operation that a delete has overtaken fails as if it had come after the delete.
+    fn reply(&self, turn: &Turn<V>, outcome: Result<()>) -> Result<Sandbox> {
+        turn.entry.check_exists().and(outcome).map(|()| self.sandboxes.describe(&turn.entry))
+    }
+}
+
+async fn resume_after_error(vm: &Arc<impl Vm>, outcome: Result<()>) -> Result<()> {
+    if outcome.is_err() && vm.set_paused(false).await.is_ok() {
+        catch_up_later(vm);
+    }
+    outcome
+}

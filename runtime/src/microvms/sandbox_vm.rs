@@ -1,0 +1,108 @@
+//! A sandbox's VM, with what lasts exactly as long as the VM does.
+
+use std::future::pending;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use kindling_gateway::{Owner, Policy};
+
+use crate::error::{Error, Result};
+use crate::history::History;
+use crate::journal::SandboxRecord;
+use crate::lifecycle::{Problem, Vm};
+use crate::snapshot::VmSpec;
+use crate::vm::Instance;
+
+type Env = Vec<(String, String)>;
+
+pub struct SandboxVm {
+    pub(crate) instance: Instance,
+    pub(crate) spec: Arc<VmSpec>,
+    /// The create's `env`, which overrides the template's variables and the secrets' placeholders.
+    pub(crate) env: Env,
+    pub(crate) history: Arc<History>,
+}
+
+impl SandboxVm {
+    /// For a guest from a template.
+    pub(super) fn new(instance: Instance, spec: Arc<VmSpec>, env: Env) -> Arc<Self> {
+        Arc::new(Self { history: History::empty(), instance, spec, env })
+    }
+
+    /// For a guest that has been a sandbox before, and so may have commands.
+    pub(super) fn with_history(instance: Instance, spec: Arc<VmSpec>, env: Env) -> Arc<Self> {
+        Arc::new(Self { history: History::recall(&instance), instance, spec, env })
+    }
+
+    /// A relative path starts at the template's `WORKDIR`. With none, or after `~`, it is left
+    /// relative, and the agent resolves it in the user's home.
+    pub(crate) fn resolve_path(&self, path: &str) -> String {
+        if path == "~" || path.starts_with("~/") {
+            return path.replacen('~', ".", 1);
+        }
+        match self.spec.recipe.defaults.workdir.as_ref().filter(|_| !path.starts_with('/')) {
+            Some(directory) => format!("{}/{path}", directory.trim_end_matches('/')),
+            None => path.into(),
+        }
+    }
+}
+
+#[async_trait]
+impl Vm for SandboxVm {
+    fn jail_id(&self) -> &str {
+        &self.instance.jail_id
+    }
+
+    fn keep(&self) -> Result<()> {
+        self.instance.keep()
+    }
+
+    fn stop(&self, reason: Error) {
+        self.instance.stop(reason);
+    }
+
+    async fn gone(&self) {
+        self.instance.gone.cancelled().await;
+    }
+
+    fn failure(&self) -> Option<&str> {
+        self.instance.liveness.failure()
+    }
+
+    async fn next_problem(&self) -> Problem {
+        tokio::select! {
+            () = self.instance.liveness.ended() => {}
+            error = self.instance.next_wait_for_room() => return Problem::WaitsForRoom(error),
+        }
+        if self.failure().is_some() { Problem::Failed } else { pending().await }
+    }
+
+    fn check_room(&self) -> Result<()> {
+        self.instance.check_room()
+    }
+
+    async fn set_paused(&self, is_paused: bool) -> Result<()> {
+        self.instance.set_paused(is_paused).await
+    }
+
+    async fn settle(&self, is_paused: bool) -> Result<()> {
+        self.instance.settle(is_paused).await
+    }
+
+    fn claim(&self) {
+        self.instance.claim(self.env.clone());
+    }
+
+    /// The guest may be slow to read the first claim, so the second one sets its clock again.
+    async fn catch_up(&self) -> Result<()> {
+        self.claim();
+        self.instance.await_answer().await.map(|()| self.claim())
+    }
+
+    fn open_network(&self, record: &SandboxRecord, policy: Policy) {
+        let (tenant, sandbox) = (record.tenant.to_string(), record.id.to_string());
+        if let Some(egress) = &self.instance.egress {
+            egress.claim(Owner { tenant, sandbox, secrets: record.secrets.clone() }, policy);
+        }
+    }
+}

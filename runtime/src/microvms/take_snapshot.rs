@@ -1,0 +1,122 @@
+//! Takes a snapshot of a sandbox's VM, top to bottom. It must not be cancelled.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kindling_vmm::Capture;
+use tokio::sync::Semaphore;
+
+use super::sandbox_vm::SandboxVm;
+use crate::error::Result;
+use crate::lifecycle::{Vm, catch_up_later};
+use crate::machine::Berth;
+use crate::snapshot::{Manifest, SnapshotHandle, SnapshotStore};
+
+/// A guest gets this many times `agent_timeout_s` to sync its disk.
+const SYNC_TIMEOUTS: u32 = 4;
+
+pub struct SnapshotWriter {
+    snapshots: Arc<SnapshotStore>,
+    agent_timeout: Duration,
+    /// Bounds how many snapshots are written at once.
+    turns: Semaphore,
+}
+
+/// A snapshot that is being taken.
+struct Draft {
+    berth: Arc<Berth>,
+    capture: Capture,
+    snapshot: Arc<SnapshotHandle>,
+}
+
+impl SnapshotWriter {
+    pub fn new(snapshots: Arc<SnapshotStore>, agent_timeout: Duration, shards: usize) -> Self {
+        Self { snapshots, agent_timeout, turns: Semaphore::new(2 * shards) }
+    }
+
+    /// See [`Vms::snapshot`](crate::lifecycle::Vms::snapshot). The snapshot is not synced.
+    pub async fn take(
+        &self,
+        vm: &Arc<SandboxVm>,
+        resume: bool,
+    ) -> Result<(Arc<SnapshotHandle>, Duration)> {
+        vm.check_room()?;
+        let (workers, space) = (&self.snapshots.workers, self.snapshots.space.clone());
+        let (berth, spec, snapshot) =
+            (vm.instance.berth()?, vm.spec.clone(), self.snapshots.draft());
+        // Room is checked before the guest syncs its disk, which may need some.
+        let prepare = move || {
+            let capture =
+                berth.vm.plan_capture(spec.recipe.shape.memory_mib, &spec.platform.vmm_version);
+            space.check_room(berth.vm.measure_capture(&capture))?;
+            snapshot.make_directory()?;
+            berth.vm.prepare_capture(&capture)?;
+            Ok(Arc::new(Draft { berth, capture, snapshot }))
+        };
+        let draft = workers.call(prepare).await?;
+        let paused = self.write(vm, &draft, resume).await;
+        // Dropping the draft blocks, so this runs after an error too.
+        let spec = (*vm.spec).clone();
+        let finish = move || {
+            let (paused, Draft { berth, capture, snapshot }) = (paused?, &*draft);
+            berth.vm.finish_capture(capture, &snapshot.files)?;
+            Manifest::write(spec, &snapshot.files).map(|()| (snapshot.clone(), paused))
+        };
+        workers.call(finish).await
+    }
+
+    /// Returns how long the guest was stopped.
+    async fn write(
+        &self,
+        vm: &Arc<SandboxVm>,
+        draft: &Arc<Draft>,
+        resume: bool,
+    ) -> Result<Duration> {
+        let instance = &vm.instance;
+        // The disk must be usable without the memory, so even a paused guest runs to sync it.
+        instance.set_paused(false).await?;
+        if !instance.sync_disk(SYNC_TIMEOUTS * self.agent_timeout).await? {
+            tracing::warn!(sandbox = %instance.id, "its disk was not synced in time");
+        }
+
+        let _turn = self.turns.acquire().await;
+        let space = self.snapshots.space.clone();
+        let reserve = move |Draft { berth, capture, .. }: &Draft| {
+            let bytes = berth.vm.measure_capture(capture);
+            let reservation = space.reserve(bytes)?;
+            berth.vm.give_up_base().map(|()| (reservation, bytes))
+        };
+        let reserved = self.on_worker(draft, reserve).await;
+        let began = Instant::now();
+        instance.freeze_processes().await;
+        instance.set_paused(true).await?;
+        let write = async {
+            let ((_reservation, bytes), space) = (reserved?, self.snapshots.space.clone());
+            // A packet that has just arrived can turn a diff into a full snapshot.
+            let reserve_more = move |Draft { berth, capture, .. }: &Draft| {
+                let more = berth.vm.measure_capture(capture).saturating_sub(bytes);
+                Ok((more > 0).then(|| space.reserve(more)).transpose()?)
+            };
+            let _more = self.on_worker(draft, reserve_more).await?;
+            let written = instance.while_alive(draft.berth.vm.capture(&draft.capture)).await;
+            instance.note_snapshot();
+            written?;
+            self.on_worker(draft, |it| it.berth.vm.export_disk(&it.snapshot.files.disk)).await
+        };
+        let written = write.await;
+        if resume {
+            instance.set_paused(false).await?;
+            catch_up_later(vm);
+        }
+        written.map(|()| began.elapsed())
+    }
+
+    async fn on_worker<T: Send + 'static>(
+        &self,
+        draft: &Arc<Draft>,
+        job: impl FnOnce(&Draft) -> anyhow::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let draft = draft.clone();
+        self.snapshots.workers.call(move || job(&draft)).await
+    }
+}

@@ -1,0 +1,193 @@
+//! Tenants, their API keys and their quotas. They are stored in SQLite, and looked up in memory.
+//!
+//! A change is synced to disk before it takes effect. The database is not the journal, so no create
+//! waits for that sync.
+
+mod quota;
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use kindling_keys::{hash_api_key, new_api_key, random_hex};
+use kindling_model::{self as model, IssueKey, Key, Quota, TenantName};
+use kindling_snapfs::{Database, open_database};
+use parking_lot::RwLock;
+use rusqlite::{Connection, params};
+
+pub use self::quota::{Caller, QuotaReservation, disk_usage, sandbox_usage, vm_usage};
+use crate::clock::now;
+use crate::error::{Error, Result, require};
+
+const SCHEMA: &str = "
+    CREATE TABLE tenants (
+        name TEXT PRIMARY KEY,
+        sandboxes INTEGER,
+        memory_mib INTEGER,
+        disk_mib INTEGER
+    ) STRICT;
+    CREATE TABLE keys (
+        id TEXT PRIMARY KEY,
+        sha256 BLOB NOT NULL,
+        tenant TEXT NOT NULL,
+        name TEXT,
+        created_at_us INTEGER NOT NULL
+    ) STRICT";
+
+const MAX_LABEL_BYTES: usize = 256;
+
+pub struct Tenants {
+    db: Database,
+    /// It has no quota, and no keys but the admin key.
+    admin: Caller,
+    table: Arc<RwLock<Table>>,
+}
+
+#[derive(Default)]
+struct Table {
+    default_quota: Quota,
+    accounts: BTreeMap<TenantName, Caller>,
+    /// By the hash of the key.
+    keys: HashMap<[u8; 32], KeyRecord>,
+}
+
+#[derive(Clone)]
+struct KeyRecord {
+    id: String,
+    tenant: TenantName,
+    label: Option<String>,
+    created_at: Timestamp,
+}
+
+impl KeyRecord {
+    fn describe(&self) -> Key {
+        let Self { id, tenant, label, created_at } = self.clone();
+        Key { id, tenant: tenant.to_string(), name: label, created_at, key: None }
+    }
+}
+
+impl Tenants {
+    pub(crate) fn open(path: &Path, default_quota: Quota) -> anyhow::Result<Self> {
+        let db = open_database(path, &[SCHEMA])?;
+        db.execute_batch("PRAGMA synchronous = FULL")?;
+        let mut table = Table { default_quota, ..Table::default() };
+        table.read(&db)?;
+        let admin = Caller::new(TenantName::admin());
+        Ok(Self { db: Database::start("tenants", db)?, admin, table: Arc::new(table.into()) })
+    }
+
+    pub fn admin(&self) -> Caller {
+        self.admin.clone()
+    }
+
+    pub fn holder_of(&self, key: &[u8]) -> Option<Caller> {
+        let table = self.table.read();
+        table.accounts.get(&table.keys.get(&hash_api_key(key))?.tenant).cloned()
+    }
+
+    /// Oldest first.
+    pub fn keys(&self) -> Vec<Key> {
+        let mut keys: Vec<_> = self.table.read().keys.values().map(KeyRecord::describe).collect();
+        keys.sort_by_key(|key| key.created_at);
+        keys
+    }
+
+    pub async fn issue(&self, IssueKey { tenant, name: label }: IssueKey) -> Result<Key> {
+        let tenant = parse_ordinary_tenant(&tenant)?;
+        require(label.as_ref().is_none_or(|label| label.len() <= MAX_LABEL_BYTES), || {
+            format!("name is over {MAX_LABEL_BYTES} bytes")
+        })?;
+        let (secret, id) = (new_api_key(), format!("key-{}", random_hex::<8>()));
+        let record = KeyRecord { id, tenant, label, created_at: now() };
+        let (hash, table, key) =
+            (hash_api_key(secret.as_bytes()), self.table.clone(), record.describe());
+        let save = move |db: &Connection| {
+            let KeyRecord { id, tenant, label, created_at } = &record;
+            db.execute("INSERT OR IGNORE INTO tenants (name) VALUES (?)", [tenant.as_str()])?;
+            let values = params![id, hash, tenant.as_str(), label, created_at.as_microsecond()];
+            db.execute("INSERT INTO keys VALUES (?, ?, ?, ?, ?)", values)?;
+            let mut table = table.write();
+            if !table.accounts.contains_key(tenant) {
+                table.set_quota(tenant.clone(), Quota::default());
+            }
+            table.keys.insert(hash, record);
+            Ok(())
+        };
+        self.db.run(save).await?;
+        Ok(Key { key: Some(secret), ..key })
+    }
+
+    pub async fn revoke(&self, id: String) -> Result<()> {
+        let table = self.table.clone();
+        let revoke = move |db: &Connection| {
+            let is_known = db.execute("DELETE FROM keys WHERE id = ?", [&id])? > 0;
+            anyhow::ensure!(is_known, Error::NotFound("there is no key with that id".into()));
+            table.write().keys.retain(|_, key| key.id != id);
+            Ok(())
+        };
+        Ok(self.db.run(revoke).await?)
+    }
+
+    pub fn list(&self, caller: &Caller) -> Vec<model::Tenant> {
+        let table = self.table.read();
+        let all = [&self.admin].into_iter().chain(table.accounts.values());
+        all.filter(|other| caller.sees(other.tenant())).map(Caller::describe).collect()
+    }
+
+    /// Creates the tenant if it is new. Sandboxes that exceed the new quota are not touched.
+    pub async fn set_quota(&self, name: &str, quota: Quota) -> Result<model::Tenant> {
+        let (name, table) = (parse_ordinary_tenant(name)?, self.table.clone());
+        let save = move |db: &Connection| {
+            let values = params![name.as_str(), quota.sandboxes, quota.memory_mib, quota.disk_mib];
+            db.execute("REPLACE INTO tenants VALUES (?, ?, ?, ?)", values)?;
+            Ok(table.write().set_quota(name, quota).describe())
+        };
+        Ok(self.db.run(save).await?)
+    }
+
+    pub(crate) fn find(&self, name: &TenantName) -> Option<Caller> {
+        let admin = name.is_admin().then(|| self.admin());
+        admin.or_else(|| self.table.read().accounts.get(name).cloned())
+    }
+
+    /// The account for something stored. If its tenant no longer exists, this is a new account that
+    /// has no key.
+    pub(crate) fn owner(&self, name: &TenantName) -> Caller {
+        self.find(name).unwrap_or_else(|| Caller::new(name.clone()))
+    }
+}
+
+impl Table {
+    fn read(&mut self, db: &Connection) -> anyhow::Result<()> {
+        let mut tenants =
+            db.prepare("SELECT name, sandboxes, memory_mib, disk_mib FROM tenants")?;
+        for row in tenants.query_map([], |row| row.try_into())? {
+            let (name, sandboxes, memory_mib, disk_mib): (String, _, _, _) = row?;
+            self.set_quota(name.parse()?, Quota { sandboxes, memory_mib, disk_mib });
+        }
+        let mut keys = db.prepare("SELECT id, sha256, tenant, name, created_at_us FROM keys")?;
+        for row in keys.query_map([], |row| row.try_into())? {
+            let (id, hash, tenant, label, created_at_us): (_, _, String, _, _) = row?;
+            let created_at = Timestamp::from_microsecond(created_at_us)?;
+            self.keys.insert(hash, KeyRecord { id, tenant: tenant.parse()?, label, created_at });
+        }
+        Ok(())
+    }
+
+    fn set_quota(&mut self, name: TenantName, own: Quota) -> &Caller {
+        let default = self.default_quota;
+        let account = self.accounts.entry(name).or_insert_with_key(|it| Caller::new(it.clone()));
+        account.set_quota(Quota {
+            sandboxes: own.sandboxes.or(default.sandboxes),
+            memory_mib: own.memory_mib.or(default.memory_mib),
+            disk_mib: own.disk_mib.or(default.disk_mib),
+        });
+        account
+    }
+}
+
+fn parse_ordinary_tenant(text: &str) -> Result<TenantName> {
+    let name: TenantName = text.parse()?;
+    require(!name.is_admin(), || format!("the tenant {name} is the admin key's own")).map(|()| name)
+}

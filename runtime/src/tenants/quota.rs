@@ -1,0 +1,133 @@
+//! A tenant's account: who a request comes from, and how much of its quota is in use.
+
+use std::sync::Arc;
+
+use kindling_model::{self as model, Quota, Size, TemplateKey, TemplateName, TenantName, Usage};
+use parking_lot::Mutex;
+
+use crate::error::{Error, Result};
+
+/// Who a request comes from. Clones share one account.
+#[derive(Clone)]
+pub struct Caller(Arc<Account>);
+
+struct Account {
+    name: TenantName,
+    /// With the configuration's defaults filled in.
+    quota: Mutex<Quota>,
+    usage: Mutex<Usage>,
+}
+
+/// A part of a tenant's quota. Dropping it gives that part back.
+pub struct QuotaReservation(Caller, Usage);
+
+/// What a sandbox counts for in every state but failed.
+pub fn sandbox_usage(size: Size) -> Usage {
+    Usage { sandboxes: 1, memory_mib: 0, disk_mib: size.disk_mib.into() }
+}
+
+/// What a sandbox also counts for while it has a VM.
+pub fn vm_usage(size: Size) -> Usage {
+    Usage { memory_mib: size.memory_mib.into(), ..Usage::default() }
+}
+
+pub fn disk_usage(disk_mib: u64) -> Usage {
+    Usage { disk_mib, ..Usage::default() }
+}
+
+impl Caller {
+    /// A new account, with no quota.
+    pub(crate) fn new(name: TenantName) -> Self {
+        Self(Arc::new(Account { name, quota: Mutex::default(), usage: Mutex::default() }))
+    }
+
+    pub fn tenant(&self) -> &TenantName {
+        &self.0.name
+    }
+
+    pub fn is_admin(&self) -> bool {
+        self.tenant().is_admin()
+    }
+
+    /// The only tenant whose things this caller sees, or `None` for the admin, who sees all.
+    pub fn visible_tenant(&self) -> Option<&TenantName> {
+        (!self.is_admin()).then(|| self.tenant())
+    }
+
+    pub fn sees(&self, tenant: &TenantName) -> bool {
+        self.visible_tenant().is_none_or(|own| own == tenant)
+    }
+
+    /// The key of a template that this caller builds. The admin's templates are shared.
+    pub fn template_key(&self, name: TemplateName) -> TemplateKey {
+        TemplateKey { name, tenant: self.visible_tenant().cloned() }
+    }
+
+    /// What this caller calls a template. Only the admin is shown its tenant.
+    pub fn template_name(&self, key: &TemplateKey) -> String {
+        if self.is_admin() { key.to_string() } else { key.name.to_string() }
+    }
+
+    pub(crate) fn describe(&self) -> model::Tenant {
+        let (quota, usage) = (*self.0.quota.lock(), *self.0.usage.lock());
+        model::Tenant { name: self.tenant().to_string(), quota, usage }
+    }
+
+    pub(crate) fn set_quota(&self, quota: Quota) {
+        *self.0.quota.lock() = quota;
+    }
+
+    /// Counts something that exists already, even if that exceeds the quota.
+    pub(crate) fn charge(&self, amount: Usage) -> QuotaReservation {
+        add(&mut self.0.usage.lock(), amount);
+        QuotaReservation(self.clone(), amount)
+    }
+
+    /// Fails if the amount does not fit in the quota.
+    pub fn reserve(&self, amount: Usage) -> Result<QuotaReservation> {
+        let (quota, mut usage) = (*self.0.quota.lock(), self.0.usage.lock());
+        for (name, most, used, more) in [
+            ("sandboxes", quota.sandboxes, usage.sandboxes, amount.sandboxes),
+            ("memory_mib", quota.memory_mib, usage.memory_mib, amount.memory_mib),
+            ("disk_mib", quota.disk_mib, usage.disk_mib, amount.disk_mib),
+        ] {
+            if let Some(most) = most.filter(|most| more > 0 && used + more > u64::from(*most)) {
+                return Err(Error::Limit(format!(
+                    "the tenant {} uses {used} of its quota of {most} {name}, and this needs {more}",
+                    self.tenant()
+                )));
+            }
+        }
+        add(&mut usage, amount);
+        Ok(QuotaReservation(self.clone(), amount))
+    }
+
+    /// For a sandbox and its VM together.
+    pub(crate) fn reserve_sandbox(&self, size: Size) -> Result<QuotaReservation> {
+        self.reserve(Usage { memory_mib: size.memory_mib.into(), ..sandbox_usage(size) })
+    }
+}
+
+fn add(usage: &mut Usage, amount: Usage) {
+    usage.sandboxes += amount.sandboxes;
+    usage.memory_mib += amount.memory_mib;
+    usage.disk_mib += amount.disk_mib;
+}
+
+impl QuotaReservation {
+    /// Moves the memory into a reservation of its own.
+    pub(crate) fn split_off_memory(&mut self) -> Self {
+        let memory_mib = std::mem::take(&mut self.1.memory_mib);
+        Self(self.0.clone(), Usage { memory_mib, ..Usage::default() })
+    }
+}
+
+impl Drop for QuotaReservation {
+    fn drop(&mut self) {
+        let Self(Caller(account), amount) = self;
+        let mut usage = account.usage.lock();
+        usage.sandboxes -= amount.sandboxes;
+        usage.memory_mib -= amount.memory_mib;
+        usage.disk_mib -= amount.disk_mib;
+    }
+}

@@ -1,0 +1,133 @@
+//! The task that owns a VM: it talks to the agent, and notices when the VM is lost.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use kindling_gateway::Egress;
+use kindling_vmm::{Kind, Priority};
+use kindling_wire::ToGuest;
+use tokio::net::UnixStream;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
+use tokio::time::{MissedTickBehavior, timeout};
+
+use super::Liveness;
+use super::connection::{self, ConnectionState};
+use super::session::{Request, Session};
+use crate::error::Error;
+use crate::host::Host;
+use crate::machine::{Berth, DiskState};
+
+/// A silent agent is pinged this many times before it is given up.
+const PINGS: u32 = 6;
+
+const TIMER_THREAD_DELAY: Duration = Duration::from_secs(2);
+
+pub struct Supervisor {
+    pub host: Arc<Host>,
+    pub berth: Arc<Berth>,
+    pub liveness: Arc<Liveness>,
+    pub connection: Arc<ConnectionState>,
+    pub egress: Option<Egress>,
+    pub requests: UnboundedSender<Request>,
+    pub agent_timeout: Duration,
+}
+
+impl Supervisor {
+    pub async fn run(self, stream: Option<UnixStream>, mut queue: UnboundedReceiver<Request>) {
+        let (vm, heard) = (&self.berth.vm, AtomicBool::new(false));
+        // These outlive `end`, so whoever finds them closed finds the reason too.
+        let mut session = Session::new(&heard);
+        let talk =
+            connection::serve(vm.dialer(), &self.connection, stream, &mut session, &mut queue);
+        let failure = tokio::select! {
+            biased;
+            () = self.liveness.ended() => None,
+            error = talk => Some(Error::SandboxLost(error)),
+            reason = vm.lost() => Some(Error::SandboxLost(reason)),
+            error = self.follow_disk_state() => Some(error),
+            () = self.silence(&heard) => Some(Error::SandboxLost(format!(
+                "the agent gave no answer for {} s{}", self.agent_timeout.as_secs(), vm.console_summary()
+            ))),
+            () = self.host.closing.cancelled() => None,
+            never = self.confine_timer_thread() => never,
+        };
+        if let Some(failure) = failure {
+            self.liveness.end(failure);
+            self.host.has_failed_vm.store(true, Relaxed);
+            vm.keep(false);
+        }
+        self.liveness.end(Error::stopping());
+        self.egress.iter().for_each(Egress::close);
+        if !vm.is_kept() {
+            vm.freeze();
+        }
+    }
+
+    /// Returns only if a full store fails the VM. A sandbox that is not disposable waits for room
+    /// instead, unless it has lost a write. A build or a pooled VM has nothing that is worth the wait.
+    async fn follow_disk_state(&self) -> Error {
+        let (vm, mut states) = (&self.berth.vm, self.berth.disk_state.subscribe());
+        let mut was_waiting = false;
+        loop {
+            let state = *states.borrow_and_update();
+            let consequence = match state {
+                DiskState::WriteLost => Some("a write to the VM's disk failed"),
+                DiskState::WaitingForRoom => (!vm.is_kept()).then_some("the VM cannot write"),
+                DiskState::Usable => None,
+            };
+            if let Some(consequence) = consequence {
+                let message = format!("the store is full, so {consequence}; see `kindling store`");
+                return Error::StoreFull(message);
+            }
+            if was_waiting && state == DiskState::Usable {
+                self.retry_write().await;
+            }
+            was_waiting = state == DiskState::WaitingForRoom;
+            let _ = states.changed().await;
+        }
+    }
+
+    /// Returns whether the guest was silent because a write of its had found the store full.
+    async fn retry_write(&self) -> bool {
+        let is_paused = *self.connection.is_paused.borrow();
+        !is_paused
+            && timeout(self.agent_timeout / PINGS / 2, self.berth.vm.retry_write()).await
+                == Ok(true)
+    }
+
+    /// Moving a thread between cgroups stalls every fork on the host for a moment, so it waits
+    /// until the create that started this VM is over. It never returns.
+    async fn confine_timer_thread<T>(&self) -> T {
+        if self.host.choice.kind == Kind::Firecracker {
+            tokio::time::sleep(TIMER_THREAD_DELAY).await;
+            let berth = self.berth.clone();
+            let confine = move || berth.vm.confine_timer_thread();
+            if let Err(error) = self.host.workers.run(Priority::Background, confine).await {
+                tracing::warn!("KVM's timer thread stays outside its VM's cgroup: {error:#}");
+            }
+        }
+        std::future::pending().await
+    }
+
+    /// Counts ticks rather than time, so a host that was suspended does not fail its guests.
+    async fn silence(&self, heard: &AtomicBool) {
+        let mut ticks = tokio::time::interval(self.agent_timeout / PINGS);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        ticks.tick().await;
+        let mut unanswered = 0;
+        while unanswered < PINGS {
+            ticks.tick().await;
+            let is_paused = *self.connection.is_paused.borrow();
+            let is_excused = heard.swap(false, Relaxed)
+                || is_paused
+                || self.connection.is_syncing.load(Relaxed)
+                || self.berth.vm.was_held_within(self.agent_timeout / PINGS)
+                || (unanswered > 0 && self.retry_write().await);
+            unanswered = if is_excused { 0 } else { unanswered + 1 };
+            if unanswered > 0 {
+                let _ = self.requests.send(Request::Tell(ToGuest::Ping(0)));
+            }
+        }
+    }
+}
