@@ -6,7 +6,7 @@ export PATH := $(PATH):/usr/sbin:/sbin
 RELEASE = 7da9260
 
 .PHONY: demo test test-all build packages lint test-unit test-qemu test-firecracker test-install
-.PHONY: test-setup test-package test-faults test-bench bench bench-parts deb
+.PHONY: test-planted test-setup test-package test-faults test-bench bench bench-parts deb
 .PHONY: test-upgrade record-release
 .NOTPARALLEL:
 
@@ -20,7 +20,7 @@ test: build
 	BRIEF=1 scripts/beside 'scripts/blackbox firecracker && $(MAKE) test-unit test-package lint' \
 		'$(MAKE) test-qemu test-setup test-bench'
 
-test-all: lint test-unit test-qemu test-firecracker test-setup test-install test-package test-bench
+test-all: lint test-unit test-planted test-qemu test-firecracker test-setup test-install test-package test-bench
 	$(MAKE) test-upgrade VMM=qemu
 	$(MAKE) test-upgrade VMM=firecracker
 
@@ -55,6 +55,10 @@ test-install: build
 
 test-package: build
 	scripts/check-package
+
+# Shows that the lifecycle's simulation finds bugs.
+test-planted: packages
+	scripts/plant-bugs
 
 # The long round of fault injection. VMM=firecracker runs it on that.
 test-faults: build
