@@ -50,6 +50,9 @@ impl Runtime {
     ) -> anyhow::Result<Arc<Self>> {
         let (config, count, journal) =
             (host.config.clone(), shards.handles().len(), Arc::new(journal));
+        // The last daemon may have died before a sync. A retry that is answered from its commit
+        // promises the same as a first request.
+        let _ = journal.sync_blocking();
         let templates = startup::stored_names(&host)?;
         let sizes = startup::pool_sizes(&host, &templates, std::mem::take(&mut contents.pools))?;
         let tenants = Arc::new(Tenants::open(&host.store.state().tenants(), config.quota)?);

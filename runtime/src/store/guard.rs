@@ -4,6 +4,7 @@
 //! the less is free. Below the reserve it stops each VMM that keeps writing, and close to no room at
 //! all it stops every VMM. They run again when there is room.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -36,6 +37,7 @@ struct Guarded {
     berth: Weak<Berth>,
     /// How much the VMM had written when it was first seen with the store below its reserve.
     written_before: Mutex<Option<u64>>,
+    was_polled: AtomicBool,
 }
 
 impl StoreGuard {
@@ -57,7 +59,8 @@ impl StoreGuard {
         if self.pressure() == Pressure::Exhausted {
             berth.set_disk_state(DiskState::WaitingForRoom);
         }
-        let guarded = Guarded { berth: Arc::downgrade(berth), written_before: Mutex::default() };
+        let (written_before, was_polled) = Default::default();
+        let guarded = Guarded { berth: Arc::downgrade(berth), written_before, was_polled };
         self.vms.lock().push(guarded.into());
     }
 
@@ -114,8 +117,9 @@ impl Guarded {
             Pressure::Exhausted => true,
         };
         berth.set_disk_state(if must_wait { DiskState::WaitingForRoom } else { DiskState::Usable });
-        // Something else on the host can fill the store faster than it is measured.
-        if has_changed && berth.vm.has_lost_write() {
+        // Something else on the host can fill the store between two polls, or while no daemon runs.
+        let is_new = !self.was_polled.swap(true, Relaxed);
+        if (has_changed || is_new) && berth.vm.has_lost_write() {
             berth.set_disk_state(DiskState::WriteLost);
         }
     }
