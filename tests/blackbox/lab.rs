@@ -13,20 +13,26 @@ const PROCESS: &[&str] = &["execve(", "fork(", "CLONE_VFORK", "SIGCHLD"];
 const COPY: &[&str] = &["FICLONE", "copy_file_range(", "sendfile(", "O_CREAT"];
 const SYNC: &[&str] = &["fsync(", "fdatasync(", "syncfs(", "sync_file_range(", "msync("];
 
-/// Every system call of the daemon's, on any thread, from a create's request to its reply.
-async fn calls_of_a_create(daemon: &Daemon, source: Source) -> String {
+/// The system calls that the daemon makes during `work`, each on a line that begins with its thread.
+async fn trace<T>(daemon: &Daemon, options: &[&str], work: impl Future<Output = T>) -> (String, T) {
     let (log, pid) = (daemon.state().join("calls"), daemon.pid());
     let mut strace = Command::new("strace");
-    strace.args(["-f", "-qq", "--detach-on=execve", "-p", &pid.to_string(), "-o"]).arg(&log);
-    let mut strace = strace.spawn().expect("strace is not installed");
+    strace.args(options).args(["-f", "-qq", "--detach-on=execve", "-p", &pid.to_string(), "-o"]);
+    let mut strace = strace.arg(&log).spawn().expect("strace is not installed");
     eventually(true, async || host::is_traced(pid)).await;
-    let sandbox = daemon.create(&CreateSandbox::default()).await.unwrap();
-    assert_eq!(sandbox.source, source);
+    let result = work.await;
     daemon.health().await.unwrap();
     host::signal(strace.id(), Signal::INT);
     strace.wait().unwrap();
+    (fs::read_to_string(log).unwrap(), result)
+}
+
+/// Every system call of the daemon's, on any thread, from a create's request to its reply.
+async fn calls_of_a_create(daemon: &Daemon, source: Source) -> String {
+    let (calls, sandbox) = trace(daemon, &[], daemon.create(&CreateSandbox::default())).await;
+    let sandbox = sandbox.unwrap();
+    assert_eq!(sandbox.source, source);
     daemon.delete(&sandbox.id).await.unwrap();
-    let calls = fs::read_to_string(log).unwrap();
     let (_, calls) = calls.split_once("POST /v1/sandboxes").expect("no request was traced");
     calls.split_once("HTTP/1.1 201").expect("no reply was traced").0.into()
 }
@@ -46,6 +52,38 @@ async fn a_hit_makes_no_process_copy_or_fsync_before_its_reply() {
     let hit = calls_of_a_create(&daemon, Source::Pool).await;
     assert!(hit.contains("pwrite64("), "the journal was not written: {hit}");
     assert!(!has(&hit, &[PROCESS, COPY, SYNC].concat()), "{hit}");
+}
+
+#[tokio::test]
+async fn no_shard_makes_a_file_call_that_can_block() {
+    let daemon = Daemon::start("pools.base = 1\nberths = 1").await;
+    let threads = fs::read_dir(format!("/proc/{}/task", daemon.pid())).unwrap();
+    let threads = threads.map(|thread| thread.unwrap().file_name().into_string().unwrap());
+    let is_shard = |id: &String| host::status(id.parse().unwrap(), "Name").starts_with("shard-");
+    let shards: Vec<_> = threads.filter(is_shard).collect();
+    let work = async {
+        let id = daemon.new_sandbox().await;
+        let checkpoint = daemon.checkpoint(&id, &Default::default()).await.unwrap().id;
+        daemon.delete(&daemon.children(&id, 1).await[0]).await.unwrap();
+        daemon.suspend(&id).await.unwrap();
+        daemon.put(&id, "/file", "text").await;
+        daemon.usage(&id).await.unwrap();
+        daemon.delete_checkpoint(&checkpoint).await.unwrap();
+        daemon.prune_store().await.unwrap();
+        daemon.delete(&id).await.unwrap();
+    };
+    let filter = "trace=%file,%statfs,fsync,fdatasync,syncfs,getdents64";
+    let (calls, ()) = trace(&daemon, &["-e", filter], work).await;
+    let is_a_shards = |line: &&str| shards.iter().any(|id| line.split(' ').next() == Some(id));
+    let (own, others): (Vec<_>, Vec<_>) = calls.lines().partition(is_a_shards);
+    assert!(
+        !own.is_empty() && others.iter().any(|line| line.contains("fsync(")),
+        "the trace is blind"
+    );
+    // A VMM's socket is found by its name in the jail, which is open and cached.
+    let may_block =
+        |line: &&str| line.contains('(') && !line.contains("resumed>") && !line.contains("O_PATH");
+    assert_eq!(own.into_iter().filter(may_block).collect::<Vec<_>>(), [""; 0]);
 }
 
 #[tokio::test]

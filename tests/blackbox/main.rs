@@ -4,6 +4,7 @@
 //! No test asserts a speed. A deadline here only turns a hang into a failure.
 
 mod api;
+mod bodies;
 mod capacity;
 mod cli;
 mod commands;

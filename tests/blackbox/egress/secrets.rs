@@ -5,6 +5,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::harness::internet::Internet;
+use crate::harness::program::outcome;
 use crate::harness::{BARE, assert_refused};
 
 #[tokio::test]
@@ -89,4 +90,33 @@ if not os.fork():
     daemon.end(Signal::TERM);
     daemon.serve(BARE).await;
     assert_eq!((daemon.secrets().await.unwrap(), daemon.records(&[]).await), (before, records));
+}
+
+#[tokio::test]
+async fn a_rotation_changes_only_the_value_and_a_wider_set_says_so() {
+    let internet = Internet::start();
+    let daemon = internet.daemon("").await;
+    let file = daemon.state().join("value");
+    let store = |value: &str, arguments: &str| {
+        std::fs::write(&file, value).unwrap();
+        let mut command = daemon.kindling(&["secret"]);
+        outcome(command.args(arguments.split(' ')).arg("--from-file").arg(&file))
+    };
+    let narrow = "set git --host allowed.test --basic-user git --path-prefix /org";
+    assert_eq!(
+        [store("first", narrow), store("old", narrow)],
+        [(); 2].map(|()| (0, vec![], "".into()))
+    );
+    let id = daemon.sandbox_with(json!({"allow": ["allowed.test"]}), &["git"]).await;
+
+    assert_eq!(store("new\r\n", "rotate git").0, 0);
+    daemon.sh(&id, "curl -s https://allowed.test/org/a https://allowed.test/other").await;
+    assert_eq!(
+        internet.requests(),
+        ["GET allowed.test/org/a Basic Z2l0Om5ldw==", "GET allowed.test/other"]
+    );
+    assert!(store("new", "rotate typo").2.contains("there is no secret \"typo\""));
+    let (status, _, warning) = store("newer", "set git --host allowed.test");
+    let names = ["widens", "--path-prefix", "--basic-user", "secret rotate"];
+    assert!(status == 0 && names.iter().all(|name| warning.contains(name)), "{warning}");
 }

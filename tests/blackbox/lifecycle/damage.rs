@@ -92,3 +92,15 @@ async fn a_damaged_or_foreign_snapshot_is_refused_and_its_disk_still_boots() {
     daemon.roll_back(&id, &to(&daemon.saved(&id).await)).await.unwrap();
     assert_eq!(counter.next(&daemon).await, 1);
 }
+
+#[tokio::test]
+async fn a_disk_with_a_recorded_error_is_repaired_in_the_guest() {
+    let daemon = Daemon::start(BARE).await;
+    let id = daemon.new_sandbox().await;
+    let script = "echo kept > /file; sync; echo planted > /sys/fs/ext4/vda/trigger_fs_error";
+    daemon.sh(&id, script).await;
+    daemon.suspend(&id).await.unwrap();
+    daemon.wake(&id, &Wake { disk_only: Some(true) }).await.unwrap();
+    let script = "touch /new && echo $(cat /file /sys/fs/ext4/vda/errors_count)";
+    assert_eq!(daemon.sh(&id, script).await, "kept 0");
+}

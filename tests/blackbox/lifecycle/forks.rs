@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::process::Command;
 use std::time::Duration;
 
-use kindling_client::model::{CreatePreview, Fork, List, Sandbox, State};
+use kindling_client::model::{CreatePreview, Event, Fork, List, RunCommand, Sandbox, State};
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -99,4 +99,26 @@ async fn a_fork_makes_all_or_none_and_its_parent_carries_on() {
     daemon.delete(&id).await.unwrap();
     daemon.await_snapshots(0).await;
     assert_eq!(counter.within(&children[1].id).next(&daemon).await, 2);
+}
+
+#[tokio::test]
+async fn no_process_of_a_child_runs_before_its_kernel_is_reseeded() {
+    let daemon = Daemon::start(BARE).await;
+    let id = daemon.new_sandbox().await;
+    let script = "import os, socket, time
+log = os.open('/dev/shm/draws', os.O_WRONLY | os.O_CREAT)
+parent = socket.gethostname()
+print(flush=True)
+while socket.gethostname() == parent:
+    os.write(log, os.urandom(8).hex().encode() + b'\\n')
+    time.sleep(0.0005)";
+    let mut drawer =
+        daemon.stream(&id, &RunCommand::argv(["python3", "-c", script])).await.unwrap();
+    while !matches!(drawer.next().await.unwrap(), Some(Event::Stdout(_))) {}
+    let mut counts = BTreeSet::new();
+    for child in daemon.children(&id, 4).await {
+        counts.insert(daemon.sh(&child, "wc -l < /dev/shm/draws").await);
+    }
+    // The claim that reseeds a child also renames it, so no child may have gone round the loop again.
+    assert_eq!(counts.len(), 1, "{counts:?}");
 }

@@ -2,8 +2,10 @@
 
 mod checkpoints;
 mod damage;
+mod durability;
 mod faults;
 mod forks;
+mod full_store;
 mod restarts;
 mod sleep;
 

@@ -12,7 +12,7 @@ use kindling_client::{Events, Pieces, Place};
 
 use crate::harness::Daemon;
 
-fn whole(bytes: impl Into<Vec<u8>>) -> Pieces {
+pub fn whole(bytes: impl Into<Vec<u8>>) -> Pieces {
     let (sender, pieces) = tokio::sync::mpsc::channel(1);
     sender.try_send(Ok(bytes.into())).map(|()| pieces).unwrap()
 }
