@@ -63,7 +63,7 @@ discard_state() {
     rm -rf "$KINDLING_STATE_DIR"
 }
 
-# In this mount namespace, apt then knows no archive of Debian's, as on Ubuntu.
+# Hides Debian's apt sources in this mount namespace, to imitate Ubuntu.
 hide_apt_sources() {
     for folder in /etc/apt/sources.list.d /var/lib/apt/lists; do mount -t tmpfs tmpfs "$folder"; done
     if [[ -e /etc/apt/sources.list ]]; then mount --bind /dev/null /etc/apt/sources.list; fi

@@ -43,7 +43,7 @@ pub fn status(pid: u32, field: &str) -> String {
     value.unwrap_or_default().trim().into()
 }
 
-/// The first thread can be a zombie well before the others have ended.
+/// Checks every thread, since the main thread can be a zombie well before the others have ended.
 pub fn is_alive(pid: u32) -> bool {
     let process = pidfd_open(Pid::from_raw(pid as i32).unwrap(), PidfdFlags::empty());
     process.is_ok_and(|process| !has_ended(&process, Duration::ZERO))
@@ -64,7 +64,7 @@ pub fn page_server(daemon: u32) -> Option<u32> {
     children(daemon).into_iter().find(|pid| status(*pid, "Name") == "kindling-pages")
 }
 
-/// Those of every daemon that the state folder has had.
+/// Counts the page servers of every daemon that has used the state folder.
 pub fn page_servers(state: &Path) -> usize {
     let mark = format!("KINDLING_STATE_DIR={}\0", state.display());
     let is_ours = |pid: &u32| {
@@ -123,7 +123,7 @@ pub fn free_mib(path: &Path) -> u64 {
 /// Lengthens a file until its file system has less than `mib` free.
 pub fn fill(path: &Path, mib: u64) {
     let file = File::options().append(true).create(true).open(path).unwrap();
-    // Space that earlier tests freed may still be coming back.
+    // Space that earlier tests freed may still be being reclaimed.
     while let Some(spare) = free_mib(path).checked_sub(mib) {
         let end = file.metadata().unwrap().len();
         rustix::fs::fallocate(&file, FallocateFlags::empty(), end, (spare + 1) << 20).unwrap();

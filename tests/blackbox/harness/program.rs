@@ -1,4 +1,4 @@
-//! Running the command line, and what it printed.
+//! Runs the command-line program, and captures its output.
 
 use std::process::{Child, Command};
 
@@ -21,7 +21,7 @@ pub fn assert_fails(command: &mut Command, status: i32, words: &str) {
     assert!(found == status && errors.contains(words), "{found}: {errors}");
 }
 
-/// A process that ends with its test.
+/// A child process that is killed on drop.
 pub struct Running(pub Child);
 
 impl Drop for Running {

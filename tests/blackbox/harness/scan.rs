@@ -10,12 +10,12 @@ use rustix::fs::{SeekFrom, seek};
 const PAGE: u64 = 4096;
 const STEP: u64 = 4 << 20;
 
-/// Says of each needle whether it is in a page that the VMM has touched: the guest's, or its own.
+/// Returns whether each needle is in a page that the VMM has touched: the guest's, or its own.
 pub fn memory<const N: usize>(vmm: u32, needles: [&str; N]) -> [bool; N] {
     let open = |name| File::open(format!("/proc/{vmm}/{name}")).unwrap();
     let (pagemap, mut present) = (open("pagemap"), Vec::<Range<u64>>::new());
     for line in fs::read_to_string(format!("/proc/{vmm}/maps")).unwrap().lines() {
-        // Anything else is code, or the kernel's own.
+        // Other mappings hold code, or belong to the kernel.
         let Some((range, _)) = line.split_once(" rw-").filter(|_| !line.contains("anon_inode"))
         else {
             continue;
@@ -36,7 +36,7 @@ pub fn memory<const N: usize>(vmm: u32, needles: [&str; N]) -> [bool; N] {
     search(&open("mem"), present, needles)
 }
 
-/// Says of each needle whether the file holds it.
+/// Returns whether the file contains each needle.
 pub fn file<const N: usize>(path: &Path, needles: [&str; N]) -> [bool; N] {
     let (file, mut end) = (File::open(path).unwrap(), 0);
     let extents = std::iter::from_fn(|| {
@@ -55,7 +55,7 @@ fn search<const N: usize>(
     let (mut found, mut buffer) = ([false; N], vec![0; (STEP + PAGE) as usize]);
     for range in ranges {
         for start in range.clone().step_by(STEP as usize) {
-            // The steps overlap, so that no needle falls between two.
+            // The reads overlap, so that a needle on a boundary is still found.
             let bytes = &mut buffer[..(range.end - start).min(STEP + PAGE) as usize];
             file.read_exact_at(bytes, start).unwrap();
             for (found, needle) in found.iter_mut().zip(needles) {

@@ -2,7 +2,7 @@
 
 use super::Log;
 
-/// For an address, with a pointer to the question's name.
+/// A DNS answer record of type A, with a pointer to the question's name.
 const ANSWER: [u8; 16] = [0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 60, 0, 4, 203, 0, 113, 30];
 
 pub async fn serve(socket: std::net::UdpSocket, log: Log) {
@@ -22,7 +22,7 @@ pub async fn serve(socket: std::net::UdpSocket, log: Log) {
     }
 }
 
-/// The name, and where the question ends.
+/// Returns the queried name, and the offset at which the question ends.
 fn question(packet: &[u8]) -> Option<(String, usize)> {
     let (mut labels, mut at) = (Vec::new(), 12);
     while let len @ 1.. = usize::from(*packet.get(at)?) {

@@ -51,7 +51,7 @@ for last in 10 20 30 53; do ip address add 203.0.113.$last/32 dev host; done
 for address in 2001:db8::2/64 2001:db8:1::40/128; do ip address add $address dev host nodad; done
 ip link set host up";
 
-/// The daemon resolves and trusts as a host on this internet would, and keeps its log.
+/// Runs the daemon with this mock internet's DNS and trusted certificates, and saves its log.
 const AS_ITS_HOST: &str = r#"for file in hosts resolv.conf; do
     test -e /etc/$file || touch /etc/$file
     mount --bind "$0/$file" /etc/$file
@@ -140,17 +140,17 @@ impl Internet {
         daemon.serve(&format!("{}log_level = 'debug'\n{settings}", super::BARE)).await;
     }
 
-    /// Its `files` are served under `/files`.
+    /// The `files` folder in here is served under `/files`.
     pub fn folder(&self) -> &Path {
         self.folder.path()
     }
 
-    /// What has arrived since the last call.
+    /// The log lines since the last call.
     pub fn heard(&self) -> Vec<String> {
         std::mem::take(&mut self.log.0.lock())
     }
 
-    /// The requests among that.
+    /// The HTTP requests among the log lines since the last call.
     pub fn requests(&self) -> Vec<String> {
         self.heard().iter().filter_map(|line| Some(line.strip_prefix("request ")?.into())).collect()
     }

@@ -76,7 +76,7 @@ async fn answer(mut request: Request<Incoming>, log: Log, folder: PathBuf) -> hy
                 .body(whole(bytes)),
             Err(_) => reply.status(404).body(whole("")),
         },
-        // The credentials come back in a header, and in a body that is cut in their middle.
+        // Echoes the credentials in a header, and in a body whose chunks split them in the middle.
         "echo" => {
             let text = Bytes::from(format!("you sent {credentials}."));
             let pieces = stream::unfold(text, async |mut rest| {
@@ -126,7 +126,7 @@ fn stream_file(file: File) -> UnsyncBoxBody<Bytes, Infallible> {
     StreamBody::new(stream::iter(pieces)).boxed_unsync()
 }
 
-/// Git's own server, for those who send what the file `git-credentials` holds.
+/// Git's own HTTP server, for clients that send the credentials in the file `git-credentials`.
 fn git(head: &Parts, body: &[u8], folder: &Path) -> Reply {
     let expected = std::fs::read_to_string(folder.join("git-credentials")).unwrap();
     if header(head, "authorization") != expected {
