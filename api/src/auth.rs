@@ -1,4 +1,4 @@
-//! The bearer key, and who holds it.
+//! Authenticates a request by its bearer key.
 
 use axum::extract::{FromRequestParts, Request};
 use axum::http::header::AUTHORIZATION;
@@ -13,7 +13,7 @@ use subtle::ConstantTimeEq;
 use crate::error::{ApiError, Result};
 use crate::{App, State};
 
-/// The holder of the request's key.
+/// The caller that the request's API key belongs to.
 pub struct Who(pub Caller);
 
 impl<S: Send + Sync> FromRequestParts<S> for Who {

@@ -26,7 +26,7 @@ pub struct BodyBudget {
     pub max_body_bytes: usize,
 }
 
-/// A part of the budget. Dropping it gives that back.
+/// A share of the body budget, released on drop.
 #[derive(Default)]
 pub struct BodyReservation(Option<OwnedSemaphorePermit>);
 
@@ -43,7 +43,7 @@ impl BodyBudget {
         Ok(BodyReservation(permit.ok()))
     }
 
-    /// A large body reserves its whole length at once. Bodies that each held a part could deadlock.
+    /// A large body reserves its whole length at once, since partial reservations could deadlock.
     pub async fn read(&self, body: Body) -> Result<(Vec<u8>, BodyReservation)> {
         let (most, declared) = (self.max_body_bytes, body.size_hint().exact());
         let expected = declared.map_or(most, |len| most.min(len as usize));

@@ -15,14 +15,14 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::App;
 use crate::error::Result;
 
-/// A stream this short is outside the shared budget, so others' floods cannot cut it. Its reply is
-/// also quick enough to encode on a shard.
+/// Output this short is outside the shared budget, so other commands' large output cannot truncate
+/// it. Its reply is also quick enough to encode on a shard.
 const SMALL_BYTES: usize = 64 * 1024;
 
 /// A stream's text, and its base64 if the text is not exact.
 type Text = (String, Option<String>);
 
-/// Waits for the command's end. `held` is dropped then.
+/// Waits for the command to exit, and then drops `held`.
 pub async fn result(
     app: &App,
     id: String,
@@ -45,7 +45,7 @@ pub async fn result(
     .await
 }
 
-/// The command as it is now.
+/// Replies with the command's current state and output.
 pub async fn detail(app: &App, process: &Process) -> Result<Response> {
     let (info, (chunks, is_lost)) = (process.describe(), process.log.contents());
     let mut buffers = Default::default();
@@ -74,7 +74,7 @@ async fn reply<T: Serialize>(
         let truncated = buffers.iter().any(|buffer| buffer.truncated);
         let result = describe(buffers.each_mut().map(Buffer::text), truncated);
         let json = serde_json::to_vec(&result).expect("a result is plain data");
-        Bytes::from_owner(Held { json, _buffers: buffers })
+        Bytes::from_owner(ReservedReply { json, _buffers: buffers })
     };
     let body = match is_small {
         true => encode(),
@@ -120,8 +120,8 @@ impl Buffer {
     }
 }
 
-/// About what `bytes` take in a reply, where a control character is six bytes, and a byte that is
-/// not UTF-8 is three and its share of base64.
+/// Estimates the size of `bytes` in a reply. A control character takes six bytes, and a byte that
+/// is not UTF-8 takes three plus its share of the base64.
 fn encoded_len(bytes: &[u8]) -> u32 {
     let cost = |byte: &u8| {
         if byte.is_ascii_control() {
@@ -136,12 +136,12 @@ fn encoded_len(bytes: &[u8]) -> u32 {
 }
 
 /// A reply keeps its share of the budget until the client has taken it.
-struct Held {
+struct ReservedReply {
     json: Vec<u8>,
     _buffers: [Buffer; 2],
 }
 
-impl AsRef<[u8]> for Held {
+impl AsRef<[u8]> for ReservedReply {
     fn as_ref(&self) -> &[u8] {
         &self.json
     }

@@ -82,7 +82,7 @@ impl IntoResponse for ApiError {
             }
             _ => None,
         };
-        // By the extension, a layer can give it another shape.
+        // The extension lets middleware convert the error to another format.
         (self.status, header, Extension(self.clone()), Json(self.body())).into_response()
     }
 }

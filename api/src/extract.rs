@@ -21,8 +21,8 @@ use crate::error::{ApiError, Result};
 /// The body as JSON, whatever its `Content-Type` says.
 pub struct Body<T>(pub T);
 
-/// The same, for a route that may wait indefinitely with the body in memory. The body counts in the
-/// budget until the reservation is dropped.
+/// Like [`Body`], for a route that may wait indefinitely with the body in memory. The body counts
+/// against the budget until the reservation is dropped.
 pub struct HeldBody<T>(pub T, pub BodyReservation);
 
 impl<T: DeserializeOwned> FromRequest<Arc<App>> for Body<T> {
@@ -75,7 +75,7 @@ impl<S: Send + Sync> FromRequestParts<S> for Name {
     }
 }
 
-/// The route's one path parameter, as an id. Text that is no id gets the 404 of an unknown one.
+/// The route's one path parameter, as an id. A malformed id gets 404, like an unknown one.
 pub struct Id<T = SandboxId>(pub T);
 
 impl<S: Send + Sync, T: FromStr<Err = UnknownId>> FromRequestParts<S> for Id<T> {

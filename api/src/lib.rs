@@ -27,7 +27,7 @@ pub use tls::Tls;
 use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
-/// What every route can reach.
+/// The state that all routes share.
 struct App {
     runtime: Arc<Runtime>,
     builder: Arc<Builder>,

@@ -80,7 +80,7 @@ pub struct PageQuery {
     pub cursor: Option<String>,
 }
 
-/// The length of a page.
+/// The maximum number of items in a page.
 #[derive(Clone, Copy, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Limit(pub usize);

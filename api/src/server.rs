@@ -14,7 +14,7 @@ use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use kindling_builder::Builder;
-use kindling_gateway::Drained;
+use kindling_gateway::DrainOnDrop;
 use kindling_runtime::{Error, Runtime, Shards};
 use socket2::{Domain, Socket, Type};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
@@ -31,7 +31,7 @@ use crate::{App, Tls, e2b, routes};
 
 const BACKLOG: i32 = 4096;
 
-/// How long a connection may be idle, or take over a request's head.
+/// How long a connection may be idle, or take to send a request's headers.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
 
 /// How long a client may read nothing while a reply waits for it.
@@ -56,7 +56,8 @@ impl Listeners {
         for _ in shards.handles() {
             let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
             socket.set_reuse_address(true)?;
-            // The first binds alone, which proves that the port is free, and only then shares it.
+            // The first socket binds without `SO_REUSEPORT`, which proves that the port is free,
+            // and sets the option afterwards.
             socket.set_reuse_port(!sockets.is_empty())?;
             socket.bind(&address.into())?;
             socket.set_reuse_port(true)?;
@@ -129,7 +130,8 @@ impl Server {
         Ok(server)
     }
 
-    /// Takes no more requests, and gives those under way a moment once `ending` is over.
+    /// Stops accepting requests. Those in progress get a short grace period after `ending`
+    /// completes.
     pub async fn stop(&self, ending: impl Future<Output = ()>) {
         self.stopping.cancel();
         self.app.connections.close();
@@ -141,10 +143,10 @@ impl Server {
         while let Some(accepted) = self.stopping.run_until_cancelled(listener.accept()).await {
             match accepted {
                 Ok((stream, _)) if self.app.connections.len() >= self.max_connections => {
-                    let _ = self.turn_away(stream);
+                    let _ = self.refuse_connection(stream);
                 }
                 Ok((stream, _)) => drop(self.app.connections.spawn(self.clone().serve(stream))),
-                // Out of descriptors, most likely, and trying again at once would spin.
+                // Most likely out of file descriptors. Retrying at once would spin.
                 Err(error) => {
                     tracing::warn!("cannot accept a connection: {error}");
                     tokio::time::sleep(Duration::from_millis(250)).await;
@@ -171,7 +173,7 @@ impl Server {
 
     async fn serve_http(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
         let service = service_fn(|request| {
-            let request = Drained::wrap(request);
+            let request = DrainOnDrop::wrap(request);
             match ports::divert(request.headers()) {
                 None => {
                     let router = self.e2b.pick(request.uri(), request.headers());
@@ -199,9 +201,9 @@ impl Server {
         }
     }
 
-    /// Answers without reading, so that a refused connection costs nothing. With TLS that leaves
-    /// only closing it.
-    fn turn_away(&self, stream: TcpStream) -> io::Result<()> {
+    /// Replies without reading the request, so that a refusal is cheap. A TLS connection is just
+    /// closed.
+    fn refuse_connection(&self, stream: TcpStream) -> io::Result<()> {
         if self.tls.is_some() {
             return Ok(());
         }
@@ -213,7 +215,7 @@ impl Server {
     }
 }
 
-/// Reads to the end, since closing on an unread request would reset the reply away.
+/// Reads to the end, since closing with unread data sends a reset, which can discard the reply.
 async fn refuse_plain(mut stream: TcpStream, error: Error) -> io::Result<()> {
     stream.write_all(last_reply("400 Bad Request", error)?.as_bytes()).await?;
     tokio::io::copy(&mut stream, &mut tokio::io::sink()).await.map(drop)

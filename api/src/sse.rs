@@ -20,8 +20,8 @@ use crate::error::ApiError;
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
 const COMMENT: &[u8] = b":\n\n";
 
-/// `held` is dropped before the last event, so a run's sandbox is gone when its client hears of
-/// the end.
+/// `held` is dropped before the last event, so a run's sandbox is deleted before the client sees
+/// the exit.
 pub fn log(start: Option<&Start>, reader: Reader, held: impl Send + 'static) -> Response {
     let first = start.map(|start| event(Some(1), "start", start));
     reply(first, (reader, held), |(mut reader, held)| async move {
@@ -66,7 +66,7 @@ pub fn life(subscription: Subscription) -> Response {
     })
 }
 
-/// `step` gives the next text, and the source back unless that is the last.
+/// `step` returns the next text, along with the source unless the stream has ended.
 fn reply<S: Send + 'static, F>(first: Option<Vec<u8>>, source: S, step: fn(S) -> F) -> Response
 where
     F: Future<Output = (Vec<u8>, Option<S>)> + Send + 'static,
@@ -83,7 +83,8 @@ where
     (headers, Body::from_stream(body)).into_response()
 }
 
-/// It has no id: a command that is only interrupted gives the next one to its next output.
+/// The error event has no id, since an interrupted command will use the next id for its next
+/// output.
 fn failure(error: Error) -> Vec<u8> {
     event(None, "error", ApiError::from(error).body())
 }

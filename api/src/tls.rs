@@ -12,7 +12,7 @@ use tokio_rustls::TlsAcceptor;
 
 pub struct Tls {
     pub(crate) acceptor: TlsAcceptor,
-    /// The server's own, without its chain.
+    /// The server's own certificate, without its chain.
     pub certificate: CertificateDer<'static>,
 }
 
@@ -37,10 +37,10 @@ fn read<T>(path: &Path, what: &str, parse: impl Fn(&[u8]) -> Result<T, pem::Erro
     let read = || {
         let text = fs::read(path)?;
         ensure!(!text.contains(&0), "it is not in PEM, saved as plain text");
-        // A file may be several that were joined, each with its editor's marks.
+        // The file may be a concatenation of several, each with a byte order mark.
         let text = String::from_utf8_lossy(&text).replace('\u{feff}', "");
         let lines = text.split(['\r', '\n']).map(|line| format!("{}\n", line.trim()));
-        // The parser's own words may quote the key.
+        // The parser's error message is left out, since it may quote the private key.
         parse(lines.collect::<String>().as_bytes())
             .map_err(|_| anyhow!("it holds no {what}, in PEM"))
     };

@@ -11,7 +11,7 @@ use crate::root::Folder;
 
 /// Which of an archive's attributes are applied when unpacking.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Fidelity {
+pub enum AttributePolicy {
     /// Ignores owners, set-id bits, extended attributes and devices, and applies the umask.
     Plain {
         umask: u32,
@@ -30,14 +30,14 @@ pub struct Attributes {
 }
 
 impl Attributes {
-    pub fn of(entry: &mut Entry, fidelity: Fidelity) -> Result<Self> {
+    pub fn of(entry: &mut Entry, policy: AttributePolicy) -> Result<Self> {
         let header = entry.header();
         // Some writers leave these fields blank.
         let id = |id: std::io::Result<u64>| u32::try_from(id.unwrap_or(0)).context("its owner");
-        let (owner, mask) = match fidelity {
-            Fidelity::Plain { umask } => (None, 0o777 & !umask),
-            Fidelity::OwnedBy(uid, gid) => (Some((uid, gid)), 0o7777),
-            Fidelity::Exact => (Some((id(header.uid())?, id(header.gid())?)), 0o7777),
+        let (owner, mask) = match policy {
+            AttributePolicy::Plain { umask } => (None, 0o777 & !umask),
+            AttributePolicy::OwnedBy(uid, gid) => (Some((uid, gid)), 0o7777),
+            AttributePolicy::Exact => (Some((id(header.uid())?, id(header.gid())?)), 0o7777),
         };
         let mode = Some(header.mode()? & mask).filter(|_| !header.entry_type().is_symlink());
         let modified = header.mtime().unwrap_or(0).try_into().unwrap_or(0);

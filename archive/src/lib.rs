@@ -14,7 +14,7 @@ mod source;
 mod unpack;
 mod whiteout;
 
-pub use attributes::Fidelity;
+pub use attributes::AttributePolicy;
 pub use mode::ModeChange;
 pub use pack::{Choice, Packer, pack};
 pub use patterns::{Exclusions, Pattern, absolute, has_wildcards};
@@ -24,4 +24,4 @@ pub use source::CopySource;
 pub use unpack::Unpacker;
 
 /// The name prefix of temporary files that are still being written.
-pub const DRAFT_PREFIX: &str = ".kindling-draft-";
+pub const TEMP_PREFIX: &str = ".kindling-draft-";

@@ -13,7 +13,7 @@ use tar::EntryType;
 use crate::attributes::Attributes;
 use crate::root::{Folder, Root};
 use crate::whiteout::Layer;
-use crate::{DRAFT_PREFIX, Entry, Fidelity, clean, each_entry};
+use crate::{AttributePolicy, Entry, TEMP_PREFIX, clean, each_entry};
 
 const BUFFER_BYTES: usize = 64 * 1024;
 const PRIVATE: Mode = Mode::from_raw_mode(0o600);
@@ -22,7 +22,7 @@ pub struct Unpacker {
     root: Root,
     /// Where the entries go, within the root.
     base: PathBuf,
-    fidelity: Fidelity,
+    policy: AttributePolicy,
     layer: Option<Layer>,
     /// Directories get their attributes last, since creating their children changes their mtime,
     /// and their final mode might forbid it.
@@ -31,15 +31,15 @@ pub struct Unpacker {
 
 impl Unpacker {
     /// Entries go to `base`, a folder within `root` that is made if need be.
-    pub fn new(root: &Path, base: &Path, fidelity: Fidelity) -> Result<Self> {
+    pub fn new(root: &Path, base: &Path, policy: AttributePolicy) -> Result<Self> {
         let (root, base) = (Root::open(root)?, base.into());
-        let this = Self { root, base, fidelity, layer: None, folders: Vec::new() };
+        let this = Self { root, base, policy, layer: None, folders: Vec::new() };
         this.make_folder(&this.base).map(drop).map(|()| this)
     }
 
     /// An unpacker for an image layer, whose entries may replace directories or be whiteouts.
     pub fn for_layer(root: &Path) -> Result<Self> {
-        let this = Self::new(root, Path::new(""), Fidelity::Exact)?;
+        let this = Self::new(root, Path::new(""), AttributePolicy::Exact)?;
         Ok(Self { layer: Some(Layer::default()), ..this })
     }
 
@@ -72,10 +72,10 @@ impl Unpacker {
         {
             return Ok(());
         }
-        let (path, attributes) = (self.base.join(path), Attributes::of(entry, self.fidelity)?);
+        let (path, attributes) = (self.base.join(path), Attributes::of(entry, self.policy)?);
         let folder = self.make_folder(path.parent().unwrap_or(&self.base))?;
         let (kind, old) = (entry.header().entry_type(), kind_of(&folder, name));
-        let is_plain = matches!(self.fidelity, Fidelity::Plain { .. });
+        let is_plain = matches!(self.policy, AttributePolicy::Plain { .. });
         if is_plain && matches!(kind, EntryType::Char | EntryType::Block) {
             return Ok(());
         }
@@ -90,7 +90,7 @@ impl Unpacker {
         }
         // Replace a file by writing a temporary one and renaming it. The old file stays intact
         // until the rename, and its other hard links keep the old contents.
-        let draft = old.map(|_| format!("{DRAFT_PREFIX}{}", std::process::id()));
+        let draft = old.map(|_| format!("{TEMP_PREFIX}{}", std::process::id()));
         let new = draft.as_ref().map_or(name, AsRef::as_ref);
         let made = self.make(entry, &folder, new).and_then(|is_new| {
             is_new.then(|| attributes.apply(&folder, new)).transpose()?;
@@ -153,13 +153,13 @@ impl Unpacker {
         Ok(true)
     }
 
-    /// With `Fidelity::Plain`, uses `O_TMPFILE` where possible, so that a killed writer leaves no
-    /// partial file.
+    /// With `AttributePolicy::Plain`, uses `O_TMPFILE` where possible, so that a killed writer
+    /// leaves no partial file.
     fn write_file(&self, entry: &mut Entry, folder: &Folder, name: &OsStr) -> Result<()> {
         let open = |name, flags| {
             rustix::fs::openat(&folder.0, name, flags | OFlags::WRONLY | OFlags::CLOEXEC, PRIVATE)
         };
-        let is_plain = matches!(self.fidelity, Fidelity::Plain { .. });
+        let is_plain = matches!(self.policy, AttributePolicy::Plain { .. });
         let nameless = is_plain.then(|| open(OsStr::new("."), OFlags::TMPFILE).ok()).flatten();
         let is_nameless = nameless.is_some();
         let file =
@@ -181,8 +181,8 @@ impl Unpacker {
     }
 
     fn make_folder(&self, path: &Path) -> Result<Folder> {
-        let owner = match self.fidelity {
-            Fidelity::OwnedBy(uid, gid) => Some((uid, gid)),
+        let owner = match self.policy {
+            AttributePolicy::OwnedBy(uid, gid) => Some((uid, gid)),
             _ => None,
         };
         self.root.make_folder(path, owner).with_context(|| format!("cannot make {path:?}"))

@@ -4,12 +4,12 @@ use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::Path;
 
-use kindling_archive::{Choice, Fidelity, Unpacker, each_entry, pack};
+use kindling_archive::{AttributePolicy, Choice, Unpacker, each_entry, pack};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tar::{Builder, EntryType, Header};
 
-const PLAIN: Fidelity = Fidelity::Plain { umask: 0o022 };
+const PLAIN: AttributePolicy = AttributePolicy::Plain { umask: 0o022 };
 
 /// Each entry is `folder/`, `file=text`, `link>target` or `hard&target`, with its path as given.
 fn archive(entries: &[impl AsRef<str>]) -> Vec<u8> {

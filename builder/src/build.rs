@@ -20,7 +20,7 @@ pub struct Build {
     pub(crate) deadline: OnceLock<Instant>,
     pub(crate) outcome: OnceLock<Outcome>,
     pub(crate) cancelled: CancellationToken,
-    /// Whether it was the daemon's stop that cancelled it.
+    /// Whether the build was cancelled because the daemon is stopping.
     is_interrupted: AtomicBool,
 }
 

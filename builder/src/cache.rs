@@ -6,7 +6,7 @@ use std::path::Path;
 use kindling_model::TenantName;
 use kindling_runtime::{Host, Result, require};
 
-/// Whether a file that is being written to the store may be this long.
+/// Fails if a file that is being written to the store may not grow to `len`.
 pub fn check_length(host: &Host, len: u64) -> Result<()> {
     let most = host.config.limits.upload_mib;
     require(len <= u64::from(most) << 20, || {
@@ -25,7 +25,7 @@ pub fn insert(
     shared_bytes: u64,
 ) -> anyhow::Result<()> {
     let cache = host.store.cache(tenant.as_str());
-    cache.keep(file, draft, name, shared_bytes)?;
+    cache.insert(file, draft, name, shared_bytes)?;
     cache.trim(u64::from(host.config.limits.build_cache_mib) << 20);
     host.store.trim_caches(host.space.measure()? << 20);
     Ok(())

@@ -20,7 +20,7 @@ use crate::context::{BuildContext, new_file};
 
 const MAX_REDIRECTS: usize = 10;
 
-/// The gateway's own refusals are shorter than this.
+/// The gateway's own error responses are shorter than this.
 const MAX_EXPLANATION_BYTES: usize = 1024;
 
 /// A file with a checksum is fetched only if the cache lacks it.
@@ -29,10 +29,10 @@ pub async fn download(job: &BuildContext, url: &str, checksum: Option<&Digest>) 
         return Ok(Blob::new(file)?);
     }
     let (host, url) = (&job.host, Url::parse(url)?);
-    // Its login and its query may be secret.
+    // The URL's credentials and query may be secret.
     let shown = url[Position::BeforeHost..Position::AfterPath].to_owned();
     job.build.log_line(format!("Fetching {shown}"));
-    let egress = ClosedOnDrop(host.gateway.detached());
+    let egress = ClosedOnDrop(host.gateway.egress_without_guest());
     job.open_network(&egress.0)?;
     let scratch = host.store.scratch("download")?;
     let draft = scratch.path().join("download");

@@ -1,4 +1,4 @@
-//! A build's guest: its disks, its way out to the network, and the archives that are sent into it.
+//! A build's guest: its disks, its network egress, and the archives that are sent into it.
 
 use std::io::{self, BufWriter, Write};
 
@@ -24,16 +24,16 @@ pub struct BuildGuest<'a> {
     pub booted: Booted,
     /// In the order in which they are attached.
     pub extra_disks: Vec<ExtraDisk>,
-    /// What those that it can write to take of the tenant's quota.
+    /// The tenant's quota that the writable extra disks use.
     pub _quota: QuotaReservation,
 }
 
 #[derive(PartialEq)]
 pub enum ExtraDisk {
     Stage(StageRef),
-    /// A cache mount's, by its name in the tenant's cache.
+    /// A cache mount's disk, by its name in the tenant's cache.
     Cache(String),
-    /// Room for the mounts of a step, which is thrown away.
+    /// Temporary space for a step's mounts.
     Scratch,
 }
 
@@ -76,7 +76,7 @@ impl BuildGuest<'_> {
         Ok(self.booted.instance.tool(&Tool::Build(tool), None).await?)
     }
 
-    /// Runs a tool that takes and gives nothing.
+    /// Runs a tool that has no input or output.
     pub async fn run_tool(&self, tool: BuildTool) -> Result<()> {
         explain(self.start_tool(tool).await?.finish().await)
     }
@@ -97,7 +97,7 @@ impl BuildGuest<'_> {
         explain(tool.finish().await)
     }
 
-    /// What `write` writes, on another thread.
+    /// Runs `write` on another thread, and streams its output.
     pub fn pieces(
         &self,
         write: impl FnOnce(&mut dyn Write) -> Result<()> + Send + 'static,

@@ -19,7 +19,7 @@ pub struct Inputs {
     downloads: HashMap<String, Blob>,
 }
 
-/// The client could not know that the base would read a context.
+/// A base's `ONBUILD` step reads the context, which the client could not know to send.
 #[derive(Debug, thiserror::Error)]
 #[error("it reads the build's context, and none was sent; give --context")]
 pub struct NoContext;
@@ -36,18 +36,18 @@ pub async fn gather(job: &BuildContext, plan: &Plan, scratch: &Path) -> Result<I
             .context("the context")?
         }
         request::Source::Dockerfile(_, ContextSource::Parts(parts)) => {
-            Context::gather(parts.iter().map(|part| job.decompressed(part, scratch)))
+            Context::from_archives(parts.iter().map(|part| job.decompressed(part, scratch)))
                 .context("the files to copy")?
         }
-        _ => match plan.steps().find(|step| step.is_trigger && step.action.reads_context()) {
-            Some(step) => return Err(NoContext).context(step.place.clone()),
+        _ => match plan.steps().find(|step| step.is_onbuild && step.action.reads_context()) {
+            Some(step) => return Err(NoContext).context(step.location.clone()),
             None => Context::default(),
         },
     };
     let mut downloads = HashMap::new();
     for (step, url, checksum) in request::urls(plan) {
         if !downloads.contains_key(url) || checksum.is_some() {
-            let blob = download(job, url, checksum).await.context(step.place.clone())?;
+            let blob = download(job, url, checksum).await.context(step.location.clone())?;
             downloads.insert(url.clone(), blob);
         }
     }
@@ -55,7 +55,7 @@ pub async fn gather(job: &BuildContext, plan: &Plan, scratch: &Path) -> Result<I
 }
 
 impl Inputs {
-    /// What one source of a `COPY` or an `ADD` stands for, unless it copies from a stage.
+    /// The files that one source of a `COPY` or an `ADD` selects. Not for copies from a stage.
     pub fn select(&self, copy: &CopyFiles, source: &Source) -> Result<Vec<Selection>> {
         match source {
             Source::Path { path, .. } => {
@@ -84,7 +84,7 @@ impl Inputs {
         Ok(selection)
     }
 
-    /// Extends `key` by each of the files that the step reads from here.
+    /// Extends the cache key with each file that the step reads from these inputs.
     pub fn extend_key(
         &self,
         mut key: Digest,
@@ -114,7 +114,7 @@ impl Inputs {
     }
 }
 
-/// The last part of the URL's path, or what Docker calls a file that has none.
+/// The last segment of the URL's path, or Docker's default name if there is none.
 fn file_name(url: &str) -> Result<String> {
     let url = Url::parse(url)?;
     let last = url.path().rsplit('/').find(|name| !name.is_empty()).unwrap_or_default();

@@ -39,12 +39,12 @@ async fn run_steps(job: &BuildContext) -> Result<()> {
     let BuildContext { host, catalog, caller, request: BuildRequest { key, spec, .. }, .. } = job;
     request::check_count(host, catalog, caller, key)?;
     let (scratch, gateway) = (host.store.scratch("build")?, &host.gateway);
-    let guard = |address| gateway.bars(address);
+    let address_filter = |address| gateway.blocked_reason(address);
     let pull_options = PullOptions {
         credentials: None,
         allows_plain_http: false,
         mirrors: &[],
-        guard: caller.visible_tenant().map(|_| &guard as _),
+        address_filter: caller.visible_tenant().map(|_| &address_filter as _),
         proxy: &|host, port, is_tenants| gateway.proxy_for(host, port, is_tenants),
         report: &|text| job.build.log_line(text),
     };

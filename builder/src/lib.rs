@@ -47,7 +47,7 @@ const MAX_REMEMBERED: usize = 32;
 const DAEMON_STOPPED: &str = "the daemon stopped before the build was finished";
 
 pub struct Builder {
-    /// Oldest first.
+    /// Sorted oldest first.
     builds: Mutex<VecDeque<Arc<Build>>>,
     records: Records,
     uploads: Uploads,
@@ -172,7 +172,7 @@ impl Builder {
             .cloned()
     }
 
-    /// Returns the old build that is forgotten to make room, if any.
+    /// Returns the id of the old build that was evicted to make room, if any.
     fn add(&self, build: Arc<Build>) -> Result<Option<BuildId>> {
         let mut all = self.builds.lock();
         let is_own = |other: &&Arc<Build>| other.record.tenant == build.record.tenant;

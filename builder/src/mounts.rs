@@ -9,11 +9,11 @@ use crate::guest::{BuildGuest, ExtraDisk, explain};
 use crate::inputs::Inputs;
 use kindling_runtime::vm::ToolRun;
 
-/// What a file that is mounted by itself is called in its archive.
+/// The name, within its archive, of a file that is mounted by itself.
 const FILE_NAME: &str = "file";
 
 pub struct Mounted {
-    /// A step with no mounts has none.
+    /// `None` if the step has no mounts.
     tool: Option<ToolRun>,
     caches: Vec<ExtraDisk>,
 }

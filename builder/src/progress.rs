@@ -1,4 +1,4 @@
-//! Long copies in a build: they are logged as they go, and end when the build must.
+//! Long copies in a build, which log their progress and stop on cancellation or timeout.
 
 use std::fs::File;
 use std::io::{self, Write};

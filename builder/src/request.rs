@@ -12,7 +12,7 @@ use kindling_runtime::catalog::Catalog;
 use kindling_runtime::request::{self, SizeRequest};
 use kindling_runtime::{Caller, Error, Host, Result, require};
 
-/// Each holds a file open for as long as the build runs.
+/// Each URL holds a file open for as long as the build runs.
 const MAX_URLS: usize = 128;
 
 pub struct BuildRequest {
@@ -31,7 +31,7 @@ pub enum Source {
 pub enum ContextSource {
     None,
     Archive(Blob),
-    /// Each is one of the context's folders.
+    /// Each upload becomes one folder of the context.
     Parts(Vec<Blob>),
 }
 
@@ -104,15 +104,15 @@ pub fn check(
     Ok(BuildRequest { key, source, spec: request })
 }
 
-/// What a Dockerfile needs of its request.
+/// Checks that the request provides what the Dockerfile needs.
 pub fn check_plan(plan: &Plan, request: &BuildSpec) -> anyhow::Result<()> {
     let is_given = |id| request.build_secrets.as_ref().is_some_and(|given| given.contains_key(id));
     for step in plan.steps() {
         for secret in step.action.secrets() {
-            let (place, id) = (&step.place, &secret.id);
+            let (location, id) = (&step.location, &secret.id);
             anyhow::ensure!(
                 !secret.is_required || is_given(id),
-                "{place}: it requires the secret {id:?}, which --build-secret gives"
+                "{location}: it requires the secret {id:?}, which --build-secret gives"
             );
         }
     }
@@ -138,7 +138,7 @@ pub fn check_count(
     Ok(())
 }
 
-/// Each with its step, and the checksum that it must have.
+/// The URLs that the plan downloads, each with its step and its expected checksum.
 pub fn urls(plan: &Plan) -> impl Iterator<Item = (&Step, &String, Option<&Digest>)> {
     let copies = plan.steps().filter_map(|step| match &step.action {
         Action::Copy(copy) => Some(copy.sources.iter().map(move |source| (step, source))),

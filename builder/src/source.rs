@@ -15,12 +15,12 @@ use crate::request::{self, Source};
 use kindling_runtime::Error;
 use kindling_runtime::catalog::TemplatePool;
 
-/// By the name that the plan has for it.
+/// The bases, by their names in the plan.
 pub type Bases<'a> = HashMap<String, Base<'a>>;
 
 #[derive(Default)]
 pub struct Base<'a> {
-    /// Two bases with the same one have the same files.
+    /// Two bases with the same identity have the same files.
     pub identity: String,
     pub config: ImageConfig,
     pub layers: Vec<Layer>,
@@ -37,7 +37,8 @@ impl Base<'_> {
         Self { identity, config, layers, ..Self::default() }
     }
 
-    /// Its template's, or 4 GiB and room for its layers, which unpack to about three times their size.
+    /// The base template's disk size, or else 4 GiB plus room for the layers, which unpack to about
+    /// three times their size.
     pub fn default_disk_mib(&self) -> u32 {
         let stored = self.layers.iter().fold(0u64, |sum, layer| sum.saturating_add(layer.len));
         let roomy = 4096 + (stored.min(1 << 40) * 3 / (1 << 30) * 1024) as u32;
@@ -108,7 +109,8 @@ async fn find_base<'a>(
     }
 }
 
-/// `registry_auth` names no registry, so it goes only to that of the target's own base.
+/// `registry_auth` names no registry, so it is sent only to the registry of the target stage's
+/// base.
 async fn pull<'a>(
     job: &'a BuildContext,
     reference: &Reference,
@@ -121,7 +123,7 @@ async fn pull<'a>(
     let options = PullOptions {
         credentials: named.or(request.registry_auth.as_ref().filter(|_| is_targets)).cloned(),
         mirrors: job.host.config.mirrors.get(&reference.registry).map_or(&[], Vec::as_slice),
-        // Nor does `plain_http` name one. A registry with no port is likely a public one.
+        // `plain_http` names no registry either. A registry with no port is likely a public one.
         allows_plain_http: request.plain_http && (is_targets || reference.registry.contains(':')),
         ..options.clone()
     };
@@ -139,7 +141,7 @@ async fn read_archive(
     digest: &Digest,
     scratch: &Path,
 ) -> Result<Base<'static>> {
-    let read = async { kindling_image::read_saved(job.decompressed(blob, scratch)?).await };
+    let read = async { kindling_image::read_image_archive(job.decompressed(blob, scratch)?).await };
     Ok(Base::of(read.await.context("cannot use the archive")?, Some(digest)))
 }
 
@@ -162,7 +164,7 @@ pub async fn fetch_layers(job: &BuildContext, base: &mut Base<'_>) -> Result<Vec
             let file = new_file(&draft)?;
             match registry.download(digest, layer.len, job.metered(&file)).await {
                 Ok(()) => break file,
-                Err(error) if registry.leave_mirror(&error) => std::fs::remove_file(&draft)?,
+                Err(error) if registry.fall_back(&error) => std::fs::remove_file(&draft)?,
                 Err(error) => return Err(error.context(format!("cannot pull layer {number}"))),
             }
         };

@@ -1,7 +1,7 @@
-//! Makes the disk of each stage that the target needs and the cache lacks.
+//! Builds the disk of each stage that the target needs and that is not cached.
 //!
-//! A stage that reads from another gets a copy of that one's disk attached to its guest, so the
-//! host still never reads a guest's file system.
+//! A stage that reads from another gets a copy of that stage's disk attached to its guest, so the
+//! host never reads a guest's file system.
 
 use std::cell::RefCell;
 use std::collections::HashSet;
@@ -21,7 +21,7 @@ use crate::guest::{BuildGuest, ExtraDisk};
 use crate::inputs::Inputs;
 use crate::progress::Progress;
 use crate::source::{Base, Bases, fetch_layers};
-use crate::steps::take_step;
+use crate::steps::run_step;
 use kindling_runtime::QuotaReservation;
 use kindling_runtime::template::{BootSpec, Booted};
 
@@ -43,7 +43,7 @@ pub struct Stages<'a> {
 struct StageDisk {
     path: PathBuf,
     mib: u32,
-    /// The cache key of the disk before the first step, and then after each.
+    /// The disk's cache key before the first step, and after each step.
     keys: Vec<Digest>,
 }
 
@@ -78,12 +78,12 @@ impl<'a> Stages<'a> {
                 }
             };
             let mut keys = vec![key.clone()];
-            for Step { action, place, .. } in &stage.steps {
+            for Step { action, location, .. } in &stage.steps {
                 progress.add(0)?;
                 let sources: Vec<_> =
                     action.stages().iter().map(|it| all[it.index].last_key()).collect();
                 key = Digest::of(serde_json::to_vec(&(&key, action, sources))?);
-                key = inputs.extend_key(key, action, &mut progress).context(place.clone())?;
+                key = inputs.extend_key(key, action, &mut progress).context(location.clone())?;
                 keys.push(key.clone());
             }
             all.push(StageDisk { path: scratch.join(format!("stage-{index}")), mib, keys });
@@ -116,7 +116,8 @@ impl<'a> Stages<'a> {
             while done < stage.steps.len() {
                 done = self.run_in_one_guest(index, done).await?;
             }
-            // The build's own reservation stands for one disk, and a finished stage's cannot grow.
+            // The build's own reservation covers one disk. A finished stage's disk cannot grow, so
+            // only its allocated size is reserved.
             if index != self.plan.target() {
                 reservations.push(self.take_quota(allocated_bytes(&disk.path) >> 20)?);
             }
@@ -124,8 +125,8 @@ impl<'a> Stages<'a> {
         Ok(self.all[self.plan.target()].path.clone())
     }
 
-    /// The stages that have to be made, in order. Each has the count of its steps that are cached,
-    /// if even its base is, and its disk is then in place.
+    /// Returns the stages to build, in order, each with its number of cached steps. That is `None`
+    /// if not even the base is cached. Otherwise the cached disk has been put in place.
     fn find_cached(&self) -> Vec<(usize, Option<usize>)> {
         let (mut needed, mut found) = (HashSet::from([self.plan.target()]), Vec::new());
         for (index, (stage, disk)) in self.plan.stages.iter().zip(&self.all).enumerate().rev() {
@@ -168,12 +169,13 @@ impl<'a> Stages<'a> {
         self.save_disk(&guest, disk, 0).await
     }
 
-    /// Runs the stage's steps from `first` on, as far as one guest can hold the disks that they
-    /// need. Returns the first step that is left.
+    /// Runs the stage's steps from `first` on, for as long as the disks that they need fit one
+    /// guest. Returns the index of the first step that was not run.
     async fn run_in_one_guest(&self, index: usize, first: usize) -> Result<usize> {
         let (stage, disk) = (&self.plan.stages[index], &self.all[index]);
         let is_run = |step: &Step| matches!(step.action, Action::Run(_));
-        // A guest sets itself up on the files that it finds, and an empty disk gets those first.
+        // A guest configures itself from the files on its disk at boot, so an empty disk is filled
+        // before the boot that runs commands.
         let fills_empty_disk = self.plan.root(index).0 == SCRATCH && !is_run(&stage.steps[first]);
         let (mut extra_disks, mut end) = (Vec::new(), first);
         for step in stage.steps[first..].iter().take_while(|it| !(fills_empty_disk && is_run(it))) {
@@ -190,7 +192,7 @@ impl<'a> Stages<'a> {
             self.boot(disk, steps.iter().any(is_run).then_some(&stage.before), extra_disks).await?;
         for (step, done) in steps.iter().zip(first + 1..) {
             self.job.build.log_line(format!("Running {}", step.title));
-            take_step(&guest, &step.action, self.inputs).await.context(step.place.clone())?;
+            run_step(&guest, &step.action, self.inputs).await.context(step.location.clone())?;
             self.save_disk(&guest, disk, done).await?;
         }
         Ok(end)
@@ -220,7 +222,8 @@ impl<'a> Stages<'a> {
         Ok(self.job.caller.reserve(Usage { disk_mib, ..Usage::default() })?)
     }
 
-    /// A disk that has to be made goes to `new`, and is as large as the stage's own.
+    /// Returns the file behind an extra disk. A new one is created at `new`, as large as the
+    /// stage's disk.
     fn file_for(&self, extra: &ExtraDisk, new: PathBuf, mib: u32) -> Result<PathBuf> {
         let len = u64::from(mib) << 20;
         let is_cached = match extra {
@@ -240,7 +243,8 @@ impl<'a> Stages<'a> {
         Ok(new)
     }
 
-    /// Copies the guest's disk to the stage's, and into the cache as that after `done` steps.
+    /// Copies the guest's disk to the stage's, and caches it as the result of the first `done`
+    /// steps.
     async fn save_disk(&self, guest: &BuildGuest<'_>, disk: &StageDisk, done: usize) -> Result<()> {
         guest.booted.sync().await?;
         let (path, draft) = (&disk.path, disk.path.with_extension("new"));

@@ -1,4 +1,4 @@
-//! The work of a Dockerfile's steps, in the guest.
+//! Runs a Dockerfile's steps in the guest.
 
 use anyhow::{Result, bail};
 use kindling_archive::ModeChange;
@@ -15,7 +15,7 @@ use crate::inputs::Inputs;
 use crate::mounts::{mount, unmount};
 use kindling_runtime::vm::Output;
 
-pub async fn take_step(guest: &BuildGuest<'_>, action: &Action, inputs: &Inputs) -> Result<()> {
+pub async fn run_step(guest: &BuildGuest<'_>, action: &Action, inputs: &Inputs) -> Result<()> {
     match action {
         Action::MakeFolder { path, owner } => {
             guest.run_tool(BuildTool::MakeFolder { path: path.clone(), owner: owner.clone() }).await
@@ -27,7 +27,7 @@ pub async fn take_step(guest: &BuildGuest<'_>, action: &Action, inputs: &Inputs)
         Action::Run(run) => {
             let mounts = mount(guest, &run.mounts, inputs).await?;
             let exit = run_command(guest, run).await?;
-            // A step that fails has still filled its caches.
+            // Cache mounts are saved even if the step failed.
             unmount(guest, mounts).await?;
             check_exit(guest, exit)
         }

@@ -17,7 +17,7 @@ use tokio::sync::{Semaphore, mpsc};
 
 use crate::cache;
 
-/// For each tenant, at once.
+/// The limit on each tenant's concurrent uploads.
 const MAX_UPLOADS: usize = 4;
 
 #[derive(Default)]

@@ -9,7 +9,7 @@ use kindling_bench::Targets;
 use kindling_bench::lab::{Lab, Plan};
 use kindling_bench::report::{Outcome, Report, compare};
 use kindling_client::model::{DEFAULT_TEMPLATE, Template};
-use kindling_loadgen::{E2b, Load, Pattern, Probe, Ramp, Server, Span, Tally, Workload};
+use kindling_loadgen::{E2b, Load, Pattern, Probe, Ramp, Server, StopAfter, Tally, Workload};
 use kindling_snapfs::StateDir;
 
 use crate::bench_args::{BenchAction, BenchArgs, LabArgs, LoadArgs};
@@ -43,7 +43,7 @@ async fn lab(state: &StateDir, args: LabArgs) -> Result<u8> {
     let progress = &|text| status_line.show(text);
     let (program, command) = (&std::env::current_exe()?, command_line());
     let lab = Lab::new(Plan { state, config, quick, program, agent: AGENT, command, progress })?;
-    let result = stop.or(lab.run()).await;
+    let result = stop.run_until_stopped(lab.run()).await;
     status_line.show("Cleaning up".into());
     lab.close().await;
     drop(status_line);
@@ -111,10 +111,12 @@ async fn load(state: &StateDir, args: LoadArgs) -> Result<u8> {
     args.out.as_deref().map(make_folder).transpose()?;
 
     let (status_line, mut stop, mut tally) = (StatusLine::new(), Stop::listen()?, Tally::default());
-    let finished =
-        stop.or(drive(&workload, &args, &status_line, &mut tally, &mut report)).await.is_ok();
+    let finished = stop
+        .run_until_stopped(drive(&workload, &args, &status_line, &mut tally, &mut report))
+        .await
+        .is_ok();
     status_line.show("Deleting what is left".into());
-    if let Err(error) = stop.or(workload.clean_up()).await {
+    if let Err(error) = stop.run_until_stopped(workload.clean_up()).await {
         tally.record(Err(error.context("cannot clean up")));
     }
     drop(status_line);
@@ -142,8 +144,8 @@ async fn drive(
     };
     let load = Load { unit: async |due| workload.once(due).await, progress };
     let (pause, poisson) = (Duration::from_millis(args.pause_ms.into()), args.poisson);
-    let time = |seconds: u32| Span::Time(Duration::from_secs(seconds.into()));
-    let span = args.count.map(Span::Count).or(args.duration_s.map(time));
+    let time = |seconds: u32| StopAfter::Time(Duration::from_secs(seconds.into()));
+    let stop_after = args.count.map(StopAfter::Count).or(args.duration_s.map(time));
     let Some(p90_ms) = args.ramp_p90_ms else {
         let (pattern, method) = match (args.rate, args.burst) {
             (Some(rate), _) => {
@@ -160,15 +162,19 @@ async fn drive(
             _ => (Pattern::Sequential { pause }, format!("One at a time, {pause:?} apart.")),
         };
         report.method.push(method);
-        load.run(pattern, span.unwrap_or(Span::Count(args.burst.map_or(100, Into::into))), tally)
-            .await;
+        load.run(
+            pattern,
+            stop_after.unwrap_or(StopAfter::Count(args.burst.map_or(100, Into::into))),
+            tally,
+        )
+        .await;
         return Ok(());
     };
     let mut ramp = Ramp::new(args.rate.unwrap_or(1.0));
     while let Some(rate) = ramp.next_rate() {
         status_line.show(format!("Trying {rate:.2} a second"));
-        load.run(Pattern::Open { rate, poisson }, span.unwrap_or(time(20)), tally).await;
-        let verdict = if ramp.judge(rate, tally, p90_ms) { "holds" } else { "does not hold" };
+        load.run(Pattern::Open { rate, poisson }, stop_after.unwrap_or(time(20)), tally).await;
+        let verdict = if ramp.record(rate, tally, p90_ms) { "holds" } else { "does not hold" };
         let p90 = tally.first_output().percentile_ms(90.0);
         report
             .method

@@ -9,7 +9,7 @@ use kindling_client::model::DEFAULT_TEMPLATE;
 use kindling_client::tls::Trust;
 use kindling_runtime::{Config, MemoryBackend};
 use kindling_snapfs::StateDir;
-use kindling_vmm::{Choice, Kind, Program, cgroup_version};
+use kindling_vmm::{Kind, Program, VmmChoice, cgroup_version};
 use procfs::{Current, Meminfo};
 
 use crate::setup::missing_packages;
@@ -24,7 +24,7 @@ use Finding::{Bad, Good, Warning};
 
 /// Returns the exit status, which is 1 if anything would keep sandboxes from running.
 pub fn run(state: &StateDir, config: &Config) -> Result<u8> {
-    let choice = Choice::new(config.vmm.kind());
+    let choice = VmmChoice::new(config.vmm.kind());
     let mut findings = vec![
         ("user", user()),
         ("kvm", kvm(choice.kind)),
@@ -57,7 +57,7 @@ fn user() -> Finding {
 }
 
 fn kvm(kind: Kind) -> Finding {
-    let automatic = Choice::new(None);
+    let automatic = VmmChoice::new(None);
     let remedy = "use a bare-metal host, or turn on nested virtualization";
     match (automatic.kind, kind) {
         (Kind::Firecracker, _) => Good(automatic.reason),
@@ -66,7 +66,7 @@ fn kvm(kind: Kind) -> Finding {
     }
 }
 
-fn vmm(state: &StateDir, choice: &Choice) -> Finding {
+fn vmm(state: &StateDir, choice: &VmmChoice) -> Finding {
     if choice.kind == Kind::Firecracker && state.is_unmounted() {
         return Warning("it is in the store, which is not mounted".into());
     }

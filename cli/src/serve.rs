@@ -1,4 +1,4 @@
-//! `kindling serve`: wires the daemon together, and takes it apart on a signal.
+//! `kindling serve`: starts the daemon's parts, and shuts them down on a signal.
 
 use std::net::{Ipv4Addr, SocketAddr};
 
@@ -41,7 +41,7 @@ pub async fn run(state: &StateDir, args: ServeArgs) -> Result<()> {
         let runtime = Runtime::start(host.clone(), recovered, &shards).await?;
         Ok((Builder::open(&runtime)?, runtime))
     };
-    let (builder, runtime) = match stop.or(start).await {
+    let (builder, runtime) = match stop.run_until_stopped(start).await {
         Ok(started) => started,
         Err(error) => {
             host.close().await;
@@ -69,7 +69,7 @@ pub async fn run(state: &StateDir, args: ServeArgs) -> Result<()> {
     if let Ok(server) = &server {
         // This does nothing unless systemd waits for it.
         let _ = sd_notify::notify(false, &[sd_notify::NotifyState::Ready]);
-        stop.asked().await;
+        stop.requested().await;
         tracing::info!("stopping; sandboxes go on, for the next daemon to adopt");
         server.stop(stop_all).await;
     } else {
@@ -78,8 +78,8 @@ pub async fn run(state: &StateDir, args: ServeArgs) -> Result<()> {
     server.map(drop).context("cannot start the server")
 }
 
-/// A thread writes the log, and lines are dropped rather than hold up a shard. Dropping the guard
-/// writes what is left.
+/// A thread writes the log, and lines are dropped rather than block a shard. Dropping the guard
+/// flushes the log.
 fn start_log(config: &Config) -> WorkerGuard {
     let (writer, guard) =
         NonBlockingBuilder::default().buffered_lines_limit(4096).finish(std::io::stderr());
@@ -98,7 +98,7 @@ fn start_log(config: &Config) -> WorkerGuard {
     guard
 }
 
-/// Tells the local command line where the daemon is, and how to know it.
+/// Records the daemon's address, and how to verify its identity, for the local command line.
 fn announce(state: &StateDir, mut address: SocketAddr, tls: Option<&Tls>) -> std::io::Result<()> {
     if address.ip().is_unspecified() {
         address.set_ip(Ipv4Addr::LOCALHOST.into());

@@ -18,7 +18,7 @@ impl Stop {
         ]))
     }
 
-    pub async fn asked(&mut self) {
+    pub async fn requested(&mut self) {
         let [interrupt, terminate, hangup] = &mut self.0;
         tokio::select! {
             _ = interrupt.recv() => {}
@@ -28,13 +28,13 @@ impl Stop {
     }
 
     /// Runs `work` unless a stop is asked for first.
-    pub async fn or<T>(
+    pub async fn run_until_stopped<T>(
         &mut self,
         work: impl Future<Output = anyhow::Result<T>>,
     ) -> anyhow::Result<T> {
         tokio::select! {
             result = work => result,
-            () = self.asked() => anyhow::bail!("interrupted"),
+            () = self.requested() => anyhow::bail!("interrupted"),
         }
     }
 }

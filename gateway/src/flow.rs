@@ -238,7 +238,7 @@ impl Flow {
         if let Some(rule) = policy.denies_address(address, to.port) {
             return Err(Refusal::denied(to, rule));
         }
-        let barred = self.guest.shared.perimeter.bars(address, to.port);
+        let barred = self.guest.shared.perimeter.blocked_reason(address, to.port);
         barred.map_or(Ok(()), |kind| Err(Refusal::barred(to, kind)))
     }
 

@@ -40,7 +40,7 @@ use tokio::sync::{OnceCell, Semaphore};
 pub use crate::audit::{Audit, AuditFilter};
 use crate::authority::Authority;
 pub use crate::guest::{Egress, Owner};
-pub use crate::http::{Drained, remove_hop_headers};
+pub use crate::http::{DrainOnDrop, remove_hop_headers};
 pub use crate::policy::Policy;
 use crate::policy::{Host, Perimeter};
 pub use crate::secrets::{RotationError, Scope, Secret, Vault};
@@ -110,13 +110,13 @@ impl Gateway {
 
     /// Starts serving the guest in a network slot. The guest has no policy yet. Does not block.
     pub fn attach(&self, ports: Ports) -> Egress {
-        let egress = self.detached();
+        let egress = self.egress_without_guest();
         egress.serve(ports);
         egress
     }
 
     /// An `Egress` with no guest attached, for [`Egress::open_http`].
-    pub fn detached(&self) -> Egress {
+    pub fn egress_without_guest(&self) -> Egress {
         Egress::new(self.shared.clone())
     }
 
@@ -135,8 +135,8 @@ impl Gateway {
     }
 
     /// Describes the address (such as "a private address") if no policy can allow it.
-    pub fn bars(&self, address: std::net::SocketAddr) -> Option<&'static str> {
-        self.shared.perimeter.bars(address.ip().to_canonical(), address.port())
+    pub fn blocked_reason(&self, address: std::net::SocketAddr) -> Option<&'static str> {
+        self.shared.perimeter.blocked_reason(address.ip().to_canonical(), address.port())
     }
 
     pub fn vault(&self) -> &Vault {

@@ -86,7 +86,7 @@ impl Context {
 
     /// Combines archives, each in a directory named by its position, from 0. No ignore file
     /// applies.
-    pub fn gather(archives: impl Iterator<Item = Result<Blob>>) -> Result<Self> {
+    pub fn from_archives(archives: impl Iterator<Item = Result<Blob>>) -> Result<Self> {
         let (mut this, mut bytes) = (Self::default(), 0);
         for (number, archive) in archives.enumerate() {
             let folder = PathBuf::from(number.to_string());

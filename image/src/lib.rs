@@ -18,8 +18,8 @@ pub use blob::{Blob, Digest, Hashing, decompress};
 pub use context::{Context, Selection};
 pub use manifest::{BuildSettings, Defaults, Image, ImageConfig, Layer};
 pub use reference::Reference;
-pub use registry::{Guard, Mirror, PullOptions, Registry};
-pub use saved::read_saved;
+pub use registry::{AddressFilter, Mirror, PullOptions, Registry};
+pub use saved::read_image_archive;
 
 /// Reads text as editors save it: with or without a BOM, in UTF-8 or UTF-16.
 pub fn text_of(bytes: &[u8]) -> anyhow::Result<String> {

@@ -19,7 +19,7 @@ struct SavedManifest {
 }
 
 /// `archive` is not compressed.
-pub async fn read_saved(archive: Blob) -> Result<Image> {
+pub async fn read_image_archive(archive: Blob) -> Result<Image> {
     let files = Context::index(&archive, MAX_ENTRIES)?;
     let file = |path: &str| files.file(Path::new(path)).with_context(|| format!("it lacks {path}"));
     let saved = || {

@@ -16,6 +16,6 @@ mod workload;
 pub use arrivals::Arrivals;
 pub use e2b::E2b;
 pub use latencies::Latencies;
-pub use load::{Load, Pattern, Ramp, Span};
+pub use load::{Load, Pattern, Ramp, StopAfter};
 pub use tally::{Sample, Tally, Times};
 pub use workload::{Probe, Server, Token, Workload};

@@ -28,7 +28,7 @@ pub enum Pattern {
 
 /// When a load stops sending.
 #[derive(Clone, Copy, Debug)]
-pub enum Span {
+pub enum StopAfter {
     Count(u64),
     Time(Duration),
 }
@@ -41,11 +41,11 @@ pub struct Load<'a, F> {
 }
 
 impl<F: AsyncFn(Instant) -> Result<Sample>> Load<'_, F> {
-    pub async fn run(&self, pattern: Pattern, span: Span, tally: &mut Tally) {
+    pub async fn run(&self, pattern: Pattern, stop_after: StopAfter, tally: &mut Tally) {
         let began = now();
-        let wanted = |sent: u64, at: Instant| match span {
-            Span::Count(count) => sent < count,
-            Span::Time(time) => at - began < time,
+        let wanted = |sent: u64, at: Instant| match stop_after {
+            StopAfter::Count(count) => sent < count,
+            StopAfter::Time(time) => at - began < time,
         };
         let (size, pause) = match pattern {
             Pattern::Sequential { pause } => (1, pause),
@@ -151,7 +151,7 @@ impl Ramp {
 
     /// Records whether a rate passed: no errors, and a first-output p90 (pool misses included) of
     /// at most `p90_ms`.
-    pub fn judge(&mut self, rate: f64, tally: &Tally, p90_ms: f64) -> bool {
+    pub fn record(&mut self, rate: f64, tally: &Tally, p90_ms: f64) -> bool {
         let held = tally.errors.is_empty() && tally.first_output().percentile_ms(90.0) <= p90_ms;
         *(if held { &mut self.best } else { &mut self.failed }) = Some(rate);
         self.steps += 1;

@@ -201,7 +201,7 @@ impl Slot {
 
     /// Gives up the slot without freeing it, for a VM that outlives this process. The slot is never
     /// issued again.
-    pub fn release(&mut self) {
+    pub fn leak(&mut self) {
         self.network = None;
     }
 

@@ -96,7 +96,7 @@ impl<T> Pool<T> {
     }
 
     /// Waits for an item that is being made and that nobody else waits for, if there is one.
-    pub async fn intercept(&self, home: usize) -> Option<T> {
+    pub async fn take_in_progress(&self, home: usize) -> Option<T> {
         let receiver = self.lanes_from(home).find_map(|lane| {
             let mut in_progress = lane.in_progress.lock();
             let pending = in_progress.as_mut()?;

@@ -66,7 +66,7 @@ async fn a_waiting_caller_gets_the_item_in_the_making_at_once() {
     let pool = start(1, 1, in_a_second);
     sleep(SECOND / 10).await;
     let asked = Instant::now();
-    assert_eq!(tokio::join!(pool.intercept(1), pool.intercept(1)), (Some(0), None));
+    assert_eq!(tokio::join!(pool.take_in_progress(1), pool.take_in_progress(1)), (Some(0), None));
     assert_eq!(asked.elapsed(), Duration::ZERO);
 }
 
@@ -103,7 +103,7 @@ async fn a_promoted_item_is_never_pooled() {
         Refill::Made(promotion.is_raised().into())
     });
     sleep(SECOND / 10).await;
-    assert!(timeout(SECOND / 10, pool.intercept(0)).await.is_err());
+    assert!(timeout(SECOND / 10, pool.take_in_progress(0)).await.is_err());
     sleep(SECOND * 5).await;
     assert_eq!(pool.take(0), Some(0));
 }

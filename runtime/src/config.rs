@@ -10,7 +10,7 @@ use kindling_model::Quota;
 use kindling_vmm::Kind;
 use serde::Deserialize;
 
-/// No count of VMs may be set higher.
+/// The upper limit for every setting that counts VMs.
 pub const MAX_VMS: usize = 16_384;
 
 pub const MAX_BUILDS: usize = 64;
@@ -30,24 +30,25 @@ pub struct Config {
     pub spare_slots: usize,
     pub first_uid: NonZeroU32,
     pub agent_timeout_s: NonZeroU32,
-    /// For each sandbox that is given none.
+    /// The default for sandboxes that set none.
     pub idle_timeout_s: u32,
     pub log_level: LogLevel,
     pub log_format: LogFormat,
-    /// By registry, as an image's name has it. They are tried in order, before the registry.
+    /// Mirrors, by the registry's name in image references. They are tried in order, before the
+    /// registry.
     pub mirrors: BTreeMap<String, Vec<Mirror>>,
     pub limits: Limits,
-    /// For each tenant that has none of its own.
+    /// The default for tenants that have no quota of their own.
     pub quota: Quota,
     pub gateway: kindling_gateway::Settings,
     pub tls: Option<TlsFiles>,
 }
 
-/// Both are in PEM.
+/// Both files are in PEM format.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct TlsFiles {
-    /// With its chain after it.
+    /// The certificate, followed by its chain.
     pub certificate: PathBuf,
     pub key: PathBuf,
 }
@@ -80,23 +81,23 @@ impl Default for Config {
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
-    /// Those that have a VM.
+    /// Counts only sandboxes that have a VM.
     pub sandboxes: usize,
     pub all_sandboxes: usize,
     pub fork_count: usize,
     pub checkpoints: usize,
-    /// The host's memory unless given.
+    /// Defaults to the host's memory.
     pub memory_mib: Option<u32>,
     pub memory_overcommit: f64,
     /// The most that a create or a build may ask for.
     pub sandbox_vcpus: u8,
     pub sandbox_memory_mib: u32,
     pub sandbox_disk_mib: u32,
-    /// A tenant's other sizes of templates, less those that have a pool.
+    /// How many resized templates a tenant may have, not counting those with a pool.
     pub sizes: usize,
     pub size_idle_s: u32,
     pub store_reserve_mib: u32,
-    /// Twice the number of shards unless given.
+    /// Concurrent restores. Defaults to twice the number of shards.
     pub restores: Option<NonZeroUsize>,
     pub waiting_creates: usize,
     pub connections: usize,

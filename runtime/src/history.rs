@@ -1,7 +1,7 @@
 //! The commands that a VM runs, or ran.
 //!
-//! The agent keeps them too. When the daemon meets a guest that has a past, it asks for the list,
-//! and for a command's output only once somebody wants that.
+//! The agent records them too. When the daemon connects to a guest that has run commands before, it
+//! asks for the list. It fetches a command's output only when a client wants it.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -25,7 +25,7 @@ pub struct Process {
     pub control: Arc<Control>,
     summary: String,
     started_at: Timestamp,
-    /// Only one that was recalled has any.
+    /// Set only for a recalled command: one that the daemon learnt of from the guest's list.
     backlog: Option<Backlog>,
 }
 
@@ -42,8 +42,8 @@ pub struct History {
     /// The oldest is first.
     all: Mutex<VecDeque<Arc<Process>>>,
     /// The bytes in all their logs.
-    tally: Arc<AtomicUsize>,
-    /// Cancelled once the guest has told of its past.
+    total_bytes: Arc<AtomicUsize>,
+    /// Cancelled once the guest has listed its earlier commands.
     recalled: Option<CancellationToken>,
 }
 
@@ -80,7 +80,8 @@ impl History {
         self.all.lock().iter().cloned().collect()
     }
 
-    /// Ended commands give up their output, oldest first, to leave half the room to running ones.
+    /// Finished commands' output is discarded, oldest first, to leave half of the limit for running
+    /// ones.
     pub fn add(
         &self,
         sandbox: SandboxId,
@@ -97,8 +98,8 @@ impl History {
         {
             old.control.detach();
         }
-        let is_crowded = |_: &_| self.tally.load(Relaxed) > MAX_SHARED_BYTES / 2;
-        all.iter().take_while(is_crowded).for_each(|old| old.log.shed());
+        let is_crowded = |_: &_| self.total_bytes.load(Relaxed) > MAX_SHARED_BYTES / 2;
+        all.iter().take_while(is_crowded).for_each(|old| old.log.discard_output());
         all.push_back(process.clone());
         process
     }
@@ -112,32 +113,32 @@ impl History {
     ) -> Process {
         let start =
             model::Start { id: command.id(), pid: command.pid(), sandbox: sandbox.to_string() };
-        let (log, control) = (Log::new(self.tally.clone()).into(), command.control.clone());
+        let (log, control) = (Log::new(self.total_bytes.clone()).into(), command.control.clone());
         Process { start, log, control, summary, started_at, backlog: None }
     }
 }
 
 impl Process {
-    /// Fills the log, until the command's end.
+    /// Copies the command's output to the log until it exits.
     pub(crate) async fn follow(&self, mut command: Command) {
         // The chunks of the backlog that are still to come.
-        let mut owed = None;
+        let mut chunks_left = None;
         let end = loop {
             self.log.room().await;
             match command.next_update().await {
                 Ok(Update::Output(Output::Bytes(stream, bytes))) => {
                     self.log.write(stream, bytes);
-                    owed = owed.map(|count: u32| count.saturating_sub(1));
+                    chunks_left = chunks_left.map(|count: u32| count.saturating_sub(1));
                 }
                 Ok(Update::Output(Output::Exit(exit))) => break Ok(exit),
                 Ok(Update::Ended(exit)) => self.backlog.iter().for_each(|it| _ = it.exit.set(exit)),
                 Ok(Update::Replaying { skipped, count }) => {
                     self.log.skip(skipped.into());
-                    owed = Some(count);
+                    chunks_left = Some(count);
                 }
                 Err(error) => break Err(error),
             }
-            if owed.take_if(|count| *count == 0).is_some() {
+            if chunks_left.take_if(|count| *count == 0).is_some() {
                 self.backlog.iter().for_each(|it| it.fetched.cancel());
             }
         };
@@ -145,7 +146,7 @@ impl Process {
         self.backlog.iter().for_each(|it| it.fetched.cancel());
     }
 
-    /// Returns once the log has all that the guest kept.
+    /// Returns once the log has all the output that the guest kept.
     pub async fn fetch_output(&self) {
         if let Some(backlog) = &self.backlog {
             backlog.asked.get_or_init(|| self.control.replay());
@@ -172,12 +173,12 @@ impl Process {
 
     pub async fn signal(&self, request: &SendSignal) -> Result<()> {
         self.control.signal(request::signal(&request.signal)?)?;
-        self.control.settle().await
+        self.control.round_trip().await
     }
 
     pub async fn resize(&self, size: TerminalSize) -> Result<()> {
         self.control.resize(request::terminal_size(size)?)?;
-        self.control.settle().await
+        self.control.round_trip().await
     }
 }
 

@@ -12,7 +12,7 @@ use kindling_netfast::Slots;
 use kindling_pool::PromotionSignal;
 use kindling_snapfs::pages::Paging;
 use kindling_snapfs::{Snapshot, Store};
-use kindling_vmm::{Choice, Hypervisor, Kind, Memory, Origin, Priority, Program, Shape, Vm};
+use kindling_vmm::{Hypervisor, Kind, Memory, Origin, Priority, Program, Shape, Vm, VmmChoice};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio_util::sync::CancellationToken;
 
@@ -37,7 +37,7 @@ pub struct Host {
     pub config: Arc<Config>,
     /// The program that is PID 1 in every guest.
     pub(crate) agent: &'static [u8],
-    pub(crate) choice: Choice,
+    pub(crate) choice: VmmChoice,
     pub(crate) cpu: String,
     pub(crate) hypervisor: Hypervisor,
     pub(crate) slots: Slots,
@@ -65,7 +65,7 @@ impl Host {
         files.current = files.maximum;
         setrlimit(Resource::Nofile, files)?;
 
-        let choice = Choice::new(config.vmm.kind());
+        let choice = VmmChoice::new(config.vmm.kind());
         let program = Program::find(choice.kind, &store.vmm_dir())?;
         let (journal, contents) = SqliteJournal::open(&store.state().journal())?;
         let persistent = contents.sandboxes.iter().filter(|it| !it.details.is_disposable);
@@ -76,7 +76,7 @@ impl Host {
             survivors.into_iter().map(|it| (it.jail_id.clone(), hypervisor.adopt(it, &slots)));
         let recovered = RecoveredState { vms: vms.collect(), journal, contents };
         store.clear_shared()?;
-        store.collect()?;
+        store.remove_old_versions()?;
         let space = Arc::new(StoreSpace::new(store.state(), config.limits.store_reserve_mib)?);
         let host = Self {
             cpu: kindling_vmm::cpu_model(),

@@ -1,7 +1,7 @@
 //! The latest output of a command or a build, for any number of readers.
 //!
-//! A command writes as fast as its fastest reader reads, and runs on if it has none. So one reader
-//! alone loses nothing, and one that stalls holds up no other: it is told what it has lost.
+//! A command is paced by its fastest reader, and keeps running if it has none. So a single reader
+//! loses nothing, and a stalled reader blocks no other: it is told how many records it missed.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -18,12 +18,12 @@ use crate::error::{Error, Result};
 use crate::utf8::Joiner;
 
 /// How far the writer may be ahead of the fastest reader, in chunks.
-const LEAD: u64 = 2;
+const MAX_LEAD_CHUNKS: u64 = 2;
 
-/// The lead, and what is flushed at the end, stay whatever the limits.
-const KEPT_CHUNKS: usize = LEAD as usize + 2;
+/// Kept regardless of the limits: the writer's lead, and the chunks that are flushed at the end.
+const KEPT_CHUNKS: usize = MAX_LEAD_CHUNKS as usize + 2;
 
-/// Output that nobody reads is worth only so much of a shard.
+/// Rate limit for output that has no reader, so that it cannot monopolize a shard.
 const UNREAD_BYTES_PER_MS: usize = 16 * 1024;
 
 /// The event with id 1 is the start, which the log does not hold.
@@ -32,7 +32,7 @@ const FIRST_ID: u64 = 2;
 #[derive(Clone)]
 pub enum Record {
     Output(Stream, Bytes),
-    /// So many records are gone.
+    /// This many records were dropped before the reader got to them.
     Lost(u64),
     End(Result<Exit>),
 }
@@ -42,7 +42,7 @@ pub struct Log {
     state: Mutex<State>,
     written: Notify,
     read: Notify,
-    tally: Arc<AtomicUsize>,
+    total_bytes: Arc<AtomicUsize>,
 }
 
 #[derive(Default)]
@@ -67,11 +67,11 @@ impl State {
 }
 
 impl Log {
-    pub(crate) fn new(tally: Arc<AtomicUsize>) -> Self {
-        Self { state: Mutex::default(), written: Notify::new(), read: Notify::new(), tally }
+    pub(crate) fn new(total_bytes: Arc<AtomicUsize>) -> Self {
+        Self { state: Mutex::default(), written: Notify::new(), read: Notify::new(), total_bytes }
     }
 
-    /// Reads the records behind the one with the id `after`.
+    /// Reads the records that follow the id `after`.
     pub fn reader(self: &Arc<Self>, after: u64) -> Reader {
         let (key, mut state) = (fastrand::u64(..), self.state.lock());
         let next = after.saturating_add(1).clamp(FIRST_ID, state.next_id());
@@ -80,7 +80,7 @@ impl Log {
         Reader { log: self.clone(), key }
     }
 
-    /// All that is kept, and whether that is less than all.
+    /// Returns the retained output, and whether it is truncated.
     pub fn contents(&self) -> (Vec<(Stream, Bytes)>, bool) {
         let state = self.state.lock();
         (state.chunks.iter().cloned().collect(), state.dropped > 0)
@@ -92,7 +92,11 @@ impl Log {
 
     pub(crate) async fn room(&self) {
         let is_ahead = |state: &State| {
-            state.readers.values().max().is_some_and(|next| next + LEAD <= state.next_id())
+            state
+                .readers
+                .values()
+                .max()
+                .is_some_and(|next| next + MAX_LEAD_CHUNKS <= state.next_id())
         };
         while is_ahead(&self.state.lock()) {
             self.read.notified().await;
@@ -106,20 +110,20 @@ impl Log {
         }
     }
 
-    /// For chunks that were gone before this log began.
+    /// Skips the ids of chunks that were dropped before this log was created.
     pub(crate) fn skip(&self, count: u64) {
         self.state.lock().dropped += count;
     }
 
-    /// No chunk ends inside a character. One that this leaves empty keeps its place, so that ids
-    /// are the same in every log of one command.
+    /// Chunks are cut at character boundaries. A chunk that this leaves empty still takes an id, so
+    /// that ids are the same in every log of one command.
     pub fn write(&self, stream: Stream, bytes: Vec<u8>) {
         let mut state = self.state.lock();
         let bytes = state.joiners[stream as usize].push(bytes);
         self.add(&mut state, stream, bytes);
     }
 
-    /// Adds a chunk that an earlier log gave out, under the id that it had there. Call it in order.
+    /// Adds a chunk from an earlier log, under its original id. Chunks must be added in order.
     pub fn restore(&self, id: u64, stream: Stream, bytes: Vec<u8>) {
         let mut state = self.state.lock();
         if state.chunks.is_empty() {
@@ -134,20 +138,21 @@ impl Log {
 
     pub fn end(&self, end: Result<Exit>) {
         let mut state = self.state.lock();
-        // An interrupted command goes on in another log, which has the rest of its character.
-        let goes_on = matches!(end, Err(Error::Interrupted(_)));
+        // An interrupted command continues in another log, which gets the rest of a split
+        // character.
+        let continues = matches!(end, Err(Error::Interrupted(_)));
         state.end = Some(end);
         for stream in [Stream::Stdout, Stream::Stderr] {
             let rest = state.joiners[stream as usize].finish();
-            if !rest.is_empty() && !goes_on {
+            if !rest.is_empty() && !continues {
                 self.add(&mut state, stream, rest);
             }
         }
         self.written.notify_waiters();
     }
 
-    /// Drops the output, if it has ended and nobody reads it.
-    pub(crate) fn shed(&self) {
+    /// Discards the output if the command has ended and has no readers.
+    pub(crate) fn discard_output(&self) {
         let mut state = self.state.lock();
         while state.end.is_some() && state.readers.is_empty() && self.drop_oldest(&mut state) {}
     }
@@ -155,10 +160,10 @@ impl Log {
     fn add(&self, state: &mut State, stream: Stream, bytes: Vec<u8>) {
         let cost = chunk_cost(bytes.len()) as usize;
         state.bytes += cost;
-        self.tally.fetch_add(cost, Relaxed);
+        self.total_bytes.fetch_add(cost, Relaxed);
         state.chunks.push_back((stream, bytes.into()));
         while state.chunks.len() > KEPT_CHUNKS
-            && (state.bytes > MAX_KEPT_BYTES || self.tally.load(Relaxed) > MAX_SHARED_BYTES)
+            && (state.bytes > MAX_KEPT_BYTES || self.total_bytes.load(Relaxed) > MAX_SHARED_BYTES)
         {
             self.drop_oldest(state);
         }
@@ -169,14 +174,14 @@ impl Log {
         let Some((_, bytes)) = state.chunks.pop_front() else { return false };
         let cost = chunk_cost(bytes.len()) as usize;
         (state.bytes, state.dropped) = (state.bytes - cost, state.dropped + 1);
-        self.tally.fetch_sub(cost, Relaxed);
+        self.total_bytes.fetch_sub(cost, Relaxed);
         true
     }
 }
 
 impl Drop for Log {
     fn drop(&mut self) {
-        self.tally.fetch_sub(self.state.get_mut().bytes, Relaxed);
+        self.total_bytes.fetch_sub(self.state.get_mut().bytes, Relaxed);
     }
 }
 
@@ -240,13 +245,13 @@ mod tests {
             }
             written
         };
-        assert_eq!(write(), LEAD);
+        assert_eq!(write(), MAX_LEAD_CHUNKS);
         let quick = log.reader(0);
         for id in FIRST_ID..100 {
             assert!(matches!(quick.try_next(), Some((found, Record::Output(..))) if found == id));
             write();
         }
-        assert!(log.tally.load(Relaxed) <= MAX_KEPT_BYTES);
+        assert!(log.total_bytes.load(Relaxed) <= MAX_KEPT_BYTES);
         let Some((id, Record::Lost(count))) = stalled.try_next() else { panic!("no loss") };
         assert_eq!((id, stalled.try_next().unwrap().0), (count + 1, count + 2));
     }

@@ -1,4 +1,5 @@
-//! What `/metrics` shows. Events are counted as they happen, and levels are read when asked for.
+//! What `/metrics` shows. Counters are updated as events happen, and gauges are read on each
+//! scrape.
 
 use std::time::{Duration, Instant};
 
@@ -52,7 +53,7 @@ pub struct StoreLevels {
     pub checkpoints: usize,
 }
 
-/// From 25 µs, a phase of a hit, to 52 s, a miss in a long queue.
+/// Buckets from 25 µs (one phase of a pool hit) to 52 s (a miss in a long queue).
 fn seconds() -> Histogram {
     Histogram::new(exponential_buckets(25e-6, 2.0, 22))
 }
@@ -60,7 +61,7 @@ fn seconds() -> Histogram {
 impl Default for Metrics {
     fn default() -> Self {
         let failures = Family::<Labels<1>, Counter>::default();
-        // An alert on a rate needs to have seen the zero.
+        // Export these at zero, so that an alert on their rate sees the first increment.
         for kind in ["sandbox", "refill"] {
             failures.get_or_create(&[("kind", kind)]).inc_by(0);
         }

@@ -24,7 +24,7 @@ const MIN_CHECKPOINT_PERIOD_S: u64 = 60;
 const MIN_MEMORY_MIB: u32 = 128;
 const MIN_DISK_MIB: u32 = 64;
 
-/// Linux starts no program with a longer argument or variable.
+/// Linux's limit on the length of one argument or environment variable.
 const MAX_STRING_BYTES: usize = 128 * 1024 - 1;
 
 #[derive(PartialEq)]
@@ -33,7 +33,7 @@ pub enum Lifetime {
     Persistent,
     /// Survives a daemon restart. Its timeout starts once the sandbox is created.
     WithTimeout(RunTimeout),
-    /// For one request, which deletes it.
+    /// Created for one request, and deleted when that request ends.
     Disposable,
 }
 
@@ -58,7 +58,7 @@ pub(crate) struct CheckpointSpec {
     pub ttl: Option<Duration>,
 }
 
-/// A size in which each part that is not given is the template's.
+/// A requested size. Fields that are not given default to the template's.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct SizeRequest {
     pub vcpus: Option<u8>,
@@ -217,7 +217,7 @@ pub(crate) fn merge_env(
     Ok(env.into_iter().collect())
 }
 
-/// Each generation can add to what it inherits, so the total is held to the size of one request.
+/// Each fork can add to what it inherits, so the total is limited to the size of one request.
 fn inherited(field: &str, pairs: Pairs, limits: &Limits) -> Result<Pairs> {
     let (bytes, most) = (pairs.iter().map(|(a, b)| a.len() + b.len()), limits.body_bytes);
     require(bytes.sum::<usize>() <= most, || {

@@ -18,7 +18,7 @@ pub fn current() -> usize {
     CURRENT.get()
 }
 
-/// Dropping it ends the threads, and every task on them.
+/// Dropping this stops the threads and all their tasks.
 pub struct Shards {
     handles: Vec<Handle>,
     threads: Vec<JoinHandle<()>>,

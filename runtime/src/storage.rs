@@ -31,9 +31,9 @@ impl Storage {
         let entry = self.directory.find(caller, id)?;
         let (phase, Size { vcpus, memory_mib, disk_mib }) = (entry.phase(), entry.size);
         let _turn = self.turns.acquire().await;
-        let Usage { processor_time, memory_bytes, disk_bytes } =
+        let Usage { cpu_time, memory_bytes, disk_bytes } =
             self.snapshots.workers.call(move || Ok(usage(&phase))).await?;
-        let cpu_ms = processor_time.as_millis() as u64;
+        let cpu_ms = cpu_time.as_millis() as u64;
         Ok(SandboxUsage { vcpus, memory_mib, disk_mib, cpu_ms, memory_bytes, disk_bytes })
     }
 

@@ -4,7 +4,7 @@
 pub struct Joiner(Vec<u8>);
 
 impl Joiner {
-    /// Returns what can be sent now, and holds back a character that has only begun.
+    /// Returns what can be sent now, and holds back an incomplete character at the end.
     pub fn push(&mut self, mut bytes: Vec<u8>) -> Vec<u8> {
         bytes.splice(..0, self.finish());
         let is_unfinished = |start: &usize| {

@@ -1,5 +1,6 @@
-//! Threads for work that blocks. One crew does what a request waits on, and two yield to it:
-//! one builds ahead of demand, and one tears down, so that neither queues behind the other.
+//! Thread pools for blocking work. One runs the jobs that requests wait on. Two have lower
+//! priority: one prepares VMs ahead of demand and one tears them down, so that neither queues
+//! behind the other.
 
 use std::ops::{Deref, DerefMut};
 
@@ -10,41 +11,42 @@ use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 pub struct Workers {
-    urgent: Crew,
-    background: Crew,
-    disposal: Crew,
-    builders: Crew,
+    urgent: ThreadPool,
+    background: ThreadPool,
+    disposal: ThreadPool,
+    builders: ThreadPool,
     unfinished: TaskTracker,
 }
 
 impl Workers {
-    /// Call it on a thread that is not pinned.
+    /// Must be called on a thread that is not pinned to a core.
     pub fn new() -> Result<Self> {
         let cores = std::thread::available_parallelism()?.get();
         Ok(Self {
-            // Admission bounds the urgent jobs.
-            urgent: Crew::new("urgent", 1024, 0)?,
+            // Admission control bounds the number of urgent jobs.
+            urgent: ThreadPool::new("urgent", 1024, 0)?,
             // These jobs mostly wait for a VMM, so there are more of them than cores.
-            background: Crew::new("background", 2 * cores + 2, 19)?,
-            disposal: Crew::new("disposal", 2 * cores, 19)?,
-            builders: Crew::new("builder", crate::config::MAX_BUILDS, 5)?,
+            background: ThreadPool::new("background", 2 * cores + 2, 19)?,
+            disposal: ThreadPool::new("disposal", 2 * cores, 19)?,
+            builders: ThreadPool::new("builder", crate::config::MAX_BUILDS, 5)?,
             unfinished: TaskTracker::new(),
         })
     }
 
-    /// The job runs to its end even if the caller stops waiting, and its result is then disposed of.
+    /// The job runs to completion even if the caller stops waiting. Its result is then dropped in
+    /// the background.
     pub async fn run<T: Send + 'static>(
         &self,
         priority: Priority,
         job: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<Deferred<T>> {
-        let crew = if priority == Priority::Normal { &self.urgent } else { &self.background };
+        let pool = if priority == Priority::Normal { &self.urgent } else { &self.background };
         let (token, disposal) = (self.unfinished.token(), self.disposal.handle.clone());
         let job = move || Ok(Deferred { held: Some((job()?, token)), disposal });
-        crew.handle.spawn_blocking(job).await.context("a worker failed")?
+        pool.handle.spawn_blocking(job).await.context("a worker failed")?
     }
 
-    /// For what a request waits on, and whose result can be dropped on a shard.
+    /// Runs a job that a request waits on. Its result must be safe to drop on a shard.
     pub async fn call<T: Send + 'static>(
         &self,
         job: impl FnOnce() -> Result<T> + Send + 'static,
@@ -61,7 +63,7 @@ impl Workers {
         }
     }
 
-    /// For clearing up that nobody waits for.
+    /// Runs a clean-up job that nobody waits for.
     pub fn later(&self, job: impl FnOnce() + Send + 'static) {
         let token = self.unfinished.token();
         self.disposal.handle.spawn_blocking(move || (job(), drop(token)));
@@ -76,15 +78,15 @@ impl Workers {
         self.builders.handle.spawn_blocking(job).await.context("a builder failed")?
     }
 
-    /// Waits until every job has run and every result has been disposed of.
+    /// Waits until every job has run and every abandoned result has been dropped.
     pub async fn finish(&self) {
         self.unfinished.close();
         self.unfinished.wait().await;
     }
 }
 
-/// Owns a value whose drop blocks, and drops it in the background. A shard may therefore let go
-/// of it at any point, as it does when a request is cancelled.
+/// Owns a value whose drop blocks, and drops it in the background. A shard may therefore drop it at
+/// any point, as it does when a request is cancelled.
 pub struct Deferred<T: Send + 'static> {
     held: Option<(T, TaskTrackerToken)>,
     disposal: Handle,
@@ -112,18 +114,19 @@ impl<T: Send> Drop for Deferred<T> {
 }
 
 /// A tokio runtime of which only the blocking pool is used.
-struct Crew {
+struct ThreadPool {
     handle: Handle,
     runtime: Option<Runtime>,
 }
 
-impl Crew {
+impl ThreadPool {
     fn new(name: &str, threads: usize, nice: i32) -> Result<Self> {
         let cores = rustix::thread::sched_getaffinity(None)?;
         let runtime = Builder::new_current_thread()
             .thread_name(name)
             .max_blocking_threads(threads)
-            // A worker is born of a pinned shard, and would pass that on to the VMMs it starts.
+            // A worker inherits the CPU affinity of the shard that spawned it, and would pass that
+            // on to the VMMs it starts.
             .on_thread_start(move || {
                 let _ = rustix::thread::sched_setaffinity(None, &cores);
                 let _ = rustix::process::setpriority_process(None, nice);
@@ -133,7 +136,7 @@ impl Crew {
     }
 }
 
-impl Drop for Crew {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
         if let Some(runtime) = self.runtime.take() {
             runtime.shutdown_background();

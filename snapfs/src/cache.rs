@@ -35,7 +35,7 @@ impl Cache {
 
     /// Moves `file`, which is at `draft` in the store, into the cache. It shares `shared_bytes`
     /// with the disk that it was cloned from, and those are not charged to the tenant again.
-    pub fn keep(&self, file: &File, draft: &Path, name: &str, shared_bytes: u64) -> Result<()> {
+    pub fn insert(&self, file: &File, draft: &Path, name: &str, shared_bytes: u64) -> Result<()> {
         let _ =
             rustix::fs::fsetxattr(file, SHARED, &shared_bytes.to_le_bytes(), XattrFlags::empty());
         file.sync_all()

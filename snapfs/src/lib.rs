@@ -24,4 +24,4 @@ pub use snapshot::Snapshot;
 pub use space::allocated_bytes;
 pub use state::{StateDir, StateLock};
 pub use store::Store;
-pub use template::{Stage, TemplateFile, TemplateVersion};
+pub use template::{TemplateDraft, TemplateFile, TemplateVersion};

@@ -57,12 +57,12 @@ impl TemplateVersion {
 }
 
 /// A version that is being written. Dropping it removes it.
-pub struct Stage {
+pub struct TemplateDraft {
     draft: TemplateVersion,
     sealed: PathBuf,
 }
 
-impl Stage {
+impl TemplateDraft {
     pub fn draft(&self) -> &TemplateVersion {
         &self.draft
     }
@@ -82,7 +82,7 @@ impl Stage {
     }
 }
 
-impl Drop for Stage {
+impl Drop for TemplateDraft {
     fn drop(&mut self) {
         // If this fails, the next `collect` removes the draft.
         let _ = remove_version(&self.draft.0);
@@ -133,7 +133,7 @@ impl Store {
         Ok(self.shared_dir().join(version.0.strip_prefix(self.templates_dir())?))
     }
 
-    pub fn stage(&self, name: &str) -> Result<Stage> {
+    pub fn stage(&self, name: &str) -> Result<TemplateDraft> {
         let (folder, _kept) = (self.templates_dir().join(name), self.template_folders.lock());
         let number = self.newest(name).unwrap_or(0) + 1;
         let draft = folder.join(format!(".{number}"));
@@ -144,7 +144,7 @@ impl Store {
         } else {
             fs::create_dir(&draft)?;
         }
-        Ok(Stage { draft: TemplateVersion(draft), sealed: folder.join(number.to_string()) })
+        Ok(TemplateDraft { draft: TemplateVersion(draft), sealed: folder.join(number.to_string()) })
     }
 
     /// Makes a version's snapshot ready to be linked into jails.
@@ -168,7 +168,7 @@ impl Store {
     }
 
     /// Removes all but the newest version of each template.
-    pub fn collect(&self) -> Result<()> {
+    pub fn remove_old_versions(&self) -> Result<()> {
         self.remove_versions(|name| self.newest(name))
     }
 

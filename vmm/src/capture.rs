@@ -73,7 +73,7 @@ impl Vm {
     }
 
     /// Whether a snapshot, even a failed one, breaks the stream to the agent.
-    pub fn snapshots_cut_streams(&self) -> bool {
+    pub fn snapshot_breaks_stream(&self) -> bool {
         self.kind == Kind::Firecracker
     }
 
@@ -91,7 +91,7 @@ impl Vm {
 
     /// Removes the link to the base. Call it last before the pause, so that a snapshot that is
     /// refused for lack of disk space keeps the base.
-    pub fn give_up_base(&self) -> Result<()> {
+    pub fn unlink_base(&self) -> Result<()> {
         let base = self.jail.kept(kept::BASE);
         if base.try_exists()? {
             fs::remove_file(base)?;

@@ -95,7 +95,7 @@ impl Hypervisor {
 
     /// Points a Firecracker that has not started yet at another origin of the same shape. This
     /// blocks, but for far less time than creating a new jail.
-    pub fn refit(&self, vm: &mut Vm, origin: &Origin) -> Result<()> {
+    pub fn change_origin(&self, vm: &mut Vm, origin: &Origin) -> Result<()> {
         let (shape, _) = vm.start.context("the VM has started")?;
         ensure!(vm.kind == Kind::Firecracker, "QEMU has opened its files already");
         let inside = [names::DISK, names::VM_STATE, names::MEMORY, names::MODULES, names::PAGES];

@@ -34,7 +34,7 @@ pub use cgroup::{Priority, cgroup_version};
 pub use dialer::Dialer;
 pub use error::Shortage;
 pub use hypervisor::Hypervisor;
-pub use program::{Choice, Kind, Program, cpu_model, install_firecracker, prune_firecrackers};
+pub use program::{Kind, Program, VmmChoice, cpu_model, install_firecracker, prune_firecrackers};
 pub use sweep::{Survivor, sweep};
 pub use vm::{Usage, Vm};
 

@@ -70,7 +70,7 @@ impl Process {
     }
 
     /// CPU time of the guest and the VMM together.
-    pub fn processor_time(&self) -> Duration {
+    pub fn cpu_time(&self) -> Duration {
         let ticks = self.read(procfs::process::Process::stat).map_or(0, |it| it.utime + it.stime);
         Duration::from_millis(ticks * 1000 / procfs::ticks_per_second())
     }

@@ -33,12 +33,12 @@ impl Kind {
 
 /// A VMM, and why it was chosen.
 #[derive(Clone)]
-pub struct Choice {
+pub struct VmmChoice {
     pub kind: Kind,
     pub reason: String,
 }
 
-impl Choice {
+impl VmmChoice {
     pub fn new(asked: Option<Kind>) -> Self {
         let (kind, reason) = match (asked, why_kvm_is_unusable()) {
             (Some(kind), _) => (kind, "it was asked for".into()),

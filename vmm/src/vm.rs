@@ -63,7 +63,7 @@ enum Scheduling {
 /// What a VM costs the host.
 #[derive(Default)]
 pub struct Usage {
-    pub processor_time: Duration,
+    pub cpu_time: Duration,
     pub memory_bytes: u64,
     pub disk_bytes: u64,
 }
@@ -89,7 +89,7 @@ impl Drop for Vm {
     fn drop(&mut self) {
         if self.is_kept() {
             (self.process.is_released, self.jail.is_released) = (true, true);
-            self.slot.release();
+            self.slot.leak();
         }
     }
 }
@@ -168,7 +168,7 @@ impl Vm {
     /// Reads the VM's current resource usage. This blocks.
     pub fn usage(&self) -> Usage {
         Usage {
-            processor_time: self.process.processor_time(),
+            cpu_time: self.process.cpu_time(),
             memory_bytes: self.process.resident_bytes(),
             disk_bytes: allocated_bytes(&self.jail.root().join(names::DISK)),
         }

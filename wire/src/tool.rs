@@ -69,10 +69,10 @@ pub enum Tool {
     },
     /// A file operation that runs as root on behalf of `user`. A relative path starts at that
     /// user's home, and new files belong to that user.
-    Errand {
+    UserFileOp {
         user: String,
         path: String,
-        errand: Errand,
+        op: UserFileOp,
     },
     /// Since version 4. A build's guest always has the daemon's own agent.
     Build(BuildTool),
@@ -83,7 +83,7 @@ impl Tool {
     pub fn paths(&self) -> impl Iterator<Item = &String> {
         let paths = match self {
             Self::Move { from, to }
-            | Self::Errand { path: from, errand: Errand::Move { to }, .. } => {
+            | Self::UserFileOp { path: from, op: UserFileOp::Move { to }, .. } => {
                 [Some(from), Some(to)]
             }
             Self::Read { path }
@@ -95,7 +95,7 @@ impl Tool {
             | Self::Watch { path, .. }
             | Self::Pack { path }
             | Self::Unpack { path, .. }
-            | Self::Errand { path, .. } => [Some(path), None],
+            | Self::UserFileOp { path, .. } => [Some(path), None],
             Self::Connect { .. } | Self::Build(_) => [None, None],
         };
         paths.into_iter().flatten()
@@ -104,7 +104,7 @@ impl Tool {
 
 /// A file operation on behalf of a user. Each replies with one `Listing`, unless noted.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Errand {
+pub enum UserFileOp {
     /// Replies `Ready`, then the file's bytes.
     Read,
     /// Overwrites the file in place with its input.
@@ -172,7 +172,7 @@ pub enum Change {
     Attributes,
     Removed,
     Lost,
-    /// Only [`Errand::Watch`] reports this. [`Tool::Watch`] reports `Removed` instead.
+    /// Only [`UserFileOp::Watch`] reports this. [`Tool::Watch`] reports `Removed` instead.
     Renamed,
 }
 

@@ -1,4 +1,5 @@
-//! Handlers fail as the native ones do, and a layer gives each error its plane's shape.
+//! Handlers return the native API's errors, and middleware converts each to the format of E2B's
+//! control plane or data plane.
 
 use std::fmt::Display;
 
@@ -20,7 +21,7 @@ pub fn unsupported(what: impl Display) -> ApiError {
     ApiError::new(StatusCode::NOT_IMPLEMENTED, ErrorCode::Unimplemented, message)
 }
 
-/// For fields that ask for what Kindling does not do. An empty one asks for nothing.
+/// Rejects fields that ask for unsupported features. An empty value is accepted.
 pub fn refuse_if_given<const N: usize>(fields: [(&str, &Value); N]) -> Result<()> {
     let is_given = |value: &Value| match value {
         Value::Null | Value::Bool(false) => false,
@@ -31,12 +32,12 @@ pub fn refuse_if_given<const N: usize>(fields: [(&str, &Value); N]) -> Result<()
     fields.iter().find(|(_, value)| is_given(value)).map_or(Ok(()), |it| Err(unsupported(it.0)))
 }
 
-/// For switches that Kindling has only in the on position.
+/// Rejects `false` for an option that is always on in Kindling.
 pub fn refuse_if_off(field: &str, value: Option<bool>) -> Result<()> {
     if value == Some(false) { Err(unsupported(format!("{field}: false"))) } else { Ok(()) }
 }
 
-/// The SDKs pick an exception by the words "was not found".
+/// The SDKs choose their exception type by matching the text "was not found".
 pub fn not_running(why: impl Display) -> ApiError {
     let message = format!("The sandbox was not found: {why}");
     ApiError::new(StatusCode::BAD_GATEWAY, ErrorCode::NotRunning, message)
@@ -81,7 +82,7 @@ fn for_envd(error: ApiError) -> ApiError {
     }
 }
 
-/// As the Connect protocol has it.
+/// Formats an error for the Connect protocol.
 pub fn in_connect(error: ApiError) -> Value {
     let ApiError { status, code, message } = for_envd(error);
     let code = match status.as_u16() {

@@ -31,7 +31,7 @@ pub struct Connect {
     memory_mb: Option<u32>,
 }
 
-/// It never shortens the time of one that runs, and gives none to one that has no timeout.
+/// Never shortens a running sandbox's timeout, and does not add one to a sandbox that has none.
 pub async fn connect(
     app: State,
     Who(caller): Who,
@@ -43,7 +43,7 @@ pub async fn connect(
     let size = (view.details.size.vcpus, view.details.size.memory_mib);
     refuse_resize((request.cpu_count, request.memory_mb), size)?;
     let (sandboxes, states) = (&app.runtime.lifecycle.sandboxes, &app.runtime.lifecycle.states);
-    // This comes first, so that the old deadline cannot strike just after the wake.
+    // Extend the timeout first, so that the old deadline cannot expire just after the wake.
     sandboxes.change_timeout(&caller, id, TimeoutChange::Extend(seconds)).await?;
     let sandbox = states.wake(&caller, id, request.memory == Some(false)).await?;
     if view.is_paused {

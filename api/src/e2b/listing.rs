@@ -1,4 +1,4 @@
-//! Listing sandboxes: the filters, and the pages.
+//! Listing sandboxes, with filters and pagination.
 
 use axum::Json;
 use axum::response::{IntoResponse, Response};
@@ -19,7 +19,7 @@ use crate::{App, State};
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 struct Filter {
-    /// These two can be repeated.
+    /// This parameter and the next can be repeated.
     #[serde(skip)]
     states: Vec<String>,
     #[serde(skip)]
@@ -43,7 +43,7 @@ pub async fn all(app: State, Who(caller): Who, parameters: Parameters) -> Result
     Ok(list(&app, &caller, Filter::parse(parameters)?))
 }
 
-/// The first version of the route, which has no pages.
+/// Version 1 of the route, which is not paginated.
 pub async fn running(app: State, Who(caller): Who, parameters: Parameters) -> Result<Response> {
     let (states, limit) = (vec!["running".into()], Limit(usize::MAX));
     Ok(list(&app, &caller, Filter { states, limit, ..Filter::parse(parameters)? }))
@@ -73,7 +73,7 @@ impl Filter {
         if !states.iter().all(|state| matches!(&**state, "running" | "paused")) {
             return Err(ApiError::invalid("the parameter \"state\": it must be running or paused"));
         }
-        // The SDKs encode each key and value once more than a form does.
+        // The SDKs percent-encode each key and value twice.
         let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into();
         let forms = parameters.take_all("metadata");
         let pairs = forms.iter().flat_map(|form| form_urlencoded::parse(form.as_bytes()));

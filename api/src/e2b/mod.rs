@@ -41,7 +41,7 @@ const CONTROL: [&str; 9] = [
 ];
 const ENVD: [&str; 5] = ["process.Process", "filesystem.Filesystem", "files", "health", "envs"];
 
-/// What this surface keeps. Only the tokens outlive the daemon.
+/// The state of the E2B API. Only the tokens survive a daemon restart.
 pub struct Surface {
     tokens: names::Tokens,
     /// What follows `PORT-ID.` in a port's host name.
@@ -49,7 +49,7 @@ pub struct Surface {
     has_tls: bool,
     watchers: envd::Watchers,
     drafts: templates::Drafts,
-    /// For finding the sandbox of a signed URL, which anyone can ask for.
+    /// Allows one search at a time for a signed URL's sandbox, since anyone can trigger a search.
     search_turn: Arc<tokio::sync::Mutex<()>>,
 }
 
@@ -78,7 +78,8 @@ impl Routers {
         Self { control: control.with_state(app.clone()), envd, ports }
     }
 
-    /// The one for this request, if it is E2B's. A sandbox's host name never reaches an API.
+    /// Returns the router for an E2B request. A request to a sandbox's host name never reaches an
+    /// API.
     pub fn pick(&self, uri: &Uri, headers: &HeaderMap) -> Option<&Router> {
         let first = uri.path().split('/').nth(1).unwrap_or_default();
         match names::addressed(headers) {
@@ -115,7 +116,7 @@ fn control(app: &Arc<App>) -> Router<Arc<App>> {
         .route("/templates/aliases/{name}", get(templates::alias))
         .route("/templates/tags", axum::routing::any(no_route))
         .route("/templates/{id}", delete(templates::remove))
-        // A layer guards the routes above it.
+        // A layer applies only to the routes added before it.
         .route_layer(middleware::from_fn_with_state(app.clone(), require_key))
         .route("/templates/uploads/{tenant}/{ticket}", put(templates::upload))
 }

@@ -40,7 +40,7 @@ pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
 }
 
 /// The port and the sandbox that a request names: by its host name, or else by two headers. The id
-/// is as the request has it.
+/// is returned unparsed.
 pub fn addressed(headers: &HeaderMap) -> Option<(u16, String)> {
     by_host_name(headers).or_else(|| {
         let port = header(headers, "e2b-sandbox-port")?.parse().ok()?;
@@ -63,7 +63,8 @@ pub enum Purpose {
     Traffic,
 }
 
-/// A token names its sandbox, since an old SDK sends nothing else that does. None is stored.
+/// Issues and verifies tokens, without storing them. A token includes its sandbox's id, since an
+/// old SDK sends nothing else that identifies the sandbox.
 pub struct Tokens(hmac::Key);
 
 impl Tokens {
@@ -80,7 +81,7 @@ impl Tokens {
         format!("{}.{}", e2b_id(id), hex::encode(&tag.as_ref()[..24]))
     }
 
-    /// The sandbox that the request has this kind of token for.
+    /// Returns the sandbox for which the request carries a valid token of this purpose.
     pub fn holder(&self, purpose: Purpose, headers: &HeaderMap) -> Option<SandboxId> {
         let token = header(headers, purpose.header())?;
         let id = parse_id(token.split_once('.')?.0).ok()?;

@@ -1,4 +1,5 @@
-//! E2B's network settings as a policy. There, all is allowed unless denied, and allowing wins.
+//! Translates E2B's network settings to a policy. In E2B, traffic is allowed unless denied, and an
+//! allow rule overrides a deny rule.
 
 use std::net::IpAddr;
 
@@ -22,7 +23,7 @@ use crate::{App, State};
 pub struct Settings {
     allow_out: Option<Vec<String>>,
     deny_out: Option<Vec<String>>,
-    /// A create has this outside its settings.
+    /// In a create request, this field is outside the network settings.
     #[serde(rename = "allow_internet_access")]
     internet: Option<bool>,
     allow_public_traffic: Option<bool>,
@@ -35,7 +36,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// It replaces the rules for the way out, and changes the way in only where it says so.
+    /// Replaces all egress rules, but changes only those ingress settings that are given.
     pub fn translate(
         self,
         app: &App,
@@ -85,7 +86,7 @@ pub async fn update(
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// An open network leaves TLS unopened, as programs that are written for E2B expect.
+/// An unrestricted network does not intercept TLS, as programs that are written for E2B expect.
 fn policy(allow: &[String], deny: &[String], internet: bool, most: usize) -> Result<Network> {
     let denied = deny.iter().map(|text| {
         range(text).ok_or_else(|| {
@@ -107,7 +108,7 @@ fn policy(allow: &[String], deny: &[String], internet: bool, most: usize) -> Res
             "with a name in allowOut, denyOut must be 0.0.0.0/0 or empty",
         ));
     }
-    let deny = less(denied, &allowed).take(most + 1).map(|range| range.to_string()).collect();
+    let deny = subtract(denied, &allowed).take(most + 1).map(|range| range.to_string()).collect();
     Ok(Network { allow: allow.into(), deny, ..open })
 }
 
@@ -116,7 +117,7 @@ fn range(text: &str) -> Option<IpNet> {
 }
 
 /// The addresses of `ranges` that are in none of `holes`.
-fn less(mut ranges: Vec<IpNet>, holes: &[IpNet]) -> impl Iterator<Item = IpNet> {
+fn subtract(mut ranges: Vec<IpNet>, holes: &[IpNet]) -> impl Iterator<Item = IpNet> {
     std::iter::from_fn(move || {
         loop {
             let range = ranges.pop()?;
@@ -174,7 +175,7 @@ mod tests {
 
         #[test]
         fn an_address_stays_denied_unless_it_is_allowed(denied in ranges(), holes in ranges()) {
-            let left: Vec<_> = less(denied.clone(), &holes).collect();
+            let left: Vec<_> = subtract(denied.clone(), &holes).collect();
             for address in (0..=255).map(|last| IpAddr::from([192, 0, 2, last])) {
                 let has = |ranges: &[IpNet]| ranges.iter().any(|range| range.contains(&address));
                 prop_assert_eq!(has(&left), has(&denied) && !has(&holes));

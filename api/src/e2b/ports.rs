@@ -59,7 +59,8 @@ pub async fn forward(app: State, mut request: Request) -> Result<Response> {
     Ok(response)
 }
 
-/// A server in the sandbox may use these headers too, but never sees what opens Kindling.
+/// Removes Kindling's credentials. Other values stay, as the sandbox's server may use these
+/// headers.
 fn remove_credentials(app: &State, request: &mut Request) {
     let headers = request.headers_mut();
     for purpose in [Purpose::Access, Purpose::Traffic] {
@@ -75,7 +76,8 @@ fn remove_credentials(app: &State, request: &mut Request) {
     }
 }
 
-/// The interpreter has run since before its sandbox had variables, so each request brings them.
+/// Adds the sandbox's environment variables to the request, since the interpreter was started
+/// before they were set.
 async fn with_env(app: &State, request: Request, env: Pairs) -> Result<Request> {
     let (mut head, body) = request.into_parts();
     let Body(mut fields) = Body::<Map<_, Value>>::from_request(Request::new(body), app).await?;

@@ -24,7 +24,7 @@ use crate::extract::{Body, Key};
 use crate::query::Query;
 use crate::routes::server_timing;
 
-/// A sample's use of the processor is that over this long.
+/// CPU usage is averaged over this interval.
 const SAMPLE_TIME: Duration = Duration::from_millis(250);
 
 #[derive(Default, Serialize, Deserialize)]
@@ -131,7 +131,7 @@ pub struct Period {
     end: Option<i64>,
 }
 
-/// No history is kept, so it is one sample that is taken now, or none.
+/// No history is kept, so the reply has one sample, taken now, or none.
 pub async fn metrics(
     app: State,
     Who(caller): Who,
@@ -139,7 +139,7 @@ pub async fn metrics(
     Query(Period { start, end }): Query<Period>,
 ) -> Result<Json<Vec<Value>>> {
     let (now, start, end) = (Timestamp::now(), start.unwrap_or(i64::MIN), end.unwrap_or(i64::MAX));
-    // An end of "now" was cut to whole seconds, and has been on its way since.
+    // A client's `end` of "now" is rounded down to a second, and is a little old on arrival.
     let second = now.as_second().min(end);
     if View::find(&app, &caller, id)?.is_paused || second < start.max(now.as_second() - 2) {
         return Ok(Json(Vec::new()));

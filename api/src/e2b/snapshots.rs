@@ -39,7 +39,7 @@ pub struct ListQuery {
     limit: Limit,
 }
 
-/// It replaces an older one of the same name.
+/// Replaces any older snapshot of the same name.
 pub async fn create(
     app: State,
     Who(caller): Who,
@@ -86,7 +86,8 @@ pub async fn list(app: State, Who(caller): Who, Query(query): Query<ListQuery>) 
     listing::page(found.map(|it| (show(&it), cursor(it.created_at, &it.id))), query.limit.0)
 }
 
-/// The checkpoint that a template's name stands for. A template of that name wins.
+/// Finds the checkpoint that a template name refers to. A real template of that name takes
+/// precedence.
 pub fn find(app: &App, caller: &Caller, name: &str) -> Option<SnapshotId> {
     if name == DEFAULT_TEMPLATE
         || app.runtime.catalog.resolve(caller, &templates::key(name)).is_ok()

@@ -14,26 +14,26 @@ use super::names::{Purpose, e2b_id};
 use crate::App;
 use crate::error::Result;
 
-/// The SDKs allow features by this. It is the last before file metadata.
+/// The SDKs enable features by this version. It is the last one without file metadata.
 const ENVD_VERSION: &str = "0.5.7";
 
-/// The end of a sandbox that has none. The SDKs insist on one.
-const FAR_OFF: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+/// The end time reported for a sandbox with no timeout, since the SDKs require one.
+const FAR_FUTURE: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 /// For this long after its timeout a sandbox counts as paused already. If it is still running then,
 /// the suspend has failed.
-const PAUSING: Duration = Duration::from_secs(60);
+const PAUSE_GRACE: Duration = Duration::from_secs(60);
 
 /// E2B's own settings for a sandbox, which are stored with its timeout.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Notes {
-    /// A request to the sandbox resumes it.
+    /// Whether a request to the sandbox resumes it.
     pub resumes: bool,
-    /// Its ports need no token.
+    /// Whether its ports can be reached without a token.
     pub is_public: bool,
     pub host_mask: Option<String>,
-    /// These three as they were given.
+    /// This field and the next two are stored as the client sent them.
     pub internet: Option<bool>,
     pub allow_out: Vec<String>,
     pub deny_out: Vec<String>,
@@ -50,16 +50,16 @@ impl Notes {
 
 pub struct View {
     pub details: SandboxDetails,
-    /// As E2B sees it. A sandbox that the host has suspended is not paused, and wakes when it is used.
+    /// Paused in E2B's sense. A sandbox that the host suspended does not count, and wakes on use.
     pub is_paused: bool,
 }
 
 impl View {
-    /// E2B has no failed sandboxes: they are gone.
+    /// Returns `None` for a failed sandbox, since E2B has no such state.
     pub fn of(details: SandboxDetails) -> Option<Self> {
         let is_pausing = |timeout: &RunTimeout| {
             let now = Timestamp::now();
-            timeout.suspends && (now - PAUSING..=now).contains(&timeout.deadline())
+            timeout.suspends && (now - PAUSE_GRACE..=now).contains(&timeout.deadline())
         };
         let (state, timeout) = (details.sandbox.state, details.run_timeout.as_ref());
         let is_paused = match state {
@@ -81,7 +81,8 @@ impl View {
         Notes::of(self.details.run_timeout.as_ref())
     }
 
-    /// Its timeout. For a sandbox of the native API, one that keeps its other behaviour as it is.
+    /// The sandbox's timeout. A sandbox of the native API gets one that leaves its other behaviour
+    /// unchanged.
     pub fn timeout(&self) -> RunTimeout {
         let new = || RunTimeout { notes: json!(self.notes()), ..RunTimeout::default() };
         self.details.run_timeout.clone().unwrap_or_else(new)
@@ -106,7 +107,7 @@ impl View {
             "envdVersion": ENVD_VERSION,
             "state": self.state(),
             "startedAt": sandbox.created_at,
-            "endAt": end.unwrap_or(sandbox.created_at + FAR_OFF),
+            "endAt": end.unwrap_or(sandbox.created_at + FAR_FUTURE),
             "cpuCount": size.vcpus,
             "memoryMB": size.memory_mib,
             "diskSizeMB": size.disk_mib,

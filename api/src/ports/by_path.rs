@@ -1,4 +1,4 @@
-//! The proxy under the API's own origin. Nothing that a sandbox answers can act on that origin.
+//! The port proxy under the API's own origin. A sandbox's responses must not affect that origin.
 
 use axum::extract::Request;
 use axum::http::header::{self, HeaderName};
@@ -12,7 +12,7 @@ use crate::State;
 use crate::auth::{Who, key_in};
 use crate::error::{ApiError, Result};
 
-/// A browser or a client would keep these for the whole origin.
+/// Response headers that a browser or client would apply to the whole origin.
 const ORIGIN_HEADERS: [&str; 9] = [
     "access-control-allow-credentials",
     "access-control-allow-origin",
@@ -35,7 +35,7 @@ const ORIGIN_HEADERS: [&str; 9] = [
 ))]
 pub async fn by_path(app: State, Who(caller): Who, mut request: Request) -> Result<Response> {
     let uri = request.uri().clone();
-    // The path goes on as it was written, so it is not decoded.
+    // The path is forwarded as written, without decoding.
     let parts: Vec<_> = uri.path().splitn(7, '/').collect();
     let (id, rest) = (parts[3].parse()?, parts.get(6).unwrap_or(&""));
     app.runtime.lifecycle.sandboxes.get(&caller, id)?;
@@ -77,11 +77,12 @@ fn remove_key(headers: &mut HeaderMap) {
     names.into_iter().chain([header::AUTHORIZATION]).for_each(|name| drop(headers.remove(name)));
 }
 
-/// A client follows a redirect with its key, so only one to the same server is left as a redirect.
+/// A client resends its API key when it follows a redirect, so only redirects to the same server in
+/// the sandbox are kept.
 fn relocate(location: &HeaderValue, from: &Url, prefix: &str) -> Option<HeaderValue> {
     let to = from.join(location.to_str().ok()?).ok()?;
     let is_local = matches!(to.host_str()?, "localhost" | "127.0.0.1" | "0.0.0.0" | "[::1]");
-    // Some clients decode a path before they resolve its dots.
+    // Some clients percent-decode a path before they resolve `..`.
     let climbs = to.path().to_lowercase().replace("%2e", ".").contains("..");
     let rest = &to[url::Position::BeforePath..];
     let is_own = is_local

@@ -66,7 +66,7 @@ impl Previews {
         Ok(Preview { url, expires_at })
     }
 
-    /// How long the token is still good for.
+    /// Verifies the token, and returns the time until it expires.
     fn check(&self, label: &str, token: &str) -> Option<Duration> {
         let (expiry, tag) = token.split_once('.')?;
         let (message, tag) =
@@ -104,7 +104,8 @@ impl App {
         let headers = request.headers();
         let header = |name| headers.get(name).and_then(|it| it.to_str().ok());
         let host = header("host").unwrap_or_default().to_owned();
-        // Previews share a site, so one's page could otherwise ride on another's cookie.
+        // All previews are same-site, so one preview's page could otherwise send requests with
+        // another's cookie.
         let is_own = match (header("sec-fetch-site"), header("origin")) {
             (Some("same-origin"), _) | (None, None) => true,
             (Some(_), _) => {
@@ -130,14 +131,15 @@ impl App {
         );
         if let Some(cookie) = cookie.clone().filter(|_| is_page && request.method() == Method::GET)
         {
-            // The token leaves the address bar, and so the history and the page's referrer.
+            // Redirect, to keep the token out of the address bar, the history and the referrer.
             let location = [(LOCATION, format!("{scheme}://{host}{target}"))];
             return Ok((StatusCode::SEE_OTHER, location, [(SET_COOKIE, cookie)]).into_response());
         }
 
         *request.uri_mut() =
             target.parse().map_err(|_| ApiError::invalid("the path is not valid"))?;
-        // The sandbox's own scheme of logging in may use the header, but not for a key of ours.
+        // The sandbox's server may use this header for its own login, but must not see a Kindling
+        // key.
         if holder(self, request.headers()).is_ok() {
             request.headers_mut().remove(AUTHORIZATION);
         }
@@ -150,7 +152,7 @@ impl App {
     }
 }
 
-/// The request's target without the token, and the token.
+/// Returns the request's target without the token, and the token.
 fn take_from_query(request: &Request) -> (String, Option<String>) {
     let pairs = request.uri().query().into_iter().flat_map(|query| query.split('&'));
     let (tokens, rest): (Vec<_>, Vec<_>) = pairs.partition(|pair| pair.starts_with(NAME));
@@ -174,7 +176,7 @@ fn take_cookies(headers: &mut HeaderMap) -> Vec<String> {
     tokens
 }
 
-/// A sandbox's cookies are for its own host name alone.
+/// Restricts the cookies that a sandbox sets to its own host name.
 pub fn confine_cookies(headers: &mut HeaderMap, ours: Option<HeaderValue>) {
     let confine = |cookie: &HeaderValue| {
         let is_domain = |part: &[u8]| part.trim_ascii().to_ascii_lowercase().starts_with(b"domain");

@@ -1,4 +1,4 @@
-//! Carries one HTTP request, or the connection that it upgrades to, into a sandbox.
+//! Proxies one HTTP request, or the connection that it upgrades to, into a sandbox.
 
 use std::time::Duration;
 
@@ -25,7 +25,7 @@ const BUFFER_BYTES: usize = 64 * 1024;
 /// How long a client may take to close a connection that the sandbox has closed.
 const LINGER: Duration = Duration::from_secs(5);
 
-/// How long a sandbox may go on with a connection that the client has closed.
+/// How long a sandbox may keep using a connection that the client has closed.
 const HALF_OPEN: Duration = Duration::from_secs(600);
 
 pub async fn connect(app: &App, caller: &Caller, id: SandboxId, port: u16) -> Result<Tunnel> {
@@ -51,7 +51,7 @@ pub async fn connect(app: &App, caller: &Caller, id: SandboxId, port: u16) -> Re
         };
         let abandoned = async {
             let _ = dropped.await;
-            // What the client wrote last may still be on its way.
+            // The client's last bytes may still be in transit.
             tokio::time::sleep(LINGER).await;
         };
         tokio::select! { () = up => {}, () = down => {}, () = abandoned => {} }
@@ -87,7 +87,7 @@ pub async fn forward(
     let client =
         request.extensions_mut().remove::<OnUpgrade>().filter(|_| is_websocket(request.headers()));
     remove_hop_headers(request.headers_mut(), client.is_some());
-    // This server has told the client to go on.
+    // This server handles `100 Continue` itself.
     request.headers_mut().remove(header::EXPECT);
     *request.version_mut() = Version::HTTP_11;
     let mut response = sender.send_request(request).await.map_err(failed)?;
@@ -108,7 +108,7 @@ pub async fn forward(
     Ok(response.map(Body::new))
 }
 
-/// Carries bytes both ways. It counts as one of the server's connections.
+/// Copies bytes in both directions. The tunnel counts towards the server's connection limit.
 pub fn join(
     app: &App,
     client: OnUpgrade,

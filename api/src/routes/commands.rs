@@ -18,7 +18,7 @@ use crate::error::{ApiError, Result};
 use crate::extract::{Body, HeldBody, Id, IdAndName, LastEventId, WantsEvents};
 use crate::{App, State, buffered, sse};
 
-/// A sandbox that is deleted when this is dropped, as it is when its client leaves.
+/// Deletes its sandbox on drop, which includes the client disconnecting.
 struct Disposable {
     runtime: Arc<Runtime>,
     caller: Caller,

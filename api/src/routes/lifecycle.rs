@@ -1,4 +1,4 @@
-//! Pausing, suspending, waking and forking sandboxes, and hearing of it.
+//! Pausing, suspending, waking and forking sandboxes, and the stream of lifecycle events.
 
 use axum::Json;
 use axum::http::StatusCode;

@@ -50,7 +50,7 @@ pub fn router(app: Arc<App>) -> Router {
         .routes(routes!(tenants::issue_key, tenants::keys))
         .routes(routes!(tenants::revoke_key))
         .routes(routes!(tenants::set_quota))
-        // A layer guards the routes above it.
+        // A layer applies only to the routes added before it.
         .route_layer(middleware::from_fn(auth::require_admin))
         .routes(routes!(sandboxes::create, sandboxes::list))
         .routes(routes!(sandboxes::get, sandboxes::update, sandboxes::delete))

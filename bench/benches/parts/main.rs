@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use criterion::{Criterion, SamplingMode, Throughput};
 use kindling_bench::lab::{Daemon, Setup, Workspace};
-use kindling_client::model::DEFAULT_TEMPLATE;
+use kindling_client::model::{DEFAULT_TEMPLATE, Source};
 use kindling_model::{SandboxId, TenantName};
 use kindling_netfast::Slots;
 use kindling_pool::{Pool, Refill};
@@ -40,7 +40,7 @@ fn main() {
     criterion.final_summary();
 }
 
-/// Adds up `iterations` of a step that times itself, and so leaves out its own set-up.
+/// Sums `iterations` runs of a step that times itself, so that its set-up is excluded.
 fn timed(iterations: u64, mut step: impl FnMut() -> Duration) -> Duration {
     (0..iterations).map(|_| step()).sum()
 }
@@ -147,7 +147,7 @@ fn wire(criterion: &mut Criterion) {
     }
 }
 
-/// Over HTTP, on a real daemon with a real VM in its pool.
+/// Measures a pool hit over HTTP, on a real daemon with a real VM in its pool.
 fn hit(criterion: &mut Criterion, runtime: &Runtime, workspace: &Workspace) {
     let (config, setup) = (
         Config { vmm: VmmSetting::Qemu, ..Config::default() },
@@ -156,7 +156,7 @@ fn hit(criterion: &mut Criterion, runtime: &Runtime, workspace: &Workspace) {
     let daemon =
         runtime.block_on(Daemon::start(workspace, Path::new("kindling"), &config, setup)).unwrap();
     let create = async || {
-        daemon.settle().await.unwrap();
+        daemon.wait_until_idle().await.unwrap();
         let sample = daemon.workload.once(Instant::now()).await.unwrap();
         assert_eq!(sample.source, Source::Pool);
         sample.create

@@ -69,7 +69,7 @@ fn touch_all(server: &PageServer, snapshot: &Snapshot) -> Duration {
     let began = Instant::now();
     let text = regions.to_string();
     sendmsg(&socket, &[IoSlice::new(text.as_bytes())], &mut attached, SendFlags::empty()).unwrap();
-    // With only the page server's copy left, its death would end this wait too.
+    // Leave the page server the only copy of the descriptor, so that reads cannot hang if it dies.
     drop(uffd);
     assert!(memory.iter().step_by(PAGE).all(|byte| black_box(*byte) == 1));
     began.elapsed()

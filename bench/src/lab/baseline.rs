@@ -43,7 +43,7 @@ impl Baseline {
         let (instance, name) = self.launch().await?;
         let (mut token, mut first_output) = (Token::default(), None);
         let echo = Program::Argv(vec!["/bin/echo".into(), token.text.clone()]);
-        // The command follows the claim at once.
+        // The command is sent right after the claim, without waiting for an answer.
         let answered = async { instance.await_agent().await.map(|()| due.elapsed()) };
         let (create, mut command) = tokio::try_join!(answered, instance.spawn(Spawn::new(echo)))?;
         while let Output::Bytes(_, bytes) = command.next().await? {
@@ -54,7 +54,7 @@ impl Baseline {
         Ok(((instance, name), sample))
     }
 
-    /// Times a create with no command behind it, which would hold up the agent's answer.
+    /// Times a create without a command, since a command would delay the agent's answer.
     pub async fn create_alone(&self) -> Result<Duration> {
         let began = Instant::now();
         let (instance, _name) = self.launch().await?;
@@ -71,7 +71,7 @@ impl Baseline {
     }
 }
 
-/// Removing it is teardown, so it is kept for as long as its VM.
+/// Kept until its VM ends, since removing the name is teardown and must not be timed.
 struct NamespaceName(String);
 
 impl Drop for NamespaceName {

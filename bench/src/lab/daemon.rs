@@ -11,7 +11,7 @@ use kindling_loadgen::{E2b, Token, Workload};
 use kindling_runtime::Config;
 use kindling_snapfs::pages::WorkingSet;
 use kindling_snapfs::{StateDir, Store, TemplateFile, entries};
-use kindling_vmm::Choice;
+use kindling_vmm::VmmChoice;
 
 use super::Workspace;
 use super::process::ChildProcess;
@@ -91,7 +91,7 @@ impl Daemon {
 
     pub async fn resize(&self, size: usize) -> Result<()> {
         self.client.resize_pool(DEFAULT_TEMPLATE, size).await?;
-        self.settle().await
+        self.wait_until_idle().await
     }
 
     /// Waits until the pool holds a VM.
@@ -115,7 +115,7 @@ impl Daemon {
     }
 
     /// Waits until the pools are full and every deleted VM is gone.
-    pub async fn settle(&self) -> Result<()> {
+    pub async fn wait_until_idle(&self) -> Result<()> {
         let began = Instant::now();
         loop {
             let (pool, status) = (self.pool().await?, self.client.status().await?);
@@ -148,7 +148,7 @@ fn settings(config: &Config, setup: &Setup, uid_offset: u32) -> String {
     format!(
         "listen = '127.0.0.1:0'\nvmm = '{}'\nmemory = '{}'\nberths = {}\nspare_slots = {}\n\
          first_uid = {}\npools.{DEFAULT_TEMPLATE} = {}\nlimits.memory_overcommit = 100\n{}",
-        Choice::new(config.vmm.kind()).kind.name(),
+        VmmChoice::new(config.vmm.kind()).kind.name(),
         if setup.maps_file { "file" } else { "uffd" },
         config.berths,
         config.spare_slots,

@@ -26,7 +26,7 @@ const QUICK_IDLE_SPAN: Duration = Duration::from_secs(4);
 
 pub async fn run(lab: &Lab<'_>, pooled: &Daemon, report: &mut Report) -> Result<()> {
     (lab.plan.progress)("Memory".into());
-    lab.rest().await?;
+    lab.wait_for_quiet().await?;
     let (private, page_server) = (private_mib(pooled), process::page_server(pooled.pid()));
     report.add_value("vm_private_mib", &private);
     report.add_value("daemon_mib", &[process::resident_mib(pooled.pid())]);
@@ -90,7 +90,7 @@ async fn creates_among_many(lab: &Lab<'_>, pooled: &Daemon, report: &mut Report)
         (lab.plan.progress)(format!("Hits among {live} sandboxes"));
         tokio::time::sleep(COMMITTED).await;
         for _ in 0..count {
-            lab.rest().await?;
+            lab.wait_for_quiet().await?;
             tally.record(pooled.workload.once(Instant::now()).await);
         }
         Ok(())
@@ -120,5 +120,5 @@ async fn populate(daemon: &Daemon, count: usize) -> Result<Vec<String>> {
         let made = try_join_all((0..5).map(|_| daemon.client.create(&request))).await?;
         ids.extend(made.into_iter().map(|sandbox| sandbox.id));
     }
-    daemon.settle().await.map(|()| ids)
+    daemon.wait_until_idle().await.map(|()| ids)
 }

@@ -33,18 +33,18 @@ async fn wakes_and_forks(lab: &Lab<'_>, rounds: usize, report: &mut Report) -> R
     let [mut miss, mut suspend, mut wake, mut fork] = <[Latencies; 4]>::default();
     for round in 0..rounds {
         (lab.plan.progress)(format!("Wakes and forks, round {} of {rounds}", round + 1));
-        lab.rest().await?;
+        lab.wait_for_quiet().await?;
         let (id, sample) = workload.hold(Instant::now()).await?;
         miss.record(sample.first_output);
 
-        lab.rest().await?;
+        lab.wait_for_quiet().await?;
         let began = Instant::now();
         client.suspend(&id).await?;
         suspend.record(began.elapsed());
-        lab.rest().await?;
+        lab.wait_for_quiet().await?;
         wake.record(workload.run_probe(&id, Instant::now()).await?);
 
-        lab.rest().await?;
+        lab.wait_for_quiet().await?;
         let began = Instant::now();
         let children = client.fork(&id, &Fork { count: Some(CHILDREN), metadata: None }).await?;
         try_join_all(children.iter().map(|child| workload.run_probe(&child.id, began))).await?;
@@ -82,7 +82,7 @@ async fn checkpoints(lab: &Lab<'_>, rounds: usize, report: &mut Report) -> Resul
         for (_, daemon, id, times) in &mut guests {
             let written = daemon.client.exec(id, &RunCommand::shell(WRITE)).await?;
             ensure!(written.exit.exit_code == 0, "the guest cannot write: {}", written.stderr);
-            lab.rest().await?;
+            lab.wait_for_quiet().await?;
             times.record(pause_for_checkpoint(daemon, id).await?);
         }
     }
@@ -91,7 +91,7 @@ async fn checkpoints(lab: &Lab<'_>, rounds: usize, report: &mut Report) -> Resul
     let ((_, daemon, id, _), mut full) = (&guests[0], Latencies::default());
     for round in 0..=rounds.min(3) {
         daemon.forget_last_snapshots()?;
-        lab.rest().await?;
+        lab.wait_for_quiet().await?;
         let paused = pause_for_checkpoint(daemon, id).await?;
         // The first full snapshot also faults in all memory, which would make the diffs look
         // better.

@@ -1,7 +1,8 @@
-//! A run of the lab. It works on reflinked copies of a state folder, and so changes nothing there.
+//! A run of the lab. It works on reflinked copies of a state folder, and leaves the original
+//! unchanged.
 //!
-//! Each configuration gets a daemon of its own, so that they can take turns within one run, and a
-//! change in the host's speed falls on all of them alike.
+//! Each configuration gets its own daemon, so that measurements can be interleaved within one run,
+//! and a change in the host's speed affects all of them alike.
 
 pub mod bare;
 mod baseline;
@@ -23,7 +24,7 @@ use std::time::Duration;
 use anyhow::Result;
 use kindling_runtime::{Config, Host};
 use kindling_snapfs::StateDir;
-use kindling_vmm::{Choice, Kind};
+use kindling_vmm::{Kind, VmmChoice};
 pub use workspace::Workspace;
 
 use self::baseline::Baseline;
@@ -33,8 +34,8 @@ use crate::report::Report;
 /// The size of the pool that hits come from.
 const POOL: usize = 4;
 
-/// Every timed request follows this much quiet, since a processor or a guest that has just run
-/// answers sooner.
+/// The idle time before every timed request, since a CPU or a guest that has just run answers
+/// sooner.
 const PAUSE: Duration = Duration::from_millis(150);
 
 pub struct Plan<'a> {
@@ -45,14 +46,14 @@ pub struct Plan<'a> {
     pub program: &'a Path,
     pub agent: &'static [u8],
     pub command: String,
-    /// Hears what is being measured.
+    /// Called with a description of each measurement.
     pub progress: &'a dyn Fn(String),
 }
 
 pub struct Lab<'a> {
     plan: Plan<'a>,
     vmm: Kind,
-    /// Whether guests are emulated twice over, so that each takes seconds to start.
+    /// Whether guests run under nested emulation, where each takes seconds to start.
     is_slow: bool,
     daemons: RefCell<Vec<Rc<Daemon>>>,
     host: RefCell<Option<std::sync::Arc<Host>>>,
@@ -61,7 +62,7 @@ pub struct Lab<'a> {
 
 impl<'a> Lab<'a> {
     pub fn new(plan: Plan<'a>) -> Result<Self> {
-        let choice = Choice::new(plan.config.vmm.kind());
+        let choice = VmmChoice::new(plan.config.vmm.kind());
         Ok(Self {
             vmm: choice.kind,
             is_slow: choice.accelerator() == "kvm-emulated",
@@ -72,7 +73,7 @@ impl<'a> Lab<'a> {
         })
     }
 
-    /// It may be dropped at any point. [`Self::close`] must follow in any case.
+    /// May be cancelled at any point. [`Self::close`] must be called afterwards in any case.
     pub async fn run(&self) -> Result<Report> {
         (self.plan.progress)("Starting the private daemons".into());
         let baseline = Baseline::new(self).await?;
@@ -81,7 +82,7 @@ impl<'a> Lab<'a> {
         let stages = async {
             rounds::run(self, &pooled, &baseline, &mut report).await?;
             lifecycle::run(self, &mut report).await?;
-            // With one emulated processor under everything, load measures only that processor.
+            // With everything on one emulated CPU, a load test would measure only that CPU.
             if !self.is_slow {
                 gateway::run(self, &mut report).await?;
                 transfers::run(self, &mut report).await?;
@@ -108,18 +109,18 @@ impl<'a> Lab<'a> {
             Daemon::start(&self.workspace, self.plan.program, &self.plan.config, setup).await?,
         );
         self.daemons.borrow_mut().push(daemon.clone());
-        daemon.settle().await.map(|()| daemon)
+        daemon.wait_until_idle().await.map(|()| daemon)
     }
 
     fn stop(&self, daemon: Rc<Daemon>) {
         self.daemons.borrow_mut().retain(|other| !Rc::ptr_eq(other, &daemon));
     }
 
-    /// Waits until no daemon has work left, and then for the pause.
-    async fn rest(&self) -> Result<()> {
+    /// Waits until every daemon is idle, and then for [`PAUSE`].
+    async fn wait_for_quiet(&self) -> Result<()> {
         let (daemons, host) = (self.daemons.borrow().clone(), self.host.borrow().clone());
         for daemon in daemons {
-            daemon.settle().await?;
+            daemon.wait_until_idle().await?;
         }
         while host.as_ref().is_some_and(|host| kindling_runtime::lab::vms(host) > 0) {
             tokio::time::sleep(daemon::POLL).await;
@@ -128,7 +129,7 @@ impl<'a> Lab<'a> {
         Ok(())
     }
 
-    /// One count for a full run, and another for a quick one.
+    /// Chooses between the counts for a full run and a quick one.
     fn scale(&self, full: usize, quick: usize) -> usize {
         if self.plan.quick { quick } else { full }
     }

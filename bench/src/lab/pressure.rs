@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use futures_util::future::join_all;
-use kindling_loadgen::{Latencies, Load, Pattern, Span, Tally};
+use kindling_loadgen::{Latencies, Load, Pattern, StopAfter, Tally};
 
 use super::baseline::Baseline;
 use super::daemon::Daemon;
@@ -21,17 +21,17 @@ pub async fn run(
     report: &mut Report,
 ) -> Result<()> {
     (lab.plan.progress)("The sustainable rate".into());
-    lab.rest().await?;
+    lab.wait_for_quiet().await?;
     let sustainable =
         sustainable_rate(pooled, Duration::from_secs(lab.scale(15, 4) as u64)).await?;
     report.add_value("sustainable_per_s", &[sustainable]);
 
     let (rate, count) = (sustainable / 2.0, lab.scale(80, 12) as u64);
     (lab.plan.progress)(format!("An open loop at {rate:.1} a second"));
-    lab.rest().await?;
+    lab.wait_for_quiet().await?;
     let mut tally = Tally::default();
     let load = Load { unit: async |due| pooled.workload.once(due).await, progress: &|_| {} };
-    load.run(Pattern::Open { rate, poisson: true }, Span::Count(count), &mut tally).await;
+    load.run(Pattern::Open { rate, poisson: true }, StopAfter::Count(count), &mut tally).await;
     report.add_tally("loaded", &tally);
     report.method.push(format!(
         "Loaded: {count} Poisson arrivals at {rate:.2} a second, half the sustainable rate."
@@ -69,13 +69,13 @@ async fn bursts(
     let repeats = lab.scale(5, 1);
     for repeat in 1..=repeats {
         (lab.plan.progress)(format!("Bursts of {BURST}, {repeat} of {repeats}"));
-        lab.rest().await?;
+        lab.wait_for_quiet().await?;
         let (ids, tally) = burst(async |due| pooled.workload.hold(due).await).await;
         pooled.delete_all(ids).await?;
         record_if_complete(&mut ours, &tally);
         report.add_errors("burst", &tally);
 
-        lab.rest().await?;
+        lab.wait_for_quiet().await?;
         let (_, tally) = burst(async |due| baseline.hold(due).await).await;
         record_if_complete(&mut theirs, &tally);
         report.add_errors("baseline_burst", &tally);

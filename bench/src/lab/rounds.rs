@@ -65,19 +65,19 @@ pub async fn run(
     let rounds = if lab.is_slow { lab.scale(21, 2) } else { lab.scale(36, 9) };
     let mut take_round = async |round: usize| -> Result<()> {
         (lab.plan.progress)(format!("Single requests, round {} of {rounds}", round + 1));
-        lab.rest().await?;
+        lab.wait_for_quiet().await?;
         references.sample(pooled, &bare, &running).await?;
         if round.is_multiple_of(PYTHON_EVERY) {
             time_spawns(pooled, &running, &mut references.guest_spawn).await?;
         }
         if !lab.is_slow {
-            lab.rest().await?;
+            lab.wait_for_quiet().await?;
             references.baseline_alone.record(baseline.create_alone().await?);
         }
         for scenario in scenarios.iter_mut().filter(|scenario| round.is_multiple_of(scenario.every))
         {
             for _ in 0..scenario.repeats {
-                lab.rest().await?;
+                lab.wait_for_quiet().await?;
                 let outcome = scenario.sample(baseline).await;
                 scenario.tally.record(outcome);
             }

@@ -84,7 +84,7 @@ pub async fn relay(
         status = print(&mut events) => return status,
         error = send_input(client, &start) => return error,
         error = send_sizes(client, &start), if is_terminal => return error,
-        () = stop.asked() => {}
+        () = stop.requested() => {}
     }
     // Without a hang-up, the command would wait for input forever.
     let _ =

@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use kindling_archive::{Choice, DRAFT_PREFIX, Fidelity, Unpacker};
+use kindling_archive::{AttributePolicy, Choice, TEMP_PREFIX, Unpacker};
 use kindling_client::model::FileKind;
 use kindling_client::{Client, Place};
 
@@ -88,7 +88,7 @@ async fn download(client: &Client, from: Place<'_>, to: &str) -> Result<()> {
         let reply = client.read_tar(from).await?;
         fs::create_dir_all(&target).with_context(|| format!("cannot make {}", target.display()))?;
         let unpacker =
-            Unpacker::new(&target, Path::new(""), Fidelity::Plain { umask: umask.bits() })?;
+            Unpacker::new(&target, Path::new(""), AttributePolicy::Plain { umask: umask.bits() })?;
         return pieces::receive(bytes_bar(from.path, None), reply, |tar| {
             unpacker.unpack(io::BufReader::new(tar))
         })
@@ -108,7 +108,7 @@ async fn download(client: &Client, from: Place<'_>, to: &str) -> Result<()> {
     let folder = std::path::absolute(&target)?.with_file_name("");
     fs::create_dir_all(&folder).with_context(cannot)?;
     let draft =
-        tempfile::Builder::new().prefix(DRAFT_PREFIX).tempfile_in(folder).with_context(cannot)?;
+        tempfile::Builder::new().prefix(TEMP_PREFIX).tempfile_in(folder).with_context(cannot)?;
     let draft =
         pieces::receive(bar, reply, |bytes| copy(bytes, draft.as_file()).map(|()| draft)).await?;
     let mode = u32::from_str_radix(&found.mode, 8).unwrap_or(0o666) & 0o777 & !umask.bits();

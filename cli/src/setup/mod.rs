@@ -1,4 +1,4 @@
-//! `kindling setup`. Each step is skipped if its result is there, and lands whole or not at all.
+//! `kindling setup`. Each step is atomic, and is skipped if its result exists.
 
 mod apt;
 mod archive;
@@ -14,7 +14,7 @@ use kindling_model::{DEFAULT_TEMPLATE, TemplateKey};
 use kindling_runtime::Host;
 use kindling_runtime::template::{self, Kernel, Recipe};
 use kindling_snapfs::{StateDir, Store, TemplateFile};
-use kindling_vmm::{Choice, Kind, Program};
+use kindling_vmm::{Kind, Program, VmmChoice};
 
 use self::archive::Archives;
 use crate::args::SetupArgs;
@@ -25,7 +25,7 @@ use crate::{AGENT, config, require_root};
 pub async fn run(state: &StateDir, args: SetupArgs) -> Result<()> {
     let config = config::load(&args.host)?;
     require_root("setup")?;
-    let choice = Choice::new(config.vmm.kind());
+    let choice = VmmChoice::new(config.vmm.kind());
     eprintln!("Setting up for {}, because {}.", choice.kind.name(), choice.reason);
     let lock = state.lock()?;
     apt::install_missing(state, choice.kind, args.no_install)?;
@@ -79,8 +79,8 @@ fn archives(store: &Store, args: &SetupArgs) -> Result<Archives> {
     Archives::find(main, security, store.scratch("mirror")?.path(), warn)
 }
 
-/// For a daemon whose store has a kernel without its modules. It tries once to fetch them, so that
-/// an upgrade needs no `setup`, and a host with no network is held up at one start only.
+/// Fetches the kernel's modules if the store lacks them, so that an upgrade needs no `setup`. It
+/// tries only once, so that a host with no network is delayed at one start only.
 pub fn complete_kernel(store: &Store) {
     if !debian::kernel_is_outdated(store) {
         return;
@@ -127,9 +127,9 @@ async fn build_base(host: &Arc<Host>, args: &SetupArgs) -> Result<()> {
     if !(keeps_root && is_current && old_recipe.as_ref() == Some(&recipe)) {
         let step = Step::begin("Booting it and taking its snapshot");
         let build = template::build(host, &name, &root, recipe);
-        step.end(stop.or(build).await).context("cannot build the template")?;
-        store.collect()?;
+        step.end(stop.run_until_stopped(build).await).context("cannot build the template")?;
+        store.remove_old_versions()?;
     }
     let step = Step::begin("Restoring a VM and running a command");
-    step.end(stop.or(template::self_test(host, &key)).await)
+    step.end(stop.run_until_stopped(template::self_test(host, &key)).await)
 }

@@ -1,7 +1,7 @@
 //! Proxies an HTTP/1.1 or HTTP/2 connection. Each request is checked separately, then parsed and
 //! re-serialized, so the server cannot interpret it differently from the gateway.
 
-mod drained;
+mod drain_on_drop;
 mod headers;
 mod reply;
 mod request;
@@ -16,7 +16,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use tokio_util::sync::CancellationToken;
 
-pub use self::drained::Drained;
+pub use self::drain_on_drop::DrainOnDrop;
 pub use self::headers::{HOP_HEADERS, remove_hop_headers};
 use self::request::Proxy;
 use crate::flow::Flow;
@@ -68,7 +68,7 @@ pub async fn serve(flow: &Arc<Flow>, guest: impl Stream, channel: Channel) {
         .max_send_buf_size(BUFFER_BYTES)
         .max_header_list_size(BUFFER_BYTES as u32)
         .auto_date_header(false);
-    let service = service_fn(|request| proxy.clone().answer(Drained::wrap(request)));
+    let service = service_fn(|request| proxy.clone().answer(DrainOnDrop::wrap(request)));
     let connection = builder.serve_connection_with_upgrades(TokioIo::new(guest), service);
     let mut connection = std::pin::pin!(connection);
     if is_refused {

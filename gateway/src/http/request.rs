@@ -16,7 +16,7 @@ use tokio::sync::Notify;
 
 use super::reply::{self, Body};
 use super::upstream::{Connection, Upstream};
-use super::{Channel, Drained, Tasks, headers};
+use super::{Channel, DrainOnDrop, Tasks, headers};
 use crate::Secret;
 use crate::audit::Entry;
 use crate::flow::Flow;
@@ -80,7 +80,7 @@ impl Proxy {
     /// An error closes the connection, or resets the stream.
     pub async fn answer(
         self: Arc<Self>,
-        request: Request<Drained>,
+        request: Request<DrainOnDrop>,
     ) -> hyper::Result<Response<Body>> {
         let guest = &self.flow.guest;
         let permit = guest.open_requests.clone().try_acquire_owned();
@@ -179,7 +179,7 @@ impl Proxy {
 
     async fn forward(
         &self,
-        mut request: Request<Drained>,
+        mut request: Request<DrainOnDrop>,
         Approved { to, authority, mut connection, secrets }: Approved,
         upgrade: Option<OnUpgrade>,
     ) -> hyper::Result<Result<Response<Body>, Refusal>> {

@@ -12,7 +12,7 @@ use hyper::{Request, Response, Uri, Version};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 
-use super::{BUFFER_BYTES, Drained, PROTOCOLS, Tasks, headers};
+use super::{BUFFER_BYTES, DrainOnDrop, PROTOCOLS, Tasks, headers};
 use crate::flow::Flow;
 use crate::policy::{Destination, Traffic};
 use crate::refusal::Refusal;
@@ -30,7 +30,7 @@ pub struct Upstream {
     is_tls: bool,
     http1: Mutex<Vec<Http1>>,
     /// Locked while dialling, so that a burst of requests opens only one connection.
-    http2: tokio::sync::Mutex<Option<http2::SendRequest<Drained>>>,
+    http2: tokio::sync::Mutex<Option<http2::SendRequest<DrainOnDrop>>>,
     lacks_http2: AtomicBool,
 }
 
@@ -47,14 +47,14 @@ impl Connection {
 }
 
 struct Http1 {
-    sender: http1::SendRequest<Drained>,
+    sender: http1::SendRequest<DrainOnDrop>,
     /// The connection is to `gateway.proxy`, which forwards each request.
     is_to_proxy: bool,
 }
 
 enum Sender {
     Http1(Http1),
-    Http2(http2::SendRequest<Drained>),
+    Http2(http2::SendRequest<DrainOnDrop>),
 }
 
 impl Upstream {
@@ -105,9 +105,9 @@ impl Upstream {
     pub async fn send(
         &self,
         connection: Connection,
-        mut request: Request<Drained>,
+        mut request: Request<DrainOnDrop>,
         authority: &Authority,
-    ) -> Result<Response<Incoming>, TrySendError<Request<Drained>>> {
+    ) -> Result<Response<Incoming>, TrySendError<Request<DrainOnDrop>>> {
         let mut target = hyper::http::uri::Parts::default();
         let path = request.uri().path_and_query().cloned();
         target.path_and_query = path.or(Some(PathAndQuery::from_static("/")));

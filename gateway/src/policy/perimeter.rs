@@ -14,7 +14,7 @@ pub struct Perimeter {
 
 impl Perimeter {
     /// Describes the address if it may not be dialled.
-    pub fn bars(&self, address: IpAddr, port: u16) -> Option<&'static str> {
+    pub fn blocked_reason(&self, address: IpAddr, port: u16) -> Option<&'static str> {
         if self.block.iter().any(|rule| rule.matches_any_form(address, port)) {
             return Some("an address in gateway.block");
         }
@@ -48,7 +48,7 @@ mod tests {
             ("203.0.113.8", 443, false),
         ] {
             assert_eq!(
-                perimeter.bars(address.parse().unwrap(), port).is_some(),
+                perimeter.blocked_reason(address.parse().unwrap(), port).is_some(),
                 is_barred,
                 "{address}"
             );

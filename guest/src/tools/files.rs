@@ -7,7 +7,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use kindling_archive::{Choice, DRAFT_PREFIX, Fidelity, Unpacker};
+use kindling_archive::{AttributePolicy, Choice, TEMP_PREFIX, Unpacker};
 use kindling_wire::path;
 use kindling_wire::tool::{Entry, Reply};
 use rustix::io::Errno;
@@ -78,7 +78,7 @@ pub fn rename(from: &Path, to: &Path, out: &mut impl Write) -> Result<()> {
     let folder = make_parent(&to)?;
     match fs::rename(&from, &to) {
         Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {
-            let draft = folder.join(format!("{DRAFT_PREFIX}{}", std::process::id()));
+            let draft = folder.join(format!("{TEMP_PREFIX}{}", std::process::id()));
             let moved = copy_into(&from, &draft).and_then(|copy| Ok(fs::rename(copy, &to)?));
             let _ = fs::remove_dir_all(draft);
             moved.and_then(|()| remove(&from, true))?;
@@ -92,9 +92,8 @@ pub fn rename(from: &Path, to: &Path, out: &mut impl Write) -> Result<()> {
 fn copy_into(from: &Path, folder: &Path) -> Result<PathBuf> {
     let (parent, name) = from.parent().zip(from.file_name()).context("it has no name")?;
     let is_root = rustix::process::geteuid().is_root();
-    let fidelity = if is_root { Fidelity::Exact } else { Fidelity::Plain { umask: 0 } };
-    let (unpacker, (reader, writer)) =
-        (Unpacker::new("/".as_ref(), folder, fidelity)?, io::pipe()?);
+    let policy = if is_root { AttributePolicy::Exact } else { AttributePolicy::Plain { umask: 0 } };
+    let (unpacker, (reader, writer)) = (Unpacker::new("/".as_ref(), folder, policy)?, io::pipe()?);
     let choose = |path: &Path| if path.starts_with(name) { Choice::Take } else { Choice::Skip };
     std::thread::scope(|scope| {
         let packing = scope.spawn(move || kindling_archive::pack(parent, writer, choose));

@@ -8,36 +8,36 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use kindling_wire::path;
-use kindling_wire::tool::{Errand, Listing, Reply};
+use kindling_wire::tool::{Listing, Reply, UserFileOp};
 use rustix::io::Errno;
 
 use super::{files, relay, reply, watch};
 use crate::account::{Account, Names};
 
-pub fn run(user: &str, path: &str, errand: Errand, input: File, out: &mut File) -> Result<()> {
+pub fn run(user: &str, path: &str, op: UserFileOp, input: File, out: &mut File) -> Result<()> {
     let account = Account::find(user).with_context(|| format!("there is no user {user:?}"))?;
     let path = locate(&account.home, path);
-    let done = perform(&account, &path, errand, input, out);
+    let done = perform(&account, &path, op, input, out);
     done.with_context(|| format!("{path:?}"))
 }
 
-fn perform(user: &Account, path: &Path, errand: Errand, input: File, out: &mut File) -> Result<()> {
+fn perform(user: &Account, path: &Path, op: UserFileOp, input: File, out: &mut File) -> Result<()> {
     let parent = |path: &Path| make_folders(user, path.parent().ok_or(Errno::ISDIR)?);
-    let shown = match errand {
-        Errand::Read => return files::read(path, out),
-        Errand::Watch { recursive } => return watch::run(path, recursive, Some(input), out),
-        Errand::List { depth } => {
+    let shown = match op {
+        UserFileOp::Read => return files::read(path, out),
+        UserFileOp::Watch { recursive } => return watch::run(path, recursive, Some(input), out),
+        UserFileOp::List { depth } => {
             let mut out = BufWriter::new(out);
             list(path, depth, &Names::read(), &mut out)?;
             return Ok(out.flush()?);
         }
-        Errand::Remove => {
+        UserFileOp::Remove => {
             let is_gone =
                 fs::symlink_metadata(path).is_err_and(|e| e.kind() == ErrorKind::NotFound);
             return if is_gone { Ok(()) } else { files::remove(path, true) };
         }
-        Errand::Stat => path.into(),
-        Errand::Write => {
+        UserFileOp::Stat => path.into(),
+        UserFileOp::Write => {
             parent(path)?;
             // Opening a FIFO would wait for a reader.
             let mut options = File::options();
@@ -48,12 +48,12 @@ fn perform(user: &Account, path: &Path, errand: Errand, input: File, out: &mut F
             relay(input, file)?;
             path.into()
         }
-        Errand::MakeFolder => {
+        UserFileOp::MakeFolder => {
             ensure!(!path.is_dir(), Errno::EXIST);
             make_folders(user, path).map_err(|error| anyhow::anyhow!("{error:#}"))?;
             path.into()
         }
-        Errand::Move { to } => {
+        UserFileOp::Move { to } => {
             let to = locate(&user.home, &to);
             fs::symlink_metadata(path)?;
             parent(&to)?;

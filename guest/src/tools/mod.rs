@@ -15,7 +15,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use flate2::bufread::MultiGzDecoder;
-use kindling_archive::{Choice, Fidelity, Unpacker};
+use kindling_archive::{AttributePolicy, Choice, Unpacker};
 use kindling_wire::path;
 use kindling_wire::tool::{self, Reply, Tool, Unpacking};
 use rustix::io::Errno;
@@ -53,7 +53,7 @@ fn run() -> Result<()> {
             files::list(&locate(&path), &after, limit, out).with_context(cannot("list", &path))
         }
         Tool::MakeFolder { path, .. } => {
-            Unpacker::new(Path::new("/"), &locate(&path), Fidelity::Exact)?;
+            Unpacker::new(Path::new("/"), &locate(&path), AttributePolicy::Exact)?;
             files::stat(&locate(&path), true, out)
         }
         Tool::Move { from, to } => files::rename(&locate(&from), &locate(&to), out)
@@ -73,14 +73,14 @@ fn run() -> Result<()> {
             kindling_archive::pack(&locate(&path), out, |_| Choice::Take)
         }
         Tool::Unpack { path, how: Unpacking::Plain } => {
-            let fidelity = Fidelity::Plain { umask: 0 };
-            unpack(Unpacker::new(Path::new("/"), &locate(&path), fidelity)?, input)
+            let policy = AttributePolicy::Plain { umask: 0 };
+            unpack(Unpacker::new(Path::new("/"), &locate(&path), policy)?, input)
         }
         Tool::Unpack { path, how: Unpacking::Layer } => {
             unpack(Unpacker::for_layer(path.as_ref())?, input)
         }
         Tool::Connect { port } => port::run(port, input, output),
-        Tool::Errand { user, path, errand } => for_user::run(&user, &path, errand, input, out),
+        Tool::UserFileOp { user, path, op } => for_user::run(&user, &path, op, input, out),
         Tool::Build(tool) => build::run(tool, input, out),
     }
 }

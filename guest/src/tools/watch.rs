@@ -10,7 +10,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use kindling_archive::DRAFT_PREFIX;
+use kindling_archive::TEMP_PREFIX;
 use kindling_wire::path;
 use kindling_wire::tool::{Change, Reply};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -34,8 +34,8 @@ struct Watcher<'a> {
     folders: HashMap<i32, PathBuf>,
 }
 
-/// Reports changes until the directory is removed. `sync_requests` is given for `Errand::Watch`,
-/// which reports relative paths.
+/// Reports changes until the directory is removed. `sync_requests` is given for
+/// `UserFileOp::Watch`, which reports relative paths.
 pub fn run(
     path: &Path,
     recursive: bool,
@@ -49,7 +49,7 @@ pub fn run(
     reply(out, &READY)?;
     let (out, is_for_user) = (&*out, sync_requests.is_some());
     let report = |change, path: &Path| {
-        let is_draft = path.iter().any(|name| name.as_bytes().starts_with(DRAFT_PREFIX.as_bytes()));
+        let is_draft = path.iter().any(|name| name.as_bytes().starts_with(TEMP_PREFIX.as_bytes()));
         let path = path.strip_prefix(&top).ok().filter(|_| is_for_user).unwrap_or(path);
         let change = Reply::Change(change, path::to_text(path));
         if is_draft { Ok(()) } else { reply(&mut &*out, &change) }

@@ -9,7 +9,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use kindling_archive::DRAFT_PREFIX;
+use kindling_archive::TEMP_PREFIX;
 use rustix::fs::{Access, AtFlags, CWD};
 use rustix::io::Errno;
 
@@ -55,7 +55,7 @@ fn replace(target: &Path, old: Option<&Metadata>, mode: Option<u32>, new: &File)
     if let Some(mode) = mode.or(old.map(Metadata::mode)) {
         new.set_permissions(Permissions::from_mode(mode))?;
     }
-    let draft = target.with_file_name(format!("{DRAFT_PREFIX}{}", std::process::id()));
+    let draft = target.with_file_name(format!("{TEMP_PREFIX}{}", std::process::id()));
     rustix::fs::linkat(CWD, fd_path(new), CWD, &draft, AtFlags::SYMLINK_FOLLOW)?;
     match rustix::fs::rename(&draft, target).inspect_err(|_| drop(fs::remove_file(&draft))) {
         Err(Errno::BUSY) => Ok(false),

@@ -12,7 +12,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use kindling_archive::DRAFT_PREFIX;
+use kindling_archive::TEMP_PREFIX;
 
 use super::keystore;
 use crate::sys::{Fanotify, fd_path};
@@ -66,7 +66,7 @@ fn add_to(store: &Path, certificate: &[u8]) -> Result<()> {
         return Ok(());
     }
     let bytes = keystore::with_certificate(&bytes, certificate).context("its format is unknown")?;
-    let draft = store.with_file_name(format!("{DRAFT_PREFIX}cacerts"));
+    let draft = store.with_file_name(format!("{TEMP_PREFIX}cacerts"));
     let _ = fs::remove_file(&draft);
     let mut new = File::create_new(&draft)?;
     let replaced = new

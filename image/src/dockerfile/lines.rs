@@ -17,7 +17,7 @@ pub struct Line {
     pub escape: char,
     /// Set for an `ONBUILD` instruction inherited from the base. `number` is then the `FROM`
     /// line's.
-    pub is_trigger: bool,
+    pub is_onbuild: bool,
 }
 
 /// A `--name` or a `--name=value`, whose value still has its quotes and variables.
@@ -25,7 +25,7 @@ pub type Flag<'a> = (&'a str, Option<&'a str>);
 
 impl Line {
     /// The line's number and instruction, for errors.
-    pub fn place(&self) -> String {
+    pub fn location(&self) -> String {
         format!("line {}: {}", self.number, self.full_name().escape_debug())
     }
 
@@ -34,7 +34,7 @@ impl Line {
     }
 
     fn full_name(&self) -> String {
-        format!("{}{}", if self.is_trigger { "ONBUILD " } else { "" }, self.name)
+        format!("{}{}", if self.is_onbuild { "ONBUILD " } else { "" }, self.name)
     }
 
     /// Splits the flags off the front.
@@ -76,12 +76,12 @@ pub fn split(text: &str) -> Result<Vec<Line>> {
         }
         let (name, rest) = first_word(&whole);
         let (heredocs, rest) = (Vec::new(), rest.into());
-        let mut line = Line { number, name, rest, heredocs, escape, is_trigger: false };
+        let mut line = Line { number, name, rest, heredocs, escape, is_onbuild: false };
         let own = if line.name == "ONBUILD" { first_word(&line.rest).0 } else { line.name.clone() };
         if matches!(&*own, "ADD" | "COPY" | "RUN") {
             let mut following = lines.by_ref().map(|(text, _)| text.as_str());
             line.heredocs =
-                heredoc::read(&line.rest, &mut following).with_context(|| line.place())?;
+                heredoc::read(&line.rest, &mut following).with_context(|| line.location())?;
         }
         instructions.push(line);
     }

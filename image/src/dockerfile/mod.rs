@@ -56,8 +56,8 @@ impl Dockerfile {
         let (global_arguments, stages) = Default::default();
         let mut this = Self { arguments: arguments.clone(), global_arguments, stages, target: 0 };
         for line in lines {
-            let place = line.place();
-            this.add(line).context(place)?;
+            let location = line.location();
+            this.add(line).context(location)?;
         }
         let count = this.stages.len();
         ensure!(count > 0, "it has no FROM");

@@ -50,7 +50,7 @@ pub fn plan(file: &Dockerfile, known: &dyn Fn(&str) -> Option<ImageConfig>) -> R
     let target_name = file.stages[file.target].name.as_deref().unwrap_or("default");
     global.set_argument("TARGETSTAGE", Some(target_name.into()));
     for line in &file.global_arguments {
-        global.declare(line, None).with_context(|| line.place())?;
+        global.declare(line, None).with_context(|| line.location())?;
     }
     let plan = Plan { stages: Vec::new(), unknown: Vec::new(), reads_context: false };
     let (step_count, planned, images) = Default::default();
@@ -63,10 +63,10 @@ pub fn plan(file: &Dockerfile, known: &dyn Fn(&str) -> Option<ImageConfig>) -> R
 #[error(transparent)]
 struct LocatedError(anyhow::Error);
 
-fn place(error: anyhow::Error, line: &Line) -> anyhow::Error {
+fn with_location(error: anyhow::Error, line: &Line) -> anyhow::Error {
     match error.downcast() {
         Ok(LocatedError(error)) => error,
-        Err(error) => error.context(line.place()),
+        Err(error) => error.context(line.location()),
     }
 }
 
@@ -87,7 +87,8 @@ impl<'a> Planner<'a> {
             let triggers: Result<Vec<_>> = triggers.iter().map(parse).collect();
             Ok((base, scope, triggers.context("its base's ONBUILD")?))
         });
-        let (base, mut scope, triggers) = begun.map_err(|error| place(error, &written.from))?;
+        let (base, mut scope, triggers) =
+            begun.map_err(|error| with_location(error, &written.from))?;
         let (before, mut steps) = (scope.config.defaults.clone(), Vec::new());
         for line in triggers.iter().chain(&written.lines) {
             scope.has_guessed.set(false);
@@ -95,10 +96,11 @@ impl<'a> Planner<'a> {
                 Ok(None) => {}
                 Ok(Some(action)) => {
                     let bytes = serde_json::to_vec(&action)?.len();
-                    self.budget.spend(bytes).context(line.place())?;
+                    self.budget.spend(bytes).context(line.location())?;
                     self.plan.reads_context |= action.reads_context();
-                    let (place, title, is_trigger) = (line.place(), line.title(), line.is_trigger);
-                    steps.push(Step { place, title, is_trigger, action });
+                    let (location, title, is_onbuild) =
+                        (line.location(), line.title(), line.is_onbuild);
+                    steps.push(Step { location, title, is_onbuild, action });
                 }
                 // The line is planned again once the base is known.
                 Err(error)
@@ -108,7 +110,7 @@ impl<'a> Planner<'a> {
                 {
                     self.plan.reads_context |= matches!(&*line.name, "ADD" | "COPY" | "RUN");
                 }
-                Err(error) => return Err(place(error, line)),
+                Err(error) => return Err(with_location(error, line)),
             }
         }
         let stage = self.add(Stage { base, before, steps, after: scope.config.clone() })?;

@@ -37,10 +37,10 @@ pub struct StageRef {
 
 pub struct Step {
     /// The line's number and instruction, for errors.
-    pub place: String,
+    pub location: String,
     pub title: String,
     /// Whether the step comes from the base's `ONBUILD`.
-    pub is_trigger: bool,
+    pub is_onbuild: bool,
     pub action: Action,
 }
 

@@ -47,7 +47,7 @@ pub fn trigger(text: &str, number: usize) -> Result<Line> {
     let is_allowed = !matches!(&*line.name, "FROM" | "MAINTAINER" | "ONBUILD");
     ensure!(is_allowed, "{} cannot follow ONBUILD", line.name);
     check(&line).with_context(|| line.name.escape_debug().to_string())?;
-    Ok(Line { number, is_trigger: true, ..line })
+    Ok(Line { number, is_onbuild: true, ..line })
 }
 
 /// Parses a boolean flag or option, which is true if it has no value.

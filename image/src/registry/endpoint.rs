@@ -19,7 +19,7 @@ use reqwest::{Client, Proxy, RequestBuilder, Response, StatusCode, Url};
 use serde_json::Value;
 
 use super::retry::Transient;
-use super::{Guard, ProxyChoice, PullOptions};
+use super::{AddressFilter, ProxyChoice, PullOptions};
 use crate::Reference;
 use crate::manifest::{MAX_BYTES, ObjectKind};
 
@@ -40,7 +40,7 @@ pub struct Endpoint<'a> {
     base: Url,
     repository: String,
     credentials: Option<RegistryAuth>,
-    guard: Option<Guard<'a>>,
+    address_filter: Option<AddressFilter<'a>>,
     proxy: ProxyChoice<'a>,
     access: Access,
     /// Connection failures are retried only once this is set. A server that was never reached is
@@ -61,7 +61,7 @@ impl<'a> Endpoint<'a> {
             base: Url::parse(&format!("https://{}/v2/", reference.host()))?,
             repository: reference.repository.clone(),
             credentials: options.credentials.clone(),
-            guard: options.guard,
+            address_filter: options.address_filter,
             proxy: options.proxy,
             access: Access::Open,
             has_answered: false.into(),
@@ -87,7 +87,7 @@ impl<'a> Endpoint<'a> {
             base: Url::parse(&format!("{}/v2/", url.origin().ascii_serialization()))?,
             repository: repository.trim_start_matches('/').into(),
             credentials,
-            guard: None,
+            address_filter: None,
             proxy: options.proxy,
             access: Access::Open,
             has_answered: false.into(),
@@ -223,8 +223,9 @@ impl<'a> Endpoint<'a> {
             .connect_timeout(TIMEOUT)
             .read_timeout(TIMEOUT);
         let port = url.port_or_known_default().unwrap_or_default();
-        let proxy = (self.proxy)(host, port, self.guard.is_some()).filter(|_| !is_loopback(url));
-        if self.guard.is_some() || is_loopback(url) {
+        let proxy =
+            (self.proxy)(host, port, self.address_filter.is_some()).filter(|_| !is_loopback(url));
+        if self.address_filter.is_some() || is_loopback(url) {
             builder = builder.no_proxy();
         }
         // The proxy would resolve the name again, and could then dial a blocked address.
@@ -233,12 +234,13 @@ impl<'a> Endpoint<'a> {
         let advice = if skips_proxy { PROXY_ADVICE } else { "" };
         if let Some(proxy) = proxy {
             builder = builder.proxy(Proxy::all(proxy)?);
-        } else if let Some(guard) = self.guard {
+        } else if let Some(address_filter) = self.address_filter {
             let found = url
                 .socket_addrs(|| None)
                 .map_err(|error| anyhow!("cannot resolve {host}{advice}: {error}"))?;
-            let open: Vec<_> = found.iter().copied().filter(|it| guard(*it).is_none()).collect();
-            let kind = found.into_iter().find_map(guard).unwrap_or("no address");
+            let open: Vec<_> =
+                found.iter().copied().filter(|it| address_filter(*it).is_none()).collect();
+            let kind = found.into_iter().find_map(address_filter).unwrap_or("no address");
             ensure!(
                 !open.is_empty(),
                 "{host} is at {kind}, which only `gateway.open` can open to a tenant"

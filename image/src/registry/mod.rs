@@ -19,7 +19,7 @@ use crate::manifest::{self, ObjectKind};
 use crate::{Digest, Hashing, Image, Reference};
 
 /// Describes an address (such as "a private address") if it may not be dialled.
-pub type Guard<'a> = &'a dyn Fn(SocketAddr) -> Option<&'static str>;
+pub type AddressFilter<'a> = &'a dyn Fn(SocketAddr) -> Option<&'static str>;
 
 /// Returns the proxy's URL for a host and a port. The flag is true if a tenant chose the host.
 type ProxyChoice<'a> = &'a dyn Fn(&str, u16, bool) -> Option<String>;
@@ -32,7 +32,7 @@ pub struct PullOptions<'a> {
     pub allows_plain_http: bool,
     pub mirrors: &'a [Mirror],
     /// For a tenant's pull. It does not apply to mirrors, which the operator chose.
-    pub guard: Option<Guard<'a>>,
+    pub address_filter: Option<AddressFilter<'a>>,
     pub proxy: ProxyChoice<'a>,
     /// Called with a message for each retry.
     pub report: &'a dyn Fn(String),
@@ -70,7 +70,7 @@ impl<'a> Registry<'a> {
 
     /// If a mirror is in use and may have caused the error, switches to the next server and returns
     /// true.
-    pub fn leave_mirror(&mut self, error: &Error) -> bool {
+    pub fn fall_back(&mut self, error: &Error) -> bool {
         // An I/O error comes from the local store, so another server would not help.
         let leaves = self.endpoints.len() > 1 && !error.is::<std::io::Error>();
         if let Some(mirror) = self.endpoints.pop_if(|_| leaves) {
@@ -82,7 +82,7 @@ impl<'a> Registry<'a> {
     pub async fn image(&mut self) -> Result<Image> {
         loop {
             match self.read_image().await {
-                Err(error) if self.leave_mirror(&error) => {}
+                Err(error) if self.fall_back(&error) => {}
                 result => return result,
             }
         }
@@ -156,7 +156,7 @@ impl<'a> Registry<'a> {
                     ));
                     tokio::time::sleep(delay).await;
                 }
-                None if self.leave_mirror(&error) => backoff = Backoff::default(),
+                None if self.fall_back(&error) => backoff = Backoff::default(),
                 None => return Err(error),
             }
         }

@@ -65,7 +65,8 @@ impl TemplatePool {
         })
     }
 
-    /// With no warm VMs, a tenant's template has no berths, and another size of a shared one has one.
+    /// When `size` is 0, a tenant's template keeps no berths, and a resized shared template keeps
+    /// one.
     pub(crate) fn resize(&self, size: usize) {
         let berths = match self.host.config.berths {
             all if size > 0 => all,
@@ -83,7 +84,7 @@ impl TemplatePool {
         self.berths.close();
     }
 
-    /// Closes the pool. Its snapshot is deleted when the last create has let go of it.
+    /// Closes the pool. Its snapshot is deleted once no create is using it.
     pub(crate) fn retire(&self) {
         self.is_retired.store(true, Relaxed);
         self.close();
@@ -93,7 +94,7 @@ impl TemplatePool {
         self.is_retired.load(Relaxed)
     }
 
-    /// A warm VM from this shard, or from another. A dead one is skipped.
+    /// Takes a warm VM from this shard, or else from another. Dead VMs are skipped.
     pub(crate) fn take(&self) -> Option<Instance> {
         std::iter::from_fn(|| self.vms.take(shard::current())).find(Instance::is_alive)
     }
@@ -108,7 +109,7 @@ impl TemplatePool {
             return Ok(berth);
         }
         if promotion.is_raised()
-            && let Some(berth) = self.berths.intercept(shard::current()).await
+            && let Some(berth) = self.berths.take_in_progress(shard::current()).await
         {
             return Ok(berth);
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::Stream;
-use kindling_wire::tool::{Change, Errand, Listing, Reply, Tool};
+use kindling_wire::tool::{Change, Listing, Reply, Tool, UserFileOp};
 
 use super::files::check;
 use crate::error::Result;
@@ -15,7 +15,8 @@ use crate::microvms::MicroVms;
 use crate::store::StoreSpace;
 use crate::vm::{Liveness, ToolRun, unexpected_reply};
 
-/// How long a request waits if the sandbox runs its most tools. An SDK sends a whole batch at once.
+/// How long a request waits when the sandbox is at its limit of running tools. An SDK sends a whole
+/// batch at once.
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct FileRequests {
@@ -27,7 +28,7 @@ pub struct FileRequests {
 impl FileRequests {
     /// Also returns the file's length, if that is known.
     pub async fn read(&self, path: &str) -> Result<(ToolRun, Option<u64>)> {
-        let mut tool = self.start(path, Errand::Read).await?;
+        let mut tool = self.start(path, UserFileOp::Read).await?;
         tool.ready().await.map(|len| (tool, len))
     }
 
@@ -38,44 +39,44 @@ impl FileRequests {
         pieces: impl Stream<Item = Result<Bytes>>,
     ) -> Result<Listing> {
         self.space.check()?;
-        let mut tool = self.start(path, Errand::Write).await?;
+        let mut tool = self.start(path, UserFileOp::Write).await?;
         tool.feed(pieces).await?;
         Listings(tool).only().await
     }
 
     pub async fn stat(&self, path: &str) -> Result<Listing> {
-        Listings(self.start(path, Errand::Stat).await?).only().await
+        Listings(self.start(path, UserFileOp::Stat).await?).only().await
     }
 
     /// The error is `Conflict` only if the folder exists already.
     pub async fn make_folder(&self, path: &str) -> Result<Listing> {
-        Listings(self.start(path, Errand::MakeFolder).await?).only().await
+        Listings(self.start(path, UserFileOp::MakeFolder).await?).only().await
     }
 
     pub async fn rename(&self, from: &str, to: &str) -> Result<Listing> {
         check("the destination", to)?;
-        Listings(self.start(from, Errand::Move { to: to.into() }).await?).only().await
+        Listings(self.start(from, UserFileOp::Move { to: to.into() }).await?).only().await
     }
 
     pub async fn list(&self, path: &str, depth: u32) -> Result<Listings> {
-        self.start(path, Errand::List { depth }).await.map(Listings)
+        self.start(path, UserFileOp::List { depth }).await.map(Listings)
     }
 
     /// Removes a file, or a folder with its contents. A missing path is no error.
     pub async fn remove(&self, path: &str) -> Result<()> {
-        self.start(path, Errand::Remove).await?.finish().await
+        self.start(path, UserFileOp::Remove).await?.finish().await
     }
 
     pub async fn watch(&self, path: &str, recursive: bool) -> Result<FolderWatcher> {
-        let mut tool = self.start(path, Errand::Watch { recursive }).await?;
+        let mut tool = self.start(path, UserFileOp::Watch { recursive }).await?;
         let liveness = self.access.vm.instance.liveness.clone();
         tool.ready().await.map(|_| FolderWatcher { tool, liveness, unanswered: 0 })
     }
 
-    async fn start(&self, path: &str, errand: Errand) -> Result<ToolRun> {
+    async fn start(&self, path: &str, op: UserFileOp) -> Result<ToolRun> {
         let path = if path.is_empty() { "." } else { path };
         check("path", path)?;
-        let tool = Tool::Errand { user: self.user.clone(), path: path.into(), errand };
+        let tool = Tool::UserFileOp { user: self.user.clone(), path: path.into(), op };
         let mut run = self.access.vm.instance.tool_within(QUEUE_TIMEOUT, &tool, None).await?;
         run.active = Some(self.access.active.clone());
         Ok(run)
@@ -99,7 +100,7 @@ impl Listings {
     }
 }
 
-/// The changes in a folder, with paths that begin at that folder.
+/// The changes in a folder, with paths relative to that folder.
 pub struct FolderWatcher {
     tool: ToolRun,
     pub liveness: Arc<Liveness>,
@@ -116,13 +117,13 @@ impl FolderWatcher {
         }
     }
 
-    /// The changes up to this moment, or about `most_bytes` of them.
-    pub async fn so_far(&mut self, most_bytes: usize) -> Result<Vec<(Change, String)>> {
+    /// Returns the changes that have happened so far, up to about `max_bytes`.
+    pub async fn pending(&mut self, max_bytes: usize) -> Result<Vec<(Change, String)>> {
         // The write fails if the tool has exited, and then the loop ends too.
         let _ = self.tool.control().write(b"?", false).await;
         self.unanswered += 1;
         let (mut changes, mut bytes) = (Vec::new(), 0);
-        while self.unanswered > 0 && bytes < most_bytes {
+        while self.unanswered > 0 && bytes < max_bytes {
             match self.tool.reply().await? {
                 Some(Reply::Change(change, path)) => {
                     bytes += path.len() + size_of::<(Change, String)>();

@@ -68,7 +68,7 @@ impl Files {
         self.query(Tool::Stat { path: self.resolve(path)?, follow }).await
     }
 
-    /// In order of name.
+    /// Sorted by name.
     pub async fn list(
         &self,
         path: &str,

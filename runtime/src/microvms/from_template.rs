@@ -36,7 +36,7 @@ async fn miss(
     if let Some(instance) = pool.take() {
         return Ok(instance);
     }
-    if let Some(instance) = pool.vms.intercept(shard::current()).await {
+    if let Some(instance) = pool.vms.take_in_progress(shard::current()).await {
         return Ok(instance);
     }
     let memory = with_max_wait(pools.free_memory(pool.size.memory_mib)).await?;

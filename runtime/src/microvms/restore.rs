@@ -127,12 +127,12 @@ impl Restorer {
                 .prepare_with(program.clone(), shape, origin, PromotionSignal::raised())
                 .await?);
         };
-        let refit = move || {
+        let change_origin = move || {
             host.space.check()?;
             berth.vm.set_priority(Priority::Normal);
-            host.hypervisor.refit(&mut berth.vm, &origin).map(|()| berth)
+            host.hypervisor.change_origin(&mut berth.vm, &origin).map(|()| berth)
         };
-        self.host.workers.call(refit).await
+        self.host.workers.call(change_origin).await
     }
 
     async fn berth_to_boot(&self, from: &Restorable) -> Result<Berth> {

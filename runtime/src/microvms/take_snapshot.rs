@@ -84,7 +84,7 @@ impl SnapshotWriter {
         let reserve = move |Draft { berth, capture, .. }: &Draft| {
             let bytes = berth.vm.measure_capture(capture);
             let reservation = space.reserve(bytes)?;
-            berth.vm.give_up_base().map(|()| (reservation, bytes))
+            berth.vm.unlink_base().map(|()| (reservation, bytes))
         };
         let reserved = self.on_worker(draft, reserve).await;
         let began = Instant::now();

@@ -1,4 +1,4 @@
-//! A snapshot's manifest: what its guest is, which hosts can load it, and what its files must be.
+//! A snapshot's manifest: its VM's specification, which hosts can load it, and its files' checks.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
@@ -28,7 +28,7 @@ pub struct Requirements {
     pub vmm_version: String,
     machine_version: u32,
     cpu: String,
-    /// An emulated guest does not depend on it.
+    /// The host kernel's release. An emulated guest does not depend on it.
     #[serde(default)]
     host_kernel: Option<String>,
 }
@@ -38,16 +38,17 @@ pub struct Manifest {
     format: u32,
     #[serde(flatten)]
     pub spec: VmSpec,
-    disk: Seal,
-    /// By name.
-    others: std::collections::BTreeMap<String, Seal>,
-    /// Of all but the platform, which is compared with the host's anyway.
+    disk: FileCheck,
+    /// Checks for the files other than the disk, by file name.
+    others: std::collections::BTreeMap<String, FileCheck>,
+    /// Covers every field but the platform, which is compared with the host's anyway.
     crc32: u32,
 }
 
-/// Memory and disks are loaded lazily, so their pages are left to btrfs's checksums.
+/// What a file must match. Memory and disks are loaded lazily, so their contents are left to
+/// btrfs's checksums.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-struct Seal {
+struct FileCheck {
     bytes: u64,
     crc32: Option<u32>,
 }
@@ -60,19 +61,19 @@ impl VmSpec {
 }
 
 impl Requirements {
-    /// For a guest that boots here.
+    /// The platform of a guest that boots on this host.
     pub fn of(program: &Program, cpu: &str) -> Self {
         let (vmm, vmm_version) = (program.kind, program.version.clone());
         let (machine_version, host_kernel) = (MACHINE_VERSION, host_kernel(vmm));
         Self { vmm, vmm_version, machine_version, cpu: cpu.into(), host_kernel }
     }
 
-    /// The VMM that loads it, if this host has one.
+    /// The VMM that can load the snapshot, if this host has one.
     pub fn program(&self, own: &Program, cpu: &str, vmm_dir: &Path) -> Result<Program> {
         let (theirs, ours) = (self.vmm.name(), own.kind.name());
         ensure!(self.vmm == own.kind, "it was made by {theirs}, and this daemon runs {ours}");
         ensure!(self.cpu == cpu, "it was made on the CPU {:?}, and this is {cpu:?}", self.cpu);
-        // Firecracker's state says what devices there are, and QEMU's does not.
+        // Firecracker's saved state lists the VM's devices, but QEMU's does not.
         let has_devices = self.vmm == Kind::Firecracker
             || (OLDEST_QEMU_MACHINE..=MACHINE_VERSION).contains(&self.machine_version);
         ensure!(has_devices, "its guest has the devices of another version of kindling");
@@ -80,8 +81,8 @@ impl Requirements {
         own.for_snapshot(&self.vmm_version, vmm_dir)
     }
 
-    /// KVM's saved state can differ between two series of Linux, such as 6.1 and 6.12. An update
-    /// within a series strands nothing.
+    /// KVM's saved state can differ between two series of Linux, such as 6.1 and 6.12. Snapshots
+    /// stay loadable after an update within a series.
     fn check_host_kernel(&self, own: Option<&str>) -> Result<()> {
         let Some((theirs, own)) = self.host_kernel.as_deref().zip(own) else { return Ok(()) };
         let series =
@@ -98,8 +99,9 @@ impl Manifest {
     pub fn write(mut spec: VmSpec, files: &Snapshot) -> Result<()> {
         spec.platform.host_kernel = host_kernel(spec.platform.vmm);
         let others = others(files).into_iter().filter(|(path, _)| path.exists());
-        let others = others.map(|(path, is_summed)| Ok((name(path), Seal::of(path, is_summed)?)));
-        let (disk, others) = (Seal::of(&files.disk, false)?, others.collect::<Result<_>>()?);
+        let others =
+            others.map(|(path, is_summed)| Ok((name(path), FileCheck::of(path, is_summed)?)));
+        let (disk, others) = (FileCheck::of(&files.disk, false)?, others.collect::<Result<_>>()?);
         let mut json = json!(Self { format: FORMAT, spec, disk, others, crc32: 0 });
         json["crc32"] = checksum(&json).into();
         fs::write(&files.manifest, serde_json::to_vec_pretty(&json)?)
@@ -121,15 +123,15 @@ impl Manifest {
         serde_json::from_value(json).context(DAMAGED)
     }
 
-    /// Checks all that a boot from the disk can do without.
+    /// Checks the files that a restore needs but a boot from the disk does not.
     pub fn check_memory(&self, files: &Snapshot) -> Result<()> {
         others(files).into_iter().try_for_each(|(path, _)| {
-            self.others.get(&name(path)).map_or(Ok(()), |seal| seal.check(path))
+            self.others.get(&name(path)).map_or(Ok(()), |expected| expected.check(path))
         })
     }
 }
 
-/// Each with whether it is summed.
+/// The files other than the disk, each with whether its contents are checksummed.
 fn others(files: &Snapshot) -> [(&Path, bool); 4] {
     let Snapshot { vm_state, working_set, memory, modules, .. } = files;
     [(vm_state, true), (working_set, true), (memory, false), (modules, false)]
@@ -139,14 +141,14 @@ fn name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into()
 }
 
-/// It goes by the JSON as it was written, so fields that a later version adds do not change it.
+/// Computed from the JSON as it was written, so it still matches if a later version added fields.
 fn checksum(json: &Value) -> u32 {
     let mut parts = json!(["format", "recipe", "disk", "others"].map(|name| &json[name]));
     parts.sort_all_objects();
     crc32fast::hash(parts.to_string().as_bytes())
 }
 
-impl Seal {
+impl FileCheck {
     fn of(path: &Path, is_summed: bool) -> Result<Self> {
         let read = || -> std::io::Result<Self> {
             let file = File::open(path)?;

@@ -26,19 +26,19 @@ pub struct Booted {
 pub struct BootSpec<'a> {
     pub disk: &'a Path,
     pub purpose: Purpose,
-    /// With none, the guest stays in its initramfs, and can only put files on its disk.
+    /// If `None`, the guest stays in its initramfs, and can only put files on its disk.
     pub defaults: Option<&'a Defaults>,
     pub extra_disks: Vec<PathBuf>,
 }
 
-/// The files last as long as the folder.
+/// The files exist until the returned folder is dropped.
 pub fn boot_files(host: &Host, spec: BootSpec) -> Result<(BootFiles, TempDir)> {
     let (kernel, scratch) = (Kernel::of(&host.store), host.store.scratch("boot")?);
     let files = BootFiles {
         kernel: kernel.image_for(host.choice.kind, scratch.path())?,
         initramfs: scratch.path().join("initramfs"),
         disk: spec.disk.into(),
-        // Their mount point would become part of the image that is being built.
+        // A build gets no modules, since their mount point would become part of the image.
         modules: kernel.modules_disk().filter(|_| !matches!(spec.purpose, Purpose::Build)),
         extra_disks: spec.extra_disks,
         purpose: spec.purpose,
@@ -46,7 +46,7 @@ pub fn boot_files(host: &Host, spec: BootSpec) -> Result<(BootFiles, TempDir)> {
     let certificate = spec.defaults.map(|_| host.gateway.certificate());
     let trusted = certificate.map(|pem| trust::write(scratch.path(), pem)).transpose()?;
     let (drivers, trusted) = (kernel.drivers()?, trusted.unwrap_or_default());
-    // Only a sandbox's disk has been in a guest's hands.
+    // Only a sandbox's disk can have been damaged by its guest.
     let may_need_repair = matches!(files.purpose, Purpose::Sandbox(_));
     let repair_tools = if may_need_repair { repair::tools(scratch.path()) } else { Vec::new() };
     let folders = [("/modules", drivers), ("/trust", trusted), (REPAIR_FOLDER, repair_tools)];
@@ -60,7 +60,7 @@ impl Booted {
         let (files, _scratch) = boot_files(host, spec)?;
         let berth = Arc::new(host.prepare(shape, Origin::Boot(files)).await?);
         let instance = Instance::start(host, berth.clone(), BOOT_TIMEOUT).await?;
-        // An image need not hold the folder that it names.
+        // An image may name a working directory that it does not contain.
         if let Some(path) = workdir {
             let make = instance.tool(&Tool::MakeFolder { path, owner: None }, None).await?;
             make.entry().await.context("its WORKDIR")?;
@@ -70,7 +70,7 @@ impl Booted {
 
     /// Returns once the disk holds all that the guest has written.
     pub async fn sync(&self) -> Result<()> {
-        self.instance.tell(ToGuest::Sync);
+        self.instance.send(ToGuest::Sync);
         Ok(self.instance.ping().await?)
     }
 }

@@ -14,7 +14,7 @@ use kindling_wire::tool::Tool;
 
 use super::boot::{BOOT_TIMEOUT, BootSpec, Booted};
 use super::manifest::{Manifest, Platform};
-use super::rehearsal::{self, rehearse};
+use super::warm_up::{run_command, run_scripts};
 use super::{Recipe, start, warm_up};
 use crate::host::Host;
 use crate::vm::Instance;
@@ -49,7 +49,7 @@ pub fn is_current(host: &Host, version: &TemplateVersion) -> Result<bool> {
     Ok(Manifest::read(version)?.platform.suits(&Platform::of(host)?))
 }
 
-/// Readies a template for restores, first making its snapshot again if that is out of date.
+/// Prepares a template for restores, rebuilding its snapshot first if that is out of date.
 pub async fn load(host: &Arc<Host>, key: &TemplateKey) -> Result<Loaded> {
     let old = host.store.template(&key.to_string()).context("it does not exist")?;
     if is_current(host, &old)? {
@@ -73,7 +73,7 @@ pub async fn self_test(host: &Arc<Host>, key: &TemplateKey) -> Result<()> {
     let berth = host.berth(recipe.shape, &snapshot.into(), PromotionSignal::raised()).await?;
     let instance = Instance::start(host, berth.into(), host.agent_timeout()).await?;
     let (_, output) =
-        rehearsal::run(&instance, recipe.spawn("uname -n"), &PromotionSignal::default()).await?;
+        run_command(&instance, recipe.spawn("uname -n"), &PromotionSignal::default()).await?;
     ensure!(output.trim() == instance.id.to_string(), "the guest gave {output:?} as its hostname");
     Ok(())
 }
@@ -83,7 +83,7 @@ async fn take_snapshot(host: &Arc<Host>, recipe: &Recipe, draft: &TemplateVersio
     let (purpose, defaults) = (Purpose::Template, Some(&recipe.defaults));
     let spec = BootSpec { disk: &root, purpose, defaults, extra_disks: Vec::new() };
     let guest = Booted::start(host, recipe.shape, spec).await?;
-    // This proves that its user exists, and leaves the tools' code cached.
+    // This proves that the template's user exists, and loads the tools' code into the page cache.
     let stat = Tool::Stat { path: "/".into(), follow: false };
     guest
         .instance
@@ -92,8 +92,9 @@ async fn take_snapshot(host: &Arc<Host>, recipe: &Recipe, draft: &TemplateVersio
         .context("its USER")?
         .entry()
         .await?;
-    // A parent's may not suit this template, and only fills caches.
-    let _ = rehearse(&guest.instance, recipe, &recipe.preload, &PromotionSignal::default()).await;
+    // Errors are ignored: preload commands only fill caches, and inherited ones may not work here.
+    let _ =
+        run_scripts(&guest.instance, recipe, &recipe.preload, &PromotionSignal::default()).await;
     start::run(&guest.instance, recipe).await?;
     warm_up(&guest.instance, recipe, &PromotionSignal::default()).await?;
     // Otherwise every clone would write the same dirty pages to its own disk.

@@ -14,7 +14,8 @@ use super::modules::Modules;
 const ELF_MAGIC: &[u8] = b"\x7fELF";
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
 
-/// The version of the folder's layout. Layout 1 has no such file, and no module but the drivers.
+/// The version of the folder's layout. Layout 1 has no version file, and no modules but the
+/// drivers.
 const FORMAT: &str = "2";
 
 pub struct Kernel(PathBuf);
@@ -61,7 +62,7 @@ impl Kernel {
         release(&image.ok()?).map(Into::into)
     }
 
-    /// Their names sort in the order to load them in.
+    /// The drivers' files, whose names sort in load order.
     pub(super) fn drivers(&self) -> Result<Vec<PathBuf>> {
         fs::read_dir(self.0.join("modules"))?.map(|entry| Ok(entry?.path())).collect()
     }

@@ -1,4 +1,4 @@
-//! A template's manifest: how it is made, and for which host its snapshot is good.
+//! A template's manifest: how the template is built, and on which hosts its snapshot is valid.
 
 use std::fs;
 
@@ -19,9 +19,10 @@ const FORMAT: u32 = 3;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Recipe {
     pub shape: Shape,
-    /// Shell commands run once, before the snapshot, so that all clones find its files cached.
+    /// Shell commands run once, before the snapshot, so that the files they read are cached in
+    /// every clone.
     pub preload: Vec<String>,
-    /// Shell commands that each pooled VM rehearses.
+    /// Shell commands that each pooled VM runs to warm up.
     pub warm_up: Vec<String>,
     #[serde(default)]
     pub defaults: Defaults,
@@ -29,13 +30,13 @@ pub struct Recipe {
     pub service: Service,
     #[serde(default)]
     pub for_builds: BuildSettings,
-    /// Only for another size of a template: the version of that template which it was made from.
+    /// For a resized template, the version of the original that it was made from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resized_from: Option<u64>,
 }
 
 impl Recipe {
-    /// One of the template's own commands.
+    /// The request that runs one of the template's own shell commands.
     pub(crate) fn spawn(&self, script: &str) -> Spawn {
         let Defaults { env, workdir, user } = self.defaults.clone();
         Spawn { env, cwd: workdir, user, ..Spawn::new(Program::Shell(script.into())) }
@@ -53,7 +54,7 @@ pub struct Platform {
     vmm_version: String,
     machine_version: u32,
     cpu: String,
-    /// An emulated guest does not depend on it.
+    /// The host kernel's release. An emulated guest does not depend on it.
     host_kernel: Option<String>,
     guest_kernel_sha256: String,
     agent_sha256: String,
@@ -78,13 +79,13 @@ impl Platform {
         })
     }
 
-    /// A working set that is not needed does no harm.
+    /// Whether the snapshot is usable on `host`. A working set that is not needed does no harm.
     pub fn suits(self, host: &Self) -> bool {
         Self { has_working_set: self.has_working_set && host.has_working_set, ..self } == *host
     }
 }
 
-/// Its release, for a VMM whose guests depend on it.
+/// The host kernel's release, if this VMM's guests depend on it.
 pub fn host_kernel(vmm: Kind) -> Option<String> {
     (vmm == Kind::Firecracker).then(|| rustix::system::uname().release().to_string_lossy().into())
 }

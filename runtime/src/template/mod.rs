@@ -1,6 +1,6 @@
 //! Templates: a root disk, booted once and kept as a snapshot from which every sandbox starts.
 //!
-//! Building and loading block, so they are not for a shard.
+//! Building and loading block, so they must not run on a shard.
 
 mod boot;
 mod build;
@@ -8,10 +8,10 @@ mod initramfs;
 mod kernel;
 mod manifest;
 mod modules;
-mod rehearsal;
 mod repair;
 mod start;
 mod trust;
+mod warm_up;
 
 pub(crate) use boot::{BOOT_TIMEOUT, boot_files};
 pub use boot::{BootSpec, Booted};
@@ -20,5 +20,5 @@ pub use build::{build, is_current, self_test};
 pub use kernel::Kernel;
 pub use manifest::Recipe;
 pub(crate) use manifest::host_kernel;
-pub(crate) use rehearsal::warm_up;
 pub use start::Service;
+pub(crate) use warm_up::warm_up;

@@ -1,4 +1,4 @@
-//! A kernel's modules, on their way into the store.
+//! Prepares a kernel's modules for the store.
 
 use std::collections::HashMap;
 use std::fs;
@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use kindling_snapfs::{make_read_only_disk, run_tool};
 
-/// What a boot needs. One that a kernel does not have as a module is taken to be built in.
+/// The drivers that a boot needs. One that is not among the modules is assumed to be built in.
 const DRIVERS: [&str; 7] = [
     "virtio_mmio",
     "virtio_blk",
@@ -55,7 +55,7 @@ impl<'a> Modules<'a> {
         Ok(this)
     }
 
-    /// The name and the bytes of each driver, after those that it needs.
+    /// The name and contents of each driver, with dependencies first.
     pub fn drivers(&self) -> Result<Vec<(String, Vec<u8>)>> {
         let (mut left, mut ordered) = (self.files.clone(), Vec::new());
         DRIVERS.iter().try_for_each(|name| self.add_driver(name, &mut left, &mut ordered))?;
@@ -82,7 +82,8 @@ impl<'a> Modules<'a> {
         Ok(())
     }
 
-    /// Writes them as a disk, with `depmod`'s indexes. Returns the index that lists them.
+    /// Writes the modules to a disk image, with `depmod`'s indexes. Returns the index that lists
+    /// them.
     pub fn write_disk(&self, image: &Path) -> Result<Vec<u8>> {
         run_tool(Command::new("depmod").arg("--basedir").arg(self.root).arg(self.release))?;
         make_read_only_disk(image, &self.folder())?;

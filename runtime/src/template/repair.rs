@@ -8,8 +8,8 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use kindling_snapfs::run_tool;
 
-/// `e2fsck`, its libraries, and their dynamic loader under the name `loader`. A host without them
-/// gives none, and its guests boot only from a sound disk.
+/// `e2fsck`, its libraries, and their dynamic loader under the name `loader`. Empty if the host
+/// lacks them, in which case its guests boot only from an undamaged disk.
 pub fn tools(scratch: &Path) -> Vec<PathBuf> {
     find(scratch).unwrap_or_else(|error| {
         tracing::warn!("the guest will not be able to repair its disk: {error:#}");

@@ -7,7 +7,7 @@ use kindling_pool::PromotionSignal;
 use serde::{Deserialize, Serialize};
 use tokio::time::{MissedTickBehavior, interval, timeout};
 
-use super::{Recipe, rehearsal};
+use super::{Recipe, warm_up};
 use crate::vm::Instance;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
@@ -19,7 +19,7 @@ pub struct Service {
     pub ready_timeout_s: u32,
 }
 
-/// The server runs on afterwards, with its output discarded.
+/// The server keeps running afterwards, with its output discarded.
 pub async fn run(instance: &Instance, recipe: &Recipe) -> Result<()> {
     let Service { start, ready, ready_timeout_s } = &recipe.service;
     let mut server = match start {
@@ -29,11 +29,11 @@ pub async fn run(instance: &Instance, recipe: &Recipe) -> Result<()> {
         None => None,
     };
     let Some(ready) = ready else { return Ok(()) };
-    let (mut said, mut answer) = (Vec::new(), String::new());
+    let (mut output_tail, mut answer) = (Vec::new(), String::new());
     let watch = async {
-        // One that exits with 0 may have left a daemon behind.
+        // A start command that exits with 0 may have started a daemon.
         if let Some(server) = &mut server
-            && let code @ 1.. = rehearsal::finish(server, &mut said).await?.code
+            && let code @ 1.. = warm_up::finish(server, &mut output_tail).await?.code
         {
             return Ok(Some(code));
         }
@@ -46,7 +46,8 @@ pub async fn run(instance: &Instance, recipe: &Recipe) -> Result<()> {
             ticks.tick().await;
             let exit;
             (exit, answer) =
-                rehearsal::run(instance, recipe.spawn(ready), &PromotionSignal::default()).await?;
+                warm_up::run_command(instance, recipe.spawn(ready), &PromotionSignal::default())
+                    .await?;
             if exit.code == 0 {
                 return Ok(None);
             }
@@ -56,13 +57,13 @@ pub async fn run(instance: &Instance, recipe: &Recipe) -> Result<()> {
         tokio::select! { code = watch => code, code = check => code }
     };
     let outcome = timeout(Duration::from_secs((*ready_timeout_s).into()), race).await;
-    let (said, answer) = (String::from_utf8_lossy(&said), answer.trim());
+    let (output_tail, answer) = (String::from_utf8_lossy(&output_tail), answer.trim());
     match outcome.ok().transpose()? {
         Some(None) => Ok(()),
-        Some(Some(code)) => bail!("the start command exited with {code}: {:?}", said.trim()),
+        Some(Some(code)) => bail!("the start command exited with {code}: {:?}", output_tail.trim()),
         None => bail!(
             "it was not ready in {ready_timeout_s} s; the check said {answer:?}, and the start command {:?}",
-            said.trim()
+            output_tail.trim()
         ),
     }
 }

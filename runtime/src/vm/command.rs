@@ -1,4 +1,4 @@
-//! The reader's end of one command.
+//! Receives one command's output and exit status.
 
 use std::sync::Arc;
 
@@ -12,13 +12,13 @@ use crate::error::Result;
 
 pub enum Output {
     Bytes(Stream, Vec<u8>),
-    /// The last that a command gives.
+    /// A command's last update.
     Exit(Exit),
 }
 
 pub enum Update {
     Output(Output),
-    /// These two are only about a recalled command, and as [`kindling_wire::ToHost`] has them.
+    /// This variant and the next occur only for a recalled command. See [`kindling_wire::ToHost`].
     Ended(Exit),
     Replaying {
         skipped: u32,
@@ -31,16 +31,16 @@ pub struct Command {
     pub control: Arc<Control>,
     pid: u32,
     output: UnboundedReceiver<Update>,
-    /// What has been read since the guest was last given room.
-    owed: u32,
+    /// Bytes read since the guest's output window was last extended.
+    unacked_bytes: u32,
     exited: bool,
     liveness: Arc<Liveness>,
-    /// It is held while the command runs.
+    /// Held while the command runs.
     permit: Option<OwnedSemaphorePermit>,
 }
 
 impl Command {
-    /// It is queued at once. The future ends when the program has started.
+    /// Queues the command at once. The future completes when the program has started.
     pub(super) fn start(
         (spawn, mode): (Spawn, Mode),
         requests: UnboundedSender<Request>,
@@ -66,7 +66,7 @@ impl Command {
         permit: Option<OwnedSemaphorePermit>,
     ) -> Self {
         let control = Arc::new(Control::new(number, requests, room, mode));
-        Self { control, pid, output, owed: 0, exited: false, liveness, permit }
+        Self { control, pid, output, unacked_bytes: 0, exited: false, liveness, permit }
     }
 
     pub fn id(&self) -> String {
@@ -89,13 +89,15 @@ impl Command {
     pub(crate) async fn next_update(&mut self) -> Result<Update> {
         let output = self.output.recv().await.ok_or_else(|| self.liveness.error())?;
         match &output {
-            Update::Output(Output::Bytes(_, bytes)) => self.owed += chunk_cost(bytes.len()),
+            Update::Output(Output::Bytes(_, bytes)) => {
+                self.unacked_bytes += chunk_cost(bytes.len())
+            }
             Update::Output(Output::Exit(_)) => self.exited = true,
             Update::Ended(_) => drop(self.permit.take()),
             Update::Replaying { .. } => {}
         }
-        if self.owed >= WINDOW_BYTES / 4 {
-            let bytes = std::mem::take(&mut self.owed);
+        if self.unacked_bytes >= WINDOW_BYTES / 4 {
+            let bytes = std::mem::take(&mut self.unacked_bytes);
             self.control.send(Request::Credit { command: self.control.number, bytes });
         }
         Ok(output)

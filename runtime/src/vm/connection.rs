@@ -1,4 +1,4 @@
-//! Carries a session's bytes, over as many connections as that takes.
+//! The connection to the agent, which carries a session's bytes and reconnects when it breaks.
 
 use std::io::ErrorKind::WouldBlock;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
@@ -12,24 +12,24 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::session::{Request, Session, Violation};
 
-/// How long a connection may go without a welcome. A restore can leave one half open.
+/// How long to wait for the agent's welcome message. A restore can leave a connection half open.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The least time between two dials doubles from the first to the last, so that a guest which
-/// keeps hanging up costs the shard little.
-const FIRST_GAP: Duration = Duration::from_millis(1);
-const LAST_GAP: Duration = Duration::from_millis(200);
+/// The delay between connection attempts doubles from the minimum to the maximum, so that a guest
+/// which keeps disconnecting costs the shard little.
+const MIN_RETRY_DELAY: Duration = Duration::from_millis(1);
+const MAX_RETRY_DELAY: Duration = Duration::from_millis(200);
 
 const READ_BYTES: usize = 64 * 1024;
 
-/// What the rest of the daemon knows about the way to the agent.
+/// The state of the agent's connection, shared with the rest of the daemon.
 #[derive(Default)]
 pub struct ConnectionState {
-    /// A paused guest is neither dialled nor expected to answer.
+    /// While the guest is paused, the daemon neither connects to it nor expects answers.
     pub is_paused: watch::Sender<bool>,
-    /// An agent that syncs its disk answers nothing meanwhile.
+    /// The agent does not answer while it syncs its disk.
     pub is_syncing: AtomicBool,
-    /// The connection is dead, though nothing on it may say so.
+    /// Signals that the connection is dead, even if the socket reports no error.
     pub cut: Notify,
     /// The protocol version that the agent speaks, or 0 until it has answered.
     pub guest_version: AtomicU32,
@@ -43,7 +43,7 @@ pub async fn serve(
     session: &mut Session<'_>,
     requests: &mut UnboundedReceiver<Request>,
 ) -> String {
-    let mut gap = FIRST_GAP;
+    let mut retry_delay = MIN_RETRY_DELAY;
     loop {
         let _ = connection.is_paused.subscribe().wait_for(|is_paused| !is_paused).await;
         let began = Instant::now();
@@ -56,8 +56,8 @@ pub async fn serve(
         {
             return violation.to_string();
         }
-        sleep_until(began + gap).await;
-        gap = LAST_GAP.min(gap * 2);
+        sleep_until(began + retry_delay).await;
+        retry_delay = MAX_RETRY_DELAY.min(retry_delay * 2);
     }
 }
 
@@ -84,7 +84,8 @@ async fn exchange(
                 }
                 session.receive()?;
                 connection.guest_version.store(session.link.guest_version(), Relaxed);
-                // A guest that never stops talking gets no more than its turn.
+                // Yield, so that a guest which sends constantly cannot starve the shard's other
+                // tasks.
                 tokio::task::yield_now().await;
             }
             () = connection.cut.notified() => return Ok(()),

@@ -1,4 +1,4 @@
-//! What can be sent to a running command.
+//! Sends input, signals and terminal sizes to a running command.
 
 use std::sync::Arc;
 
@@ -13,9 +13,9 @@ use crate::error::{Error, Result};
 pub struct Control {
     pub(super) number: u64,
     pub(super) requests: UnboundedSender<Request>,
-    /// The input's window. It is closed when the command ends.
+    /// The flow-control window for input. It is closed when the command ends.
     pub(super) room: Arc<Semaphore>,
-    /// Held for a whole write, so that two are not mixed. It says whether the input is open.
+    /// Whether the input is open. Locked for a whole write, so that writes do not interleave.
     input: Mutex<bool>,
     pub is_terminal: bool,
 }
@@ -32,7 +32,7 @@ impl Control {
         Self { number, requests, room, input, is_terminal }
     }
 
-    /// It waits while the command has a window's worth that it has not read.
+    /// Waits while the command has a full window of unread input.
     pub async fn write(&self, bytes: &[u8], close: bool) -> Result<()> {
         let (mut is_open, command) = (self.input.lock().await, self.number);
         self.check_running()?;
@@ -72,8 +72,9 @@ impl Control {
         Ok(())
     }
 
-    /// Returns once the guest has acted on all but the input. It also paces a client that floods.
-    pub(crate) async fn settle(&self) -> Result<()> {
+    /// Returns once the guest has handled all earlier messages except input. This also paces a
+    /// client that floods.
+    pub(crate) async fn round_trip(&self) -> Result<()> {
         let (pong, answered) = tokio::sync::oneshot::channel();
         self.send(Request::Ping(pong));
         answered.await.map_err(|_| ended())
@@ -83,12 +84,12 @@ impl Control {
         let _ = self.signal(Signal::KILL);
     }
 
-    /// For a recalled command, once.
+    /// Asks the guest to resend a recalled command's output. Call it only once.
     pub(crate) fn replay(&self) {
         self.send(Request::Tell(ToGuest::Replay { command: self.number }));
     }
 
-    /// Nobody will read it again.
+    /// Tells the session that the command's output will not be read again.
     pub(crate) fn detach(&self) {
         self.send(Request::Detach { command: self.number });
     }

@@ -25,19 +25,19 @@ use crate::host::Host;
 use crate::ids::new_sandbox_id;
 use crate::machine::{Berth, DiskState};
 
-/// What may run at once: commands; and transfers, watches and connections together.
+/// Concurrency limits: one for commands, and one for transfers, watches and connections together.
 const MAX_COMMANDS: usize = 128;
 const MAX_TOOLS: usize = 256;
 
 /// How long a snapshot waits for the agent to freeze the guest's processes.
 const FREEZE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Dropping it ends the VM, unless that is kept.
+/// Dropping it ends the VM, unless [`Self::keep`] was called.
 pub struct Instance {
     /// The id of the sandbox that this VM will be, and its hostname.
     pub id: SandboxId,
     pub liveness: Arc<Liveness>,
-    /// A VM on a slot of the lab's own making has none.
+    /// `None` for a VM on a network slot that the benchmark lab made itself.
     pub egress: Option<Egress>,
     pub jail_id: String,
     /// Cancelled once the VM has been torn down.
@@ -46,9 +46,9 @@ pub struct Instance {
     connection: Arc<ConnectionState>,
     disk_state: watch::Receiver<DiskState>,
     agent_timeout: Duration,
-    /// The task holds the VM, so that a failed sandbox keeps nothing.
+    /// Weak, so that a failed sandbox holds no resources. The supervisor task owns the VM.
     berth: Weak<Berth>,
-    /// Bounded by the two below: each sends one spawn, and keeps to its windows.
+    /// Bounded in effect by `commands` and `tools`: each sends one spawn, and is flow-controlled.
     requests: UnboundedSender<Request>,
     commands: Arc<Semaphore>,
     tools: Arc<Semaphore>,
@@ -65,7 +65,7 @@ impl Instance {
         instance.await_agent().await.map(|()| instance)
     }
 
-    /// The first half of a start: the guest runs, and its claim is queued.
+    /// The first half of [`Self::start`]: runs the guest, and queues its claim.
     pub async fn launch(
         host: &Arc<Host>,
         berth: Arc<Berth>,
@@ -77,12 +77,12 @@ impl Instance {
         Ok(instance)
     }
 
-    /// The second half.
+    /// The second half of [`Self::start`]: waits for the agent to answer.
     pub async fn await_agent(&self) -> Result<()> {
         self.await_answer().await.map_err(Error::at_start)
     }
 
-    /// For a VM that has just started. Its task runs on this shard.
+    /// Wraps a VM that has just started, and spawns its supervisor on this shard.
     pub(crate) fn attach(
         host: &Arc<Host>,
         berth: Arc<Berth>,
@@ -93,7 +93,7 @@ impl Instance {
         Self::own(host, berth, id, (stream, false), agent_timeout)
     }
 
-    /// For a VM of an earlier daemon. It counts as paused until [`Self::settle`].
+    /// Takes over a VM from an earlier daemon. It counts as paused until [`Self::settle`].
     pub(crate) fn adopt(host: &Arc<Host>, berth: Arc<Berth>, id: SandboxId) -> Self {
         Self::own(host, berth, id, (None, true), host.agent_timeout())
     }
@@ -134,13 +134,14 @@ impl Instance {
         instance
     }
 
-    /// A ping that a guest cannot hold up for ever by talking of other things.
+    /// A ping with a timeout, so that a guest cannot stall it for ever by sending other messages.
     pub(crate) async fn await_answer(&self) -> Result<()> {
         let late = |_| Error::Guest("the agent talks, but does not answer".into());
         timeout(2 * self.agent_timeout, self.ping()).await.map_err(late)?
     }
 
-    /// An agent from before escapes would take one for a name's own characters.
+    /// Rejects a path with escaped bytes if the agent is too old, and would read the escapes
+    /// literally.
     pub(crate) async fn check_path(&self, path: &str) -> Result<()> {
         if !path::has_escapes(path) {
             return Ok(());
@@ -158,10 +159,10 @@ impl Instance {
         Ok(())
     }
 
-    /// Returns whether the guest synced its disk in time. It is not to be cancelled.
+    /// Returns whether the guest synced its disk in time. Must not be cancelled.
     pub(crate) async fn sync_disk(&self, most: Duration) -> Result<bool> {
         self.connection.is_syncing.store(true, Relaxed);
-        self.tell(ToGuest::Sync);
+        self.send(ToGuest::Sync);
         let answer = timeout(most, self.ping()).await;
         self.connection.is_syncing.store(false, Relaxed);
         answer.map_or(Ok(false), |answer| answer.map(|()| true))
@@ -171,7 +172,7 @@ impl Instance {
     /// whatever the outcome.
     pub(crate) async fn freeze_processes(&self) {
         if self.connection.guest_version.load(Relaxed) >= FREEZE_VERSION {
-            self.tell(ToGuest::Freeze);
+            self.send(ToGuest::Freeze);
             let _ = timeout(FREEZE_TIMEOUT, self.ping()).await;
         }
     }
@@ -198,18 +199,18 @@ impl Instance {
             .ok_or_else(|| self.liveness.error())
     }
 
-    /// From here on the VM outlives the daemon, unless it fails or is stopped.
+    /// Makes the VM outlive the daemon, unless it fails or is stopped.
     pub(crate) fn keep(&self) -> Result<()> {
         let berth = self.berth()?;
         let was_kept = berth.vm.is_kept();
         berth.vm.keep(true);
-        // Its task may have let go of it just now.
+        // The supervisor may have just dropped the VM.
         self.berth()
             .map(drop)
             .inspect_err(|_| berth.vm.keep(was_kept && self.liveness.failure().is_none()))
     }
 
-    /// A VM that does not obey has failed, as nobody knows what state it is in.
+    /// If the VMM cannot pause or resume the VM, the VM fails, since its state is then unknown.
     pub(crate) async fn set_paused(&self, is_paused: bool) -> Result<()> {
         let berth = self.berth()?;
         if *self.connection.is_paused.borrow() == is_paused {
@@ -219,15 +220,15 @@ impl Instance {
         if is_paused {
             self.check_room()?;
         }
-        self.obey(is_paused, berth.vm.set_paused(is_paused)).await
+        self.apply_pause_state(is_paused, berth.vm.set_paused(is_paused)).await
     }
 
     /// Brings an adopted VM to a known state.
     pub(crate) async fn settle(&self, is_paused: bool) -> Result<()> {
-        self.obey(is_paused, self.berth()?.vm.settle(is_paused)).await
+        self.apply_pause_state(is_paused, self.berth()?.vm.settle(is_paused)).await
     }
 
-    async fn obey(
+    async fn apply_pause_state(
         &self,
         is_paused: bool,
         order: impl Future<Output = anyhow::Result<()>>,
@@ -240,7 +241,7 @@ impl Instance {
         self.berth().map(drop)
     }
 
-    /// A stopped VMM would never finish the step.
+    /// Runs a step, but gives up if the VM ends, since a stopped VMM would never finish it.
     pub(crate) async fn while_alive<T>(
         &self,
         step: impl Future<Output = anyhow::Result<T>>,
@@ -254,12 +255,12 @@ impl Instance {
 
     /// An attempt at a snapshot drops Firecracker's vsock connections.
     pub(crate) fn note_snapshot(&self) {
-        if self.berth().is_ok_and(|berth| berth.vm.snapshots_cut_streams()) {
+        if self.berth().is_ok_and(|berth| berth.vm.snapshot_breaks_stream()) {
             self.connection.cut.notify_one();
         }
     }
 
-    /// It is queued at once. The future gives the commands that the guest had, oldest first.
+    /// Asks the guest for its earlier commands, oldest first. The request is queued at once.
     pub(crate) fn recall(&self) -> impl Future<Output = Vec<(Recalled, Command)>> + use<> {
         let (answer, past) = oneshot::channel();
         let _ = self.requests.send(Request::Recall(answer));
@@ -276,7 +277,7 @@ impl Instance {
         }
     }
 
-    /// It asks the kernel too, as the VM's task may not have run since the VM died.
+    /// Also asks the kernel, since the supervisor may not have run since the VM died.
     pub fn is_alive(&self) -> bool {
         self.berth().is_ok_and(|it| !it.vm.is_lost())
     }
@@ -284,7 +285,7 @@ impl Instance {
     /// Queues a claim. The agent applies it before any later message, so nobody need wait.
     pub fn claim(&self, env: Vec<(String, String)>) {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        self.tell(ToGuest::Claim(Claim {
+        self.send(ToGuest::Claim(Claim {
             unix_time_ns: now.as_nanos() as u64,
             entropy: random(),
             hostname: self.id.to_string(),
@@ -293,7 +294,7 @@ impl Instance {
         }));
     }
 
-    pub fn tell(&self, message: ToGuest) {
+    pub fn send(&self, message: ToGuest) {
         let _ = self.requests.send(Request::Tell(message));
     }
 
@@ -324,7 +325,7 @@ impl Instance {
         self.tool_within(Duration::ZERO, tool, user).await
     }
 
-    /// It waits that long for room.
+    /// Starts a tool, waiting up to the given time for a free slot.
     pub(crate) async fn tool_within(
         &self,
         queue_timeout: Duration,
@@ -355,9 +356,10 @@ impl Instance {
         start.await.map(ToolRun::new)
     }
 
-    /// The guest runs no more once this returns. It is torn down in the background.
+    /// The guest has stopped running when this returns. The VM is torn down in the background.
     pub fn stop(&self, reason: Error) {
-        // Its task may drop the VM as soon as its liveness has ended.
+        // Take the berth first, since the supervisor may drop the VM as soon as it is marked as
+        // ended.
         let berth = self.berth.upgrade().inspect(|berth| berth.vm.keep(false));
         self.liveness.end(reason);
         self.egress.iter().for_each(Egress::close);

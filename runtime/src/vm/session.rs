@@ -1,7 +1,7 @@
-//! The conversation with one agent. It does no I/O, and believes nothing that the guest says.
+//! The protocol state for one agent. It does no I/O, and trusts nothing that the guest sends.
 //!
-//! The guest can make the daemon hold no more than one window of output for each command, and
-//! one of input.
+//! The guest can make the daemon buffer at most one window of output for each command, and one of
+//! input.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -23,14 +23,14 @@ const MAX_REASON_LEN: usize = 1024;
 pub enum Request {
     Tell(ToGuest),
     Ping(oneshot::Sender<()>),
-    Recall(oneshot::Sender<Past>),
+    Recall(oneshot::Sender<RecalledCommands>),
     Spawn {
         command: u64,
         spawn: Spawn,
         mode: Mode,
         route: Route,
     },
-    /// No bytes close it.
+    /// Input for a command. A request without bytes closes the input.
     Input {
         command: u64,
         bytes: Option<Vec<u8>>,
@@ -45,18 +45,19 @@ pub enum Request {
 }
 
 /// The commands that a guest had before this session, oldest first.
-pub type Past = Vec<(Recalled, RouteEnd)>;
+pub type RecalledCommands = Vec<(Recalled, RouteEnd)>;
 
-/// Where a command's news goes.
+/// Where a command's updates are delivered.
 pub struct Route {
     started: Option<oneshot::Sender<Result<u32>>>,
     output: UnboundedSender<Update>,
     window: u32,
     room: Arc<Semaphore>,
-    /// Input that has been sent, and whose room the guest has yet to give back.
+    /// Bytes of input that were sent, and that the guest has not acknowledged yet.
     sent: u32,
     is_tool: bool,
-    /// How many more of `Ended` and `Replaying` it may be sent, as they take nothing of its window.
+    /// How many more `Ended` and `Replaying` messages are allowed, since the window does not limit
+    /// them.
     notices: u8,
 }
 
@@ -66,7 +67,7 @@ pub struct RouteEnd {
 }
 
 impl Route {
-    /// One for a recalled command has nobody waiting for its start.
+    /// `started` is `None` for a recalled command, since nobody waits for it to start.
     pub fn new(started: Option<oneshot::Sender<Result<u32>>>) -> (Self, RouteEnd) {
         let (output, received) = mpsc::unbounded_channel();
         let (window, room) = (WINDOW_BYTES, Arc::new(Semaphore::new(WINDOW_BYTES as usize)));
@@ -95,7 +96,7 @@ impl Drop for Route {
     }
 }
 
-/// Why a guest cannot go on as a sandbox.
+/// A protocol violation, which fails the sandbox.
 #[derive(Debug, thiserror::Error)]
 pub enum Violation {
     #[error("the agent broke the protocol: {0}")]
@@ -115,8 +116,8 @@ pub struct Session<'a> {
     pings: HashMap<u64, oneshot::Sender<()>>,
     /// Input waits here for room in the link, so that other messages need not queue behind it.
     inputs: VecDeque<(u64, Option<Vec<u8>>)>,
-    /// A recall's token, and what it has brought so far. A pong with that token ends it.
-    recall: Option<(u64, Past, oneshot::Sender<Past>)>,
+    /// The recall in progress: its token, and the commands so far. A pong with that token ends it.
+    recall: Option<(u64, RecalledCommands, oneshot::Sender<RecalledCommands>)>,
 }
 
 impl<'a> Session<'a> {
@@ -174,7 +175,7 @@ impl<'a> Session<'a> {
         Ok(self.link.send(&message)?)
     }
 
-    /// Acts on all that has been fed to the link.
+    /// Handles all messages that the link has received.
     pub fn receive(&mut self) -> std::result::Result<(), Violation> {
         while let Some(message) = self.link.receive()? {
             self.heard.store(true, Relaxed);
@@ -204,9 +205,9 @@ impl<'a> Session<'a> {
     }
 
     fn note_recalled(&mut self, token: u64, mut recalled: Recalled) {
-        if let Some((own, past, _)) = &mut self.recall
+        if let Some((own, commands, _)) = &mut self.recall
             && *own == token
-            && past.len() < MAX_REMEMBERED
+            && commands.len() < MAX_REMEMBERED
             && !self.routes.contains_key(&recalled.command)
         {
             let (route, end) = Route::new(None);
@@ -215,11 +216,11 @@ impl<'a> Session<'a> {
             }
             recalled.summary = Program::Shell(recalled.summary).summary();
             self.routes.insert(recalled.command, route);
-            past.push((recalled, end));
+            commands.push((recalled, end));
         }
     }
 
-    /// Update of an unknown command is dropped: its reader may just have left.
+    /// An update for an unknown command is dropped, since its reader may have just left.
     fn dispatch(&mut self, message: ToHost) -> std::result::Result<(), Violation> {
         match message {
             ToHost::Fault(reason) => return Err(Violation::Fault(escape_controls(&reason))),
@@ -227,8 +228,8 @@ impl<'a> Session<'a> {
                 if let Some(pong) = self.pings.remove(&token) {
                     let _ = pong.send(());
                 }
-                if let Some((_, past, answer)) = self.recall.take_if(|it| it.0 == token) {
-                    let _ = answer.send(past);
+                if let Some((_, commands, answer)) = self.recall.take_if(|it| it.0 == token) {
+                    let _ = answer.send(commands);
                 }
             }
             ToHost::Recalled(token, recalled) => self.note_recalled(token, recalled),
@@ -277,7 +278,7 @@ impl<'a> Session<'a> {
     }
 }
 
-/// Makes a guest's words fit for a log or a terminal.
+/// Escapes control characters, so that a guest's text is safe in a log or a terminal.
 pub fn escape_controls(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { ' ' } else { c }).take(MAX_REASON_LEN).collect()
 }
@@ -304,8 +305,8 @@ mod tests {
     }
 
     #[test]
-    fn a_guest_cannot_make_up_an_endless_past() {
-        let (heard, (answer, mut past)) = (AtomicBool::new(false), oneshot::channel());
+    fn a_guest_cannot_report_unlimited_earlier_commands() {
+        let (heard, (answer, mut commands)) = (AtomicBool::new(false), oneshot::channel());
         let mut session = Session::new(&heard);
         session.handle(Request::Recall(answer)).unwrap();
         let (token, mode) = (session.recall.as_ref().unwrap().0, Mode::default());
@@ -317,7 +318,10 @@ mod tests {
             session.dispatch(ToHost::Replaying { command: 0, skipped: 0, count: 0 }).unwrap();
         }
         session.dispatch(ToHost::Pong(token)).unwrap();
-        let past = past.try_recv().unwrap();
-        assert_eq!((past.len(), past[0].0.summary.len(), past[0].1.output.len()), (256, 1024, 2));
+        let commands = commands.try_recv().unwrap();
+        assert_eq!(
+            (commands.len(), commands[0].0.summary.len(), commands[0].1.output.len()),
+            (256, 1024, 2)
+        );
     }
 }

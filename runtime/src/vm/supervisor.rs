@@ -18,7 +18,7 @@ use crate::error::Error;
 use crate::host::Host;
 use crate::machine::{Berth, DiskState};
 
-/// A silent agent is pinged this many times before it is given up.
+/// A silent agent is pinged this many times before the VM is failed.
 const PINGS: u32 = 6;
 
 const TIMER_THREAD_DELAY: Duration = Duration::from_secs(2);
@@ -36,7 +36,7 @@ pub struct Supervisor {
 impl Supervisor {
     pub async fn run(self, stream: Option<UnixStream>, mut queue: UnboundedReceiver<Request>) {
         let (vm, heard) = (&self.berth.vm, AtomicBool::new(false));
-        // These outlive `end`, so whoever finds them closed finds the reason too.
+        // These outlive `end`, so the failure's reason is set before anyone sees them closed.
         let mut session = Session::new(&heard);
         let talk =
             connection::serve(vm.dialer(), &self.connection, stream, &mut session, &mut queue);
@@ -46,7 +46,7 @@ impl Supervisor {
             error = talk => Some(Error::SandboxLost(error)),
             reason = vm.lost() => Some(Error::SandboxLost(reason)),
             error = self.follow_disk_state() => Some(error),
-            () = self.silence(&heard) => Some(Error::SandboxLost(format!(
+            () = self.wait_until_unresponsive(&heard) => Some(Error::SandboxLost(format!(
                 "the agent gave no answer for {} s{}", self.agent_timeout.as_secs(), vm.console_summary()
             ))),
             () = self.host.closing.cancelled() => None,
@@ -64,8 +64,8 @@ impl Supervisor {
         }
     }
 
-    /// Returns only if a full store fails the VM. A sandbox that is not disposable waits for room
-    /// instead, unless it has lost a write. A build or a pooled VM has nothing that is worth the wait.
+    /// Returns only if a full store fails the VM. A sandbox that is not disposable waits for free
+    /// space instead, unless it has lost a write. Builds and pooled VMs are not worth the wait.
     async fn follow_disk_state(&self) -> Error {
         let (vm, mut states) = (&self.berth.vm, self.berth.disk_state.subscribe());
         let mut was_waiting = false;
@@ -88,7 +88,7 @@ impl Supervisor {
         }
     }
 
-    /// Returns whether the guest was silent because a write of its had found the store full.
+    /// Returns whether the guest was silent because one of its writes had found the store full.
     async fn retry_write(&self) -> bool {
         let is_paused = *self.connection.is_paused.borrow();
         !is_paused
@@ -110,8 +110,9 @@ impl Supervisor {
         std::future::pending().await
     }
 
-    /// Counts ticks rather than time, so a host that was suspended does not fail its guests.
-    async fn silence(&self, heard: &AtomicBool) {
+    /// Returns when the agent stops answering. Counts ticks rather than time, so that suspending
+    /// the host does not fail its guests.
+    async fn wait_until_unresponsive(&self, heard: &AtomicBool) {
         let mut ticks = tokio::time::interval(self.agent_timeout / PINGS);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         ticks.tick().await;

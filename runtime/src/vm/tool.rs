@@ -70,19 +70,19 @@ impl ToolRun {
         self.bytes().await?.map_or(Ok(()), |_| Err(unexpected_reply()))
     }
 
-    /// Sends all the pieces and closes the input, unless they or the tool fail first.
+    /// Sends the whole stream and closes the input, unless the stream or the tool fails first.
     pub async fn feed(&mut self, pieces: impl Stream<Item = Result<Bytes>>) -> Result<()> {
         self.send(pieces).await?;
         self.close_input().await;
         Ok(())
     }
 
-    /// If the tool has ended, its exit says why.
+    /// Ignores errors: if the tool has ended, its exit status gives the reason.
     pub async fn close_input(&self) {
         let _ = self.control().write(&[], true).await;
     }
 
-    /// Sends all the pieces, unless they or the tool fail first.
+    /// Sends the whole stream, unless the stream or the tool fails first.
     pub async fn send(&mut self, pieces: impl Stream<Item = Result<Bytes>>) -> Result<()> {
         let (control, mut pieces) = (self.control(), pin!(pieces));
         let send = async {

@@ -32,7 +32,7 @@ const LAST: u8 = 2;
 
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
-/// How long the client gives the call.
+/// The timeout that the client set for the call.
 #[derive(Clone, Copy)]
 pub struct CallTimeout(pub Option<Duration>);
 
@@ -50,9 +50,9 @@ impl<S: Send + Sync> FromRequestParts<S> for CallTimeout {
 }
 
 /// The one message of a request whose reply is a stream.
-pub struct Only<T>(pub T);
+pub struct SingleMessage<T>(pub T);
 
-impl<T: DeserializeOwned> FromRequest<std::sync::Arc<App>> for Only<T> {
+impl<T: DeserializeOwned> FromRequest<std::sync::Arc<App>> for SingleMessage<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, app: &std::sync::Arc<App>) -> Result<Self> {
@@ -80,8 +80,8 @@ pub fn messages<T: DeserializeOwned>(
     })
 }
 
-/// `idle` is sent whenever nothing else is, often enough for a client whose every read has the
-/// whole call's call_timeout.
+/// `idle` is a keep-alive message. It is sent often enough for a client that applies the call's
+/// timeout to each read.
 pub fn reply(
     CallTimeout(call_timeout): CallTimeout,
     idle: Value,
@@ -99,7 +99,7 @@ pub fn reply(
                 match timeout_at(deadline.map_or(soon, |it| it.min(soon)), messages.next()).await {
                     Ok(Some(Err(error))) => (last(error), None),
                     Ok(None) => (frame(LAST, &json!({})), None),
-                    _ if is_late() => (last(too_late()), None),
+                    _ if is_late() => (last(deadline_exceeded()), None),
                     Ok(Some(Ok(message))) => (frame(MESSAGE, &message), Some(messages)),
                     Err(_) => (idle, Some(messages)),
                 },
@@ -113,7 +113,7 @@ pub fn refuse_stream(error: ApiError) -> Response {
     ([(CONTENT_TYPE, STREAM)], last(error)).into_response()
 }
 
-pub fn too_late() -> ApiError {
+pub fn deadline_exceeded() -> ApiError {
     ApiError::new(StatusCode::GATEWAY_TIMEOUT, ErrorCode::DeadlineExceeded, "the timeout is over")
 }
 

@@ -36,11 +36,11 @@ use crate::query::Query;
 use crate::routes::download as send_file;
 use crate::{App, streams};
 
-/// Of the paths in one reply.
+/// The maximum total length of the paths in one reply.
 const MAX_PATHS_BYTES: usize = 4 << 20;
 
-/// A page may use a signed URL. Nothing here goes by a browser's cookies.
-const FROM_ANY_PAGE: [(HeaderName, &str); 1] = [(ACCESS_CONTROL_ALLOW_ORIGIN, "*")];
+/// Any web page may use a signed URL. That is safe, since these routes ignore cookies.
+const ALLOW_ANY_ORIGIN: [(HeaderName, &str); 1] = [(ACCESS_CONTROL_ALLOW_ORIGIN, "*")];
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -75,7 +75,8 @@ impl FromRequestParts<Arc<App>> for Transfer {
     }
 }
 
-/// The URL names no sandbox, so each one's token is tried, off the shard.
+/// Finds the sandbox whose token signed the URL. The URL names no sandbox, so every sandbox's token
+/// is tried, on a worker thread.
 async fn signer(
     app: &Arc<App>,
     signed: String,
@@ -105,7 +106,7 @@ async fn signer(
 
 pub async fn download(Transfer { guest, path }: Transfer) -> Result<impl IntoResponse> {
     let (tool, len) = guest.file_requests().await?.read(&path).await?;
-    Ok((FROM_ANY_PAGE, send_file("application/octet-stream", tool, len)))
+    Ok((ALLOW_ANY_ORIGIN, send_file("application/octet-stream", tool, len)))
 }
 
 pub async fn upload(
@@ -113,7 +114,7 @@ pub async fn upload(
     headers: HeaderMap,
     body: Body,
 ) -> Result<impl IntoResponse> {
-    // A refusal too must wait for the body.
+    // Take the body first, since even an error reply must wait for it.
     let (pieces, Transfer { guest, path }) = (streams::pieces(body), transfer?);
     let file_requests = guest.file_requests().await?;
     let boundary = header(&headers, "content-type").and_then(|it| multer::parse_boundary(it).ok());
@@ -130,7 +131,7 @@ pub async fn upload(
             return Err(unsupported(format!("this upload in the encoding {other:?}")));
         }
     };
-    Ok((FROM_ANY_PAGE, Json(written)))
+    Ok((ALLOW_ANY_ORIGIN, Json(written)))
 }
 
 fn gunzip(

@@ -1,4 +1,4 @@
-//! The service for files and folders, less its watches.
+//! envd's filesystem service. Its watch calls are in `watch.rs`.
 
 use axum::Json;
 use axum::http::StatusCode;
@@ -45,7 +45,7 @@ pub struct Move {
 
 pub async fn stat(guest: Guest, Body(Place { path }): Body<Place>) -> Result<Json<Value>> {
     match guest.file_requests().await?.stat(&path).await {
-        // A file stands where the path has a folder.
+        // A parent in the path is a file, not a folder.
         Err(Error::Conflict(message)) => Err(Error::NotFound(message).into()),
         found => Ok(one(found?)),
     }
@@ -72,7 +72,7 @@ pub async fn remove(guest: Guest, Body(Place { path }): Body<Place>) -> Result<J
     Ok(Json(json!({})))
 }
 
-/// There are no pages, so the reply is written as it is read. A failure breaks it off.
+/// The listing is not paginated, so the reply is streamed. An error aborts the reply.
 pub async fn list(guest: Guest, Body(ListDir { path, depth }): Body<ListDir>) -> Result<Response> {
     let mut listings = guest.file_requests().await?.list(&path, depth.min(MAX_DEPTH)).await?;
     let Some(first) = listings.next().await? else { return Ok(Json(json!({})).into_response()) };
@@ -93,7 +93,7 @@ pub fn name_of(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or_default()
 }
 
-/// The SDKs leave out an entry of any other type, so all that is no folder is a file.
+/// The SDKs drop entries of any other type, so everything but a folder is reported as a file.
 fn describe(Listing { entry, target_mode, owner, group }: Listing) -> Value {
     let is_folder = target_mode & KIND_BITS == FOLDER;
     let modified = Timestamp::new(entry.modified.0, entry.modified.1 as i32).unwrap_or_default();

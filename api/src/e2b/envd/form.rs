@@ -1,6 +1,7 @@
-//! Reads a multipart form, holding little more than one piece of it at a time.
+//! Reads a multipart form, buffering little more than one chunk at a time.
 //!
-//! The parser takes all the input that it can get, so it is given some only when it is stuck.
+//! The parser buffers all the input that it can get, so it is fed only when it cannot make
+//! progress.
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -23,7 +24,7 @@ pub struct Form {
 #[derive(Default)]
 struct Gate {
     is_open: bool,
-    /// Since the last step.
+    /// Bytes fed to the parser since its last step.
     given_bytes: usize,
 }
 
@@ -63,7 +64,7 @@ async fn step<T>(gate: &Mutex<Gate>, step: impl Future<Output = multer::Result<T
     let outcome = poll_fn(|cx| {
         loop {
             let polled = step.poll_unpin(cx);
-            // An open gate means that the input itself is waited for.
+            // If the gate is open already, the parser is waiting for the client to send more.
             if polled.is_ready() || std::mem::replace(&mut gate.lock().is_open, true) {
                 return polled;
             }

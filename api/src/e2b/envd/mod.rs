@@ -30,7 +30,7 @@ use crate::error::{ApiError, Result};
 
 pub const PORT: u16 = 49983;
 
-/// For a template that names no account.
+/// The user for a template that sets none.
 pub const DEFAULT_USER: &str = "user";
 
 const PROCESS: &str = "/process.Process";
@@ -75,10 +75,10 @@ pub fn is_call(path: &str) -> bool {
     path.starts_with(PROCESS) || path.starts_with(FILESYSTEM)
 }
 
-/// A sandbox that the request may work in, and that runs or may be woken.
+/// A sandbox that the request is authorized for, and that is running or may be woken.
 pub struct Guest {
     app: Arc<App>,
-    /// The token has done the checking, so this is the admin.
+    /// Always the admin, since the sandbox's token has authorized the request already.
     caller: Caller,
     id: SandboxId,
     user: Option<String>,
@@ -138,7 +138,7 @@ fn unauthorized(message: &str) -> ApiError {
     ApiError::new(StatusCode::UNAUTHORIZED, ErrorCode::Unauthorized, message)
 }
 
-/// It wakes nothing.
+/// Does not wake the sandbox.
 async fn health(guest: Guest) -> Result<StatusCode> {
     let is_paused = reach(&guest.app, guest.id)?.is_paused;
     if is_paused { Err(not_running("it is paused")) } else { Ok(StatusCode::NO_CONTENT) }

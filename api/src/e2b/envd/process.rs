@@ -1,4 +1,4 @@
-//! The service for processes, which it knows by their pids.
+//! envd's process service, which identifies processes by pid.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Guest;
-use super::connect::{self, CallTimeout, Only};
+use super::connect::{self, CallTimeout, SingleMessage};
 use crate::e2b::errors::refuse_if_given;
 use crate::error::{ApiError, Result};
 use crate::extract::{Body, HeldBody, Nothing};
@@ -46,7 +46,7 @@ struct Terminal {
     size: TerminalSize,
 }
 
-/// A call about one process. Each kind of call has some of the rest.
+/// A call about one process. Each kind of call uses only some of the other fields.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Call {
@@ -63,7 +63,7 @@ struct Selector {
     tag: Value,
 }
 
-/// In base64.
+/// Input for a process, in base64.
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Input {
@@ -82,7 +82,7 @@ enum InputEvent {
 pub async fn start(
     guest: Guest,
     call_timeout: CallTimeout,
-    Only(start): Only<Start>,
+    SingleMessage(start): SingleMessage<Start>,
 ) -> Result<Response> {
     refuse_if_given([("a process's tag", &start.tag)])?;
     let (Program { cmd, args, envs, cwd }, file_requests) =
@@ -108,11 +108,11 @@ pub async fn start(
     Ok(follow(&process, reader, call_timeout, None))
 }
 
-/// It gives only the output from now on.
+/// Attaches to a process. Earlier output is not replayed.
 pub async fn connect(
     guest: Guest,
     call_timeout: CallTimeout,
-    Only(call): Only<Call>,
+    SingleMessage(call): SingleMessage<Call>,
 ) -> Result<Response> {
     let (process, active) = guest.process(&call).await?;
     process.fetch_output().await;
@@ -148,7 +148,7 @@ fn follow(
 
 fn end(exit: Exit) -> Result<Value> {
     let (code, status) = match exit {
-        Exit { timed_out: true, .. } => return Err(connect::too_late()),
+        Exit { timed_out: true, .. } => return Err(connect::deadline_exceeded()),
         Exit { signal: Some(9), .. } => (-1, "signal: killed".into()),
         Exit { signal: Some(15), .. } => (-1, "signal: terminated".into()),
         Exit { signal: Some(number), .. } => (-1, format!("signal: {number}")),
@@ -162,7 +162,7 @@ fn end(exit: Exit) -> Result<Value> {
     Ok(json!({"end": end}))
 }
 
-/// Only a command's words are kept, so it has no `envs` or `cwd`.
+/// Only a command's arguments are stored, so the reply has no `envs` or `cwd`.
 pub async fn list(guest: Guest, _: Body<Nothing>) -> Result<Json<Value>> {
     let all = guest.app.runtime.guests.commands(&guest.caller, guest.id).await?;
     let running = all.iter().filter(|it| it.running).map(|it| {

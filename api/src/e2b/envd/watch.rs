@@ -1,6 +1,7 @@
-//! Watches: as a stream, or as a watcher that is asked now and then.
+//! Folder watches: either a stream, or a watcher that the client polls.
 //!
-//! A watcher's events wait in the guest and in its window, so one that nobody asks costs no more.
+//! A watcher's events wait in the guest and in its flow-control window, so a watcher that is never
+//! polled takes no more memory.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -19,23 +20,23 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Guest;
-use super::connect::{self, CallTimeout, Only};
+use super::connect::{self, CallTimeout, SingleMessage};
 use crate::e2b::errors::refuse_if_given;
 use crate::error::Result;
 use crate::extract::Body;
 
-/// For a sandbox. Watchers that are never removed must leave room for its transfers.
+/// The limit per sandbox, so that leaked watchers leave tool slots free for file transfers.
 const MAX_WATCHERS: usize = 64;
 
 const MAX_REPLY_BYTES: usize = 256 * 1024;
 
 type Watcher = Arc<tokio::sync::Mutex<FolderWatcher>>;
 
-/// By sandbox, and then by id. They end with their VM.
+/// Watchers by sandbox, and then by id. They end when their VM does.
 #[derive(Default)]
-pub struct Watchers(Arc<Mutex<HashMap<SandboxId, Own>>>);
+pub struct Watchers(Arc<Mutex<HashMap<SandboxId, SandboxWatchers>>>);
 
-struct Own {
+struct SandboxWatchers {
     liveness: Arc<Liveness>,
     watchers: HashMap<String, Watcher>,
 }
@@ -58,7 +59,7 @@ pub struct Which {
 pub async fn stream(
     guest: Guest,
     call_timeout: CallTimeout,
-    Only(watch): Only<Watch>,
+    SingleMessage(watch): SingleMessage<Watch>,
 ) -> Result<Response> {
     let changes = stream::try_unfold(watch.begin(&guest).await?, async |mut watcher| {
         let Some(change) = watcher.next().await? else { return Ok(None) };
@@ -76,7 +77,7 @@ pub async fn create(guest: Guest, Body(watch): Body<Watch>) -> Result<Json<Value
 pub async fn poll(guest: Guest, Body(which): Body<Which>) -> Result<Json<Value>> {
     let watcher =
         guest.app.e2b.watchers.find(guest.id, |own| own.get(&which.watcher_id).cloned())?;
-    let changes = watcher.lock().await.so_far(MAX_REPLY_BYTES).await?;
+    let changes = watcher.lock().await.pending(MAX_REPLY_BYTES).await?;
     Ok(Json(json!({"events": changes.into_iter().map(describe).collect::<Result<Vec<_>>>()?})))
 }
 
@@ -99,7 +100,10 @@ impl Watchers {
     fn add(&self, sandbox: SandboxId, watcher: FolderWatcher) -> Result<String> {
         let (mut all, liveness) = (self.0.lock(), watcher.liveness.clone());
         if all.get(&sandbox).is_none_or(|own| own.liveness.has_ended()) {
-            all.insert(sandbox, Own { liveness: liveness.clone(), watchers: HashMap::new() });
+            all.insert(
+                sandbox,
+                SandboxWatchers { liveness: liveness.clone(), watchers: HashMap::new() },
+            );
             let all = self.0.clone();
             tokio::spawn(async move {
                 liveness.ended().await;

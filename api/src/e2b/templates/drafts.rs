@@ -1,4 +1,4 @@
-//! What is remembered between the requests of one build. Each tenant has only its latest.
+//! State kept between the requests of one build. Only each tenant's latest drafts are kept.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -14,19 +14,19 @@ use crate::error::Result;
 
 const MAX_DRAFTS: usize = 32;
 const MAX_UPLOADS: usize = 1024;
-const TICKET_LIFE: Duration = Duration::from_secs(3600);
+const TICKET_TTL: Duration = Duration::from_secs(3600);
 
-/// Of a text whose length a client chooses, or that is secret.
+/// Stored in place of a string that is secret, or whose length a client chooses.
 type Hash = [u8; 32];
 
 #[derive(Default)]
-pub struct Drafts(Mutex<HashMap<String, Own>>);
+pub struct Drafts(Mutex<HashMap<String, TenantDrafts>>);
 
 #[derive(Default)]
-struct Own {
+struct TenantDrafts {
     drafts: VecDeque<(String, Draft)>,
     tickets: VecDeque<(Hash, Ticket)>,
-    /// By the name that the SDK gave the files.
+    /// Upload ids, by the hash of the name that the SDK gave the files.
     uploads: VecDeque<(Hash, String)>,
     lane: Arc<tokio::sync::Mutex<()>>,
 }
@@ -63,7 +63,7 @@ impl Drafts {
     }
 
     /// Returns a ticket for one upload.
-    pub fn invite(&self, caller: &Caller, files: &str) -> String {
+    pub fn issue_ticket(&self, caller: &Caller, files: &str) -> String {
         let text = random_hex::<20>();
         let ticket = Ticket { caller: caller.clone(), files: hash(files), issued: Instant::now() };
         self.own(caller, |own| push(&mut own.tickets, (hash(&text), ticket), MAX_UPLOADS));
@@ -72,16 +72,18 @@ impl Drafts {
 
     pub fn redeem(&self, tenant: &str, text: &str) -> Result<(Caller, Hash)> {
         let (mut all, wanted) = (self.0.lock(), hash(text));
-        let take =
-            |own: &mut Own| own.tickets.remove(own.tickets.iter().position(|it| it.0 == wanted)?);
+        let take = |own: &mut TenantDrafts| {
+            own.tickets.remove(own.tickets.iter().position(|it| it.0 == wanted)?)
+        };
         let ticket =
-            all.get_mut(tenant).and_then(take).filter(|it| it.1.issued.elapsed() < TICKET_LIFE);
+            all.get_mut(tenant).and_then(take).filter(|it| it.1.issued.elapsed() < TICKET_TTL);
         let refusal = || Error::Forbidden("this upload's link is wrong, used or expired".into());
         Ok(ticket.map(|(_, it)| (it.caller, it.files)).ok_or_else(refusal)?)
     }
 
-    /// An SDK sends all of a build's uploads at once, and the runtime takes only a few.
-    pub async fn turn_to_upload(&self, caller: &Caller) -> impl Sized + use<> {
+    /// Waits for an upload slot. An SDK sends all of a build's uploads at once, and the builder
+    /// accepts only a few at a time.
+    pub async fn upload_permit(&self, caller: &Caller) -> impl Sized + use<> {
         self.own(caller, |own| own.lane.clone()).lock_owned().await
     }
 
@@ -97,7 +99,7 @@ impl Drafts {
         Ok(found.ok_or_else(|| Error::Invalid(format!("the files {files:?} were not uploaded")))?)
     }
 
-    fn own<T>(&self, caller: &Caller, act: impl FnOnce(&mut Own) -> T) -> T {
+    fn own<T>(&self, caller: &Caller, act: impl FnOnce(&mut TenantDrafts) -> T) -> T {
         act(self.0.lock().entry(caller.tenant().to_string()).or_default())
     }
 }

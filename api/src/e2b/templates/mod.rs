@@ -1,4 +1,5 @@
-//! Template builds. E2B asks for one, uploads what each step copies, starts it, and then polls.
+//! Template builds. An SDK requests a build, uploads the files that each step copies, starts the
+//! build, and then polls its status.
 
 mod drafts;
 mod steps;
@@ -28,7 +29,7 @@ use crate::{State, streams};
 const DEFAULT_TAG: &str = "default";
 const READY_TIMEOUT_S: u32 = 600;
 
-/// Kindling has no tags, so each is a template of its own.
+/// Kindling has no tags, so each tag becomes a separate template.
 pub fn key(name: &str) -> String {
     match name.split_once(':') {
         Some((name, DEFAULT_TAG)) => name.into(),
@@ -82,7 +83,7 @@ pub async fn request(
     Ok((StatusCode::ACCEPTED, Json(reply)))
 }
 
-/// Files are always sent again. A step is still cached by what they hold.
+/// The SDK is always told to upload the files. Steps are still cached by the files' contents.
 pub async fn upload_link(
     app: State,
     Who(caller): Who,
@@ -92,7 +93,7 @@ pub async fn upload_link(
     let host = header(&headers, "host").ok_or_else(|| ApiError::invalid("Host is missing"))?;
     let has_tls = app.e2b.has_tls || header(&headers, "x-forwarded-proto") == Some("https");
     let (scheme, ticket) =
-        (if has_tls { "https" } else { "http" }, app.e2b.drafts.invite(&caller, &hash));
+        (if has_tls { "https" } else { "http" }, app.e2b.drafts.issue_ticket(&caller, &hash));
     let url = format!("{scheme}://{host}/templates/uploads/{}/{ticket}", caller.tenant());
     Ok((StatusCode::CREATED, Json(json!({"present": false, "url": url}))))
 }
@@ -105,7 +106,7 @@ pub async fn upload(
 ) -> Result<()> {
     let (pieces, drafts) = (streams::pieces(body), &app.e2b.drafts);
     let (caller, hash) = drafts.redeem(&tenant, &ticket)?;
-    let _turn = drafts.turn_to_upload(&caller).await;
+    let _turn = drafts.upload_permit(&caller).await;
     drafts.note_upload(&caller, hash, app.builder.upload(&caller, pieces).await?.id);
     Ok(())
 }
@@ -130,7 +131,8 @@ pub async fn start(
 ) -> Result<StatusCode> {
     let drafts = &app.e2b.drafts;
     let asked = drafts.with(&caller, &id, |draft| draft.request.clone())?;
-    // To a Dockerfile, a bare name is a template's if there is one, unless that is being built.
+    // In a Dockerfile, a bare name refers to a template if one exists, unless that template is the
+    // one being built.
     let (base, user) = match (start.from_image, start.from_template.as_deref().map(key)) {
         (Some(image), None) if image.contains([':', '/']) => (image, None),
         (Some(image), None) => (format!("{image}:latest"), None),
@@ -208,7 +210,7 @@ pub async fn status(
         reply["reason"] = json!({"message": message});
     }
 
-    // A log forgets its oldest records, so a count is only good from where the last reply ended.
+    // A log drops its oldest records, so an offset is valid only relative to the previous reply.
     let (skipped, mut last) =
         if offset >= position.0 { (offset - position.0, position.1) } else { (offset, 0) };
     let reader = build.log.reader(last);

@@ -1,4 +1,4 @@
-//! A build's steps as a Dockerfile. Whatever a step's words hold, they stay words.
+//! Translates a build's steps to a Dockerfile. Arguments are quoted, so they cannot inject syntax.
 
 use kindling_model::Pairs;
 use serde::Deserialize;
@@ -8,10 +8,10 @@ use crate::e2b::envd::DEFAULT_USER;
 use crate::e2b::errors::unsupported;
 use crate::error::{ApiError, Result};
 
-/// Each holds a file open while its build waits.
+/// Each copy step holds a file open while its build is queued.
 const MAX_COPIES: usize = 128;
 
-/// Gives an image what E2B's programs count on: the account `user`, with sudo where that can be had.
+/// Adds what E2B's programs expect of an image: the account `user`, with sudo if it is available.
 const PROVISION: &str = r#"
 if ! grep -q '^user:' /etc/passwd; then
     id=1000
@@ -26,7 +26,7 @@ command -v sudo >/dev/null || (apt-get update -qq && apt-get install -qq sudo) >
 mkdir -p /etc/sudoers.d && echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' >/etc/sudoers.d/user
 "#;
 
-/// A Dockerfile's line cannot hold these, so they come in as arguments.
+/// A Dockerfile line cannot contain line breaks, so they are passed as build arguments.
 const LINE_ENDS: [(char, &str); 2] = [('\n', "KINDLING_LF"), ('\r', "KINDLING_CR")];
 
 #[derive(Default, Deserialize)]
@@ -37,7 +37,7 @@ pub struct Step {
     args: Vec<String>,
     files_hash: Option<String>,
     pub force: bool,
-    /// Files are always sent again.
+    /// Ignored, since files are always uploaded again.
     force_upload: Option<bool>,
 }
 
@@ -49,7 +49,7 @@ pub struct Plan {
     pub uploads: Vec<String>,
 }
 
-/// `user` is the one that the base names. With none, the base has yet to be provisioned.
+/// `user` is the base's user. `None` means that the base still has to be provisioned.
 pub fn translate(base: &str, user: Option<String>, steps: &[Step]) -> Result<Plan> {
     let (mut plan, mut lines) = (Plan::default(), Vec::new());
     let from = format!("FROM {}", plan.word(base, false));
@@ -101,7 +101,8 @@ pub fn translate(base: &str, user: Option<String>, steps: &[Step]) -> Result<Pla
 }
 
 impl Plan {
-    /// The upload holds just what a pattern matched, so the folder above the pattern is copied.
+    /// The upload holds only the files that the pattern matched, so the pattern's parent folder is
+    /// copied whole.
     fn copy(
         &mut self,
         files: String,
@@ -129,7 +130,7 @@ impl Plan {
         Ok(format!("COPY --chown={owner}{mode} {}", json!(words)))
     }
 
-    /// One word in quotes. Variables in it are expanded only if `expands`.
+    /// Quotes `text` as one word. Variables in it are expanded only if `expands`.
     fn word(&mut self, text: &str, expands: bool) -> String {
         let mut word = String::from('"');
         for it in text.chars() {

@@ -43,7 +43,7 @@ struct Samples {
 
 pub async fn run(lab: &Lab<'_>, report: &mut Report) -> Result<()> {
     (lab.plan.progress)("The gateway".into());
-    lab.rest().await?;
+    lab.wait_for_quiet().await?;
     let (state, uid_offset) = lab.workspace.copy()?;
     let topology = Topology::new(lab.plan.config.first_uid.get() + uid_offset)?;
     let site = in_namespace(topology.site.as_fd(), Site::start)?;

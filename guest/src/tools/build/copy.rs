@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use kindling_archive::{
-    Choice, CopySource, Fidelity, ModeChange, Packer, Pattern, Unpacker, has_wildcards,
+    AttributePolicy, Choice, CopySource, ModeChange, Packer, Pattern, Unpacker, has_wildcards,
 };
 use kindling_wire::build::CopyRequest;
 
@@ -57,7 +57,7 @@ pub fn run(stage: &Path, disk: &Disk, request: &CopyRequest) -> Result<()> {
 pub fn duplicate(from: &Path, to: &Path) -> Result<()> {
     let (parent, name) = to.parent().zip(to.file_name()).context("it has no name")?;
     let (found, unpacker) =
-        (fs::metadata(from)?, |at| Unpacker::new(at, "".as_ref(), Fidelity::Exact));
+        (fs::metadata(from)?, |at| Unpacker::new(at, "".as_ref(), AttributePolicy::Exact));
     pipe(unpacker(parent)?, None, |packer| Ok(packer.add(from, name.as_ref(), &found)?))?;
     if found.is_dir() {
         pipe(unpacker(to)?, None, |packer| packer.add_contents(from, |_| Choice::Take))?;

@@ -10,7 +10,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use kindling_archive::{Fidelity, Root, Unpacker};
+use kindling_archive::{AttributePolicy, Root, Unpacker};
 use kindling_wire::DISK_FOLDER;
 use kindling_wire::build::BuildTool;
 use rustix::fs::CWD;
@@ -68,7 +68,7 @@ impl Disk {
         mode: &Option<String>,
     ) -> Result<Unpacker> {
         let new: Vec<_> = folder.ancestors().take_while(|it| !self.is_folder(it)).collect();
-        let unpacker = Unpacker::new(&self.root(), folder, self.fidelity(owner)?)?;
+        let unpacker = Unpacker::new(&self.root(), folder, self.attribute_policy(owner)?)?;
         if let Some(mode) = mode.as_ref().and_then(|text| u32::from_str_radix(text, 8).ok()) {
             // Adds search permission wherever there is read permission, which Docker does not do.
             let permissions = Permissions::from_mode(mode | (mode & 0o444) >> 2);
@@ -81,11 +81,11 @@ impl Disk {
     }
 
     /// As in `--chown`, a number with no group is used as both uid and gid.
-    fn fidelity(&self, owner: &Option<String>) -> Result<Fidelity> {
-        let Some(owner) = owner else { return Ok(Fidelity::Exact) };
+    fn attribute_policy(&self, owner: &Option<String>) -> Result<AttributePolicy> {
+        let Some(owner) = owner else { return Ok(AttributePolicy::Exact) };
         let named = || Account::find_in(&self.root(), owner).map(|it| (it.uid, it.gid));
         let ids = owner.parse().ok().map(|id| (id, id)).or_else(named);
         let (uid, gid) = ids.with_context(|| format!("there is no user or group {owner:?}"))?;
-        Ok(Fidelity::OwnedBy(uid, gid))
+        Ok(AttributePolicy::OwnedBy(uid, gid))
     }
 }

@@ -6,7 +6,7 @@ use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use kindling_archive::{Fidelity, Unpacker};
+use kindling_archive::{AttributePolicy, Unpacker};
 use kindling_wire::build::{Drive, Mount, MountSource};
 use rustix::mount::{MountFlags, UnmountFlags, mount, mount_bind, mount_remount, unmount};
 
@@ -93,7 +93,7 @@ fn prepare(
         MountSource::Archive { file, is_in_memory } => {
             let folder = if *is_in_memory { in_memory } else { on_disk };
             fs::create_dir(folder)?;
-            Unpacker::new(folder, Path::new(""), Fidelity::Exact)?.unpack(&mut *input)?;
+            Unpacker::new(folder, Path::new(""), AttributePolicy::Exact)?.unpack(&mut *input)?;
             input.read_exact(&mut [0; TAR_BLOCK_BYTES])?;
             Ok(file.as_ref().map_or(folder.into(), |name| folder.join(name)))
         }

@@ -17,7 +17,7 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(120);
 /// hyper closes an HTTP/1 connection whose request body is dropped, without saying so in the reply.
 /// A client that is still sending then misses the refusal, and one that has finished sees its next
 /// request fail. So this wrapper reads and discards the rest of the body on drop.
-pub struct Drained {
+pub struct DrainOnDrop {
     body: Option<Incoming>,
     blocks_connection: bool,
     /// With `Expect: 100-continue`, the client sends no body until the first read asks for it. If
@@ -25,7 +25,7 @@ pub struct Drained {
     expects_continue: bool,
 }
 
-impl Drained {
+impl DrainOnDrop {
     pub fn wrap(request: Request<Incoming>) -> Request<Self> {
         let blocks_connection = request.version() < Version::HTTP_2;
         let expects_continue = request.headers().contains_key(EXPECT);
@@ -33,7 +33,7 @@ impl Drained {
     }
 }
 
-impl Body for Drained {
+impl Body for DrainOnDrop {
     type Data = Bytes;
     type Error = hyper::Error;
 
@@ -57,7 +57,7 @@ impl Body for Drained {
     }
 }
 
-impl Drop for Drained {
+impl Drop for DrainOnDrop {
     fn drop(&mut self) {
         if self.blocks_connection
             && !self.expects_continue

@@ -1,7 +1,7 @@
 //! Runs a template's own commands through the same path as a client's.
 //!
-//! A restored guest's first command is many times slower than its second. Rehearsal pays that
-//! before a request arrives.
+//! A restored guest's first command is many times slower than its second. The warm-up pays that
+//! cost before a request arrives.
 
 use std::time::Duration;
 
@@ -16,26 +16,26 @@ use crate::vm::{Command, Instance, Output};
 const TIMEOUT: Duration = Duration::from_secs(120);
 const KEPT_OUTPUT_BYTES: usize = 500;
 
-/// With no warm-up of its own, a template gets a little one, if it has a shell. The guest then
-/// forgets every command so far.
+/// Runs the template's warm-up commands, or a small default if it has none but has a shell. The
+/// guest's command history is then cleared.
 pub async fn warm_up(
     instance: &Instance,
     recipe: &Recipe,
     promotion: &PromotionSignal,
 ) -> Result<()> {
     if !recipe.warm_up.is_empty() {
-        rehearse(instance, recipe, &recipe.warm_up, promotion).await?;
-    } else if let Err(error) = rehearse(instance, recipe, &["ls / || :".into()], promotion).await
+        run_scripts(instance, recipe, &recipe.warm_up, promotion).await?;
+    } else if let Err(error) = run_scripts(instance, recipe, &["ls / || :".into()], promotion).await
         && !matches!(error, Error::NotStarted(_))
     {
         return Err(error);
     }
-    instance.tell(ToGuest::Forget);
+    instance.send(ToGuest::Forget);
     Ok(())
 }
 
-/// Stops early, and leaves nothing running, once somebody waits for the VM.
-pub async fn rehearse(
+/// Stops early, and leaves nothing running, once a request is waiting for the VM.
+pub async fn run_scripts(
     instance: &Instance,
     recipe: &Recipe,
     scripts: &[String],
@@ -43,7 +43,7 @@ pub async fn rehearse(
 ) -> Result<()> {
     for script in scripts.iter().take_while(|_| !promotion.is_raised()) {
         let failed = |how| Error::Host(format!("the template's command {script:?} {how}"));
-        let ran = timeout(TIMEOUT, run(instance, recipe.spawn(script), promotion)).await;
+        let ran = timeout(TIMEOUT, run_command(instance, recipe.spawn(script), promotion)).await;
         let late = |_| failed(format!("did not end in {} s", TIMEOUT.as_secs()));
         let (exit, output) = ran.map_err(late)??;
         if exit.code != 0 && !promotion.is_raised() {
@@ -53,8 +53,8 @@ pub async fn rehearse(
     Ok(())
 }
 
-/// Returns the exit, and the last of the output.
-pub async fn run(
+/// Returns the exit status and the tail of the output.
+pub async fn run_command(
     instance: &Instance,
     spawn: Spawn,
     promotion: &PromotionSignal,
