@@ -1,13 +1,16 @@
 //! Reads request bodies that are held in memory whole, within one budget for the whole daemon.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::{Body, HttpBody};
+use axum::body::HttpBody;
+use axum::extract::Request;
 use axum::http::StatusCode;
 use futures_util::StreamExt;
 use kindling_model::ErrorCode;
-use kindling_runtime::{Error, Limits};
+use kindling_runtime::{Caller, Error, Limits};
+use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
@@ -22,29 +25,48 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct BodyBudget {
     bytes: Arc<Semaphore>,
+    /// Each tenant may take half of the budget, so that its clients cannot hold up everyone else's.
+    shares: Mutex<HashMap<Sender, Arc<Semaphore>>>,
+    share_bytes: usize,
     /// The setting `limits.body_bytes`.
     pub max_body_bytes: usize,
 }
 
-/// A share of the body budget, released on drop.
+/// The tenant that a body counts against. A request that has no API key carries it as an extension.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub struct Sender(pub String);
+
+/// A part of the body budget, released on drop.
 #[derive(Default)]
-pub struct BodyReservation(Option<OwnedSemaphorePermit>);
+pub struct BodyReservation(Option<[OwnedSemaphorePermit; 2]>);
 
 impl BodyBudget {
     pub fn new(limits: &Limits) -> Self {
-        let bytes = Semaphore::new((limits.buffered_body_mib as usize) << 20).into();
-        Self { bytes, max_body_bytes: limits.body_bytes }
+        let (total, max_body_bytes) =
+            ((limits.buffered_body_mib as usize) << 20, limits.body_bytes);
+        let (bytes, share_bytes) = (Semaphore::new(total).into(), max_body_bytes.max(total / 2));
+        Self { bytes, shares: Mutex::default(), share_bytes, max_body_bytes }
     }
 
-    pub async fn reserve(&self, bytes: usize) -> Result<BodyReservation> {
-        let permit = timeout(BUDGET_TIMEOUT, self.bytes.clone().acquire_many_owned(bytes as u32));
-        let busy = "other requests' bodies take up all of limits.buffered_body_mib";
-        let permit = permit.await.map_err(|_| Error::Busy(busy.into()))?;
-        Ok(BodyReservation(permit.ok()))
+    pub async fn reserve(&self, sender: &Sender, bytes: usize) -> Result<BodyReservation> {
+        let new_share = || Semaphore::new(self.share_bytes).into();
+        let share = self.shares.lock().entry(sender.clone()).or_insert_with(new_share).clone();
+        let acquire = async {
+            let own = share.acquire_many_owned(bytes as u32).await.ok()?;
+            Some([own, self.bytes.clone().acquire_many_owned(bytes as u32).await.ok()?])
+        };
+        let busy = "too many large bodies are in memory; see limits.buffered_body_mib";
+        let permits = timeout(BUDGET_TIMEOUT, acquire).await;
+        Ok(BodyReservation(permits.map_err(|_| Error::Busy(busy.into()))?))
     }
 
     /// A large body reserves its whole length at once, since partial reservations could deadlock.
-    pub async fn read(&self, body: Body) -> Result<(Vec<u8>, BodyReservation)> {
+    pub async fn read(&self, request: Request) -> Result<(Vec<u8>, BodyReservation)> {
+        let (head, body) = request.into_parts();
+        let sender = || match head.extensions.get::<Caller>() {
+            Some(caller) => Sender(caller.tenant().to_string()),
+            None => head.extensions.get().cloned().unwrap_or_default(),
+        };
         let (most, declared) = (self.max_body_bytes, body.size_hint().exact());
         let expected = declared.map_or(most, |len| most.min(len as usize));
         let read = async {
@@ -64,7 +86,7 @@ impl BodyBudget {
                     ));
                 }
                 if len > SMALL_BYTES && reservation.0.is_none() {
-                    reservation = self.reserve(expected).await?;
+                    reservation = self.reserve(&sender(), expected).await?;
                     bytes.reserve_exact(expected.saturating_sub(bytes.len()));
                 }
                 bytes.extend_from_slice(&piece);
@@ -79,5 +101,22 @@ impl BodyBudget {
             )
         };
         timeout(BODY_TIMEOUT, read).await.map_err(slow)?
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn one_tenant_can_take_only_half_of_the_budget() {
+        let budget = BodyBudget::new(&Limits { buffered_body_mib: 4, ..Limits::default() });
+        let reserve = async |tenant: &str| budget.reserve(&Sender(tenant.into()), 2 << 20).await;
+        let first = reserve("a").await.unwrap();
+        assert!(reserve("a").await.is_err());
+        let _second = reserve("b").await.unwrap();
+        assert!(reserve("c").await.is_err());
+        drop(first);
+        assert!(reserve("c").await.is_ok());
     }
 }

@@ -18,26 +18,15 @@ use crate::App;
 use crate::body::BodyReservation;
 use crate::error::{ApiError, Result};
 
-/// The body as JSON, whatever its `Content-Type` says.
-pub struct Body<T>(pub T);
-
-/// Like [`Body`], for a route that may wait indefinitely with the body in memory. The body counts
-/// against the budget until the reservation is dropped.
-pub struct HeldBody<T>(pub T, pub BodyReservation);
+/// The body as JSON, whatever its `Content-Type` says. It counts against the body budget until the
+/// handler returns, or drops the reservation.
+pub struct Body<T>(pub T, pub BodyReservation);
 
 impl<T: DeserializeOwned> FromRequest<Arc<App>> for Body<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
-        HeldBody::from_request(request, app).await.map(|HeldBody(value, _)| Self(value))
-    }
-}
-
-impl<T: DeserializeOwned> FromRequest<Arc<App>> for HeldBody<T> {
-    type Rejection = ApiError;
-
-    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
-        let (bytes, reservation) = app.body_budget.read(request.into_body()).await?;
+        let (bytes, reservation) = app.body_budget.read(request).await?;
         Ok(Self(parse(&bytes)?, reservation))
     }
 }

@@ -36,7 +36,7 @@ pub async fn connect(
     app: State,
     Who(caller): Who,
     Id(id): Id,
-    Body(request): Body<Connect>,
+    Body(request, _): Body<Connect>,
 ) -> Result<(StatusCode, Json<Handle>)> {
     let (view, seconds) =
         (View::find(&app, &caller, id)?, request.timeout.unwrap_or(DEFAULT_TIMEOUT_S));
@@ -64,7 +64,7 @@ pub async fn set_timeout(
     app: State,
     Who(caller): Who,
     Id(id): Id,
-    Body(Timeout { timeout }): Body<Timeout>,
+    Body(Timeout { timeout }, _): Body<Timeout>,
 ) -> Result<StatusCode> {
     let view = View::find(&app, &caller, id)?;
     if view.is_paused {
@@ -85,7 +85,7 @@ pub async fn set_retention(
     app: State,
     Who(caller): Who,
     Id(id): Id,
-    Body(request): Body<Retention>,
+    Body(request, _): Body<Retention>,
 ) -> Result<StatusCode> {
     if View::find(&app, &caller, id)?.details.run_timeout.is_none() {
         return Err(unsupported("a retention for a sandbox that has no timeout"));
@@ -106,7 +106,7 @@ pub async fn pause(
     app: State,
     Who(caller): Who,
     Id(id): Id,
-    Body(request): Body<Pause>,
+    Body(request, _): Body<Pause>,
 ) -> Result<StatusCode> {
     refuse_if_off("memory", request.memory)?;
     refuse_if_given([("requireHealthyGuest", &request.require_healthy_guest)])?;
@@ -130,7 +130,7 @@ pub async fn fork(
     app: State,
     Who(caller): Who,
     Id(id): Id,
-    Body(Forks { timeout, count }): Body<Forks>,
+    Body(Forks { timeout, count }, _): Body<Forks>,
 ) -> Result<(StatusCode, Json<Vec<Value>>)> {
     let view = View::find(&app, &caller, id)?;
     let (is_public, seconds) = (view.notes().is_public, timeout.unwrap_or(DEFAULT_TIMEOUT_S));

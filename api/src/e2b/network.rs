@@ -72,7 +72,7 @@ pub async fn update(
     app: State,
     Who(caller): Who,
     Id(id): Id,
-    Body(settings): Body<Settings>,
+    Body(settings, _): Body<Settings>,
 ) -> Result<StatusCode> {
     let view = View::find(&app, &caller, id)?;
     let mut notes = view.notes();

@@ -80,7 +80,8 @@ fn remove_credentials(app: &State, request: &mut Request) {
 /// before they were set.
 async fn with_env(app: &State, request: Request, env: Pairs) -> Result<Request> {
     let (mut head, body) = request.into_parts();
-    let Body(mut fields) = Body::<Map<_, Value>>::from_request(Request::new(body), app).await?;
+    let Body(mut fields, _reservation) =
+        Body::<Map<_, Value>>::from_request(Request::new(body), app).await?;
     fields.insert("sandbox_env".into(), json!(env));
     let body = Value::from(fields).to_string();
     head.headers.insert(CONTENT_LENGTH, body.len().into());

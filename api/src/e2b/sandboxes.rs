@@ -64,7 +64,7 @@ pub async fn create(
     app: State,
     Who(caller): Who,
     key: Key,
-    Body(new): Body<NewSandbox>,
+    Body(new, _): Body<NewSandbox>,
 ) -> Result<impl IntoResponse> {
     let key = key.for_request(&new);
     refuse_if_given([("mcp", &new.mcp), ("iam", &new.iam), ("volumeMounts", &new.volume_mounts)])?;

@@ -44,7 +44,7 @@ pub async fn create(
     app: State,
     Who(caller): Who,
     Id(id): Id,
-    Body(new): Body<NewSnapshot>,
+    Body(new, _): Body<NewSnapshot>,
 ) -> Result<(StatusCode, Json<Value>)> {
     refuse_if_off("memory", new.memory)?;
     let tenant = View::find(&app, &caller, id)?.details.sandbox.tenant;

@@ -27,7 +27,7 @@ pub async fn create_preview(
     app: State,
     Who(caller): Who,
     Id(id): Id,
-    Body(request): Body<CreatePreview>,
+    Body(request, _): Body<CreatePreview>,
 ) -> Result<(StatusCode, Json<Preview>)> {
     app.runtime.lifecycle.sandboxes.get(&caller, id)?;
     let port = parse_port(&request.port.to_string())?;

@@ -33,7 +33,7 @@ pub async fn create_checkpoint(
     Who(caller): Who,
     Id(id): Id,
     key: Key,
-    Body(request): Body<CreateCheckpoint>,
+    Body(request, _): Body<CreateCheckpoint>,
 ) -> Result<(StatusCode, Json<Checkpoint>)> {
     let key = key.for_request(&("checkpoint", id.to_string(), &request));
     let checkpoint = app.runtime.lifecycle.checkpoints.create(&caller, id, request, key).await?;
@@ -105,7 +105,7 @@ pub async fn rollback(
     app: State,
     Who(caller): Who,
     Id(id): Id,
-    Body(request): Body<Rollback>,
+    Body(request, _): Body<Rollback>,
 ) -> Result<Json<Sandbox>> {
     Ok(Json(app.runtime.lifecycle.states.roll_back(&caller, id, request).await?))
 }

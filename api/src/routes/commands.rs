@@ -15,7 +15,7 @@ use kindling_runtime::{Caller, Process, Reader, Runtime};
 use super::sandboxes::server_timing;
 use crate::auth::Who;
 use crate::error::{ApiError, Result};
-use crate::extract::{Body, HeldBody, Id, IdAndName, LastEventId, WantsEvents};
+use crate::extract::{Body, Id, IdAndName, LastEventId, WantsEvents};
 use crate::{App, State, buffered, sse};
 
 /// Deletes its sandbox on drop, which includes the client disconnecting.
@@ -48,7 +48,7 @@ pub async fn exec(
     Who(caller): Who,
     Id(id): Id,
     wants: WantsEvents,
-    HeldBody(request, reservation): HeldBody<RunCommand>,
+    Body(request, reservation): Body<RunCommand>,
 ) -> Result<Response> {
     let is_background = request.background == Some(true);
     let (process, reader) = app.runtime.guests.spawn(&caller, id, request).await?;
@@ -71,7 +71,7 @@ pub async fn run(
     app: State,
     Who(caller): Who,
     wants: WantsEvents,
-    HeldBody(request, reservation): HeldBody<RunSpec>,
+    Body(request, reservation): Body<RunSpec>,
 ) -> Result<Response> {
     let (create, command) = request.split();
     app.runtime.guests.check_command(&command)?;
@@ -151,7 +151,7 @@ pub async fn stdin(
     app: State,
     Who(caller): Who,
     IdAndName(id, command): IdAndName,
-    HeldBody(input, _reservation): HeldBody<Input>,
+    Body(input, _): Body<Input>,
 ) -> Result<StatusCode> {
     let bytes = match (input.text, input.base64) {
         (text, None) => text.unwrap_or_default().into_bytes(),
@@ -175,7 +175,7 @@ pub async fn signal(
     app: State,
     Who(caller): Who,
     IdAndName(id, command): IdAndName,
-    Body(request): Body<SendSignal>,
+    Body(request, _): Body<SendSignal>,
 ) -> Result<StatusCode> {
     let (process, _active) = app.runtime.guests.command(&caller, id, &command).await?;
     process.signal(&request).await?;
@@ -192,7 +192,7 @@ pub async fn resize(
     app: State,
     Who(caller): Who,
     IdAndName(id, command): IdAndName,
-    Body(size): Body<TerminalSize>,
+    Body(size, _): Body<TerminalSize>,
 ) -> Result<StatusCode> {
     let (process, _active) = app.runtime.guests.command(&caller, id, &command).await?;
     process.resize(size).await?;

@@ -51,7 +51,7 @@ pub async fn set_network(
     app: State,
     Who(caller): Who,
     Id(id): Id,
-    Body(network): Body<Network>,
+    Body(network, _): Body<Network>,
 ) -> Result<Json<Network>> {
     app.runtime.lifecycle.sandboxes.set_network(&caller, id, network.clone()).await?;
     Ok(Json(network))
@@ -72,7 +72,7 @@ pub async fn put_secret(
     Who(caller): Who,
     Name(name): Name,
     Query(PutQuery { rotate }): Query<PutQuery>,
-    Body(secret): Body<PutSecret>,
+    Body(secret, _): Body<PutSecret>,
 ) -> Result<StatusCode> {
     if rotate.0 {
         let PutSecret { value, scope, .. } = secret.clone();

@@ -198,7 +198,7 @@ pub async fn make_folder(
     app: State,
     Who(caller): Who,
     Id(id): Id,
-    Body(request): Body<MakeFolder>,
+    Body(request, _): Body<MakeFolder>,
 ) -> Result<Json<FileInfo>> {
     Ok(Json(
         app.runtime
@@ -220,7 +220,7 @@ pub async fn move_file(
     app: State,
     Who(caller): Who,
     Id(id): Id,
-    Body(request): Body<MoveFile>,
+    Body(request, _): Body<MoveFile>,
 ) -> Result<Json<FileInfo>> {
     Ok(Json(
         app.runtime

@@ -59,7 +59,7 @@ pub async fn wake(
     app: State,
     Who(caller): Who,
     Id(id): Id,
-    Body(request): Body<Wake>,
+    Body(request, _): Body<Wake>,
 ) -> Result<Json<Sandbox>> {
     Ok(Json(app.runtime.lifecycle.states.wake(&caller, id, request.disk_only == Some(true)).await?))
 }
@@ -75,7 +75,7 @@ pub async fn fork(
     Who(caller): Who,
     Id(id): Id,
     key: Key,
-    Body(request): Body<Fork>,
+    Body(request, _): Body<Fork>,
 ) -> Result<(StatusCode, Json<List<Sandbox>>)> {
     let key = key.for_request(&("fork", id.to_string(), &request));
     let children = app.runtime.lifecycle.forker.fork(&caller, id, request, None, key).await?;

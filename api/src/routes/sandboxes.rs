@@ -37,7 +37,7 @@ pub async fn create(
     app: State,
     Who(caller): Who,
     key: Key,
-    Body(request): Body<SandboxSpec>,
+    Body(request, _): Body<SandboxSpec>,
 ) -> Result<impl IntoResponse> {
     let (creator, key) = (&app.runtime.lifecycle.creator, key.for_request(&request));
     let (sandbox, phases) = creator.create(&caller, request, Lifetime::Persistent, key).await?;
@@ -94,7 +94,7 @@ pub async fn update(
     app: State,
     Who(caller): Who,
     Id(id): Id,
-    Body(request): Body<UpdateSandbox>,
+    Body(request, _): Body<UpdateSandbox>,
 ) -> Result<Json<Sandbox>> {
     Ok(Json(app.runtime.lifecycle.sandboxes.update(&caller, id, request).await?))
 }

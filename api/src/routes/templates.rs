@@ -30,7 +30,7 @@ pub async fn templates(app: State, Who(caller): Who) -> Json<List<Template>> {
 pub async fn build_template(
     app: State,
     Who(caller): Who,
-    Body(request): Body<BuildSpec>,
+    Body(request, _): Body<BuildSpec>,
 ) -> Result<(StatusCode, Json<Build>)> {
     Ok((StatusCode::ACCEPTED, Json(app.builder.start(&caller, request, Extras::default()).await?)))
 }

@@ -16,7 +16,7 @@ use crate::extract::{Body, Name};
 ))]
 pub async fn issue_key(
     app: State,
-    Body(request): Body<IssueKey>,
+    Body(request, _): Body<IssueKey>,
 ) -> Result<(StatusCode, Json<Key>)> {
     Ok((StatusCode::CREATED, Json(app.runtime.tenants.issue(request).await?)))
 }
@@ -62,7 +62,7 @@ pub async fn tenants(app: State, Who(caller): Who) -> Json<List<Tenant>> {
 pub async fn set_quota(
     app: State,
     Name(name): Name,
-    Body(quota): Body<Quota>,
+    Body(quota, _): Body<Quota>,
 ) -> Result<Json<Tenant>> {
     Ok(Json(app.runtime.tenants.set_quota(&name, quota).await?))
 }

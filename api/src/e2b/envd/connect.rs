@@ -19,6 +19,7 @@ use tokio::time::{Instant, timeout_at};
 use tokio_util::codec::LengthDelimitedCodec;
 use tokio_util::io::StreamReader;
 
+use crate::body::BodyReservation;
 use crate::e2b::errors::{in_connect, unsupported};
 use crate::e2b::names::header;
 use crate::error::{ApiError, Result};
@@ -50,7 +51,10 @@ impl<S: Send + Sync> FromRequestParts<S> for CallTimeout {
 }
 
 /// The one message of a request whose reply is a stream.
-pub struct SingleMessage<T>(pub T);
+pub struct SingleMessage<T>(
+    pub T,
+    #[expect(dead_code, reason = "it is only held")] pub BodyReservation,
+);
 
 impl<T: DeserializeOwned> FromRequest<std::sync::Arc<App>> for SingleMessage<T> {
     type Rejection = ApiError;
@@ -59,10 +63,11 @@ impl<T: DeserializeOwned> FromRequest<std::sync::Arc<App>> for SingleMessage<T> 
         if request.headers().get(CONTENT_TYPE).is_none_or(|kind| kind != STREAM) {
             return Err(unsupported(format!("streams other than {STREAM}")));
         }
-        let (bytes, _reservation) = app.body_budget.read(request.into_body()).await?;
+        let (bytes, reservation) = app.body_budget.read(request).await?;
         let (len, body) = (bytes.len(), stream::iter([Ok(Bytes::from(bytes))]));
         let first = std::pin::pin!(messages(body, len)).next().await;
-        first.unwrap_or_else(|| Err(ApiError::invalid("the request has no message"))).map(Self)
+        let first = first.ok_or_else(|| ApiError::invalid("the request has no message"))?;
+        Ok(Self(first?, reservation))
     }
 }
 

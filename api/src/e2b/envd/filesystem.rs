@@ -43,7 +43,7 @@ pub struct Move {
     destination: String,
 }
 
-pub async fn stat(guest: Guest, Body(Place { path }): Body<Place>) -> Result<Json<Value>> {
+pub async fn stat(guest: Guest, Body(Place { path }, _): Body<Place>) -> Result<Json<Value>> {
     match guest.file_requests().await?.stat(&path).await {
         // A parent in the path is a file, not a folder.
         Err(Error::Conflict(message)) => Err(Error::NotFound(message).into()),
@@ -51,7 +51,7 @@ pub async fn stat(guest: Guest, Body(Place { path }): Body<Place>) -> Result<Jso
     }
 }
 
-pub async fn make_dir(guest: Guest, Body(Place { path }): Body<Place>) -> Result<Json<Value>> {
+pub async fn make_dir(guest: Guest, Body(Place { path }, _): Body<Place>) -> Result<Json<Value>> {
     match guest.file_requests().await?.make_folder(&path).await {
         Err(Error::Conflict(message)) => {
             Err(ApiError::new(StatusCode::CONFLICT, ErrorCode::AlreadyExists, message))
@@ -60,11 +60,11 @@ pub async fn make_dir(guest: Guest, Body(Place { path }): Body<Place>) -> Result
     }
 }
 
-pub async fn rename(guest: Guest, Body(request): Body<Move>) -> Result<Json<Value>> {
+pub async fn rename(guest: Guest, Body(request, _): Body<Move>) -> Result<Json<Value>> {
     Ok(one(guest.file_requests().await?.rename(&request.source, &request.destination).await?))
 }
 
-pub async fn remove(guest: Guest, Body(Place { path }): Body<Place>) -> Result<Json<Value>> {
+pub async fn remove(guest: Guest, Body(Place { path }, _): Body<Place>) -> Result<Json<Value>> {
     if path.is_empty() {
         return Err(ApiError::invalid("path is missing, or empty"));
     }
@@ -73,7 +73,10 @@ pub async fn remove(guest: Guest, Body(Place { path }): Body<Place>) -> Result<J
 }
 
 /// The listing is not paginated, so the reply is streamed. An error aborts the reply.
-pub async fn list(guest: Guest, Body(ListDir { path, depth }): Body<ListDir>) -> Result<Response> {
+pub async fn list(
+    guest: Guest,
+    Body(ListDir { path, depth }, _): Body<ListDir>,
+) -> Result<Response> {
     let mut listings = guest.file_requests().await?.list(&path, depth.min(MAX_DEPTH)).await?;
     let Some(first) = listings.next().await? else { return Ok(Json(json!({})).into_response()) };
     let rest = stream::try_unfold(listings, async |mut listings| {

@@ -26,6 +26,7 @@ use super::errors::not_running;
 use super::names::{self, Purpose};
 use super::view::View;
 use crate::App;
+use crate::body::Sender;
 use crate::error::{ApiError, Result};
 
 pub const PORT: u16 = 49983;
@@ -81,6 +82,7 @@ pub struct Guest {
     /// Always the admin, since the sandbox's token has authorized the request already.
     caller: Caller,
     id: SandboxId,
+    tenant: Sender,
     user: Option<String>,
 }
 
@@ -101,15 +103,17 @@ impl FromRequestParts<Arc<App>> for Guest {
             let name = text.as_deref().and_then(|text| text.rsplit_once(':')).map(|it| it.0.into());
             name.ok_or_else(|| ApiError::invalid("Authorization names no user"))
         });
-        Self::new(app, id, user.transpose()?)
+        let guest = Self::new(app, id, user.transpose()?)?;
+        parts.extensions.insert(guest.tenant.clone());
+        Ok(guest)
     }
 }
 
 impl Guest {
     fn new(app: &Arc<App>, id: SandboxId, user: Option<String>) -> Result<Self> {
-        reach(app, id)?;
+        let tenant = Sender(reach(app, id)?.details.sandbox.tenant);
         let user = user.filter(|name| !name.is_empty());
-        Ok(Self { app: app.clone(), caller: app.runtime.tenants.admin(), id, user })
+        Ok(Self { app: app.clone(), caller: app.runtime.tenants.admin(), id, tenant, user })
     }
 
     async fn file_requests(&self) -> Result<FileRequests> {

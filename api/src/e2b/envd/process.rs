@@ -16,7 +16,7 @@ use super::Guest;
 use super::connect::{self, CallTimeout, SingleMessage};
 use crate::e2b::errors::refuse_if_given;
 use crate::error::{ApiError, Result};
-use crate::extract::{Body, HeldBody, Nothing};
+use crate::extract::{Body, Nothing};
 use crate::streams;
 
 /// How the SDKs run a command.
@@ -82,7 +82,7 @@ enum InputEvent {
 pub async fn start(
     guest: Guest,
     call_timeout: CallTimeout,
-    SingleMessage(start): SingleMessage<Start>,
+    SingleMessage(start, _): SingleMessage<Start>,
 ) -> Result<Response> {
     refuse_if_given([("a process's tag", &start.tag)])?;
     let (Program { cmd, args, envs, cwd }, file_requests) =
@@ -112,7 +112,7 @@ pub async fn start(
 pub async fn connect(
     guest: Guest,
     call_timeout: CallTimeout,
-    SingleMessage(call): SingleMessage<Call>,
+    SingleMessage(call, _): SingleMessage<Call>,
 ) -> Result<Response> {
     let (process, active) = guest.process(&call).await?;
     process.fetch_output().await;
@@ -175,7 +175,7 @@ pub async fn list(guest: Guest, _: Body<Nothing>) -> Result<Json<Value>> {
     Ok(Json(json!({"processes": running.collect::<Vec<_>>()})))
 }
 
-pub async fn update(guest: Guest, Body(call): Body<Call>) -> Result<Json<Value>> {
+pub async fn update(guest: Guest, Body(call, _): Body<Call>) -> Result<Json<Value>> {
     let (process, _active) = guest.process(&call).await?;
     if let Some(terminal) = call.pty {
         process.resize(terminal.size).await?;
@@ -183,17 +183,14 @@ pub async fn update(guest: Guest, Body(call): Body<Call>) -> Result<Json<Value>>
     Ok(Json(json!({})))
 }
 
-pub async fn send_input(
-    guest: Guest,
-    HeldBody(call, _reservation): HeldBody<Call>,
-) -> Result<Json<Value>> {
+pub async fn send_input(guest: Guest, Body(call, _): Body<Call>) -> Result<Json<Value>> {
     let (process, _active) = guest.process(&call).await?;
     write(&process, call).await.map(|()| Json(json!({})))
 }
 
 pub async fn stream_input(guest: Guest, body: axum::body::Body) -> Result<Response> {
     let most = guest.app.body_budget.max_body_bytes;
-    let _reservation = guest.app.body_budget.reserve(most).await?;
+    let _reservation = guest.app.body_budget.reserve(&guest.tenant, most).await?;
     let (mut events, mut target) = (connect::messages(streams::pieces(body), most).boxed(), None);
     while let Some(event) = events.next().await {
         match (event?, &target) {
@@ -215,13 +212,13 @@ async fn write(process: &Process, call: Call) -> Result<()> {
     Ok(process.control.write(&bytes, false).await?)
 }
 
-pub async fn close_stdin(guest: Guest, Body(call): Body<Call>) -> Result<Json<Value>> {
+pub async fn close_stdin(guest: Guest, Body(call, _): Body<Call>) -> Result<Json<Value>> {
     let (process, _active) = guest.process(&call).await?;
     process.control.write(&[], true).await?;
     Ok(Json(json!({})))
 }
 
-pub async fn send_signal(guest: Guest, Body(call): Body<Call>) -> Result<Json<Value>> {
+pub async fn send_signal(guest: Guest, Body(call, _): Body<Call>) -> Result<Json<Value>> {
     let (process, _active) = guest.process(&call).await?;
     let signal = call.signal.unwrap_or_default();
     let signal = signal.as_str().map_or(signal.to_string(), |it| it.replace("SIGNAL_", ""));

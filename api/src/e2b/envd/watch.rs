@@ -59,7 +59,7 @@ pub struct Which {
 pub async fn stream(
     guest: Guest,
     call_timeout: CallTimeout,
-    SingleMessage(watch): SingleMessage<Watch>,
+    SingleMessage(watch, _): SingleMessage<Watch>,
 ) -> Result<Response> {
     let changes = stream::try_unfold(watch.begin(&guest).await?, async |mut watcher| {
         let Some(change) = watcher.next().await? else { return Ok(None) };
@@ -69,19 +69,19 @@ pub async fn stream(
     Ok(connect::reply(call_timeout, json!({"keepalive": {}}), events))
 }
 
-pub async fn create(guest: Guest, Body(watch): Body<Watch>) -> Result<Json<Value>> {
+pub async fn create(guest: Guest, Body(watch, _): Body<Watch>) -> Result<Json<Value>> {
     let id = guest.app.e2b.watchers.add(guest.id, watch.begin(&guest).await?)?;
     Ok(Json(json!({"watcherId": id})))
 }
 
-pub async fn poll(guest: Guest, Body(which): Body<Which>) -> Result<Json<Value>> {
+pub async fn poll(guest: Guest, Body(which, _): Body<Which>) -> Result<Json<Value>> {
     let watcher =
         guest.app.e2b.watchers.find(guest.id, |own| own.get(&which.watcher_id).cloned())?;
     let changes = watcher.lock().await.pending(MAX_REPLY_BYTES).await?;
     Ok(Json(json!({"events": changes.into_iter().map(describe).collect::<Result<Vec<_>>>()?})))
 }
 
-pub async fn remove(guest: Guest, Body(which): Body<Which>) -> Result<Json<Value>> {
+pub async fn remove(guest: Guest, Body(which, _): Body<Which>) -> Result<Json<Value>> {
     guest.app.e2b.watchers.find(guest.id, |own| own.remove(&which.watcher_id))?;
     Ok(Json(json!({})))
 }

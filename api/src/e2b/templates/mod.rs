@@ -56,7 +56,7 @@ pub struct NewBuild {
 pub async fn request(
     app: State,
     Who(caller): Who,
-    Body(new): Body<NewBuild>,
+    Body(new, _): Body<NewBuild>,
 ) -> Result<(StatusCode, Json<Value>)> {
     refuse_if_given([
         ("maxCpuCount", &new.max_cpu_count),
@@ -127,7 +127,7 @@ pub async fn start(
     app: State,
     Who(caller): Who,
     Names(_, id): Names,
-    Body(start): Body<Start>,
+    Body(start, _): Body<Start>,
 ) -> Result<StatusCode> {
     let drafts = &app.e2b.drafts;
     let asked = drafts.with(&caller, &id, |draft| draft.request.clone())?;
