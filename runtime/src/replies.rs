@@ -12,7 +12,6 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
-use tokio::sync::OnceCell;
 
 use crate::error::{Error, Result};
 use crate::journal::{Change, Journal, ReplyRecord};
@@ -62,15 +61,17 @@ pub struct Replies {
 
 #[derive(Default)]
 struct Table {
-    entries: HashMap<Hash, Arc<Entry>>,
+    entries: HashMap<Hash, Entry>,
     /// Keys with the bytes that they take, oldest first.
     charges: VecDeque<(Hash, usize)>,
     bytes: usize,
 }
 
+#[derive(Clone)]
 struct Entry {
     request: Hash,
-    json: OnceCell<String>,
+    /// Locked while the operation runs.
+    json: Arc<tokio::sync::Mutex<Option<String>>>,
 }
 
 impl Replies {
@@ -78,7 +79,7 @@ impl Replies {
         let replies = Self { journal, tables: Mutex::default() };
         for ReplyRecord { tenant, key_sha256: key, request_sha256: request, json } in saved {
             let bytes = ENTRY_BYTES + json.len();
-            let entry = Entry { request, json: json.into() }.into();
+            let entry = Entry { request, json: Arc::new(Some(json).into()) };
             replies.tables.lock().entry(tenant.clone()).or_default().entries.insert(key, entry);
             replies.charge(&tenant, key, bytes);
         }
@@ -100,33 +101,32 @@ impl Replies {
         let Some(key) = key else { return operation(ReplySlot::default()).await };
         let (this, tenant) = (self.clone(), caller.tenant().clone());
         let entry = self.find_or_add(&tenant, key)?;
-        let task = tokio::spawn(async move {
-            let mut first = None;
-            let run = async {
-                let reply = operation(ReplySlot(Some((tenant.clone(), key)))).await?;
-                let json = to_json(first.insert(reply));
-                this.charge(&tenant, key.key, json.len());
-                Ok::<_, Error>(json)
-            };
-            let json = entry.json.get_or_try_init(|| run).await?;
+        // A retry waits here, so nothing is left of it if its client disconnects.
+        let mut saved = entry.json.clone().lock_owned().await;
+        if let Some(json) = &*saved {
             let unreadable = |error| Error::Host(format!("a saved reply is unreadable: {error}"));
-            first.map_or_else(|| serde_json::from_str(json).map_err(unreadable), Ok)
+            return serde_json::from_str(json).map_err(unreadable);
+        }
+        let task = tokio::spawn(async move {
+            let reply = operation(ReplySlot(Some((tenant.clone(), key)))).await?;
+            this.charge(&tenant, key.key, saved.insert(to_json(&reply)).len());
+            Ok(reply)
         });
         task.await?
     }
 
-    fn find_or_add(&self, tenant: &TenantName, it: IdempotencyKey) -> Result<Arc<Entry>> {
+    fn find_or_add(&self, tenant: &TenantName, it: IdempotencyKey) -> Result<Entry> {
         let mut tables = self.tables.lock();
         let entries = &mut tables.entry(tenant.clone()).or_default().entries;
         match entries.get(&it.key) {
             Some(entry) if entry.request == it.request => return Ok(entry.clone()),
             // It has succeeded, or is under way.
-            Some(entry) if entry.json.initialized() || Arc::strong_count(entry) > 1 => {
+            Some(entry) if entry.json.try_lock().map_or(true, |json| json.is_some()) => {
                 return Err(Error::IdempotencyConflict);
             }
             _ => {}
         }
-        let entry = Arc::new(Entry { request: it.request, json: OnceCell::new() });
+        let entry = Entry { request: it.request, json: Arc::default() };
         entries.insert(it.key, entry.clone());
         drop(tables);
         self.charge(tenant, it.key, ENTRY_BYTES);

@@ -73,7 +73,7 @@ impl Storage {
         let clear_cache =
             move || this.snapshots.space.measure().inspect(|_| this.snapshots.store.clear_caches());
         let before = self.snapshots.workers.call(clear_cache).await?;
-        let (pruned, this) = (self.checkpoints.prune_rolling().await?, self.clone());
+        let (pruned, this) = (self.checkpoints.prune_rolling().await, self.clone());
         let prune = move || {
             let (SnapshotStore { store, space, journal, .. }, checkpoints) =
                 (&*this.snapshots, pruned.len());

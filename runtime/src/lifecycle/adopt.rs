@@ -105,6 +105,9 @@ impl<V: Vms> Adopter<'_, V> {
 
         let status = record.status.clone();
         let entry = Entry::new(owner, Current { record, phase, reservations });
+        if state == State::Suspended || !self.checkpoints.index.of(entry.id).is_empty() {
+            entry.note_restorable();
+        }
         let event = |kind| EventRecord { state: Some(state), ..entry.event(kind) };
         if has_failed {
             self.metrics.note_failure("sandbox");

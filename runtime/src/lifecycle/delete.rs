@@ -3,6 +3,7 @@
 //! A delete frees the VM and the snapshot even if the journal cannot be written, as on a full disk.
 //! It then returns an error, and the sandbox is listed as failed until a retry is committed.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use kindling_model::{LifeEventKind as Kind, SandboxId, State};
@@ -23,7 +24,7 @@ const DELETED: &str = "it was deleted";
 
 pub struct Deleter<V: Vms> {
     /// Sandboxes whose delete could not be committed.
-    pub(super) failed: Mutex<Vec<SandboxId>>,
+    pub(super) failed: Mutex<BTreeSet<SandboxId>>,
     pub(super) directory: Arc<Directory<V>>,
     pub(super) checkpoints: Arc<Checkpoints<V>>,
     pub(super) vms: Arc<V>,
@@ -48,13 +49,15 @@ impl<V: Vms> Deleter<V> {
         self: &Arc<Self>,
         id: SandboxId,
     ) -> Result<impl Future<Output = Result<()>> + use<V>> {
-        let entry = self.directory.remove(id)?;
+        let entry = self.directory.get(id)?;
         tracing::debug!(sandbox = %id, "delete began");
         let mut current = entry.current.lock();
-        entry.deleted.cancel();
-        // Such a sandbox could be woken after a crash of the host, unless the delete is synced.
-        let needs_sync = current.record.status.state.snapshot().is_some()
-            || !self.checkpoints.index.of(id).is_empty();
+        // One whose delete has failed stays listed, since a restart would bring it back.
+        let is_retry = entry.deleted.is_cancelled();
+        if !is_retry {
+            self.directory.remove(id)?;
+            entry.deleted.cancel();
+        }
         let last = std::mem::replace(&mut current.phase, Phase::Failed(DELETED.into(), None));
         current.reservations = Reservations::default();
         let rolling = self.checkpoints.remove_rolling(id);
@@ -69,16 +72,20 @@ impl<V: Vms> Deleter<V> {
             if let Err(error) = commit.await {
                 let reason = format!("{DELETED}, but that is not recorded yet: {error}");
                 entry.current.lock().phase = Phase::Failed(reason, None);
-                this.directory.insert(entry);
+                if !is_retry {
+                    this.directory.insert(entry);
+                }
                 this.checkpoints.finish_deletions(rolling, false);
-                this.failed.lock().push(id);
+                this.failed.lock().insert(id);
                 return Err(error);
             }
             this.checkpoints.finish_deletions(rolling, true);
-            this.events.publish(entry.event(Kind::Deleted));
+            if !is_retry || this.directory.remove(id).is_ok() {
+                this.events.publish(entry.event(Kind::Deleted));
+            }
             // The next daemon deletes any secrets that are left.
             let _ = this.vms.delete_secrets(id).await;
-            if needs_sync { this.journal.sync().await } else { Ok(()) }
+            if entry.is_restorable() { this.journal.sync().await } else { Ok(()) }
         }))
     }
 

@@ -43,6 +43,10 @@ impl<V: Vms> Directory<V> {
         Ok(entry.ok_or_else(|| id.unknown())?.clone())
     }
 
+    pub fn get(&self, id: SandboxId) -> Result<Arc<Entry<V>>> {
+        Ok(self.by_id.get(&id).ok_or_else(|| id.unknown())?.clone())
+    }
+
     pub fn contains(&self, id: SandboxId) -> bool {
         self.by_id.contains_key(&id)
     }

@@ -1,6 +1,8 @@
 //! One sandbox, as the directory holds it.
 
+use std::future::pending;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use kindling_model::{LifeEventKind, SandboxId, Size, State};
@@ -10,7 +12,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::phase::Phase;
-use super::vms::Vms;
+use super::vms::{Problem, Vm, Vms};
 use crate::activity::Activity;
 use crate::age_index::cursor;
 use crate::capacity::CapacityReservation;
@@ -31,6 +33,7 @@ pub struct Entry<V: Vms> {
     /// Cancelled while `current` is locked.
     pub deleted: CancellationToken,
     turns: Arc<tokio::sync::Mutex<()>>,
+    is_restorable: AtomicBool,
 }
 
 pub struct Current<V: Vms> {
@@ -85,13 +88,42 @@ impl<V: Vms> Entry<V> {
             changed: watch::Sender::new(()),
             deleted: CancellationToken::new(),
             turns: Arc::default(),
+            is_restorable: AtomicBool::new(false),
         })
     }
 
-    /// Waits for the operations that came earlier.
+    /// Waits for the operations that came earlier. It fails if the VM is stopped because the store is
+    /// full, since those operations may then not end until there is room.
     pub async fn turn(self: &Arc<Self>) -> Result<Turn<V>> {
+        let no_room = async {
+            let Some(vm) = self.vm() else { return pending().await };
+            vm.check_room()?;
+            match vm.next_problem().await {
+                Problem::WaitsForRoom(error) => Err(error),
+                Problem::Failed => pending().await,
+            }
+        };
+        tokio::select! {
+            biased;
+            turn = self.turn_eventually() => turn,
+            error = no_room => error,
+        }
+    }
+
+    /// Like [`Self::turn`], but only a delete ends the wait. For work that no client waits for.
+    pub async fn turn_eventually(self: &Arc<Self>) -> Result<Turn<V>> {
         let _guard = self.unless_deleted(self.turns.clone().lock_owned()).await?;
         Ok(Turn { entry: self.clone(), _guard })
+    }
+
+    /// Call it before submitting a change that gives the sandbox a snapshot.
+    pub fn note_restorable(&self) {
+        self.is_restorable.store(true, SeqCst);
+    }
+
+    /// Whether the sandbox may be woken after a crash of the host. Changes to it must then be synced.
+    pub fn is_restorable(&self) -> bool {
+        self.is_restorable.load(SeqCst)
     }
 
     /// The turn of an entry that is not in the directory yet.

@@ -96,7 +96,7 @@ impl<V: Vms> Lifecycle<V> {
         }
         let machine = part!(StateMachine { journal, events, metrics });
         let checkpoints = part!(Checkpoints {
-            directory, vms, journal, events, replies, operations, config; index
+            directory, vms, journal, events, replies, operations, config; index, unrecorded
         });
         let sandboxes = part!(Sandboxes { directory, checkpoints, journal, events, config });
         let deleter = part!(Deleter {

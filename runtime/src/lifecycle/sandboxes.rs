@@ -136,8 +136,9 @@ impl<V: Vms> Sandboxes<V> {
             self.journal.commit(vec![Change::SettingsChanged(id, current.record.settings.clone())])
         };
         // A VM that is being restored has the old policy until its operation is over.
-        entry.turn().await?;
-        commit.await?;
+        // On a full store no VM runs, so there is nothing to wait for.
+        drop(entry.turn().await);
+        entry.check_exists().and(commit.await)?;
         self.journal.sync().await
     }
 
@@ -169,12 +170,8 @@ impl<V: Vms> Sandboxes<V> {
         commit.await
     }
 
-    /// A sandbox that has a snapshot can be woken after a crash of the host, so a change to it must
-    /// survive that crash too.
     pub(super) async fn sync_if_restorable(&self, entry: &Entry<V>) -> Result<()> {
-        let has_snapshot =
-            entry.state() == State::Suspended || !self.checkpoints.index.of(entry.id).is_empty();
-        if has_snapshot { self.journal.sync().await } else { Ok(()) }
+        if entry.is_restorable() { self.journal.sync().await } else { Ok(()) }
     }
 }
 

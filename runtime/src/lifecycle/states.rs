@@ -163,6 +163,7 @@ impl<V: Vms> States<V> {
         let suspend = async {
             let (snapshot, _) = self.vms.snapshot(&vm, false).await?;
             snapshot.clone().sync().await?;
+            entry.note_restorable();
             let is_by_host = was_running && requester == Requester::Host;
             self.edit_timeout(entry, |timeout| timeout.note_suspend(is_by_host)).await?;
             let suspended = Transition::to(Phase::Suspended(snapshot), Kind::Suspended);

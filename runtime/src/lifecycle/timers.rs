@@ -70,7 +70,9 @@ impl<V: Vms> Timers<V> {
                 self.events.publish(entry.warning(error.to_string()));
                 continue;
             }
-            let (Ok(turn), machine) = (entry.turn().await, self.machine.clone()) else { return };
+            let (Ok(turn), machine) = (entry.turn_eventually().await, self.machine.clone()) else {
+                return;
+            };
             // A transition must not be cancelled, as this task is by a delete.
             let _ = tokio::spawn(async move { machine.record_failure(&turn).await }).await;
         }
@@ -96,13 +98,14 @@ impl<V: Vms> Timers<V> {
                 continue;
             }
             // A suspend or a wake that is under way changes which deadline applies.
-            let Ok(turn) = entry.turn().await else { return };
-            match self.time_to_timeout(entry) {
-                Some((Duration::ZERO, true)) => {
+            match (entry.turn().await, self.time_to_timeout(entry)) {
+                // A full store does not delay the delete, which may be what frees room.
+                (_, Some((Duration::ZERO, false))) => return drop(self.deleter.remove(entry.id)),
+                (Ok(turn), Some((Duration::ZERO, true))) => {
                     self.suspend(turn, Requester::Client, &mut changes).await
                 }
-                Some((Duration::ZERO, false)) => return drop(self.deleter.remove(entry.id)),
-                _ => {}
+                (Ok(_), _) => {}
+                (Err(_), _) => wait_for_change(&mut changes, Some(RETRY)).await,
             }
         }
     }
@@ -132,7 +135,7 @@ impl<V: Vms> Timers<V> {
                 wait_for_change(&mut changes, left()).await;
                 continue;
             }
-            let Ok(turn) = entry.turn().await else { return };
+            let Ok(turn) = entry.turn_eventually().await else { return };
             if left() == Some(Duration::ZERO) {
                 self.suspend(turn, Requester::Host, &mut changes).await;
             }

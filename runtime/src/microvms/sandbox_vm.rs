@@ -82,6 +82,10 @@ impl Vm for SandboxVm {
     }
 
     async fn set_paused(&self, is_paused: bool) -> Result<()> {
+        // A resume must not be refused: it also undoes the pause of an operation that has failed.
+        if is_paused {
+            self.check_room()?;
+        }
         self.instance.set_paused(is_paused).await
     }
 

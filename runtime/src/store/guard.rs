@@ -4,9 +4,8 @@
 //! the less is free. Below the reserve it stops each VMM that keeps writing, and close to no room at
 //! all it stops every VMM. They run again when there is room.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -20,6 +19,9 @@ const ALLOWANCE_BYTES: u64 = 16 << 20;
 const FASTEST_MIB_PER_MS: u64 = 2;
 const MIN_INTERVAL: Duration = Duration::from_millis(50);
 const MAX_INTERVAL: Duration = Duration::from_secs(1);
+
+/// How often each VM is checked for a failed write, even if the store was never seen full.
+const LOST_WRITE_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Pressure {
@@ -37,7 +39,7 @@ struct Guarded {
     berth: Weak<Berth>,
     /// How much the VMM had written when it was first seen with the store below its reserve.
     written_before: Mutex<Option<u64>>,
-    was_polled: AtomicBool,
+    lost_write_checked_at: Mutex<Option<Instant>>,
 }
 
 impl StoreGuard {
@@ -59,8 +61,9 @@ impl StoreGuard {
         if self.pressure() == Pressure::Exhausted {
             berth.set_disk_state(DiskState::WaitingForRoom);
         }
-        let (written_before, was_polled) = Default::default();
-        let guarded = Guarded { berth: Arc::downgrade(berth), written_before, was_polled };
+        let (written_before, lost_write_checked_at) = Default::default();
+        let guarded =
+            Guarded { berth: Arc::downgrade(berth), written_before, lost_write_checked_at };
         self.vms.lock().push(guarded.into());
     }
 
@@ -118,9 +121,12 @@ impl Guarded {
         };
         berth.set_disk_state(if must_wait { DiskState::WaitingForRoom } else { DiskState::Usable });
         // Something else on the host can fill the store between two polls, or while no daemon runs.
-        let is_new = !self.was_polled.swap(true, Relaxed);
-        if (has_changed || is_new) && berth.vm.has_lost_write() {
-            berth.set_disk_state(DiskState::WriteLost);
+        let mut checked_at = self.lost_write_checked_at.lock();
+        if has_changed || checked_at.is_none_or(|time| time.elapsed() > LOST_WRITE_INTERVAL) {
+            *checked_at = Some(Instant::now());
+            if berth.vm.has_lost_write() {
+                berth.set_disk_state(DiskState::WriteLost);
+            }
         }
     }
 }

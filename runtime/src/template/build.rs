@@ -99,6 +99,10 @@ async fn take_snapshot(host: &Arc<Host>, recipe: &Recipe, draft: &TemplateVersio
     warm_up(&guest.instance, recipe, &PromotionSignal::default()).await?;
     // Otherwise every clone would write the same dirty pages to its own disk.
     guest.sync().await?;
+    // In a clone, the start command's processes must not run before the claim reseeds the kernel.
+    if recipe.service.start.is_some() {
+        guest.instance.freeze_processes().await;
+    }
     guest.berth.vm.snapshot().await?;
     guest.berth.vm.export(draft)
 }

@@ -216,10 +216,6 @@ impl Instance {
         if *self.connection.is_paused.borrow() == is_paused {
             return Ok(());
         }
-        // A resume must not be refused: it also undoes the pause of an operation that has failed.
-        if is_paused {
-            self.check_room()?;
-        }
         self.apply_pause_state(is_paused, berth.vm.set_paused(is_paused)).await
     }
 

@@ -118,6 +118,8 @@ pub struct Session<'a> {
     inputs: VecDeque<(u64, Option<Vec<u8>>)>,
     /// The recall in progress: its token, and the commands so far. A pong with that token ends it.
     recall: Option<(u64, RecalledCommands, oneshot::Sender<RecalledCommands>)>,
+    /// Spawns that wait while the guest's processes are frozen, since a spawn would thaw them.
+    deferred: Option<Vec<Request>>,
 }
 
 impl<'a> Session<'a> {
@@ -125,11 +127,28 @@ impl<'a> Session<'a> {
     pub fn new(heard: &'a AtomicBool) -> Self {
         let link = HostLink::new(u64::from_ne_bytes(random()));
         let (routes, pings, inputs) = Default::default();
-        Self { link, heard, routes, pings, inputs, recall: None }
+        Self { link, heard, routes, pings, inputs, recall: None, deferred: None }
     }
 
     pub fn handle(&mut self, request: Request) -> std::result::Result<(), Violation> {
+        if let (Some(deferred), Request::Spawn { .. }) = (&mut self.deferred, &request) {
+            deferred.push(request);
+            return Ok(());
+        }
         let message = match request {
+            Request::Tell(ToGuest::Freeze) => {
+                self.deferred.get_or_insert_default();
+                ToGuest::Freeze
+            }
+            Request::Tell(claim @ ToGuest::Claim(_)) => {
+                self.link.send(&claim)?;
+                return self
+                    .deferred
+                    .take()
+                    .into_iter()
+                    .flatten()
+                    .try_for_each(|it| self.handle(it));
+            }
             Request::Tell(message) => message,
             Request::Ping(pong) => {
                 let token = fastrand::u64(1..);
@@ -165,6 +184,11 @@ impl<'a> Session<'a> {
                 ToGuest::Credit { command, bytes }
             }
             Request::Detach { command } => {
+                if let Some(deferred) = &mut self.deferred {
+                    deferred.retain(
+                        |it| !matches!(it, Request::Spawn { command: own, .. } if *own == command),
+                    );
+                }
                 let Some(route) = self.close(command) else { return Ok(()) };
                 if route.is_tool {
                     self.link.send(&ToGuest::Kill { command })?;
@@ -285,7 +309,7 @@ pub fn escape_controls(text: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use kindling_wire::Stream;
+    use kindling_wire::{Claim, Stream};
 
     use super::*;
 
@@ -323,5 +347,24 @@ mod tests {
             (commands.len(), commands[0].0.summary.len(), commands[0].1.output.len()),
             (256, 1024, 2)
         );
+    }
+
+    #[test]
+    fn a_spawn_waits_for_the_claim_that_thaws_the_guest() {
+        let heard = AtomicBool::new(false);
+        let mut session = Session::new(&heard);
+        session.handle(Request::Tell(ToGuest::Freeze)).unwrap();
+        for command in [1, 2] {
+            let (spawn, route) = (Spawn::new(Program::Tool), Route::new(None).0);
+            session
+                .handle(Request::Spawn { command, spawn, mode: Mode::default(), route })
+                .unwrap();
+        }
+        session.handle(Request::Detach { command: 1 }).unwrap();
+        assert!(session.routes.is_empty());
+        let (hostname, machine_id, env, entropy) = Default::default();
+        let claim = Claim { unix_time_ns: 0, entropy, hostname, machine_id, env };
+        session.handle(Request::Tell(ToGuest::Claim(claim))).unwrap();
+        assert!(session.routes.keys().eq([&2]));
     }
 }

@@ -1,16 +1,19 @@
 //! Checkpoints: taking, listing and deleting them, and choosing the one that a failed sandbox goes
 //! back to.
 
+mod delete;
 mod index;
 pub(super) mod rolling;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use kindling_model::{
     self as model, CreateCheckpoint, LifeEventKind as Kind, List, SandboxId, Size, SnapshotId,
-    Usage,
+    TenantName, Usage,
 };
+use parking_lot::Mutex;
 
 pub(super) use self::index::Checkpoint;
 use self::index::CheckpointIndex;
@@ -31,6 +34,8 @@ use crate::tenants::{Caller, QuotaReservation, disk_usage};
 
 pub struct Checkpoints<V: Vms> {
     pub(crate) index: CheckpointIndex<V>,
+    /// Checkpoints that have been freed, but whose deletion could not be committed.
+    pub(super) unrecorded: Mutex<BTreeMap<SnapshotId, TenantName>>,
     pub(super) directory: Arc<Directory<V>>,
     pub(super) vms: Arc<V>,
     pub(super) journal: Arc<dyn Journal>,
@@ -91,13 +96,6 @@ impl<V: Vms> Checkpoints<V> {
         })
     }
 
-    /// Sandboxes that started from the checkpoint are not affected.
-    pub async fn delete(self: &Arc<Self>, caller: &Caller, id: SnapshotId) -> Result<()> {
-        self.find(caller, id)?;
-        self.discard(id).await?;
-        self.journal.sync().await
-    }
-
     /// Another tenant's checkpoint gives the same error as one that does not exist.
     pub(super) fn find(&self, caller: &Caller, id: SnapshotId) -> Result<Arc<Checkpoint<V>>> {
         let found = self.index.get(id).filter(|it| caller.sees(&it.record.tenant));
@@ -150,21 +148,25 @@ impl<V: Vms> Checkpoints<V> {
         let changes =
             [Some(Change::CheckpointCreated(record.clone().into())), slot.save(|| &reply)];
         snapshot.set_kept(true);
+        entry.note_restorable();
         let committed = self.journal.commit(changes.into_iter().flatten().collect()).await;
         committed.inspect_err(|_| snapshot.set_kept(false))?;
         let synced = self.journal.sync().await;
 
         // With this lock, either a delete of the sandbox finds the checkpoint, or this sees the delete.
         let _current = entry.current.lock();
-        if is_rolling && entry.deleted.is_cancelled() {
+        if let Err(error) =
+            synced.and_then(|()| if is_rolling { entry.check_exists() } else { Ok(()) })
+        {
+            slot.forget().into_iter().for_each(|change| self.journal.queue(change));
             self.journal.queue(Change::CheckpointDeleted(id));
             snapshot.set_kept(false);
-            return Err(entry.id.unknown().into());
+            return Err(error);
         }
         self.index.insert(Checkpoint { record, snapshot, quota: Some(quota).into() }.into());
         self.events
             .publish(EventRecord { checkpoint: Some(id), ..entry.event(Kind::Checkpointed) });
-        synced.map(|()| reply)
+        Ok(reply)
     }
 
     /// The sandbox's memory and disk as they are now, and how long its guest was stopped for that.
@@ -200,72 +202,6 @@ impl<V: Vms> Checkpoints<V> {
     pub(super) fn failure_error(&self, entry: &Entry<V>, reason: String) -> Error {
         let lost = || Error::SandboxLost(self.explain_failure(entry, reason));
         entry.check_exists().err().unwrap_or_else(lost)
-    }
-
-    /// Starts to delete a checkpoint. If the journal cannot be written, the checkpoint stays.
-    fn discard(self: &Arc<Self>, id: SnapshotId) -> impl Future<Output = Result<()>> + use<V> {
-        let (this, removed) = (self.clone(), Vec::from_iter(self.index.remove(id)));
-        let is_known = !removed.is_empty();
-        let commit = self.journal.commit(Self::deletions(&removed).collect());
-        self.operations.spawn(async move {
-            let outcome = commit.await;
-            this.finish_deletions(removed, outcome.is_ok());
-            if is_known { outcome } else { Err(id.unknown().into()) }
-        })
-    }
-
-    /// Takes a sandbox's rolling checkpoints out of the index, to be deleted together with it.
-    pub(super) fn remove_rolling(&self, sandbox: SandboxId) -> Vec<Arc<Checkpoint<V>>> {
-        self.index.rolling_of(sandbox).into_iter().filter_map(|id| self.index.remove(id)).collect()
-    }
-
-    pub(super) fn deletions(removed: &[Arc<Checkpoint<V>>]) -> impl Iterator<Item = Change> {
-        removed.iter().map(|checkpoint| Change::CheckpointDeleted(checkpoint.record.id))
-    }
-
-    /// Frees checkpoints whose deletion was committed, or else puts them back in the index.
-    pub(super) fn finish_deletions(&self, removed: Vec<Arc<Checkpoint<V>>>, is_committed: bool) {
-        for checkpoint in removed {
-            if !is_committed {
-                self.index.insert(checkpoint);
-                continue;
-            }
-            checkpoint.snapshot.set_kept(false);
-            checkpoint.quota.lock().take();
-            let CheckpointRecord { id, sandbox_id, tenant, .. } = &checkpoint.record;
-            let event = EventRecord::new(Kind::CheckpointDeleted, *sandbox_id, tenant.clone());
-            self.events.publish(EventRecord { checkpoint: Some(*id), ..event });
-        }
-    }
-
-    /// Also deletes rolling checkpoints that a failed commit has left without their sandbox.
-    pub(super) fn delete_expired(self: &Arc<Self>) {
-        let time = now();
-        for checkpoint in self.index.all() {
-            let CheckpointRecord { id, sandbox_id, is_rolling, expires_at, .. } = checkpoint.record;
-            let is_orphan = is_rolling && !self.directory.contains(sandbox_id);
-            if is_orphan || expires_at.is_some_and(|end| end <= time) {
-                drop(self.discard(id));
-            }
-        }
-    }
-
-    /// Deletes each sandbox's rolling checkpoints, except its newest and its recovery point. Returns
-    /// their snapshots.
-    pub(crate) async fn prune_rolling(self: &Arc<Self>) -> Result<Vec<Arc<V::Snapshot>>> {
-        let mut pruned = Vec::new();
-        for entry in self.directory.all() {
-            let needed = self.recovery_point(&entry).map(|it| it.record.id);
-            for id in self.index.rolling_of(entry.id).into_iter().rev().skip(1) {
-                let Some(old) = self.index.get(id).filter(|_| Some(id) != needed) else { continue };
-                match self.discard(id).await {
-                    Ok(()) => pruned.push(old.snapshot.clone()),
-                    Err(Error::NotFound(_)) => {}
-                    Err(error) => return Err(error),
-                }
-            }
-        }
-        Ok(pruned)
     }
 
     /// For a checkpoint that an earlier daemon took.

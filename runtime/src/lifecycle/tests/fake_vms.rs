@@ -200,7 +200,7 @@ impl Vm for FakeVm {
     }
 
     fn check_room(&self) -> Result<()> {
-        Ok(())
+        if self.world.state().is_full { Err(Error::StoreFull("no room".into())) } else { Ok(()) }
     }
 
     async fn set_paused(&self, is_paused: bool) -> Result<()> {

@@ -144,6 +144,53 @@ fn a_delete_that_cannot_be_committed_says_so_frees_the_vm_and_is_retried() {
 }
 
 #[test]
+fn a_sandbox_is_found_for_as_long_as_its_delete_is_not_recorded() {
+    run(&mut World::default(), async |daemon| {
+        let id = create(daemon).await;
+        daemon.world.state().journal_fault_rate = 1.0;
+        assert!(daemon.delete(id).await.is_err());
+        for _ in 0..3000 {
+            sleep(Duration::from_millis(1)).await;
+            assert_eq!(daemon.state(id), Some(State::Failed));
+        }
+    });
+}
+
+#[test]
+fn a_checkpoint_is_freed_even_if_its_delete_cannot_be_committed() {
+    run(&mut World::default(), async |daemon| {
+        let (checkpoints, caller) = (&daemon.checkpoints, &daemon.caller);
+        let made = checkpoints.create(caller, create(daemon).await, Default::default(), None).await;
+        let id = made.unwrap().id.parse().unwrap();
+        daemon.world.state().journal_fault_rate = 1.0;
+        for _ in 0..2 {
+            assert!(matches!(checkpoints.delete(caller, id).await, Err(Error::StoreFull(_))));
+            wait_s(1).await;
+            assert!(daemon.world.state().snapshots.is_empty());
+        }
+        daemon.world.state().journal_fault_rate = 0.0;
+        wait_s(2).await;
+        assert!(daemon.world.state().committed.checkpoints.is_empty());
+    });
+}
+
+#[test]
+fn a_full_store_delays_no_error_and_no_timeout() {
+    run(&mut World::default(), async |daemon| {
+        let id = create_with_timeout(daemon, false).await;
+        let _stuck = daemon.directory.get(id).unwrap().turn().await.unwrap();
+        daemon.world.state().is_full = true;
+        assert!(matches!(
+            daemon.states.suspend(&daemon.caller, id).await,
+            Err(Error::StoreFull(_))
+        ));
+        daemon.sandboxes.set_network(&daemon.caller, id, Network::default()).await.unwrap();
+        wait_s(16).await;
+        assert_eq!(daemon.state(id), None);
+    });
+}
+
+#[test]
 fn a_retry_after_a_restart_gets_the_first_reply() {
     let mut world = World::default();
     let mut send = |ttl_s| {

@@ -24,6 +24,8 @@ pub struct State {
     /// The chance that any one step of a VM fails, and that any one commit does.
     pub vm_fault_rate: f64,
     pub journal_fault_rate: f64,
+    /// Whether every VM waits for room in the store.
+    pub is_full: bool,
     /// The clock, while no daemon runs.
     pub time: Timestamp,
     /// Counts the daemons that have died.
