@@ -18,12 +18,14 @@ use crate::journal::{Change, CheckpointRecord, EventRecord, Journal, SandboxReco
 use crate::metrics::Metrics;
 use crate::tenants::{Caller, sandbox_usage, vm_usage};
 
+/// A VM with the shard that its task runs on, or else the reason why it cannot be adopted.
+type FoundVm<T> = Result<(Arc<T>, Handle), String>;
+
 const VM_IS_GONE: &str = "its VM ended while no daemon ran, as when the host goes down";
 
 /// What the last daemon left outside the journal.
 pub struct Leftovers<V: Vms> {
-    /// Each with the shard that its task runs on, or else the reason why it cannot be adopted.
-    pub vms: HashMap<SandboxId, Result<(Arc<V::Vm>, Handle), String>>,
+    pub vms: HashMap<SandboxId, FoundVm<V::Vm>>,
     /// All that are in the store.
     pub snapshots: Vec<SnapshotId>,
     /// The account of each tenant that the journal names.
