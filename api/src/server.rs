@@ -174,7 +174,7 @@ impl Server {
     async fn serve_http(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
         let service = service_fn(|request| {
             let request = DrainOnDrop::wrap(request);
-            match ports::divert(request.headers()) {
+            match ports::preview_target(request.headers()) {
                 None => {
                     let router = self.e2b.pick(request.uri(), request.headers());
                     let router = router.unwrap_or(&self.router).clone();

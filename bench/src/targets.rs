@@ -33,7 +33,7 @@ impl Default for Targets {
 impl Targets {
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         let text =
-            str::from_utf8(bytes).map_err(|_| anyhow!("it is not UTF-8; save it as that"))?;
+            str::from_utf8(bytes).map_err(|_| anyhow!("it is not UTF-8; save it as UTF-8"))?;
         let targets: Self = toml::from_str(text.trim_start_matches('\u{feff}'))?;
         ensure!(
             targets.version == 1,

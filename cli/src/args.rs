@@ -10,6 +10,7 @@ use crate::egress_args::{
     AuditArgs, KeyAction, NetworkAction, PolicyArgs, SecretAction, TenantAction,
 };
 use crate::lifecycle_args::{Lifecycle, StoreAction, TimerArgs};
+use crate::shared_args::{HostArgs, pair};
 use crate::template_args::TemplateAction;
 use crate::workspace_args::{CommandAction, CopyArgs, FileAction, ForwardArgs};
 
@@ -227,24 +228,6 @@ pub struct SizeArgs {
     pub disk_mib: Option<u32>,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Vmm {
-    /// Firecracker where KVM is usable, and QEMU elsewhere
-    Auto,
-    Firecracker,
-    Qemu,
-}
-
-#[derive(Args)]
-pub struct HostArgs {
-    /// The VMM [default: auto]
-    #[arg(long)]
-    pub vmm: Option<Vmm>,
-    /// Settings in TOML; flags take precedence
-    #[arg(long, value_name = "FILE")]
-    pub config: Option<PathBuf>,
-}
-
 #[derive(Args)]
 pub struct ServeArgs {
     #[command(flatten)]
@@ -361,8 +344,4 @@ pub struct CommandArgs {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     pub argv: Vec<String>,
-}
-
-pub fn pair(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("it has no \"=\"")
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand, value_parser};
 
-use crate::args::HostArgs;
+use crate::shared_args::HostArgs;
 
 #[derive(Args)]
 #[command(args_conflicts_with_subcommands = true)]

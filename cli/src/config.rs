@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, anyhow};
 use kindling_runtime::{Config, VmmSetting};
 
-use crate::args::{HostArgs, Vmm};
+use crate::shared_args::{HostArgs, Vmm};
 
 pub fn load(args: &HostArgs) -> Result<Config> {
     let mut config = match &args.config {
@@ -23,7 +23,7 @@ pub fn load(args: &HostArgs) -> Result<Config> {
 }
 
 fn parse(bytes: &[u8]) -> Result<Config> {
-    let text = str::from_utf8(bytes).map_err(|_| anyhow!("it is not UTF-8; save it as that"))?;
+    let text = str::from_utf8(bytes).map_err(|_| anyhow!("it is not UTF-8; save it as UTF-8"))?;
     let config: Config = toml::from_str(text.trim_start_matches('\u{feff}'))?;
     config.check()?;
     Ok(config)

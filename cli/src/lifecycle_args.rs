@@ -2,7 +2,7 @@
 
 use clap::{Args, Subcommand, value_parser};
 
-use crate::args::pair;
+use crate::shared_args::pair;
 
 #[derive(Subcommand)]
 pub enum Lifecycle {

@@ -14,6 +14,7 @@ mod progress;
 mod remote;
 mod serve;
 mod setup;
+mod shared_args;
 mod signals;
 mod store;
 mod template_args;

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use clap::{ArgGroup, Args, Subcommand};
 
-use crate::args::pair;
 use crate::egress_args::PolicyArgs;
+use crate::shared_args::pair;
 
 #[derive(Subcommand)]
 pub enum TemplateAction {

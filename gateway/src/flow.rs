@@ -19,6 +19,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::Policy;
 use crate::audit::Entry;
+use crate::grant::ActiveGrant;
 use crate::guest::Guest;
 use crate::policy::{Destination, Host, Traffic};
 use crate::refusal::Refusal;
@@ -30,38 +31,6 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
 const HEAD_START: Duration = Duration::from_millis(250);
 
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(120));
-
-/// What an open connection was granted, kept so that it can be checked against a new policy.
-pub struct ActiveGrant {
-    to: Destination,
-    traffic: Traffic,
-    by_address: bool,
-    dialled: Vec<IpAddr>,
-    reset: CancellationToken,
-    /// Set if a new policy closed the connection.
-    revoked: Option<Refusal>,
-}
-
-impl ActiveGrant {
-    pub fn recheck(&mut self, policy: &Policy) {
-        let to = &self.to;
-        let mut denials = self.dialled.iter().filter_map(|ip| policy.denies_address(*ip, to.port));
-        let refusal = match (policy.evaluate(to, self.traffic), denials.next()) {
-            (Err(refusal), _) => refusal,
-            (_, Some(rule)) => Refusal::denied(to, rule),
-            (Ok(grant), _) if grant.by_address && self.dialled == [to.address] => return,
-            // A name rule replaced an address rule, or the reverse, so a different address would
-            // have been dialled.
-            (Ok(grant), _) if grant.by_address != self.by_address => {
-                Refusal::unlisted(to, &to.host)
-            }
-            _ => return,
-        };
-        let reason = format!("a new policy closed the connection: {refusal}");
-        self.revoked = Some(Refusal { reason, ..refusal });
-        self.reset.cancel();
-    }
-}
 
 #[derive(Clone, Copy, PartialEq)]
 enum Target {
@@ -236,7 +205,7 @@ impl Flow {
         policy: &Policy,
     ) -> Result<(), Refusal> {
         if let Some(rule) = policy.denies_address(address, to.port) {
-            return Err(Refusal::denied(to, rule));
+            return Err(Refusal::denied(to, rule.text()));
         }
         let barred = self.guest.shared.perimeter.blocked_reason(address, to.port);
         barred.map_or(Ok(()), |kind| Err(Refusal::barred(to, kind)))
@@ -280,7 +249,7 @@ impl Flow {
         let stream = connect.await.map_err(failed)?;
         stream.set_nodelay(true).map_err(failed)?;
         SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE).map_err(failed)?;
-        Ok(Socket::upstream(stream, self, permits))
+        Ok(Socket::upstream(stream, &self.reset, permits))
     }
 }
 

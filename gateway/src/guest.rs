@@ -1,38 +1,21 @@
-//! The gateway's side of one guest: its policy, its limits, and the task that serves its slot.
+//! The gateway's side of one guest: its owner, its policy and its limits.
 
 use std::collections::HashMap;
-use std::io;
-use std::net::{IpAddr, SocketAddrV4};
+use std::net::SocketAddrV4;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
-use kindling_netfast::Ports;
 use parking_lot::Mutex;
-use tokio::io::DuplexStream;
-use tokio::net::{TcpListener, UdpSocket};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 use crate::audit::Entry;
-use crate::flow::{ActiveGrant, Flow};
-use crate::http::{self, Channel};
-use crate::names::{Names, placeholder_address};
+use crate::grant::ActiveGrant;
+use crate::names::Names;
+use crate::owner::Owner;
 use crate::policy::{Destination, Host, Traffic};
 use crate::rate_limiter::RateLimiter;
 use crate::refusal::Refusal;
-use crate::{Policy, Secret, Shared, connection, dns};
-
-/// The tenant and sandbox that a guest belongs to.
-pub struct Owner {
-    pub tenant: String,
-    pub sandbox: String,
-    /// The names of the secrets that the sandbox asked for.
-    pub secrets: Vec<String>,
-}
-
-/// A handle to one guest's outbound network access. No method blocks.
-#[derive(Clone)]
-pub struct Egress(Arc<Guest>);
+use crate::{Policy, Secret, Shared};
 
 pub struct Guest {
     pub shared: Arc<Shared>,
@@ -47,7 +30,7 @@ pub struct Guest {
     pub ended: CancellationToken,
     /// The policy and the grants share a lock, so no connection is granted under a replaced policy.
     pub state: Mutex<State>,
-    owner: OnceLock<Owner>,
+    pub owner: OnceLock<Owner>,
 }
 
 #[derive(Default)]
@@ -56,12 +39,12 @@ pub struct State {
     pub active_grants: HashMap<u64, ActiveGrant>,
 }
 
-impl Egress {
-    pub(crate) fn new(shared: Arc<Shared>) -> Self {
+impl Guest {
+    pub fn new(shared: Arc<Shared>) -> Self {
         let settings = &shared.settings;
         let permits =
             |factor| Arc::new(Semaphore::new(factor * settings.connections.get() as usize));
-        Self(Arc::new(Guest {
+        Self {
             names: Names::new(settings.dns_per_s.get().into()),
             queries: RateLimiter::new(settings.dns_per_s.get().into()),
             requests: RateLimiter::new(settings.requests_per_s.get().into()),
@@ -74,72 +57,7 @@ impl Egress {
             state: Mutex::default(),
             owner: OnceLock::new(),
             shared,
-        }))
-    }
-
-    pub(crate) fn serve(&self, ports: Ports) {
-        let served = self.0.clone();
-        self.0.shared.threads.spawn(async move {
-            if let Some(Err(error)) = served.ended.run_until_cancelled(served.serve(ports)).await {
-                tracing::warn!("a guest has no network: {error}");
-            }
-        });
-    }
-
-    /// Opens an in-memory connection that is treated like the guest's own connection to `host`: the
-    /// same policy, secrets and audit log apply. The caller writes plain HTTP, even with `is_tls`.
-    pub fn open_http(&self, host: &str, port: u16, is_tls: bool) -> Option<DuplexStream> {
-        let (host, (own, theirs)) = (Host::parse(host)?, tokio::io::duplex(64 * 1024));
-        let address = match host {
-            Host::Address(IpAddr::V4(address)) => address,
-            _ => placeholder_address(&host.to_string()),
-        };
-        let flow = Arc::new(Flow::new(&self.0, SocketAddrV4::new(address, port)));
-        let channel = if is_tls { Channel::Tls(host) } else { Channel::Plain };
-        self.0.shared.threads.spawn(async move {
-            flow.reset.run_until_cancelled(http::serve(&flow, own, channel)).await;
-        });
-        Some(theirs)
-    }
-
-    /// Assigns the guest to a sandbox. Until then all traffic is refused, and nothing is recorded.
-    pub fn claim(&self, owner: Owner, policy: Policy) {
-        let _ = self.0.owner.set(owner);
-        self.set_policy(policy);
-    }
-
-    /// Also closes the connections that the new policy does not allow.
-    pub fn set_policy(&self, policy: Policy) {
-        let mut state = self.0.state.lock();
-        state.active_grants.values_mut().for_each(|active| active.recheck(&policy));
-        state.policy = policy.into();
-    }
-
-    /// Environment variables with dummy values in place of the sandbox's secrets.
-    pub fn placeholders(&self) -> Vec<(String, String)> {
-        self.0.secrets().iter().filter_map(|secret| secret.placeholder()).collect()
-    }
-
-    /// Resets every connection, and closes the slot's sockets.
-    pub fn close(&self) {
-        self.0.ended.cancel();
-    }
-}
-
-impl Guest {
-    async fn serve(self: &Arc<Self>, ports: Ports) -> io::Result<()> {
-        let (tcp, udp) = (TcpListener::from_std(ports.tcp)?, UdpSocket::from_std(ports.dns)?);
-        let accept = async {
-            loop {
-                match tcp.accept().await {
-                    Ok((stream, _)) => connection::admit(self, stream).await,
-                    // Probably out of file descriptors. An immediate retry would busy-loop.
-                    Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
-                }
-                self.requests.take(1).await;
-            }
-        };
-        tokio::join!(accept, dns::serve_datagrams(self, udp)).0
+        }
     }
 
     pub fn policy(&self) -> Arc<Policy> {

@@ -5,8 +5,6 @@ use std::sync::Arc;
 
 use hyper::StatusCode;
 
-use crate::policy::Rule;
-
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{reason}")]
 pub struct Refusal {
@@ -37,9 +35,9 @@ impl Refusal {
         Self { remedy, ..Self::forbidden(format!("no rule allows {what}")) }
     }
 
-    pub fn denied(what: impl Display, rule: &Rule) -> Self {
+    pub fn denied(what: impl Display, rule: Arc<str>) -> Self {
         let refusal = Self::forbidden(format!("the rule \"{rule}\" denies {what}"));
-        Self { rule: Some(rule.text()), remedy: Some(Remedy::RemoveRule), ..refusal }
+        Self { rule: Some(rule), remedy: Some(Remedy::RemoveRule), ..refusal }
     }
 
     pub fn barred(what: impl Display, kind: &str) -> Self {

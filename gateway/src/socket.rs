@@ -11,7 +11,6 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use crate::flow::Flow;
 use crate::guest::Guest;
 use crate::refusal::Refusal;
 
@@ -46,14 +45,19 @@ impl Socket {
         Ok([own, shared])
     }
 
-    pub fn of_guest(tcp: TcpStream, flow: &Flow, permits: Permits) -> Self {
-        let mut socket = Self::upstream(tcp, flow, permits);
-        socket.metered = Some(flow.guest.clone());
+    pub fn of_guest(
+        tcp: TcpStream,
+        guest: &Arc<Guest>,
+        reset: &CancellationToken,
+        permits: Permits,
+    ) -> Self {
+        let mut socket = Self::upstream(tcp, reset, permits);
+        socket.metered = Some(guest.clone());
         socket
     }
 
-    pub fn upstream(tcp: TcpStream, flow: &Flow, _permits: Permits) -> Self {
-        Self { tcp, reset: flow.reset.clone(), metered: None, pause: None, _permits }
+    pub fn upstream(tcp: TcpStream, reset: &CancellationToken, _permits: Permits) -> Self {
+        Self { tcp, reset: reset.clone(), metered: None, pause: None, _permits }
     }
 
     /// Runs one read or write under the bandwidth limit. `transfer` returns the bytes that it

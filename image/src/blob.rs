@@ -10,6 +10,9 @@ use anyhow::{Error, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
+/// The limit on a manifest or a config.
+pub const MAX_JSON_BYTES: usize = 4 << 20;
+
 const BUFFER_BYTES: usize = 128 * 1024;
 
 /// The memory limit for xz, equal to zstd's default window limit.
@@ -48,7 +51,7 @@ impl Blob {
 
     /// Reads the whole blob into memory. For a manifest or another small file.
     pub(crate) fn bytes(&self) -> Result<Vec<u8>> {
-        ensure!(self.len <= crate::manifest::MAX_BYTES as u64, "it is over 4 MiB");
+        ensure!(self.len <= MAX_JSON_BYTES as u64, "it is over 4 MiB");
         let mut bytes = Vec::new();
         Ok(self.clone().read_to_end(&mut bytes).map(|_| bytes)?)
     }

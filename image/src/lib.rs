@@ -33,7 +33,7 @@ pub fn text_of(bytes: &[u8]) -> anyhow::Result<String> {
         _ => str::from_utf8(bytes).ok().map(|text| text.trim_start_matches('\u{feff}').into()),
     };
     let text = text.filter(|text| !text.contains('\0'));
-    text.ok_or_else(|| anyhow::anyhow!("it is not text in UTF-8; save it as that"))
+    text.ok_or_else(|| anyhow::anyhow!("it is not text in UTF-8; save it as UTF-8"))
 }
 
 /// Splits text into lines that end in LF, CRLF or CR.

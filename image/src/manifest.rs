@@ -8,8 +8,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Blob, Digest, Hashing, decompress};
 
-pub const MAX_BYTES: usize = 4 << 20;
-
 /// The limit on nested indexes above a manifest.
 const MAX_DEPTH: usize = 4;
 

@@ -6,7 +6,7 @@ use kindling_client::model::{CreateSandbox, Source};
 use kindling_client::{Client, Reply};
 use serde_json::{Value, json};
 
-use crate::workload::{Created, MARK};
+use crate::created::{Created, MARK};
 
 const JSON: (&str, &str) = ("content-type", "application/json");
 const HEAD_BYTES: usize = 5;

@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod arrivals;
+mod created;
 mod e2b;
 mod latencies;
 mod load;

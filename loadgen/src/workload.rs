@@ -7,6 +7,7 @@ use kindling_client::model::{CreateSandbox, DEFAULT_TEMPLATE, Event, RunCommand,
 use kindling_client::{Client, Error};
 use tokio::time::timeout;
 
+use crate::created::{Created, MARK};
 use crate::{E2b, Sample};
 
 /// The longest that a request may take before it counts as an error.
@@ -14,9 +15,6 @@ const TIMEOUT: Duration = Duration::from_secs(300);
 
 /// The sandboxes' TTL, so that they are deleted even if the generator is killed.
 const TTL_S: u64 = 3600;
-
-/// The metadata key that marks a workload's sandboxes.
-pub const MARK: &str = "loadgen";
 
 /// What runs in each sandbox. It must print its token, and exit with 0.
 #[derive(Clone)]
@@ -53,14 +51,6 @@ impl Token {
 pub enum Server {
     Native(Client),
     E2b(E2b),
-}
-
-pub struct Created {
-    pub id: String,
-    /// The sandbox's access token. Empty except with E2B's API.
-    pub token: String,
-    pub source: Source,
-    pub phases: Vec<(String, f64)>,
 }
 
 #[derive(Clone)]

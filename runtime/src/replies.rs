@@ -74,6 +74,13 @@ struct Entry {
     json: Arc<tokio::sync::Mutex<Option<String>>>,
 }
 
+impl Entry {
+    /// Whether its request has succeeded, or is under way.
+    fn is_taken(&self) -> bool {
+        Arc::strong_count(&self.json) > 1 || self.json.try_lock().is_ok_and(|json| json.is_some())
+    }
+}
+
 impl Replies {
     pub fn new(journal: Arc<dyn Journal>, saved: Vec<ReplyRecord>) -> Self {
         let replies = Self { journal, tables: Mutex::default() };
@@ -120,8 +127,7 @@ impl Replies {
         let entries = &mut tables.entry(tenant.clone()).or_default().entries;
         match entries.get(&it.key) {
             Some(entry) if entry.request == it.request => return Ok(entry.clone()),
-            // It has succeeded, or is under way.
-            Some(entry) if entry.json.try_lock().map_or(true, |json| json.is_some()) => {
+            Some(entry) if entry.is_taken() => {
                 return Err(Error::IdempotencyConflict);
             }
             _ => {}

@@ -3,6 +3,7 @@
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Seek, Write};
 use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -63,7 +64,7 @@ pub fn make_disk(image: &Path, len: u64, tree: Option<&Path>) -> Result<()> {
 
 /// Makes an ext4 image of `tree` with no journal, for guests to mount read-only.
 pub fn make_read_only_disk(image: &Path, tree: &Path) -> Result<()> {
-    let len = (crate::allocated_bytes(tree) * 2).next_multiple_of(1 << 20) + (64 << 20);
+    let len = (allocated_bytes(tree) * 2).next_multiple_of(1 << 20) + (64 << 20);
     make_ext4(image, len, Some(tree), &["-O", "^has_journal"])?;
     Ok(fs::set_permissions(image, Permissions::from_mode(0o444))?)
 }
@@ -121,6 +122,19 @@ pub fn run_tool(command: &mut Command) -> Result<Vec<u8>> {
     let last = lines[lines.len().saturating_sub(12)..].join("\n");
     ensure!(output.status.success(), "{name} failed ({}): {last}", output.status);
     Ok(output.stdout)
+}
+
+/// Bytes allocated to a file or a directory tree. A shared block counts once for each file.
+pub fn allocated_bytes(path: &Path) -> u64 {
+    match path.symlink_metadata() {
+        Ok(found) if found.is_dir() => entries(path).map(|path| allocated_bytes(&path)).sum(),
+        found => found.map_or(0, |file| file.blocks() * 512),
+    }
+}
+
+/// The highest number among the names in a template's directory.
+pub fn newest_version(template: &Path) -> Option<u64> {
+    names_in(template).ok()?.iter().filter_map(|version| version.parse().ok()).max()
 }
 
 #[cfg(test)]

@@ -12,16 +12,18 @@ mod space;
 mod state;
 mod store;
 mod template;
+mod template_file;
 mod volume;
 
 pub use cache::Cache;
 pub use database::{Database, open_database};
 pub use files::{
-    clone_file, entries, make_disk, make_read_only_disk, remove_tree, run_tool, write_private,
+    allocated_bytes, clone_file, entries, make_disk, make_read_only_disk, remove_tree, run_tool,
+    write_private,
 };
 pub use pending_writes::PendingWrites;
 pub use snapshot::Snapshot;
-pub use space::allocated_bytes;
 pub use state::{StateDir, StateLock};
 pub use store::Store;
-pub use template::{TemplateDraft, TemplateFile, TemplateVersion};
+pub use template::{TemplateDraft, TemplateVersion};
+pub use template_file::TemplateFile;

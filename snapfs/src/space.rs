@@ -2,21 +2,11 @@
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::files::entries;
 use crate::{StateDir, Store, run_tool, volume};
-
-/// Bytes allocated to a file or a directory tree. A shared block counts once for each file.
-pub fn allocated_bytes(path: &Path) -> u64 {
-    match path.symlink_metadata() {
-        Ok(found) if found.is_dir() => entries(path).map(|path| allocated_bytes(&path)).sum(),
-        found => found.map_or(0, |file| file.blocks() * 512),
-    }
-}
 
 impl Store {
     /// Frees the space of deleted files. btrfs frees it only at a commit, and an image returns it
@@ -60,7 +50,7 @@ impl StateDir {
         ensure!(size_bytes <= most, "the disk under the image has room for {:.1} GiB", gib(most));
         if self.is_unmounted() {
             let _lock = self.lock()?;
-            volume::mount_image(self)?;
+            volume::mount_image(&self.store_image(), &self.store())?;
         }
         image.set_len(size_bytes).and_then(|()| image.sync_all()).context("cannot grow it")?;
         let mut find = Command::new("findmnt");

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{template, volume};
+use crate::files::newest_version;
+use crate::volume;
 
 /// How long to wait for the lock. A child that a killed daemon had just forked still holds the lock
 /// until it calls `exec`.
@@ -95,11 +96,11 @@ impl StateDir {
 
     /// Whether the store is an image that has not been mounted since the host started.
     pub fn is_unmounted(&self) -> bool {
-        self.store_image().exists() && !volume::is_mounted(self)
+        self.store_image().exists() && !volume::is_mounted(&self.store())
     }
 
     pub fn has_template(&self, name: &str) -> bool {
-        template::newest(&self.templates_dir().join(name)).is_some()
+        newest_version(&self.templates_dir().join(name)).is_some()
     }
 
     pub(crate) fn templates_dir(&self) -> PathBuf {

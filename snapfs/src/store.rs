@@ -32,7 +32,8 @@ impl Store {
         let format = root.join("format");
         if !format.exists() {
             if !volume::is_btrfs(&root)
-                && let Err(error) = volume::create_image(state, image_bytes)
+                && let Err(error) =
+                    volume::create_image(&state.store_image(), &state.store(), image_bytes)
             {
                 warn(&format!("each disk will be a slow copy, as btrfs is unavailable: {error:#}"));
             }
@@ -110,7 +111,7 @@ impl Store {
 /// Mounts the store's image again if a reboot has unmounted it.
 fn remount(state: &StateDir) -> Result<()> {
     if state.is_unmounted() {
-        volume::mount_image(state)?;
+        volume::mount_image(&state.store_image(), &state.store())?;
     }
     Ok(())
 }

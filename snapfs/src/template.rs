@@ -11,36 +11,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use btrfsutil::subvolume::Subvolume;
 
-use crate::files::names_in;
-use crate::{Snapshot, Store, clone_file, remove_tree};
-
-#[derive(Clone, Copy)]
-pub enum TemplateFile {
-    Manifest,
-    /// The disk before any boot. The snapshot can always be made again from it.
-    Root,
-    /// The disk at the moment of the snapshot.
-    Disk,
-    Memory,
-    /// The read-only disk of kernel modules, if the guest has one.
-    Modules,
-    VmState,
-    WorkingSet,
-}
-
-impl TemplateFile {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Manifest => "manifest.json",
-            Self::Root => "root.ext4",
-            Self::Disk => "disk.ext4",
-            Self::Memory => "memory",
-            Self::Modules => "modules.ext4",
-            Self::VmState => "vmstate",
-            Self::WorkingSet => "working-set",
-        }
-    }
-}
+use crate::files::{names_in, newest_version};
+use crate::{Snapshot, Store, TemplateFile, clone_file, remove_tree};
 
 /// A complete, read-only version of a template.
 #[derive(Clone)]
@@ -190,12 +162,8 @@ impl Store {
     }
 
     fn newest(&self, name: &str) -> Option<u64> {
-        newest(&self.templates_dir().join(name))
+        newest_version(&self.templates_dir().join(name))
     }
-}
-
-pub fn newest(template: &Path) -> Option<u64> {
-    names_in(template).ok()?.iter().filter_map(|version| version.parse().ok()).max()
 }
 
 fn is_subvolume(path: &Path) -> bool {

@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 
 use crate::jail::kept;
 use crate::program::Release;
+use crate::vm::PacketsAtSnapshot;
 use crate::{Kind, Vm, firecracker, names, qemu};
 
 /// A snapshot in progress. The [`Vm`] methods below are its steps, in order. Those that are not
@@ -26,15 +27,6 @@ pub struct Capture {
     /// How many packets the guest had received at the last [`Vm::measure_capture`].
     packets: Mutex<Option<u64>>,
     root: std::path::PathBuf,
-}
-
-/// How many packets a guest had received at its last snapshot.
-#[derive(Clone, Copy, Default)]
-pub enum PacketsAtSnapshot {
-    #[default]
-    NoSnapshotYet,
-    Packets(u64),
-    Unknown,
 }
 
 impl Vm {

@@ -24,8 +24,8 @@ use serde_json::json;
 
 use crate::error::VmmError;
 use crate::jail::Jail;
+use crate::mode::Mode;
 use crate::program::Release;
-use crate::vm::Mode;
 use crate::{Drive, KERNEL_ARGS, Program, Shape, names, socket};
 
 /// What the VMM may use beyond its guest's memory.

@@ -11,9 +11,10 @@ use kindling_snapfs::pages::{PageCounts, PageServer, Service};
 
 use crate::cgroup::Cgroup;
 use crate::jail::{Jail, kept};
+use crate::mode::Mode;
 use crate::process::Process;
 use crate::startup::Startup;
-use crate::vm::{Mode, Vm};
+use crate::vm::Vm;
 use crate::{Drive, Kind, Memory, Origin, Priority, Program, Purpose, Shape, Survivor};
 use crate::{capture, firecracker, names, qemu, socket, sweep};
 

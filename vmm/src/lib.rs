@@ -11,6 +11,7 @@ mod error;
 mod firecracker;
 mod hypervisor;
 mod jail;
+mod mode;
 mod pit;
 mod process;
 mod program;

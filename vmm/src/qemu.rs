@@ -18,10 +18,10 @@ use tokio::net::UnixStream;
 
 use crate::error::VmmError;
 use crate::jail::Jail;
+use crate::mode::Mode;
 use crate::names::{AGENT, CONTROL, DISK, INITRAMFS, KERNEL, MEMORY, VM_STATE};
 use crate::qmp::Qmp;
 use crate::startup::Startup;
-use crate::vm::Mode;
 use crate::{Drive, KERNEL_ARGS, Program, Shape, socket};
 
 /// What the VMM may use beyond its guest's memory, translated code included.

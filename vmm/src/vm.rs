@@ -20,9 +20,9 @@ use tokio::io::unix::AsyncFd;
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 
-use crate::capture::PacketsAtSnapshot;
 use crate::error::{VmmError, shows_lost_write};
 use crate::jail::{Jail, kept};
+use crate::mode::Mode;
 use crate::process::{Process, is_readable};
 use crate::startup::START_TIMEOUT;
 use crate::{Dialer, Kind, Priority, Shape, firecracker, names, qemu};
@@ -32,24 +32,17 @@ const EXIT_DELAY: Duration = Duration::from_millis(200);
 
 const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(600);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Mode {
-    BootTemplate,
-    /// Boots with anonymous memory, not backed by a file.
-    BootPrivate,
-    RestoreMapped,
-    RestorePaged,
-    /// Restores from a state file that also holds the memory.
-    RestoreWhole,
-}
-
-impl Mode {
-    pub fn is_boot(self) -> bool {
-        matches!(self, Self::BootTemplate | Self::BootPrivate)
-    }
-}
-
 /// Whether the VMM's process may run.
+
+/// How many packets a guest had received at its last snapshot.
+#[derive(Clone, Copy, Default)]
+pub enum PacketsAtSnapshot {
+    #[default]
+    NoSnapshotYet,
+    Packets(u64),
+    Unknown,
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Scheduling {
     /// Holds the time at which the last hold ended, if there was one.
@@ -153,7 +146,7 @@ impl Vm {
     }
 
     /// Like [`Self::set_paused`], for an adopted VM, which may be in the middle of a snapshot.
-    pub async fn settle(&self, is_paused: bool) -> Result<()> {
+    pub async fn force_pause_state(&self, is_paused: bool) -> Result<()> {
         *self.received.lock() = PacketsAtSnapshot::Unknown;
         // The previous daemon may have stopped the process with `set_held`.
         if let Scheduling::Running(_) = *self.scheduling.lock() {
@@ -243,7 +236,7 @@ impl Vm {
     }
 
     /// Stops the guest at once. The slow part of the teardown happens when the VM is dropped.
-    pub fn freeze(&self) {
+    pub fn stop_for_teardown(&self) {
         *self.scheduling.lock() = Scheduling::Frozen;
         self.process.signal(Signal::STOP);
     }

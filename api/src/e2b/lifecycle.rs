@@ -11,14 +11,12 @@ use serde_json::{Value, json};
 
 use super::errors::{refuse_if_given, refuse_if_off, unsupported};
 use super::names::Id;
-use super::sandboxes::refuse_resize;
+use super::sandboxes::{DEFAULT_TIMEOUT_S, refuse_resize};
 use super::view::{Handle, View};
 use crate::State;
 use crate::auth::Who;
 use crate::error::Result;
 use crate::extract::Body;
-
-pub const DEFAULT_TIMEOUT_S: u32 = 300;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
@@ -49,7 +47,7 @@ pub async fn connect(
     if view.is_paused {
         sandboxes.change_timeout(&caller, id, TimeoutChange::Restart(seconds)).await?;
     }
-    let mut handle = Handle::new(&app, sandbox, view.notes().is_public)?;
+    let mut handle = Handle::new(&app, sandbox, view.e2b_settings().is_public)?;
     (handle.cpu_count, handle.memory_mb) = (Some(size.0), Some(size.1));
     Ok((if view.is_paused { StatusCode::CREATED } else { StatusCode::OK }, Json(handle)))
 }
@@ -133,7 +131,8 @@ pub async fn fork(
     Body(Forks { timeout, count }, _): Body<Forks>,
 ) -> Result<(StatusCode, Json<Vec<Value>>)> {
     let view = View::find(&app, &caller, id)?;
-    let (is_public, seconds) = (view.notes().is_public, timeout.unwrap_or(DEFAULT_TIMEOUT_S));
+    let (is_public, seconds) =
+        (view.e2b_settings().is_public, timeout.unwrap_or(DEFAULT_TIMEOUT_S));
     let (request, timeout) =
         (Fork { count, metadata: None }, RunTimeout { seconds, ..view.timeout() });
     let forks =

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::errors::{refuse_if_given, refuse_if_off, unsupported};
 use super::names::Id;
-use super::view::{Notes, View};
+use super::view::{E2bSettings, View};
 use crate::auth::Who;
 use crate::error::{ApiError, Result};
 use crate::extract::Body;
@@ -41,7 +41,7 @@ impl Settings {
         self,
         app: &App,
         internet: Option<bool>,
-        notes: &mut Notes,
+        notes: &mut E2bSettings,
     ) -> Result<Network> {
         refuse_if_off("network.exposeLocalhostPorts", self.expose_localhost_ports)?;
         refuse_if_given([
@@ -75,7 +75,7 @@ pub async fn update(
     Body(settings, _): Body<Settings>,
 ) -> Result<StatusCode> {
     let view = View::find(&app, &caller, id)?;
-    let mut notes = view.notes();
+    let mut notes = view.e2b_settings();
     let network = settings.translate(&app, None, &mut notes)?;
     if view.details.run_timeout.is_none() && (notes.is_public || notes.host_mask.is_some()) {
         return Err(unsupported("public ports or a host mask for a sandbox that has no timeout"));

@@ -24,13 +24,13 @@ pub async fn forward(app: State, mut request: Request) -> Result<Response> {
     let (port, id) =
         names::addressed(headers).ok_or_else(|| ApiError::invalid("no port is named"))?;
     let id = names::parse_id(&id).map_err(not_running)?;
-    let view = envd::reach(&app, id)?;
+    let view = envd::find_reachable(&app, id)?;
     let has = |purpose| app.e2b.tokens.holder(purpose, headers) == Some(id);
     // The SDKs send no access token with their calls about contexts.
     let is_exempt =
         request.uri().path().starts_with("/contexts") && names::by_host_name(headers).is_none();
     let runs_code = port == INTERPRETER_PORT && !is_exempt;
-    let notes = view.notes();
+    let notes = view.e2b_settings();
     if !has(Purpose::Access) && (runs_code || !(notes.is_public || has(Purpose::Traffic))) {
         let needed = if runs_code { Purpose::Access } else { Purpose::Traffic };
         let message = format!("this port needs the sandbox's token in {}", needed.header());

@@ -13,9 +13,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::errors::{refuse_if_given, refuse_if_off, unsupported};
-use super::lifecycle::DEFAULT_TIMEOUT_S;
 use super::names::Id;
-use super::view::{Handle, Notes, View};
+use super::view::{E2bSettings, Handle, View};
 use super::{network, snapshots, templates};
 use crate::State;
 use crate::auth::Who;
@@ -23,6 +22,8 @@ use crate::error::Result;
 use crate::extract::{Body, Key};
 use crate::query::Query;
 use crate::routes::server_timing;
+
+pub const DEFAULT_TIMEOUT_S: u32 = 300;
 
 /// CPU usage is averaged over this interval.
 const SAMPLE_TIME: Duration = Duration::from_millis(250);
@@ -76,7 +77,7 @@ pub async fn create(
     };
 
     let resumes = new.auto_resume.is_some_and(|it| it.enabled);
-    let mut notes = Notes { resumes, is_public: true, ..Notes::default() };
+    let mut notes = E2bSettings { resumes, is_public: true, ..E2bSettings::default() };
     let network = new.network.unwrap_or_default().translate(&app, new.internet, &mut notes)?;
     let timeout = RunTimeout {
         seconds: new.timeout.unwrap_or(DEFAULT_TIMEOUT_S),

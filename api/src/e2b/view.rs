@@ -27,7 +27,7 @@ const PAUSE_GRACE: Duration = Duration::from_secs(60);
 /// E2B's own settings for a sandbox, which are stored with its timeout.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Notes {
+pub struct E2bSettings {
     /// Whether a request to the sandbox resumes it.
     pub resumes: bool,
     /// Whether its ports can be reached without a token.
@@ -39,7 +39,7 @@ pub struct Notes {
     pub deny_out: Vec<String>,
 }
 
-impl Notes {
+impl E2bSettings {
     pub fn of(timeout: Option<&RunTimeout>) -> Self {
         match timeout {
             Some(timeout) => Self::deserialize(&timeout.notes).unwrap_or_default(),
@@ -77,14 +77,14 @@ impl View {
         Ok(Self::of(details).ok_or(Error::SandboxLost(failure))?)
     }
 
-    pub fn notes(&self) -> Notes {
-        Notes::of(self.details.run_timeout.as_ref())
+    pub fn e2b_settings(&self) -> E2bSettings {
+        E2bSettings::of(self.details.run_timeout.as_ref())
     }
 
     /// The sandbox's timeout. A sandbox of the native API gets one that leaves its other behaviour
     /// unchanged.
     pub fn timeout(&self) -> RunTimeout {
-        let new = || RunTimeout { notes: json!(self.notes()), ..RunTimeout::default() };
+        let new = || RunTimeout { notes: json!(self.e2b_settings()), ..RunTimeout::default() };
         self.details.run_timeout.clone().unwrap_or_else(new)
     }
 
@@ -118,7 +118,7 @@ impl View {
     }
 
     pub fn detail(&self, app: &App) -> Value {
-        let (mut detail, notes) = (self.listed(), self.notes());
+        let (mut detail, notes) = (self.listed(), self.e2b_settings());
         let suspends = self.details.run_timeout.as_ref().is_some_and(|timeout| timeout.suspends);
         detail["envdAccessToken"] = app.e2b.tokens.issue(Purpose::Access, self.details.id).into();
         detail["domain"] = json!(app.e2b.domain);

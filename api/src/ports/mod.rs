@@ -11,7 +11,7 @@ use axum::http::header::{CONNECTION, UPGRADE};
 use axum::response::{IntoResponse, Response};
 use kindling_model::{CreatePreview, ErrorBody, Preview};
 
-pub use self::preview::{Previews, confine_cookies, divert};
+pub use self::preview::{Previews, confine_cookies, preview_target};
 use crate::State;
 use crate::auth::Who;
 use crate::error::{ApiError, Result};

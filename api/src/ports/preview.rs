@@ -87,7 +87,7 @@ impl Previews {
 }
 
 /// The port and the sandbox, if the request is for a preview.
-pub fn divert(headers: &HeaderMap) -> Option<(u16, String)> {
+pub fn preview_target(headers: &HeaderMap) -> Option<(u16, String)> {
     let (label, _) = headers.get(HOST)?.to_str().ok()?.split_once('.')?;
     let (port, id) = label.split_once('-').filter(|(_, id)| id.starts_with("sb-"))?;
     Some((port.parse().ok()?, id.into()))

@@ -121,8 +121,8 @@ pub fn join(
         let (client, mut guest) = (TokioIo::new(client.await.ok()?), guest.await?);
         let (mut from_client, mut to_client) = tokio::io::split(client);
         let (mut from_guest, mut to_guest) = tokio::io::split(&mut guest.stream);
-        let mut up = std::pin::pin!(carry(&mut from_client, &mut to_guest));
-        let mut down = std::pin::pin!(carry(&mut from_guest, &mut to_client));
+        let mut up = std::pin::pin!(relay(&mut from_client, &mut to_guest));
+        let mut down = std::pin::pin!(relay(&mut from_guest, &mut to_client));
         tokio::select! {
             result = &mut up => {
                 result.ok()?;
@@ -134,7 +134,7 @@ pub fn join(
     app.connections.spawn(timeout(lifetime.unwrap_or(Duration::MAX), carry));
 }
 
-async fn carry(
+async fn relay(
     from: &mut (impl AsyncRead + Unpin),
     to: &mut (impl AsyncWrite + Unpin),
 ) -> std::io::Result<()> {

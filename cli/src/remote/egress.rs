@@ -98,7 +98,7 @@ fn read_value(file: Option<&Path>) -> Result<SecretValue> {
         None => io::stdin().take(MAX_READ_BYTES).read_to_end(&mut bytes)?,
     };
     let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-    let text = text.ok_or_else(|| anyhow!("the value is not UTF-8; save it as that"))?;
+    let text = text.ok_or_else(|| anyhow!("the value is not UTF-8; save it as UTF-8"))?;
     let value = text.trim_start_matches('\u{feff}').trim();
     ensure!(!value.contains(['\r', '\n']), "the value has several lines, and a header has one");
     Ok(SecretValue(value.into()))

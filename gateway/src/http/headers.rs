@@ -6,19 +6,9 @@ use hyper::http::uri::Authority;
 use hyper::{Method, Version};
 
 use crate::audit::truncate;
+use crate::hop_headers::HOP_HEADERS;
 use crate::policy::{Host, split_port};
 use crate::refusal::Refusal;
-
-/// Hop-by-hop headers, which describe one connection rather than the message.
-pub const HOP_HEADERS: [HeaderName; 7] = [
-    header::CONNECTION,
-    header::PROXY_AUTHORIZATION,
-    header::TE,
-    header::TRANSFER_ENCODING,
-    header::UPGRADE,
-    HeaderName::from_static("keep-alive"),
-    HeaderName::from_static("proxy-connection"),
-];
 
 /// With these headers, some servers would use a method or path that the secret does not allow.
 pub const OVERRIDES: [&str; 5] = [

@@ -17,7 +17,7 @@ use hyper_util::server::conn::auto::Builder;
 use tokio_util::sync::CancellationToken;
 
 pub use self::drain_on_drop::DrainOnDrop;
-pub use self::headers::{HOP_HEADERS, remove_hop_headers};
+pub use self::headers::remove_hop_headers;
 use self::request::Proxy;
 use crate::flow::Flow;
 use crate::policy::Host;

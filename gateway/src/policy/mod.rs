@@ -70,7 +70,7 @@ impl Policy {
 
     pub(crate) fn evaluate(&self, to: &Destination, traffic: Traffic) -> Result<Grant, Refusal> {
         if let Some(rule) = self.denies(&to.host, to.port) {
-            return Err(Refusal::denied(to, rule));
+            return Err(Refusal::denied(to, rule.text()));
         }
         let (address, allow) = (Host::Address(to.address.into()), &self.allow);
         let rules =
@@ -98,7 +98,7 @@ impl Policy {
             return Ok(rule.text());
         }
         Err(match denies(rules.next().and_then(|rule| rule.port)) {
-            Some(rule) => Refusal::denied(name, rule),
+            Some(rule) => Refusal::denied(name, rule.text()),
             None => Refusal::unlisted(name, name),
         })
     }

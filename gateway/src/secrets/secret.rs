@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Scope;
 use super::redact::{Needle, needle};
-use crate::http::HOP_HEADERS;
+use crate::hop_headers::HOP_HEADERS;
 use crate::policy::{Destination, Rule};
 
 const PLACEHOLDER: &str = "kindling-placeholder";

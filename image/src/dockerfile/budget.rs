@@ -6,6 +6,9 @@ use std::cell::Cell;
 
 use anyhow::{Context, Result};
 
+/// The size limit for an expanded word. Without one, each line could double a variable's size.
+pub const MAX_WORD_BYTES: usize = 128 * 1024;
+
 /// Counted in bytes copied or in pattern-matching steps. It amounts to under a second's work.
 const TOTAL: usize = 1 << 26;
 

@@ -5,9 +5,8 @@ use kindling_archive::{CopySource, ModeChange, Pattern, has_wildcards};
 use reqwest::Url;
 
 use super::lines::Line;
-use super::plan::FindStage;
 use super::scope::Scope;
-use super::steps::{CopyFiles, Source};
+use super::steps::{CopyFiles, FindStage, Source};
 use super::{MAX_PATH_BYTES, heredoc, syntax, words};
 use crate::Digest;
 

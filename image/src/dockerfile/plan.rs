@@ -13,9 +13,6 @@ use super::{Dockerfile, MAX_INSTRUCTIONS, MAX_PATH_BYTES, MAX_STAGES, SCRATCH, c
 use crate::manifest::{PLATFORM, is_own_platform};
 use crate::{ImageConfig, Reference};
 
-/// Returns the stage that a `--from` names.
-pub type FindStage<'a> = &'a mut dyn FnMut(&str) -> Result<StageRef>;
-
 /// The limit on instructions, including the bases' `ONBUILD` instructions.
 const MAX_STEPS: usize = 2 * MAX_INSTRUCTIONS;
 

@@ -6,9 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 use kindling_archive::absolute;
 
 use super::lines::Line;
-use super::plan::FindStage;
 use super::scope::Scope;
-use super::steps::{Mount, MountKind, Permissions, Run, Secret};
+use super::steps::{FindStage, Mount, MountKind, Permissions, Run, Secret};
 use super::{heredoc, syntax};
 
 /// Each cache, and each stage that one step mounts, is a disk of the step's guest.

@@ -184,3 +184,6 @@ impl MountKind {
         }
     }
 }
+
+/// Returns the stage that a `--from` names.
+pub type FindStage<'a> = &'a mut dyn FnMut(&str) -> anyhow::Result<StageRef>;

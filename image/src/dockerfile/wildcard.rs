@@ -4,7 +4,7 @@
 use anyhow::{Result, ensure};
 use regex_lite::Regex;
 
-use super::words::MAX_WORD_BYTES;
+use super::budget::MAX_WORD_BYTES;
 
 /// Removes the shortest or the longest match at the value's start or end.
 pub fn trim(value: &str, pattern: &str, at_end: bool, is_longest: bool) -> Result<String> {

@@ -5,11 +5,9 @@ use std::str::Chars;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::budget::Budget;
+use super::budget::{Budget, MAX_WORD_BYTES};
 use super::wildcard;
 
-/// The size limit for an expanded word. Without one, each line could double a variable's size.
-pub const MAX_WORD_BYTES: usize = 128 * 1024;
 const MAX_DEPTH: usize = 16;
 
 /// An error in the text itself, which no variable's value could fix.

@@ -21,7 +21,8 @@ use serde_json::Value;
 use super::retry::Transient;
 use super::{AddressFilter, ProxyChoice, PullOptions};
 use crate::Reference;
-use crate::manifest::{MAX_BYTES, ObjectKind};
+use crate::blob::MAX_JSON_BYTES;
+use crate::manifest::ObjectKind;
 
 const MAX_REDIRECTS: usize = 8;
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -281,7 +282,7 @@ pub async fn read_small(mut response: Response) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     while let Some(chunk) = response.chunk().await.map_err(Transient::connection_lost)? {
         bytes.extend(chunk);
-        ensure!(bytes.len() <= MAX_BYTES, "the registry's reply is over 4 MiB");
+        ensure!(bytes.len() <= MAX_JSON_BYTES, "the registry's reply is over 4 MiB");
     }
     Ok(bytes)
 }

@@ -113,7 +113,7 @@ impl Sizes {
         })
     }
 
-    /// For a VM that is no sandbox and counts as one, such as a build's.
+    /// Reserves a sandbox's quota for a helper VM, such as a build's.
     pub fn reserve_vm(&self, owner: &Caller, size: Size) -> Result<CapacityReservation> {
         self.capacity.reserve(self.reserve_quota(owner, size)?, size.memory_mib)
     }

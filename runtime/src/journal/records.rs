@@ -1,5 +1,5 @@
-//! What the journal stores. The API's replies are made from these records, and never stored in
-//! their place, so either can change without the other.
+//! What the journal stores. The API's replies are made from these records, so either can change
+//! without the other. Only a reply to an `Idempotency-Key` is stored as it was sent.
 
 use jiff::Timestamp;
 use kindling_model::{

@@ -11,7 +11,7 @@ use super::entry::{Current, Entry, Reservations};
 use super::operations::Operations;
 use super::phase::Phase;
 use super::registrar::Registrar;
-use super::vms::{Snapshot, Vm, Vms, catch_up_later, open_network};
+use super::vms::{Snapshot, Vm, Vms, claim_after_resume_later, open_network};
 use crate::capacity::Capacity;
 use crate::events::Events;
 use crate::journal::{Change, CheckpointRecord, EventRecord, Journal, SandboxRecord, StoredState};
@@ -57,10 +57,13 @@ impl<V: Vms> Adopter<'_, V> {
         disposable.iter().for_each(|it| self.journal.queue(Change::SandboxDeleted(it.id)));
 
         let ids: HashSet<_> = sandboxes.iter().map(|it| it.id).collect();
+        let stored: HashSet<_> = leftovers.snapshots.iter().collect();
         let mut in_use: HashSet<_> =
             sandboxes.iter().filter_map(|it| it.status.state.snapshot()).collect();
         for record in checkpoints {
-            if record.is_rolling && !ids.contains(&record.sandbox_id) {
+            // A delete frees a checkpoint's files even if it cannot be committed.
+            let is_freed = !stored.contains(&record.id);
+            if is_freed || (record.is_rolling && !ids.contains(&record.sandbox_id)) {
                 self.journal.queue(Change::CheckpointDeleted(record.id));
             } else {
                 in_use.insert(record.id);
@@ -123,10 +126,10 @@ impl<V: Vms> Adopter<'_, V> {
             // The last daemon may have died between pausing the VM and committing that. The journal
             // decides.
             drop(self.operations.run("adopt", entry.id, async move {
-                vm.settle(state == State::Paused).await?;
+                vm.force_pause_state(state == State::Paused).await?;
                 drop(turn);
                 if state == State::Running {
-                    catch_up_later(&vm);
+                    claim_after_resume_later(&vm);
                 }
                 Ok(())
             }));

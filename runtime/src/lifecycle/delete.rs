@@ -34,8 +34,8 @@ pub struct Deleter<V: Vms> {
 }
 
 impl<V: Vms> Deleter<V> {
-    /// The sandbox cannot be found once this returns. When the future has succeeded, the delete is
-    /// committed and the guest has stopped. The delete goes on if the future is dropped.
+    /// When the future has succeeded, the delete is committed and the guest has stopped.
+    /// The delete goes on if the future is dropped.
     pub fn delete(
         self: &Arc<Self>,
         caller: &Caller,

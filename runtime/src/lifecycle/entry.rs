@@ -45,7 +45,7 @@ pub struct Current<V: Vms> {
 /// What a sandbox holds of its tenant's quota and of the host's capacity.
 #[derive(Default)]
 pub struct Reservations {
-    /// Its count and its disk, unless it has failed.
+    /// Quota for one sandbox and its disk. `None` once it has failed.
     pub sandbox: Option<QuotaReservation>,
     /// While it has a VM.
     pub vm: Option<CapacityReservation>,
@@ -105,13 +105,13 @@ impl<V: Vms> Entry<V> {
         };
         tokio::select! {
             biased;
-            turn = self.turn_eventually() => turn,
+            turn = self.turn_even_if_store_full() => turn,
             error = no_room => error,
         }
     }
 
     /// Like [`Self::turn`], but only a delete ends the wait. For work that no client waits for.
-    pub async fn turn_eventually(self: &Arc<Self>) -> Result<Turn<V>> {
+    pub async fn turn_even_if_store_full(self: &Arc<Self>) -> Result<Turn<V>> {
         let _guard = self.unless_deleted(self.turns.clone().lock_owned()).await?;
         Ok(Turn { entry: self.clone(), _guard })
     }

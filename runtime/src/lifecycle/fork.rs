@@ -49,6 +49,8 @@ impl<V: Vms> Forker<V> {
         let (this, owner) = (self.clone(), caller.clone());
         let fork = move |slot| async move {
             let entry = this.directory.find(&owner, id)?;
+            // Checked before the wait too, so that no oversized request stays in memory.
+            request::fork(request.clone(), &entry.record().settings, &this.config.limits)?;
             let (_active, turn) = (entry.activity.enter(), entry.turn().await?);
             let children = this.admit_children(&turn, request, timeout)?;
             this.operations

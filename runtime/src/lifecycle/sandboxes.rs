@@ -136,10 +136,10 @@ impl<V: Vms> Sandboxes<V> {
             self.journal.commit(vec![Change::SettingsChanged(id, current.record.settings.clone())])
         };
         // A VM that is being restored has the old policy until its operation is over.
-        // On a full store no VM runs, so there is nothing to wait for.
-        drop(entry.turn().await);
-        entry.check_exists().and(commit.await)?;
-        self.journal.sync().await
+        let applied = entry.turn().await.map(drop);
+        commit.await?;
+        self.journal.sync().await?;
+        applied
     }
 
     pub async fn change_timeout(

@@ -11,7 +11,7 @@ use super::operations::Operations;
 use super::phase::Phase;
 use super::sandboxes::Sandboxes;
 use super::state_machine::{StateMachine, Transition};
-use super::vms::{Snapshot, Vm, Vms, catch_up_later};
+use super::vms::{Snapshot, Vm, Vms, claim_after_resume_later};
 use crate::activity::ActivityGuard;
 use crate::capacity::Capacity;
 use crate::error::{Error, Result};
@@ -202,7 +202,7 @@ impl<V: Vms> States<V> {
                     .transition(turn, Transition::to(Phase::Running(vm.clone()), kind))
                     .await?;
                 vm.set_paused(false).await?;
-                vm.catch_up().await
+                vm.claim_after_resume().await
             }
             Phase::Suspended(snapshot) => {
                 let snapshot = &snapshot;
@@ -278,7 +278,7 @@ impl<V: Vms> States<V> {
 
 async fn resume_after_error(vm: &Arc<impl Vm>, outcome: Result<()>) -> Result<()> {
     if outcome.is_err() && vm.set_paused(false).await.is_ok() {
-        catch_up_later(vm);
+        claim_after_resume_later(vm);
     }
     outcome
 }

@@ -25,6 +25,9 @@ const CLOCK_CHECK: Duration = Duration::from_secs(60);
 /// How soon a timer tries again after a suspend has failed.
 const RETRY: Duration = Duration::from_secs(60);
 
+/// How often a timeout that is due checks whether the store has room again.
+const ROOM_CHECK: Duration = Duration::from_secs(1);
+
 pub struct Timers<V: Vms> {
     pub(super) states: Arc<States<V>>,
     pub(super) deleter: Arc<Deleter<V>>,
@@ -70,7 +73,8 @@ impl<V: Vms> Timers<V> {
                 self.events.publish(entry.warning(error.to_string()));
                 continue;
             }
-            let (Ok(turn), machine) = (entry.turn_eventually().await, self.machine.clone()) else {
+            let (Ok(turn), machine) = (entry.turn_even_if_store_full().await, self.machine.clone())
+            else {
                 return;
             };
             // A transition must not be cancelled, as this task is by a delete.
@@ -105,7 +109,7 @@ impl<V: Vms> Timers<V> {
                     self.suspend(turn, Requester::Client, &mut changes).await
                 }
                 (Ok(_), _) => {}
-                (Err(_), _) => wait_for_change(&mut changes, Some(RETRY)).await,
+                (Err(_), _) => wait_for_change(&mut changes, Some(ROOM_CHECK)).await,
             }
         }
     }
@@ -135,7 +139,7 @@ impl<V: Vms> Timers<V> {
                 wait_for_change(&mut changes, left()).await;
                 continue;
             }
-            let Ok(turn) = entry.turn_eventually().await else { return };
+            let Ok(turn) = entry.turn_even_if_store_full().await else { return };
             if left() == Some(Duration::ZERO) {
                 self.suspend(turn, Requester::Host, &mut changes).await;
             }

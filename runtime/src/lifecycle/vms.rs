@@ -116,13 +116,13 @@ pub trait Vm: Send + Sync + 'static {
     async fn set_paused(&self, is_paused: bool) -> Result<()>;
 
     /// Like [`Self::set_paused`], for an adopted VM, which may be in the middle of anything.
-    async fn settle(&self, is_paused: bool) -> Result<()>;
+    async fn force_pause_state(&self, is_paused: bool) -> Result<()>;
 
     /// Sends the guest its name, its variables, the time and fresh entropy. It does not wait.
     fn claim(&self);
 
     /// For a guest that has been paused: claims it again, and waits for its answer.
-    async fn catch_up(&self) -> Result<()>;
+    async fn claim_after_resume(&self) -> Result<()>;
 
     /// Lets the guest's traffic out under this policy.
     fn open_network(&self, record: &SandboxRecord, policy: Policy);
@@ -149,8 +149,8 @@ pub fn open_network(vm: &impl Vm, record: &SandboxRecord) {
     vm.open_network(record, policy.unwrap_or_default());
 }
 
-/// [`Vm::catch_up`], without waiting for it.
-pub fn catch_up_later(vm: &Arc<impl Vm>) {
+/// [`Vm::claim_after_resume`], without waiting for it.
+pub fn claim_after_resume_later(vm: &Arc<impl Vm>) {
     let vm = vm.clone();
-    tokio::spawn(async move { vm.catch_up().await });
+    tokio::spawn(async move { vm.claim_after_resume().await });
 }

@@ -23,7 +23,7 @@ use crate::vm::Instance;
 const DISK_REMEDY: &str = "`disk_only` boots from its disk, without its processes";
 
 /// A tenant's guest may never answer. It holds up other restores only for this long.
-const TURN_TO_ANSWER: Duration = Duration::from_secs(5);
+const MAX_PERMIT_HOLD: Duration = Duration::from_secs(5);
 
 pub struct Restorer {
     pub host: Arc<Host>,
@@ -96,8 +96,8 @@ impl Restorer {
         let instance = Instance::attach(&self.host, berth.into(), record.id, stream, agent_timeout);
         let vm = SandboxVm::with_history(instance, from.spec.clone(), record.details.env.clone());
         open_network(&*vm, record);
-        let mut answer = vm.catch_up();
-        let early = timeout(TURN_TO_ANSWER, &mut answer).await;
+        let mut answer = vm.claim_after_resume();
+        let early = timeout(MAX_PERMIT_HOLD, &mut answer).await;
         drop(turn);
         let answered = match early {
             Ok(answered) => answered,

@@ -89,8 +89,8 @@ impl Vm for SandboxVm {
         self.instance.set_paused(is_paused).await
     }
 
-    async fn settle(&self, is_paused: bool) -> Result<()> {
-        self.instance.settle(is_paused).await
+    async fn force_pause_state(&self, is_paused: bool) -> Result<()> {
+        self.instance.force_pause_state(is_paused).await
     }
 
     fn claim(&self) {
@@ -98,7 +98,7 @@ impl Vm for SandboxVm {
     }
 
     /// The guest may be slow to read the first claim, so the second one sets its clock again.
-    async fn catch_up(&self) -> Result<()> {
+    async fn claim_after_resume(&self) -> Result<()> {
         self.claim();
         self.instance.await_answer().await.map(|()| self.claim())
     }

@@ -8,7 +8,7 @@ use tokio::sync::Semaphore;
 
 use super::sandbox_vm::SandboxVm;
 use crate::error::Result;
-use crate::lifecycle::{Vm, catch_up_later};
+use crate::lifecycle::{Vm, claim_after_resume_later};
 use crate::machine::Berth;
 use crate::snapshot::{Manifest, SnapshotHandle, SnapshotStore};
 
@@ -106,7 +106,7 @@ impl SnapshotWriter {
         let written = write.await;
         if resume {
             instance.set_paused(false).await?;
-            catch_up_later(vm);
+            claim_after_resume_later(vm);
         }
         written.map(|()| began.elapsed())
     }

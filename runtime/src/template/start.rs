@@ -4,20 +4,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use kindling_pool::PromotionSignal;
-use serde::{Deserialize, Serialize};
 use tokio::time::{MissedTickBehavior, interval, timeout};
 
-use super::{Recipe, warm_up};
+use super::{Recipe, Service, warm_up};
 use crate::vm::Instance;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Service {
-    pub start: Option<String>,
-    pub ready: Option<String>,
-    pub ready_timeout_s: u32,
-}
 
 /// The server keeps running afterwards, with its output discarded.
 pub async fn run(instance: &Instance, recipe: &Recipe) -> Result<()> {

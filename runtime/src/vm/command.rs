@@ -2,29 +2,13 @@
 
 use std::sync::Arc;
 
-use kindling_wire::{Exit, Mode, Spawn, Stream, WINDOW_BYTES, chunk_cost};
+use kindling_wire::{Mode, Spawn, WINDOW_BYTES, chunk_cost};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use super::session::{Request, Route, RouteEnd};
-use super::{Control, Liveness};
+use super::{Control, Liveness, Output, Update};
 use crate::error::Result;
-
-pub enum Output {
-    Bytes(Stream, Vec<u8>),
-    /// A command's last update.
-    Exit(Exit),
-}
-
-pub enum Update {
-    Output(Output),
-    /// This variant and the next occur only for a recalled command. See [`kindling_wire::ToHost`].
-    Ended(Exit),
-    Replaying {
-        skipped: u32,
-        count: u32,
-    },
-}
 
 /// The command writes only as fast as this is read. Dropping it leaves the command running.
 pub struct Command {

@@ -93,7 +93,7 @@ impl Instance {
         Self::own(host, berth, id, (stream, false), agent_timeout)
     }
 
-    /// Takes over a VM from an earlier daemon. It counts as paused until [`Self::settle`].
+    /// Takes over a VM from an earlier daemon. It counts as paused until [`Self::force_pause_state`].
     pub(crate) fn adopt(host: &Arc<Host>, berth: Arc<Berth>, id: SandboxId) -> Self {
         Self::own(host, berth, id, (None, true), host.agent_timeout())
     }
@@ -136,7 +136,7 @@ impl Instance {
 
     /// A ping with a timeout, so that a guest cannot stall it for ever by sending other messages.
     pub(crate) async fn await_answer(&self) -> Result<()> {
-        let late = |_| Error::Guest("the agent talks, but does not answer".into());
+        let late = |_| Error::Guest("the agent did not answer a ping in time".into());
         timeout(2 * self.agent_timeout, self.ping()).await.map_err(late)?
     }
 
@@ -173,7 +173,10 @@ impl Instance {
     pub(crate) async fn freeze_processes(&self) {
         if self.connection.guest_version.load(Relaxed) >= FREEZE_VERSION {
             self.send(ToGuest::Freeze);
-            let _ = timeout(FREEZE_TIMEOUT, self.ping()).await;
+            // A VM that waits for room in the store cannot answer, and gets more time.
+            while timeout(FREEZE_TIMEOUT, self.ping()).await.is_err() && self.check_room().is_err()
+            {
+            }
         }
     }
 
@@ -220,8 +223,8 @@ impl Instance {
     }
 
     /// Brings an adopted VM to a known state.
-    pub(crate) async fn settle(&self, is_paused: bool) -> Result<()> {
-        self.apply_pause_state(is_paused, self.berth()?.vm.settle(is_paused)).await
+    pub(crate) async fn force_pause_state(&self, is_paused: bool) -> Result<()> {
+        self.apply_pause_state(is_paused, self.berth()?.vm.force_pause_state(is_paused)).await
     }
 
     async fn apply_pause_state(
@@ -360,7 +363,7 @@ impl Instance {
         self.liveness.end(reason);
         self.egress.iter().for_each(Egress::close);
         if let Some(berth) = berth {
-            berth.vm.freeze();
+            berth.vm.stop_for_teardown();
         }
     }
 }

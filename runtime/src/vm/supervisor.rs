@@ -60,7 +60,7 @@ impl Supervisor {
         self.liveness.end(Error::stopping());
         self.egress.iter().for_each(Egress::close);
         if !vm.is_kept() {
-            vm.freeze();
+            vm.stop_for_teardown();
         }
     }
 

@@ -7,6 +7,7 @@
 
 mod client;
 mod counters;
+mod descriptors;
 mod image;
 mod server;
 mod service;

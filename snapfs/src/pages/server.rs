@@ -2,17 +2,16 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{IoSliceMut, Write};
-use std::mem::MaybeUninit;
+use std::io::Write;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Weak};
 
 use anyhow::Result;
 use parking_lot::Mutex;
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 
 use super::counters::Counters;
+use super::descriptors::receive;
 use super::image::Image;
 use super::{PREFETCH, RECORD, REQUEST_FDS, session};
 
@@ -66,19 +65,4 @@ impl Images {
         images.insert(key, Arc::downgrade(&image));
         Ok(image)
     }
-}
-
-/// Reads from a Unix socket, and adds any descriptors that came along to `fds`.
-pub fn receive(socket: BorrowedFd, buffer: &mut [u8], fds: &mut Vec<OwnedFd>) -> Result<usize> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(REQUEST_FDS))];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    let message = rustix::io::retry_on_intr(|| {
-        recvmsg(socket, &mut [IoSliceMut::new(buffer)], &mut control, RecvFlags::CMSG_CLOEXEC)
-    })?;
-    for attached in control.drain() {
-        if let RecvAncillaryMessage::ScmRights(rights) = attached {
-            fds.extend(rights);
-        }
-    }
-    Ok(message.bytes)
 }

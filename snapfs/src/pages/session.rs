@@ -14,8 +14,8 @@ use userfaultfd::{Error, Event, Uffd};
 
 use super::PAGE_BYTES;
 use super::counters::Counters;
+use super::descriptors::receive;
 use super::image::Image;
-use super::server::receive;
 
 /// A fault loads its whole aligned block, since a round trip to this process costs more than the
 /// copy.

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::process::Command;
 use std::time::Duration;
 
-use kindling_client::model::{CreatePreview, Event, Fork, List, RunCommand, Sandbox, State};
+use kindling_client::model::{
+    CreatePreview, CreateSandbox, Event, Fork, List, RunCommand, Sandbox, State,
+};
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -101,24 +103,42 @@ async fn a_fork_makes_all_or_none_and_its_parent_carries_on() {
     assert_eq!(counter.within(&children[1].id).next(&daemon).await, 2);
 }
 
-#[tokio::test]
-async fn no_process_of_a_child_runs_before_its_kernel_is_reseeded() {
-    let daemon = Daemon::start(BARE).await;
-    let id = daemon.new_sandbox().await;
-    let script = "import os, socket, time
+/// Draws random numbers until its guest is renamed. The claim that reseeds a clone also renames it.
+const DRAWER: &str = "import os, socket, time
 log = os.open('/dev/shm/draws', os.O_WRONLY | os.O_CREAT)
 parent = socket.gethostname()
 print(flush=True)
 while socket.gethostname() == parent:
     os.write(log, os.urandom(8).hex().encode() + b'\\n')
     time.sleep(0.0005)";
-    let mut drawer =
-        daemon.stream(&id, &RunCommand::argv(["python3", "-c", script])).await.unwrap();
-    while !matches!(drawer.next().await.unwrap(), Some(Event::Stdout(_))) {}
+
+async fn assert_none_drew_again(daemon: &Daemon, clones: &[String]) {
     let mut counts = BTreeSet::new();
-    for child in daemon.children(&id, 4).await {
-        counts.insert(daemon.sh(&child, "wc -l < /dev/shm/draws").await);
+    for clone in clones {
+        counts.insert(daemon.sh(clone, "wc -l < /dev/shm/draws").await);
     }
-    // The claim that reseeds a child also renames it, so no child may have gone round the loop again.
     assert_eq!(counts.len(), 1, "{counts:?}");
+}
+
+#[tokio::test]
+async fn no_process_of_a_child_runs_before_its_kernel_is_reseeded() {
+    let daemon = Daemon::start(BARE).await;
+    let id = daemon.new_sandbox().await;
+    let mut drawer =
+        daemon.stream(&id, &RunCommand::argv(["python3", "-c", DRAWER])).await.unwrap();
+    while !matches!(drawer.next().await.unwrap(), Some(Event::Stdout(_))) {}
+    assert_none_drew_again(&daemon, &daemon.children(&id, 4).await).await;
+}
+
+#[tokio::test]
+async fn a_templates_server_does_not_run_before_its_kernel_is_reseeded() {
+    let (daemon, mut clones) = (Daemon::start(BARE).await, Vec::new());
+    let (start, ready) = (format!("python3 -c \"{DRAWER}\""), "test -s /dev/shm/draws");
+    let request = json!({"name": "app", "dockerfile": "FROM base", "start": start, "ready": ready});
+    daemon.built(request).await;
+    let create = CreateSandbox { template: Some("app".into()), ..CreateSandbox::default() };
+    for _ in 0..4 {
+        clones.push(daemon.create(&create).await.unwrap().id);
+    }
+    assert_none_drew_again(&daemon, &clones).await;
 }

@@ -111,7 +111,7 @@ impl FromRequestParts<Arc<App>> for Guest {
 
 impl Guest {
     fn new(app: &Arc<App>, id: SandboxId, user: Option<String>) -> Result<Self> {
-        let tenant = Sender(reach(app, id)?.details.sandbox.tenant);
+        let tenant = Sender(find_reachable(app, id)?.details.sandbox.tenant);
         let user = user.filter(|name| !name.is_empty());
         Ok(Self { app: app.clone(), caller: app.runtime.tenants.admin(), id, tenant, user })
     }
@@ -128,10 +128,10 @@ impl Guest {
 }
 
 /// Unlike the native API, a request does not wake a sandbox unless its create asked for that.
-pub fn reach(app: &App, id: SandboxId) -> Result<View> {
+pub fn find_reachable(app: &App, id: SandboxId) -> Result<View> {
     let view =
         View::find(app, &app.runtime.tenants.admin(), id).map_err(|it| not_running(it.message))?;
-    if view.is_paused && !view.notes().resumes {
+    if view.is_paused && !view.e2b_settings().resumes {
         Err(not_running("it is paused"))
     } else {
         Ok(view)
@@ -144,10 +144,10 @@ fn unauthorized(message: &str) -> ApiError {
 
 /// Does not wake the sandbox.
 async fn health(guest: Guest) -> Result<StatusCode> {
-    let is_paused = reach(&guest.app, guest.id)?.is_paused;
+    let is_paused = find_reachable(&guest.app, guest.id)?.is_paused;
     if is_paused { Err(not_running("it is paused")) } else { Ok(StatusCode::NO_CONTENT) }
 }
 
 async fn envs(guest: Guest) -> Result<Json<Pairs>> {
-    Ok(Json(reach(&guest.app, guest.id)?.details.env.into_iter().collect()))
+    Ok(Json(find_reachable(&guest.app, guest.id)?.details.env.into_iter().collect()))
 }

@@ -52,7 +52,7 @@ pub struct Watch {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
-pub struct Which {
+pub struct WatcherSelector {
     watcher_id: String,
 }
 
@@ -74,15 +74,15 @@ pub async fn create(guest: Guest, Body(watch, _): Body<Watch>) -> Result<Json<Va
     Ok(Json(json!({"watcherId": id})))
 }
 
-pub async fn poll(guest: Guest, Body(which, _): Body<Which>) -> Result<Json<Value>> {
+pub async fn poll(guest: Guest, Body(selector, _): Body<WatcherSelector>) -> Result<Json<Value>> {
     let watcher =
-        guest.app.e2b.watchers.find(guest.id, |own| own.get(&which.watcher_id).cloned())?;
+        guest.app.e2b.watchers.find(guest.id, |own| own.get(&selector.watcher_id).cloned())?;
     let changes = watcher.lock().await.pending(MAX_REPLY_BYTES).await?;
     Ok(Json(json!({"events": changes.into_iter().map(describe).collect::<Result<Vec<_>>>()?})))
 }
 
-pub async fn remove(guest: Guest, Body(which, _): Body<Which>) -> Result<Json<Value>> {
-    guest.app.e2b.watchers.find(guest.id, |own| own.remove(&which.watcher_id))?;
+pub async fn remove(guest: Guest, Body(selector, _): Body<WatcherSelector>) -> Result<Json<Value>> {
+    guest.app.e2b.watchers.find(guest.id, |own| own.remove(&selector.watcher_id))?;
     Ok(Json(json!({})))
 }
 

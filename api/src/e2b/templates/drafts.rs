@@ -25,13 +25,13 @@ pub struct Drafts(Mutex<HashMap<String, TenantDrafts>>);
 #[derive(Default)]
 struct TenantDrafts {
     drafts: VecDeque<(String, Draft)>,
-    tickets: VecDeque<(Hash, Ticket)>,
+    tickets: VecDeque<(Hash, UploadGrant)>,
     /// Upload ids, by the hash of the name that the SDK gave the files.
     uploads: VecDeque<(Hash, String)>,
-    lane: Arc<tokio::sync::Mutex<()>>,
+    upload_lock: Arc<tokio::sync::Mutex<()>>,
 }
 
-struct Ticket {
+struct UploadGrant {
     caller: Caller,
     files: Hash,
     issued: Instant,
@@ -65,7 +65,8 @@ impl Drafts {
     /// Returns a ticket for one upload.
     pub fn issue_ticket(&self, caller: &Caller, files: &str) -> String {
         let text = random_hex::<20>();
-        let ticket = Ticket { caller: caller.clone(), files: hash(files), issued: Instant::now() };
+        let ticket =
+            UploadGrant { caller: caller.clone(), files: hash(files), issued: Instant::now() };
         self.own(caller, |own| push(&mut own.tickets, (hash(&text), ticket), MAX_UPLOADS));
         text
     }
@@ -84,7 +85,7 @@ impl Drafts {
     /// Waits for an upload slot. An SDK sends all of a build's uploads at once, and the builder
     /// accepts only a few at a time.
     pub async fn upload_permit(&self, caller: &Caller) -> impl Sized + use<> {
-        self.own(caller, |own| own.lane.clone()).lock_owned().await
+        self.own(caller, |own| own.upload_lock.clone()).lock_owned().await
     }
 
     pub fn note_upload(&self, caller: &Caller, files: Hash, upload: String) {

@@ -39,7 +39,7 @@ pub async fn run_timer<V: Vms>(checkpoints: &Arc<Checkpoints<V>>, entry: &Arc<En
             ran += began.elapsed();
             continue;
         }
-        let Ok(turn) = entry.turn_eventually().await else { return };
+        let Ok(turn) = entry.turn_even_if_store_full().await else { return };
         if period().is_some() {
             ran = Duration::ZERO;
             let roll = take_and_thin(checkpoints.clone(), turn, every);

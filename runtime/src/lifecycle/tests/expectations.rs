@@ -91,8 +91,8 @@ impl Expectations {
         let (index, world) = (&daemon.checkpoints.index, daemon.world.state());
         assert!(self.checkpoints.keys().all(|id| index.get(*id).is_some()), "a checkpoint is lost");
         assert!(self.deleted_checkpoints.iter().all(|id| index.get(*id).is_none()), "one is back");
-        for id in self.checkpoints.keys() {
-            let found = world.snapshots.get(id);
+        for checkpoint in index.all() {
+            let found = world.snapshots.get(&checkpoint.record.id);
             assert!(found.is_some_and(|it| it.is_synced), "a checkpoint's snapshot is lost");
         }
     }

@@ -208,13 +208,13 @@ impl Vm for FakeVm {
         self.with(|it| it.is_paused = is_paused)
     }
 
-    async fn settle(&self, is_paused: bool) -> Result<()> {
+    async fn force_pause_state(&self, is_paused: bool) -> Result<()> {
         self.set_paused(is_paused).await
     }
 
     fn claim(&self) {}
 
-    async fn catch_up(&self) -> Result<()> {
+    async fn claim_after_resume(&self) -> Result<()> {
         delay().await;
         self.with(|_| ())
     }

@@ -184,7 +184,6 @@ fn a_full_store_delays_no_error_and_no_timeout() {
             daemon.states.suspend(&daemon.caller, id).await,
             Err(Error::StoreFull(_))
         ));
-        daemon.sandboxes.set_network(&daemon.caller, id, Network::default()).await.unwrap();
         wait_s(16).await;
         assert_eq!(daemon.state(id), None);
     });

@@ -1,0 +1,9 @@
+//! Whom a guest belongs to.
+
+/// The tenant and sandbox that a guest belongs to.
+pub struct Owner {
+    pub tenant: String,
+    pub sandbox: String,
+    /// The names of the secrets that the sandbox asked for.
+    pub secrets: Vec<String>,
+}

@@ -1,0 +1,14 @@
+//! What a create returns, through either API.
+
+use kindling_client::model::Source;
+
+/// The metadata key that marks a workload's sandboxes.
+pub const MARK: &str = "loadgen";
+
+pub struct Created {
+    pub id: String,
+    /// The sandbox's access token. Empty except with E2B's API.
+    pub token: String,
+    pub source: Source,
+    pub phases: Vec<(String, f64)>,
+}
