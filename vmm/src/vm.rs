@@ -32,8 +32,6 @@ const EXIT_DELAY: Duration = Duration::from_millis(200);
 
 const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// Whether the VMM's process may run.
-
 /// How many packets a guest had received at its last snapshot.
 #[derive(Clone, Copy, Default)]
 pub enum PacketsAtSnapshot {
@@ -43,6 +41,7 @@ pub enum PacketsAtSnapshot {
     Unknown,
 }
 
+/// Whether the VMM's process may run.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Scheduling {
     /// Holds the time at which the last hold ended, if there was one.
