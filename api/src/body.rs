@@ -12,7 +12,7 @@ use kindling_model::ErrorCode;
 use kindling_runtime::{Caller, Error, Limits};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::error::{ApiError, Result};
 
@@ -21,6 +21,7 @@ use crate::error::{ApiError, Result};
 const SMALL_BYTES: usize = 16 * 1024;
 
 const BUDGET_TIMEOUT: Duration = Duration::from_secs(10);
+const BURST_CHECK: Duration = Duration::from_secs(2);
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct BodyBudget {
@@ -28,6 +29,9 @@ pub struct BodyBudget {
     /// Each tenant may take half of the budget, so that its clients cannot hold up everyone else's.
     shares: Mutex<HashMap<Sender, Arc<Semaphore>>>,
     share_bytes: usize,
+    total_bytes: usize,
+    /// Locked from when a body has had to wait until the memory of that burst is released.
+    burst: Arc<tokio::sync::Mutex<()>>,
     /// The setting `limits.body_bytes`.
     pub max_body_bytes: usize,
 }
@@ -45,12 +49,22 @@ impl BodyBudget {
         let (total, max_body_bytes) =
             ((limits.buffered_body_mib as usize) << 20, limits.body_bytes);
         let (bytes, share_bytes) = (Semaphore::new(total).into(), max_body_bytes.max(total / 2));
-        Self { bytes, shares: Mutex::default(), share_bytes, max_body_bytes }
+        Self {
+            bytes,
+            shares: Mutex::default(),
+            burst: Arc::default(),
+            total_bytes: total,
+            share_bytes,
+            max_body_bytes,
+        }
     }
 
     pub async fn reserve(&self, sender: &Sender, bytes: usize) -> Result<BodyReservation> {
         let new_share = || Semaphore::new(self.share_bytes).into();
         let share = self.shares.lock().entry(sender.clone()).or_insert_with(new_share).clone();
+        if share.available_permits() < bytes {
+            self.release_memory_after_burst();
+        }
         let acquire = async {
             let own = share.acquire_many_owned(bytes as u32).await.ok()?;
             Some([own, self.bytes.clone().acquire_many_owned(bytes as u32).await.ok()?])
@@ -58,6 +72,23 @@ impl BodyBudget {
         let busy = "too many large bodies are in memory; see limits.buffered_body_mib";
         let permits = timeout(BUDGET_TIMEOUT, acquire).await;
         Ok(BodyReservation(permits.map_err(|_| Error::Busy(busy.into()))?))
+    }
+
+    /// The allocator would otherwise keep all that the bodies and their connections have freed.
+    fn release_memory_after_burst(&self) {
+        let Ok(burst) = self.burst.clone().try_lock_owned() else { return };
+        let (bytes, total) = (self.bytes.clone(), self.total_bytes);
+        tokio::spawn(async move {
+            while bytes.available_permits() < total - total / 8 {
+                sleep(BURST_CHECK).await;
+            }
+            sleep(BURST_CHECK).await;
+            drop(burst);
+            #[cfg(target_env = "gnu")]
+            #[expect(unsafe_code)]
+            // SAFETY: this has no preconditions, and any thread may call it.
+            tokio::task::spawn_blocking(|| unsafe { libc::malloc_trim(0) });
+        });
     }
 
     /// A large body reserves its whole length at once, since partial reservations could deadlock.

@@ -2,7 +2,7 @@
 //!
 //! Every shard accepts and serves its own connections.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod auth;
 mod body;

@@ -36,8 +36,8 @@ async fn all_buffered_bodies_share_one_bound() {
     assert_refused(daemon.create(&typo).await, 404, "typo");
     let peak =
         host::status(daemon.pid(), "VmHWM").trim_end_matches(" kB").parse::<u64>().unwrap() >> 10;
-    // The budget is 128 MiB, and each connection has buffers of its own.
-    assert!(peak - before < 128 + CLIENTS as u64 / 5, "it grew by {} MiB", peak - before);
+    // A tenant's share of the budget is 64 MiB, and each connection has buffers of its own.
+    assert!(peak - before < 64 + CLIENTS as u64 / 5, "it grew by {} MiB", peak - before);
     let mut reply = [0; 12];
     streams[CLIENTS - 1].read_exact(&mut reply).await.unwrap();
     assert_eq!(&reply, b"HTTP/1.1 503");
@@ -47,4 +47,5 @@ async fn all_buffered_bodies_share_one_bound() {
     let large = CreateSandbox { metadata, ..typo };
     let is_read = |error: kindling_client::Error| error.to_string().contains("typo");
     eventually(true, async || daemon.create(&large).await.is_err_and(is_read)).await;
+    eventually(true, async || host::resident_mib(daemon.pid()) < before + 32).await;
 }
