@@ -25,7 +25,8 @@ async fn all_that_the_released_program_stored_is_adopted_and_used() {
     internet.serve(&mut daemon, "").await;
     let old_surface = surface::read(&daemon).await;
     let mut stored = populate(&daemon, &internet).await;
-    let old_replies = replies::read(&daemon).await;
+    let mut old_replies = replies::read(&daemon).await;
+    count_suspended_memory(&mut old_replies);
     let expiring = stop_during_a_timeout(&mut daemon, &stored).await;
 
     // With no network the daemon cannot fetch today's kernel. This is the note that it has tried.
@@ -59,6 +60,14 @@ async fn all_that_the_released_program_stored_is_adopted_and_used() {
     daemon.await_snapshots(0).await;
     assert!(daemon.end(Signal::TERM));
     eventually(0, async || host::page_servers(daemon.state())).await;
+}
+
+/// The first release left the memory of the two suspended sandboxes out of their tenant's disk usage.
+fn count_suspended_memory(replies: &mut Value) {
+    let tenants = replies::items(&mut replies["/v1/tenants"]);
+    let disk =
+        &mut tenants.iter_mut().find(|it| it["name"] == "acme").unwrap()["usage"]["disk_mib"];
+    *disk = (disk.as_u64().unwrap() + 256 + 512).into();
 }
 
 /// Returns a sandbox whose timeout only the next daemon can enforce.
