@@ -83,9 +83,13 @@ impl<V: Vms> Deleter<V> {
             if !is_retry || this.directory.remove(id).is_ok() {
                 this.events.publish(entry.event(Kind::Deleted));
             }
+            // The sync comes first, so that no power cut brings the sandbox back without its secrets.
+            if entry.is_restorable() {
+                this.journal.sync().await?;
+            }
             // The next daemon deletes any secrets that are left.
             let _ = this.vms.delete_secrets(id).await;
-            if entry.is_restorable() { this.journal.sync().await } else { Ok(()) }
+            Ok(())
         }))
     }
 

@@ -11,7 +11,7 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use kindling_model::{Fork, Network, Rollback, SandboxId, SandboxSpec, UpdateSandbox};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::daemon::{self, Daemon};
 use super::expectations::{Expectations, Expected, policy_rule};
@@ -126,7 +126,7 @@ impl Client {
         let known: Vec<_> =
             self.expectations.borrow().sandboxes.keys().copied().filter(existing).collect();
         let Some(id) = fastrand::choice(known) else { return self.create().await };
-        match fastrand::u8(..32) {
+        match fastrand::u8(..34) {
             0..3 => self.create().await,
             3..8 => self.waking(id, self.write(id)).await,
             8..10 => states.pause(caller, id).await.map(drop),
@@ -143,7 +143,16 @@ impl Client {
                 let request = UpdateSandbox { metadata, ..UpdateSandbox::default() };
                 daemon.sandboxes.update(caller, id, request).await.map(drop)
             }
-            30 => {
+            // Left to chance, a delete would rarely fall in the few milliseconds that matter.
+            30 | 31 => {
+                let delete = async {
+                    sleep(Duration::from_millis(fastrand::u64(..30))).await;
+                    self.delete(id).await
+                };
+                let (forked, deleted) = tokio::join!(biased; self.fork(id), delete);
+                forked.or(deleted)
+            }
+            32 => {
                 daemon.drainer.drain().await;
                 daemon.drainer.undo();
                 Ok(())
