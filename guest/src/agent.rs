@@ -51,6 +51,7 @@ pub struct Agent {
 impl Agent {
     pub fn new() -> Result<Self> {
         sys::raise_priority()?;
+        sys::keep_freed_memory();
         let epoll = epoll::create(CreateFlags::CLOEXEC)?;
         let child_signals = sys::child_signals()?;
         epoll::add(&epoll, &child_signals, EventData::new_u64(CHILD_TOKEN), EventFlags::IN)?;

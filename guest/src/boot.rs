@@ -11,14 +11,13 @@ use rustix::mount::{MountFlags, mount_move};
 use rustix::process::{chdir, chroot};
 
 use crate::trust::Authority;
-use crate::{claim, devices, disks, modules, network, profile, system};
+use crate::{devices, disks, modules, name_files, network, profile, system};
 
 /// Prepares the system, and returns the gateway's CA. A guest that only copies files onto its disk
 /// gets no CA. Such a guest stays in the initramfs, so that it adds no files of its own to the
 /// disk.
 pub fn prepare() -> Result<Option<Authority>> {
-    system::mount_at("/dev", "devtmpfs", MountFlags::NOSUID, c"mode=755")?;
-    modules::load_drivers()?;
+    load_drivers()?;
     disks::mount_or_repair(&find_device("vda")?, Path::new(DISK_FOLDER))
         .context("cannot use the root disk")?;
     let authority = Authority::read();
@@ -41,9 +40,15 @@ pub fn prepare() -> Result<Option<Authority>> {
             }
         }
     }
+    name_files::prepare()?;
     network::bring_up().context("cannot set up the network")?;
-    claim::replace_file("/etc/resolv.conf", &format!("nameserver {GATEWAY_ADDRESS}\n"))?;
+    name_files::replace_file("/etc/resolv.conf", &format!("nameserver {GATEWAY_ADDRESS}\n"))?;
     Ok(authority)
+}
+
+pub fn load_drivers() -> Result<()> {
+    system::mount_at("/dev", "devtmpfs", MountFlags::NOSUID, c"mode=755")?;
+    modules::load_drivers()
 }
 
 /// Waits for a device that the kernel probes in the background.

@@ -5,6 +5,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use anyhow::{Context, Result};
 use kindling_wire::{GuestLink, VSOCK_PORT};
 use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::net::SocketFlags;
@@ -22,15 +23,12 @@ pub struct Channel {
 
 impl Channel {
     pub fn open(epoll: BorrowedFd) -> Result<Self> {
-        // The kernel passes command-line parameters that it does not know as environment variables.
-        if std::env::var_os("KINDLING_CHANNEL").is_some_and(|kind| kind == "vsock") {
+        if is_vsock() {
             let listener = sys::vsock_listener(VSOCK_PORT).context("cannot listen on vsock")?;
             epoll::add(epoll, &listener, EventData::new_u64(LISTENER_TOKEN), EventFlags::IN)?;
             return Ok(Self { listener: Some(listener), stream: None });
         }
-        let flags = OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let port = rustix::fs::open(boot::find_device("vport")?, flags, Mode::empty())
-            .context("cannot open the serial port")?;
+        let port = open_serial_port(OFlags::NONBLOCK)?;
         watch(epoll, &port)?;
         Ok(Self { listener: None, stream: Some(port) })
     }
@@ -81,6 +79,31 @@ impl Channel {
             link.disconnected();
         }
     }
+}
+
+/// The kernel passes command-line parameters that it does not know as environment variables.
+fn is_vsock() -> bool {
+    std::env::var_os("KINDLING_CHANNEL").is_some_and(|kind| kind == "vsock")
+}
+
+fn open_serial_port(flags: OFlags) -> Result<OwnedFd> {
+    let flags = flags | OFlags::RDWR | OFlags::CLOEXEC;
+    rustix::fs::open(boot::find_device("vport")?, flags, Mode::empty())
+        .context("cannot open the serial port")
+}
+
+/// Waits for the host's first connection, and returns it as a blocking stream.
+pub fn open_blocking() -> Result<OwnedFd> {
+    if !is_vsock() {
+        let port = open_serial_port(OFlags::empty())?;
+        // Until the host's end is announced, a read finds the end of the file.
+        let mut fds = [PollFd::new(&port, PollFlags::IN)];
+        while poll(&mut fds, None).map(|_| !fds[0].revents().contains(PollFlags::IN))? {}
+        return Ok(port);
+    }
+    let listener = sys::vsock_listener(VSOCK_PORT)?;
+    rustix::io::ioctl_fionbio(&listener, false)?;
+    Ok(rustix::net::accept(listener)?)
 }
 
 /// Edge-triggered, because a serial port reports a hang-up for as long as no host is there.

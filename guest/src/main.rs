@@ -4,6 +4,7 @@
 
 mod account;
 mod agent;
+mod bare_channel;
 mod boot;
 mod cgroup;
 mod channel;
@@ -15,6 +16,7 @@ mod freezer;
 mod input;
 mod launch;
 mod modules;
+mod name_files;
 mod network;
 mod profile;
 mod sys;
@@ -33,6 +35,9 @@ fn main() -> anyhow::Result<ExitCode> {
         _ => {}
     }
     anyhow::ensure!(std::process::id() == 1, "the agent runs only as PID 1 of a Kindling guest");
+    if std::path::Path::new(kindling_wire::bare_channel::FOLDER).exists() {
+        bare_channel::serve()?;
+    }
     let authority = boot::prepare()?;
     let agent = agent::Agent::new()?;
     // The thread must inherit the agent's blocked signals, so it starts second.

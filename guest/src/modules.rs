@@ -18,6 +18,9 @@ pub const LOADER: &str = "/proc/1/exe";
 /// The second disk holds the modules if it is read-only. A build's extra disks are writable.
 const DISK: &str = "vdb";
 
+/// The virtio device id of a memory balloon.
+const BALLOON_ID: &str = "0x0005";
+
 /// The recursion limit for soft dependencies.
 const MAX_DEPTH: usize = 4;
 
@@ -44,19 +47,20 @@ pub fn mount() -> Result<()> {
     fs::create_dir_all(folder())?;
     let flags = MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV;
     rustix::mount::mount(format!("/dev/{DISK}"), folder(), "ext4", flags, c"")?;
-    Ok(fs::write("/proc/sys/kernel/modprobe", LOADER)?)
+    fs::write("/proc/sys/kernel/modprobe", LOADER)?;
+    // Nothing requests a device's driver in a guest with no udev.
+    let devices = fs::read_dir("/sys/bus/virtio/devices")?.flatten();
+    let mut ids = devices.flat_map(|device| fs::read_to_string(device.path().join("device")));
+    if ids.any(|id| id.trim() == BALLOON_ID) {
+        Index::read()?.load("virtio_balloon", 0);
+    }
+    Ok(())
 }
 
 /// The kernel's arguments are `-q -- NAME`, where the name is a module's or an alias.
 pub fn main() -> Result<ExitCode> {
     let name = std::env::args().next_back().context("no module is named")?;
-    let read = |name| fs::read_to_string(folder().join(name));
-    let index = Index {
-        dependencies: read("modules.dep")?,
-        aliases: read("modules.alias")?,
-        optional: read("modules.softdep")?,
-    };
-    Ok(if index.load(&name, 0) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if Index::read()?.load(&name, 0) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 /// The text of the files that `depmod` writes.
@@ -67,6 +71,15 @@ struct Index {
 }
 
 impl Index {
+    fn read() -> Result<Self> {
+        let read = |name| fs::read_to_string(folder().join(name));
+        Ok(Self {
+            dependencies: read("modules.dep")?,
+            aliases: read("modules.alias")?,
+            optional: read("modules.softdep")?,
+        })
+    }
+
     /// Returns whether any module loaded. Of several for one alias, some may not suit the CPU.
     fn load(&self, name: &str, depth: usize) -> bool {
         let mut has_loaded = false;

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use crate::claim::replace_file;
+use crate::name_files::replace_file;
 use crate::trust;
 
 /// Holds the `PATH` that an image or a request set, which `/etc/profile` overwrites.

@@ -106,6 +106,15 @@ pub fn unblock_signals() {
     unsafe { libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), std::ptr::null_mut()) };
 }
 
+/// Keeps freed memory for the next allocation. A transfer would otherwise return its buffers to the
+/// kernel after each chunk, and fault them in again.
+pub fn keep_freed_memory() {
+    // SAFETY: the call takes only numbers.
+    unsafe { libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20) };
+    // SAFETY: as above.
+    unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20) };
+}
+
 /// Raises the agent's priority, so it answers however busy the commands are. Children do not
 /// inherit the priority.
 pub fn raise_priority() -> io::Result<()> {

@@ -4,7 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
+use crate::{Error, cobs};
 
 /// The first two variants keep their layout in every version, since they carry the version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,10 +41,7 @@ pub fn encode(header: Header, body: &[u8], out: &mut Vec<u8>) {
     let mut plain = postcard::to_extend(&header, plain).expect("a Vec accepts any header");
     plain.extend_from_slice(body);
     plain.extend_from_slice(&crc32fast::hash(&plain).to_le_bytes());
-    let start = out.len();
-    out.resize(start + cobs::max_encoding_length(plain.len()), 0);
-    let len = cobs::encode(&plain, &mut out[start..]);
-    out.truncate(start + len);
+    cobs::encode(&plain, out);
     out.push(0);
 }
 
@@ -60,7 +57,7 @@ pub struct Decoder {
 
 impl Decoder {
     pub fn new(max_body_bytes: usize) -> Self {
-        let max_frame_bytes = cobs::max_encoding_length(max_body_bytes + OVERHEAD_BYTES);
+        let max_frame_bytes = cobs::max_encoded_len(max_body_bytes + OVERHEAD_BYTES);
         Self { buffer: Vec::new(), start: 0, scanned: 0, max_frame_bytes }
     }
 
@@ -78,7 +75,7 @@ impl Decoder {
     /// The next complete frame. After an error, decoding continues after the bad bytes.
     pub fn next(&mut self) -> Result<Option<(Header, &[u8])>, Error> {
         let frame = loop {
-            let zero = self.buffer[self.scanned..].iter().position(|&byte| byte == 0);
+            let zero = memchr::memchr(0, &self.buffer[self.scanned..]);
             let end = zero.map_or(self.buffer.len(), |offset| self.scanned + offset);
             let frame = self.start..end;
             self.scanned = end + usize::from(zero.is_some());
@@ -94,7 +91,7 @@ impl Decoder {
                 break &mut self.buffer[frame];
             }
         };
-        let len = cobs::decode_in_place(frame).map_err(|_| Error::Corrupt)?;
+        let len = cobs::decode_in_place(frame).ok_or(Error::Corrupt)?;
         let (plain, sum) = frame[..len].split_last_chunk().ok_or(Error::Corrupt)?;
         if crc32fast::hash(plain) != u32::from_le_bytes(*sum) {
             return Err(Error::Corrupt);

@@ -6,7 +6,9 @@
 
 #![forbid(unsafe_code)]
 
+pub mod bare_channel;
 pub mod build;
+mod cobs;
 mod frame;
 mod link;
 mod message;

@@ -41,7 +41,12 @@ fn run() -> Result<()> {
     let mut input = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     let out = &mut output;
-    match tool::read_request(&mut input)? {
+    let tool = tool::read_request(&mut input)?;
+    // With a whole window in the pipe, the agent and the tool switch a quarter as often.
+    for pipe in [&input, &*out] {
+        let _ = rustix::pipe::fcntl_setpipe_size(pipe, kindling_wire::WINDOW_BYTES as usize);
+    }
+    match tool {
         Tool::Read { path } => files::read(&locate(&path), out).with_context(cannot("read", &path)),
         Tool::Write { path, mode } => {
             write::run(&locate(&path), mode, input, out).with_context(cannot("write", &path))
