@@ -66,6 +66,11 @@ impl Folder {
         Path::new(&format!("/proc/self/fd/{}", self.0.as_raw_fd())).join(name)
     }
 
+    /// Fails if the path is longer than the kernel's limit.
+    pub fn real_path(&self) -> io::Result<PathBuf> {
+        std::fs::read_link(format!("/proc/self/fd/{}", self.0.as_raw_fd()))
+    }
+
     pub fn chown(&self, name: &OsStr, (uid, gid): (u32, u32)) -> io::Result<()> {
         let valid = |id| Some(id).filter(|id| *id != u32::MAX);
         let (uid, gid) = (valid(uid).map(Uid::from_raw), valid(gid).map(Gid::from_raw));

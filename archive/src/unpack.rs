@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags};
+use rustix::io::Errno;
 use tar::EntryType;
 
 use crate::attributes::Attributes;
@@ -16,6 +17,7 @@ use crate::whiteout::Layer;
 use crate::{AttributePolicy, Entry, TEMP_PREFIX, clean, each_entry};
 
 const BUFFER_BYTES: usize = 64 * 1024;
+const INODE_BYTES: u64 = 256;
 const PRIVATE: Mode = Mode::from_raw_mode(0o600);
 
 pub struct Unpacker {
@@ -24,6 +26,8 @@ pub struct Unpacker {
     base: PathBuf,
     policy: AttributePolicy,
     layer: Option<Layer>,
+    /// How many more bytes the entries may take, if that is limited.
+    room: Option<u64>,
     /// Directories get their attributes last, since creating their children changes their mtime,
     /// and their final mode might forbid it.
     folders: Vec<(PathBuf, Attributes)>,
@@ -33,7 +37,7 @@ impl Unpacker {
     /// Entries go to `base`, a folder within `root` that is made if need be.
     pub fn new(root: &Path, base: &Path, policy: AttributePolicy) -> Result<Self> {
         let (root, base) = (Root::open(root)?, base.into());
-        let this = Self { root, base, policy, layer: None, folders: Vec::new() };
+        let this = Self { root, base, policy, layer: None, room: None, folders: Vec::new() };
         this.make_folder(&this.base).map(drop).map(|()| this)
     }
 
@@ -41,6 +45,12 @@ impl Unpacker {
     pub fn for_layer(root: &Path) -> Result<Self> {
         let this = Self::new(root, Path::new(""), AttributePolicy::Exact)?;
         Ok(Self { layer: Some(Layer::default()), ..this })
+    }
+
+    /// Fails with `ENOSPC` once the entries take more than `bytes`, and refuses directories that
+    /// are nested deeper than a path can name, as symlinks allow. For a file system that is shared.
+    pub fn with_limit(self, bytes: u64) -> Self {
+        Self { room: Some(bytes), ..self }
     }
 
     pub fn unpack(mut self, archive: impl Read) -> Result<()> {
@@ -74,6 +84,7 @@ impl Unpacker {
         }
         let (path, attributes) = (self.base.join(path), Attributes::of(entry, self.policy)?);
         let folder = self.make_folder(path.parent().unwrap_or(&self.base))?;
+        self.take_room(entry, &folder)?;
         let (kind, old) = (entry.header().entry_type(), kind_of(&folder, name));
         let is_plain = matches!(self.policy, AttributePolicy::Plain { .. });
         if is_plain && matches!(kind, EntryType::Char | EntryType::Block) {
@@ -102,6 +113,13 @@ impl Unpacker {
             let _ = rustix::fs::unlinkat(&folder.0, new, AtFlags::empty());
         }
         made
+    }
+
+    fn take_room(&mut self, entry: &Entry, folder: &Folder) -> Result<()> {
+        let Some(room) = &mut self.room else { return Ok(()) };
+        let bytes = entry.size().saturating_add(INODE_BYTES);
+        *room = room.checked_sub(bytes).ok_or(io::Error::from(Errno::NOSPC))?;
+        folder.real_path().map(drop).context("it is nested too deeply")
     }
 
     fn add_folder(

@@ -66,7 +66,7 @@ async fn run_steps(job: &BuildContext) -> Result<()> {
     catalog.install_built(key, version)?;
     if let Some(size) = spec.pool_size {
         // This is not awaited: the build has taken effect, so a cancel must not fail it any more.
-        drop(catalog.set_pool_size(key.clone().into(), size));
+        drop(catalog.set_pool_size(key.clone().into(), size.into()));
     }
     Ok(())
 }

@@ -10,6 +10,7 @@ mod cache;
 mod context;
 mod download;
 mod guest;
+mod host_unpack;
 mod inputs;
 mod job;
 mod mounts;
@@ -39,6 +40,8 @@ use self::build::{BuildRecord, Outcome};
 use self::context::BuildContext;
 use self::records::Records;
 use self::upload::Uploads;
+
+pub use crate::host_unpack::{UNPACK_SUBCOMMAND, unpack_standard_input};
 
 /// For each tenant: builds that have not ended, and all builds that are remembered.
 const MAX_PENDING: usize = 16;

@@ -18,6 +18,7 @@ use kindling_vmm::{MAX_EXTRA_DISKS, Purpose, Shape};
 
 use crate::context::BuildContext;
 use crate::guest::{BuildGuest, ExtraDisk};
+use crate::host_unpack;
 use crate::inputs::Inputs;
 use crate::progress::Progress;
 use crate::source::{Base, Bases, fetch_layers};
@@ -156,11 +157,15 @@ impl<'a> Stages<'a> {
                 clone_file(&parent.version.file(TemplateFile::Root), &disk.path)?.set_len(len)?
             );
         }
-        make_disk(&disk.path, len, None)?;
         if base.layers.is_empty() {
-            return Ok(());
+            return make_disk(&disk.path, len, None);
         }
         let blobs = fetch_layers(self.job, base).await?;
+        if host_unpack::is_possible(self.job, &base.layers, len) {
+            host_unpack::make_disk_from_layers(self.job, &base.layers, blobs, (&disk.path, len))?;
+            return self.add_to_cache(disk, 0, 0);
+        }
+        make_disk(&disk.path, len, None)?;
         let (guest, count) = (self.boot(disk, None, Vec::new()).await?, blobs.len());
         for ((layer, blob), number) in base.layers.iter().cloned().zip(blobs).zip(1..) {
             self.job.build.log_line(format!("Unpacking layer {number} of {count}"));
@@ -247,10 +252,14 @@ impl<'a> Stages<'a> {
     /// steps.
     async fn save_disk(&self, guest: &BuildGuest<'_>, disk: &StageDisk, done: usize) -> Result<()> {
         guest.booted.sync().await?;
+        let shared_bytes = disk.path.metadata()?.blocks() * 512;
+        fs::remove_file(&disk.path)?;
+        guest.booted.berth.vm.export_disk(&disk.path)?;
+        self.add_to_cache(disk, done, shared_bytes)
+    }
+
+    fn add_to_cache(&self, disk: &StageDisk, done: usize, shared_bytes: u64) -> Result<()> {
         let (path, draft) = (&disk.path, disk.path.with_extension("new"));
-        let shared_bytes = path.metadata()?.blocks() * 512;
-        fs::remove_file(path)?;
-        guest.booted.berth.vm.export_disk(path)?;
         self.job.add_to_cache(
             clone_file(path, &draft)?,
             &draft,
