@@ -1,4 +1,4 @@
-//! What a create returns, through either API.
+//! What a create returns, through any API.
 
 use kindling_client::model::Source;
 
@@ -11,4 +11,11 @@ pub struct Created {
     pub token: String,
     pub source: Source,
     pub phases: Vec<(String, f64)>,
+}
+
+impl Created {
+    /// A sandbox of which only the id is known.
+    pub(crate) fn with_id(id: String) -> Self {
+        Self { id, token: String::new(), source: Source::Restore, phases: Vec::new() }
+    }
 }

@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use kindling_client::model::{CreateSandbox, DEFAULT_TEMPLATE, Event, RunCommand, Source};
+use kindling_client::model::{CreateSandbox, DEFAULT_TEMPLATE, Event, RunCommand};
 use kindling_client::{Client, Error};
 use tokio::time::timeout;
 
 use crate::created::{Created, MARK};
-use crate::{E2b, Sample};
+use crate::{E2b, Forkd, Sample};
 
 /// The longest that a request may take before it counts as an error.
 const TIMEOUT: Duration = Duration::from_secs(300);
@@ -51,6 +51,7 @@ impl Token {
 pub enum Server {
     Native(Client),
     E2b(E2b),
+    Forkd(Forkd),
 }
 
 #[derive(Clone)]
@@ -94,6 +95,7 @@ impl Workload {
                 result => Ok(result.map(|()| true)?),
             },
             Server::E2b(server) => server.delete(id).await,
+            Server::Forkd(server) => server.delete(id).await.map(|()| true),
         }
     }
 
@@ -104,18 +106,27 @@ impl Workload {
                 Ok(Created { id: sandbox.id, token: String::new(), source: sandbox.source, phases })
             }
             Server::E2b(server) => server.create(request).await,
+            Server::Forkd(server) => {
+                let tag = request.template.as_deref().unwrap_or(DEFAULT_TEMPLATE);
+                server.create(tag).await.map(Created::with_id)
+            }
         }
     }
 
     /// Like [`Self::once`], but a sandbox that has answered is kept, and its id returned.
     pub async fn hold(&self, due: Instant) -> Result<(String, Sample)> {
+        self.start(due).await.map(|(sandbox, sample)| (sandbox.id, sample))
+    }
+
+    /// Like [`Self::hold`], for a caller that will run [`Self::probe_in`] through any API.
+    pub async fn start(&self, due: Instant) -> Result<(Created, Sample)> {
         let request = self.request();
         let created = timeout(TIMEOUT, self.create(&request)).await;
         let (sandbox, create) = (created.context("a create got no reply")??, due.elapsed());
         match self.probe_in(&sandbox, due).await {
             Ok(first_output) => {
-                let Created { id, source, phases, .. } = sandbox;
-                Ok((id, Sample { source, create, first_output, phases }))
+                let (source, phases) = (sandbox.source, sandbox.phases.clone());
+                Ok((sandbox, Sample { source, create, first_output, phases }))
             }
             Err(error) => {
                 // If this fails too, `clean_up` tries again.
@@ -141,15 +152,13 @@ impl Workload {
         }
     }
 
-    /// Runs the probe to its end in a sandbox of the native API, and returns the time from `since`
+    /// Runs the probe to its end in a sandbox that needs no token, and returns the time from `since`
     /// until its token was read.
     pub async fn run_probe(&self, id: &str, since: Instant) -> Result<Duration> {
-        let (token, phases) = Default::default();
-        self.probe_in(&Created { id: id.into(), token, source: Source::Restore, phases }, since)
-            .await
+        self.probe_in(&Created::with_id(id.into()), since).await
     }
 
-    async fn probe_in(&self, sandbox: &Created, since: Instant) -> Result<Duration> {
+    pub async fn probe_in(&self, sandbox: &Created, since: Instant) -> Result<Duration> {
         let (mut token, mut time) = (Token::default(), None);
         let command = match &self.probe {
             Probe::Echo => RunCommand::argv(["/bin/echo", &token.text]),
@@ -183,6 +192,11 @@ impl Workload {
                 let argv = command.argv.unwrap_or_else(|| shell.collect());
                 return server.run(sandbox, &argv, stdout).await;
             }
+            Server::Forkd(server) => {
+                let shell = ["/bin/bash", "-c"].map(String::from).into_iter().chain(command.shell);
+                let argv = command.argv.unwrap_or_else(|| shell.collect());
+                return server.run(&sandbox.id, &argv).await.map(|text| stdout(text.as_bytes()));
+            }
         };
         while let Some(event) = events.next().await? {
             match event {
@@ -211,6 +225,7 @@ impl Workload {
                     client.sandboxes(&filter).await?.into_iter().map(|it| it.id).collect()
                 }
                 Server::E2b(server) => server.marked(&self.mark).await?,
+                Server::Forkd(server) => server.made().await,
             };
             if left.is_empty() {
                 return Ok(());
