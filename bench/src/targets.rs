@@ -1,5 +1,7 @@
 //! Performance targets: the bounds that a run's figures must meet.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Result, anyhow, ensure};
 use serde::Deserialize;
 
@@ -9,10 +11,14 @@ use crate::report::{Outcome, Report, Verdict};
 #[serde(deny_unknown_fields)]
 pub struct Targets {
     version: u32,
+    #[serde(default)]
     target: Vec<Target>,
+    /// The most that each count may be, by VMM, scenario and count.
+    #[serde(default)]
+    counts: BTreeMap<String, BTreeMap<String, BTreeMap<String, f64>>>,
 }
 
-#[derive(Debug, PartialEq, Deserialize)]
+#[derive(Debug, Default, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Target {
     name: String,
@@ -22,6 +28,9 @@ struct Target {
     per: Option<String>,
     at_most: Option<f64>,
     at_least: Option<f64>,
+    /// If set, the target applies only to a run that has its figure.
+    #[serde(default)]
+    optional: bool,
 }
 
 impl Default for Targets {
@@ -34,12 +43,23 @@ impl Targets {
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         let text =
             str::from_utf8(bytes).map_err(|_| anyhow!("it is not UTF-8; save it as UTF-8"))?;
-        let targets: Self = toml::from_str(text.trim_start_matches('\u{feff}'))?;
+        let mut targets: Self = toml::from_str(text.trim_start_matches('\u{feff}'))?;
         ensure!(
             targets.version == 1,
             "it has version {}, and needs a newer kindling",
             targets.version
         );
+        for (vmm, scenarios) in std::mem::take(&mut targets.counts) {
+            for (scenario, bounds) in scenarios {
+                targets.target.extend(bounds.into_iter().map(|(count, most)| Target {
+                    name: format!("Count of a {scenario}: {count}"),
+                    vmm: Some(vmm.clone()),
+                    figure: format!("counts.{scenario}.{count}"),
+                    at_most: Some(most),
+                    ..Target::default()
+                }));
+            }
+        }
         for Target { name, vmm, accelerator, at_most, at_least, .. } in &targets.target {
             ensure!(at_most.xor(*at_least).is_some(), "{name:?} needs one of at_most and at_least");
             for (given, known) in [
@@ -62,6 +82,7 @@ impl Targets {
         let applies = |target: &&Target| {
             suits(&target.vmm, &report.host.vmm)
                 && suits(&target.accelerator, &report.host.accelerator)
+                && (!target.optional || report.figures.contains_key(&target.figure))
         };
         self.target.iter().filter(applies).map(|target| target.judge(report)).collect()
     }
@@ -101,7 +122,7 @@ mod tests {
         (report.host.vmm, report.host.accelerator) = ("qemu".into(), accelerator.into());
         report.add_value("healthz.p50", &[0.2]);
         report.add_value("hit.create.p50", &[0.5]);
-        report.add_value("baseline_alone.create.p50", &[90.0]);
+        report.add_value("counts.hit.fsyncs", &[1.0]);
         let verdicts = Targets::default().judge(&report);
         verdicts.into_iter().find(|verdict| verdict.name == name).map(|verdict| verdict.outcome)
     }
@@ -109,7 +130,8 @@ mod tests {
     #[test]
     fn a_target_is_met_missed_unmeasured_or_for_another_host() {
         assert_eq!(outcome("tcg", "Hit create / healthz"), Some(Outcome::Met));
-        assert_eq!(outcome("tcg", "Baseline create / hit create"), Some(Outcome::Missed));
+        assert_eq!(outcome("tcg", "Count of a hit: fsyncs"), Some(Outcome::Missed));
+        assert_eq!(outcome("tcg", "Hit in coding / floor, Node"), None);
         assert_eq!(outcome("tcg", "Miss / baseline"), Some(Outcome::NotMeasured));
         assert_eq!(outcome("kvm-emulated", "Hit create p50, ms"), None);
         assert_eq!(outcome("kvm", "Hit create p50, ms"), Some(Outcome::Met));

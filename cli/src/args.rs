@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand, value_parser};
 use kindling_snapfs::pages::PageServer;
 
-use crate::bench_args::BenchArgs;
+use crate::bench_args::{BenchArgs, TuneArgs};
 use crate::egress_args::{
     AuditArgs, KeyAction, NetworkAction, PolicyArgs, SecretAction, TenantAction,
 };
@@ -46,6 +46,10 @@ pub enum Command {
     },
     /// Measure this host's latency on private daemons, against a baseline and lower bounds
     Bench(Box<BenchArgs>),
+    /// Measure this host, and advise its settings
+    Tune(TuneArgs),
+    #[command(name = kindling_builder::UNPACK_SUBCOMMAND, hide = true)]
+    UnpackLayer { root: PathBuf, max_bytes: u64 },
     #[command(name = PageServer::SUBCOMMAND, hide = true)]
     PageServer,
     #[command(name = kindling_bench::lab::bare::SUBCOMMAND, hide = true)]
@@ -210,6 +214,9 @@ pub enum PoolAction {
     Set {
         template: String,
         size: usize,
+        /// Let it grow to this many when creates miss it [default: SIZE]
+        #[arg(long, value_name = "N")]
+        max_size: Option<usize>,
         #[command(flatten)]
         sandbox: SizeArgs,
     },
@@ -235,9 +242,12 @@ pub struct ServeArgs {
     /// Where to listen [default: 127.0.0.1:7070]
     #[arg(long, value_name = "ADDRESS")]
     pub listen: Option<String>,
-    /// The size of the `base` template's pool [default: the last one set, or 4]
+    /// The size of the `base` template's pool [default: the last one set, or 4 to 16]
     #[arg(long, value_name = "N")]
     pub pool: Option<usize>,
+    /// For the benchmark lab: a pool refills only after its size is set
+    #[arg(long, hide = true)]
+    pub refill_on_resize: bool,
     /// Serve HTTPS with this certificate, followed by its chain, in PEM
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     pub tls_certificate: Option<PathBuf>,

@@ -6,10 +6,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use kindling_bench::Targets;
-use kindling_bench::lab::{Lab, Plan};
+use kindling_bench::lab::{Lab, Plan, Stage};
 use kindling_bench::report::{Outcome, Report, compare};
 use kindling_client::model::{DEFAULT_TEMPLATE, Template};
-use kindling_loadgen::{E2b, Load, Pattern, Probe, Ramp, Server, StopAfter, Tally, Workload};
+use kindling_loadgen::{
+    E2b, Forkd, Load, Pattern, Probe, Ramp, Server, StopAfter, Tally, Workload,
+};
 use kindling_snapfs::StateDir;
 
 use crate::bench_args::{BenchAction, BenchArgs, LabArgs, LoadArgs};
@@ -37,12 +39,19 @@ pub async fn run(state: &StateDir, args: BenchArgs) -> Result<u8> {
 async fn lab(state: &StateDir, args: LabArgs) -> Result<u8> {
     let targets = args.targets.as_deref().map(read_targets).transpose()?.unwrap_or_default();
     let config = config::load(&args.host)?;
+    let peer = args.forkd.as_deref().map(forkd_at).transpose()?;
+    ensure!(peer.is_some() || !args.only.contains(&Stage::Peer), "the stage peer needs --forkd");
     require_root("bench")?;
+    if let Some(peer) = &peer {
+        peer.version().await.context("cannot use forkd")?;
+    }
     make_folder(&args.out)?;
     let (status_line, mut stop, quick) = (StatusLine::new(), Stop::listen()?, args.quick);
     let progress = &|text| status_line.show(text);
     let (program, command) = (&std::env::current_exe()?, command_line());
-    let lab = Lab::new(Plan { state, config, quick, program, agent: AGENT, command, progress })?;
+    let (only, agent, is_partial) = (args.only.clone(), AGENT, !args.only.is_empty());
+    let lab =
+        Lab::new(Plan { state, config, quick, only, peer, program, agent, command, progress })?;
     let result = stop.run_until_stopped(lab.run()).await;
     status_line.show("Cleaning up".into());
     lab.close().await;
@@ -50,6 +59,9 @@ async fn lab(state: &StateDir, args: LabArgs) -> Result<u8> {
 
     let mut report = result?;
     report.verdicts = targets.judge(&report);
+    if is_partial {
+        report.verdicts.retain(|verdict| verdict.outcome != Outcome::NotMeasured);
+    }
     let text = if args.summary { report.main_figures() } else { report.to_string() };
     publish(&report, &text, Some(&args.out))?;
     // Only a quick run may leave a target unmeasured.
@@ -93,18 +105,36 @@ fn e2b(mix: &[(String, u32)]) -> Result<(Server, Report)> {
     };
     let server =
         E2b::new(&setting("E2B_API_URL")?, &setting("E2B_SANDBOX_URL")?, &setting("E2B_API_KEY")?)?;
+    Ok((Server::E2b(server), report_on_other_server(mix)))
+}
+
+fn forkd_at(url: &str) -> Result<Forkd> {
+    let token = std::env::var("FORKD_TOKEN").ok().filter(|token| !token.trim().is_empty());
+    Forkd::new(url, token.as_deref())
+}
+
+async fn forkd(url: &str, mix: &[(String, u32)]) -> Result<(Server, Report)> {
+    let (server, mut report) = (forkd_at(url)?, report_on_other_server(mix));
+    let version = server.version().await.context("cannot use forkd")?;
+    report.method.push(format!("The server is forkd {version:?}."));
+    Ok((Server::Forkd(server), report))
+}
+
+fn report_on_other_server(mix: &[(String, u32)]) -> Report {
     let mut report = Report::of_unknown_host(command_line());
+    let describe = |(name, weight): &(String, u32)| format!("Template {name:?}: weight {weight}.");
+    report.method.extend(mix.iter().map(describe));
     report
-        .method
-        .extend(mix.iter().map(|(name, weight)| format!("Template {name:?}: weight {weight}.")));
-    Ok((Server::E2b(server), report))
 }
 
 async fn load(state: &StateDir, args: LoadArgs) -> Result<u8> {
     let given = Some(args.template.clone()).filter(|mix| !mix.is_empty());
     let mix = given.unwrap_or_else(|| vec![(DEFAULT_TEMPLATE.into(), 1)]);
-    let (server, mut report) =
-        if args.e2b { e2b(&mix)? } else { native(state, &args, &mix).await? };
+    let (server, mut report) = match &args.forkd {
+        Some(url) => forkd(url, &mix).await?,
+        None if args.e2b => e2b(&mix)?,
+        None => native(state, &args, &mix).await?,
+    };
     let mut workload = Workload::on(server);
     (workload.templates, workload.probe) =
         (mix, args.command.clone().map_or(Probe::Echo, Probe::Shell));

@@ -1,8 +1,10 @@
-//! The command line of `kindling bench`. The comments here are its help.
+//! The command line of `kindling bench` and `kindling tune`. The comments here are its help.
 
 use std::path::PathBuf;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Subcommand, value_parser};
+use kindling_bench::lab::Stage;
 
 use crate::shared_args::HostArgs;
 
@@ -35,6 +37,12 @@ pub struct LabArgs {
     /// Take few samples, in under two minutes
     #[arg(long)]
     pub quick: bool,
+    /// Run only these stages, separated by commas
+    #[arg(long, value_name = "STAGE", value_delimiter = ',', value_parser = stage())]
+    pub only: Vec<Stage>,
+    /// Also take turns with the forkd on this host, which needs a snapshot with the tag `base`
+    #[arg(long, value_name = "URL")]
+    pub forkd: Option<String>,
     /// Print only the main figures; the report has the rest
     #[arg(long)]
     pub summary: bool,
@@ -58,6 +66,9 @@ pub struct LoadArgs {
     /// Use E2B's API, on the server that E2B_API_URL, E2B_SANDBOX_URL and E2B_API_KEY name
     #[arg(long, conflicts_with = "url")]
     pub e2b: bool,
+    /// Use forkd's API at this URL, with any token from FORKD_TOKEN; a template is a snapshot's tag
+    #[arg(long, value_name = "URL", conflicts_with_all = ["url", "e2b"])]
+    pub forkd: Option<String>,
     /// Send this many at once
     #[arg(long, value_name = "N", conflicts_with = "open", value_parser = value_parser!(u16).range(1..=2048))]
     pub burst: Option<u16>,
@@ -88,6 +99,33 @@ pub struct LoadArgs {
     /// A directory for the JSON, the HTML page and the plots
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct TuneArgs {
+    #[command(flatten)]
+    pub host: HostArgs,
+    /// The most creates that you expect in a second
+    #[arg(long, value_name = "PER_S", default_value_t = 1.0, value_parser = positive)]
+    pub rate: f64,
+    /// The most creates that you expect at once
+    #[arg(long, value_name = "N", default_value_t = 16)]
+    pub burst: u16,
+    /// Allow a memory backend with which guests share pages
+    #[arg(long)]
+    pub share_memory: bool,
+    /// Take few samples
+    #[arg(long)]
+    pub quick: bool,
+    /// Put the settings in this configuration file, and keep all else that it has
+    #[arg(long, value_name = "FILE")]
+    pub write: Option<PathBuf>,
+}
+
+fn stage() -> impl TypedValueParser<Value = Stage> {
+    let find = |name: String| Stage::ALL.into_iter().find(|stage| stage.name() == name);
+    PossibleValuesParser::new(Stage::ALL.map(Stage::name))
+        .map(move |name| find(name).expect("the parser has checked it"))
 }
 
 fn positive(text: &str) -> Result<f64, &'static str> {

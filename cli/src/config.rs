@@ -22,7 +22,7 @@ pub fn load(args: &HostArgs) -> Result<Config> {
     Ok(config)
 }
 
-fn parse(bytes: &[u8]) -> Result<Config> {
+pub fn parse(bytes: &[u8]) -> Result<Config> {
     let text = str::from_utf8(bytes).map_err(|_| anyhow!("it is not UTF-8; save it as UTF-8"))?;
     let config: Config = toml::from_str(text.trim_start_matches('\u{feff}'))?;
     config.check()?;
@@ -31,6 +31,7 @@ fn parse(bytes: &[u8]) -> Result<Config> {
 
 #[cfg(test)]
 mod tests {
+    use kindling_runtime::PoolSetting;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
@@ -45,9 +46,12 @@ mod tests {
 
     #[test]
     fn a_wrong_setting_is_named() {
-        for (text, name) in
-            [("berth = 1", "berth"), ("[limits]\nsandboxes = 0", "limits.sandboxes")]
-        {
+        for (text, name) in [
+            ("berth = 1", "berth"),
+            ("[limits]\nsandboxes = 0", "limits.sandboxes"),
+            ("pools.base = { size = 4, max_size = 2 }", "max_size"),
+            ("pools.base = { max = 2 }", "max_size"),
+        ] {
             assert!(parse(text.as_bytes()).unwrap_err().to_string().contains(name));
         }
     }
@@ -62,7 +66,7 @@ mod tests {
             size in 0..999usize,
         ) {
             let text = format!("{bom}vmm = 'qemu'{end}[pools]{end}base = {size}");
-            let pools = [("base".into(), size)].into();
+            let pools = [("base".into(), PoolSetting::Fixed(size))].into();
             let expected = Config { vmm: VmmSetting::Qemu, pools, ..Config::default() };
             prop_assert_eq!(parse(text.as_bytes()).unwrap(), expected);
         }

@@ -18,6 +18,7 @@ mod shared_args;
 mod signals;
 mod store;
 mod template_args;
+mod tune;
 mod workspace_args;
 
 use std::io::{self, Write};
@@ -58,6 +59,10 @@ fn run(cli: Cli) -> Result<u8> {
         Command::Remote(command) => runtime.block_on(remote::run(&state, *command)),
         Command::Store { action, json } => {
             runtime.block_on(store::run(&state, action, json)).map(|()| 0)
+        }
+        Command::Tune(args) => runtime.block_on(tune::run(&state, args)).map(|()| 0),
+        Command::UnpackLayer { root, max_bytes } => {
+            Ok(kindling_builder::unpack_standard_input(&root, max_bytes))
         }
         Command::BareServer => {
             let listener = io::stdin().as_fd().try_clone_to_owned()?;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use kindling_api::{Listeners, Server, Tls};
 use kindling_builder::Builder;
 use kindling_client::model::DEFAULT_TEMPLATE;
-use kindling_runtime::{Config, Host, LogFormat, LogLevel, Runtime, Shards, TlsFiles};
+use kindling_runtime::{Config, Host, LogFormat, LogLevel, PoolSetting, Runtime, Shards, TlsFiles};
 use kindling_snapfs::{StateDir, Store};
 use tracing::Level;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
@@ -20,7 +20,8 @@ use crate::{AGENT, config, key, require_root, setup};
 pub async fn run(state: &StateDir, args: ServeArgs) -> Result<()> {
     let mut config = config::load(&args.host)?;
     config.listen = args.listen.unwrap_or(config.listen);
-    config.pools.extend(args.pool.map(|size| (DEFAULT_TEMPLATE.into(), size)));
+    config.pools.extend(args.pool.map(|size| (DEFAULT_TEMPLATE.into(), PoolSetting::Fixed(size))));
+    config.refills_on_resize = args.refill_on_resize;
     let files = args.tls_certificate.zip(args.tls_key);
     config.tls = files.map(|(certificate, key)| TlsFiles { certificate, key }).or(config.tls);
     config.check()?;

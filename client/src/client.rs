@@ -10,8 +10,8 @@ use serde::de::DeserializeOwned;
 use crate::http::Server;
 use crate::model::{
     AuditRecord, Build, BuildSpec, BuildTemplate, CommandResult, CreateSandbox, IssueKey, Key,
-    List, Network, Pool, PoolSpec, PutSecret, Quota, ResizePool, RunCommand, RunOnce, RunSpec,
-    Sandbox, SandboxSpec, Secret, SecretValue, Status, Template, Tenant, Upload,
+    List, Network, Pool, PoolDetails, PoolSpec, PutSecret, Quota, ResizePool, RunCommand, RunOnce,
+    RunSpec, Sandbox, SandboxSpec, Secret, SecretValue, Status, Template, Tenant, Upload,
 };
 use crate::tls::Trust;
 use crate::{Events, Reply, Result};
@@ -132,6 +132,11 @@ impl Client {
     }
 
     pub async fn pools(&self) -> Result<Vec<Pool>> {
+        self.all("/v1/pools").await
+    }
+
+    /// [`Self::pools`], with every field that the server sends.
+    pub async fn pool_details(&self) -> Result<Vec<PoolDetails>> {
         self.all("/v1/pools").await
     }
 

@@ -14,3 +14,6 @@ pub use api::*;
 pub use error_code::ErrorCode;
 pub use ids::{BuildId, SandboxId, SnapshotId, UnknownId};
 pub use names::{InvalidName, PoolName, Size, TemplateKey, TemplateName, TenantName};
+
+/// The user as whom E2B's API works in a sandbox whose template names none.
+pub const E2B_USER: &str = "user";

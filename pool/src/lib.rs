@@ -5,7 +5,8 @@
 
 #![forbid(unsafe_code)]
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+mod demand;
+
 use std::time::Duration;
 
 use crossbeam_queue::SegQueue;
@@ -13,6 +14,9 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore, oneshot};
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
+
+pub use self::demand::Bounds;
+use self::demand::Demand;
 
 const FIRST_BACK_OFF: Duration = Duration::from_millis(250);
 const MAX_BACK_OFF: Duration = Duration::from_secs(30);
@@ -53,7 +57,8 @@ impl PromotionSignal {
 
 pub struct Pool<T> {
     lanes: Box<[Lane<T>]>,
-    size: AtomicUsize,
+    demand: Demand,
+    refills_on_resize: bool,
     error: Mutex<Option<String>>,
     closed: CancellationToken,
 }
@@ -78,12 +83,21 @@ impl<T> Pool<T> {
             taken: Notify::new(),
             resized: Notify::new(),
         };
+        let demand = Demand::default();
+        demand.set_bounds(size.into());
         Self {
             lanes: (0..lanes.max(1)).map(lane).collect(),
-            size: AtomicUsize::new(size),
+            demand,
+            refills_on_resize: false,
             error: Mutex::new(None),
             closed: CancellationToken::new(),
         }
+    }
+
+    /// If set, an item that is taken is not replaced until [`Self::resize`] is next called. A
+    /// benchmark can then count a request's work without a refill's.
+    pub fn refilling_on_resize(self, refills_on_resize: bool) -> Self {
+        Self { refills_on_resize, ..self }
     }
 
     /// Takes the oldest item of lane `home`, or else one from the nearest lane that has any.
@@ -91,8 +105,23 @@ impl<T> Pool<T> {
         self.lanes_from(home).find_map(|lane| {
             let item = lane.ready.pop()?;
             lane.taken.notify_one();
+            self.demand.note_take(self.ready());
             Some(item)
         })
+    }
+
+    /// Grows the pool, within its bounds, for a caller that found it empty.
+    pub fn note_miss(&self) {
+        if self.demand.note_miss() {
+            self.lanes.iter().for_each(|lane| lane.taken.notify_one());
+        }
+    }
+
+    /// Shrinks the pool, within its bounds, if some items were not needed since the last call.
+    pub fn give_up_unused(&self) {
+        if self.demand.end_period() {
+            self.lanes.iter().for_each(|lane| lane.taken.notify_one());
+        }
     }
 
     /// Waits for an item that is being made and that nobody else waits for, if there is one.
@@ -123,10 +152,10 @@ impl<T> Pool<T> {
         }
     }
 
-    /// Sets the pool's size. Also ends any back-off, so an operator who fixed the cause need not
+    /// Sets the pool's size, or its bounds. Also ends any back-off, so an operator who fixed the cause need not
     /// wait.
-    pub fn resize(&self, size: usize) {
-        self.size.store(size, Ordering::Relaxed);
+    pub fn resize(&self, bounds: impl Into<Bounds>) {
+        self.demand.set_bounds(bounds.into());
         for lane in &self.lanes {
             lane.resized.notify_one();
             lane.taken.notify_one();
@@ -139,7 +168,11 @@ impl<T> Pool<T> {
     }
 
     pub fn size(&self) -> usize {
-        self.size.load(Ordering::Relaxed)
+        self.demand.size()
+    }
+
+    pub fn bounds(&self) -> Bounds {
+        self.demand.bounds()
     }
 
     pub fn ready(&self) -> usize {
@@ -182,6 +215,10 @@ impl<T> Pool<T> {
                 lane.ready.pop();
             }
             if lane.ready.len() >= self.share(index) {
+                if self.refills_on_resize {
+                    lane.resized.notified().await;
+                    continue;
+                }
                 lane.taken.notified().await;
                 if lane.ready.len() < self.share(index) && self.ready() > 0 {
                     let _ = timeout(hold_off, lane.taken.notified()).await;

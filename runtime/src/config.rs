@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use kindling_image::{Mirror, Reference};
 use kindling_model::Quota;
+use kindling_pool::Bounds;
 use kindling_vmm::Kind;
 use serde::Deserialize;
 
@@ -25,7 +26,10 @@ pub struct Config {
     pub memory: MemoryBackend,
     pub shards: Option<NonZeroUsize>,
     /// Warm VMs, by template.
-    pub pools: BTreeMap<String, usize>,
+    pub pools: BTreeMap<String, PoolSetting>,
+    /// Only the benchmark lab sets this, by a flag.
+    #[serde(skip)]
+    pub refills_on_resize: bool,
     pub berths: usize,
     pub spare_slots: usize,
     pub first_uid: NonZeroU32,
@@ -42,6 +46,23 @@ pub struct Config {
     pub quota: Quota,
     pub gateway: kindling_gateway::Settings,
     pub tls: Option<TlsFiles>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(untagged, deny_unknown_fields)]
+#[serde(expecting = "a pool is a number, or a table with size and max_size")]
+pub enum PoolSetting {
+    Fixed(usize),
+    FollowsDemand { size: usize, max_size: usize },
+}
+
+impl PoolSetting {
+    pub fn bounds(self) -> Bounds {
+        match self {
+            Self::Fixed(size) => size.into(),
+            Self::FollowsDemand { size, max_size } => Bounds { min: size, max: max_size },
+        }
+    }
 }
 
 /// Both files are in PEM format.
@@ -62,6 +83,7 @@ impl Default for Config {
             memory: MemoryBackend::Uffd,
             shards: None,
             pools: BTreeMap::new(),
+            refills_on_resize: false,
             berths: 2,
             spare_slots: 4,
             first_uid: const { NonZeroU32::new(1_900_000_000).unwrap() },
@@ -96,6 +118,9 @@ pub struct Limits {
     /// How many resized templates a tenant may have, not counting those with a pool.
     pub sizes: usize,
     pub size_idle_s: u32,
+    /// For each disk of each guest. 0 is no limit.
+    pub disk_mib_per_s: u32,
+    pub disk_operations_per_s: u32,
     pub store_reserve_mib: u32,
     /// Concurrent restores. Defaults to twice the number of shards.
     pub restores: Option<NonZeroUsize>,
@@ -128,6 +153,8 @@ impl Default for Limits {
             sandbox_disk_mib: 1 << 22,
             sizes: 8,
             size_idle_s: 3600,
+            disk_mib_per_s: 512,
+            disk_operations_per_s: 20_000,
             store_reserve_mib: 1024,
             restores: None,
             waiting_creates: 256,
@@ -211,7 +238,10 @@ impl Config {
             ("limits.body_bytes", limits.body_bytes, 1024..=3 << 20),
             ("limits.buffered_body_mib", limits.buffered_body_mib as usize, 4..=1 << 20),
         ];
-        let pools = self.pools.values().map(|size| ("a pool's size", *size, 0..=MAX_VMS));
+        let pools =
+            self.pools.values().map(|pool| pool.bounds()).flat_map(|Bounds { min, max }| {
+                [("a pool's size", min, 0..=MAX_VMS), ("a pool's max_size", max, min..=MAX_VMS)]
+            });
         for (name, value, range) in ranges.into_iter().chain(pools) {
             let (least, most) = (range.start(), range.end());
             ensure!(range.contains(&value), "{name} is {value}, and must be {least} to {most}");

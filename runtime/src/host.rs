@@ -12,7 +12,9 @@ use kindling_netfast::Slots;
 use kindling_pool::PromotionSignal;
 use kindling_snapfs::pages::Paging;
 use kindling_snapfs::{Snapshot, Store};
-use kindling_vmm::{Hypervisor, Kind, Memory, Origin, Priority, Program, Shape, Vm, VmmChoice};
+use kindling_vmm::{
+    DiskLimits, Hypervisor, Kind, Memory, Origin, Priority, Program, Shape, Vm, VmmChoice,
+};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio_util::sync::CancellationToken;
 
@@ -70,7 +72,12 @@ impl Host {
         let (journal, contents) = SqliteJournal::open(&store.state().journal())?;
         let persistent = contents.sandboxes.iter().filter(|it| !it.details.is_disposable);
         let wanted = persistent.filter_map(|it| it.status.state.jail()).collect();
-        let (hypervisor, survivors) = Hypervisor::new(program, store.jails_dir(), &wanted)?;
+        let disk_limits = DiskLimits {
+            bytes: u64::from(config.limits.disk_mib_per_s) << 20,
+            operations: config.limits.disk_operations_per_s.into(),
+        };
+        let (hypervisor, survivors) =
+            Hypervisor::new(program, store.jails_dir(), disk_limits, &wanted)?;
         let slots = Slots::new(config.first_uid.get()..config.first_uid.get() + UIDS);
         let vms =
             survivors.into_iter().map(|it| (it.jail_id.clone(), hypervisor.adopt(it, &slots)));

@@ -41,7 +41,9 @@ mod workers;
 
 pub use activity::ActivityGuard;
 pub use clock::now;
-pub use config::{Config, Limits, LogFormat, LogLevel, MemoryBackend, TlsFiles, VmmSetting};
+pub use config::{
+    Config, Limits, LogFormat, LogLevel, MAX_VMS, MemoryBackend, PoolSetting, TlsFiles, VmmSetting,
+};
 pub use error::{Error, Result, require};
 pub use events::{Notice, Subscription};
 pub use history::{Process, describe_exit};

@@ -1,6 +1,7 @@
 //! A jailed VMM, with the host's memory that is set aside for it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use kindling_vmm::Vm;
 use parking_lot::Mutex;
@@ -8,6 +9,10 @@ use tokio::sync::{OwnedSemaphorePermit, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::workers::Deferred;
+
+/// A refill that takes longer gets normal priority, since on a busy host background work gets almost
+/// no CPU time.
+pub const MAX_BACKGROUND: Duration = Duration::from_secs(3);
 
 /// A jail with its VMM, which is started already or waits to be. Dropping it tears both down in the
 /// background.

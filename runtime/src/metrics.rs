@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use kindling_model::{ErrorCode, Pool, SandboxId, Source, Status};
+use kindling_model::{ErrorCode, PoolDetails, SandboxId, Source, Status};
 use kindling_snapfs::pages::PageCounts;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
@@ -111,7 +111,7 @@ impl Metrics {
     pub fn encode(
         &self,
         status: &Status,
-        pools: &[Pool],
+        pools: &[PoolDetails],
         pages: PageCounts,
         (allowed, denied): (u64, u64),
         StoreLevels { size_bytes, suspended, checkpoints }: StoreLevels,
@@ -126,13 +126,17 @@ impl Metrics {
         all.register("page_faults", "Faults served on demand", ConstCounter::new(pages.faults));
         let prefetched = ConstCounter::new(pages.prefetched_bytes);
         all.register("prefetched_bytes", "Memory copied ahead of faults", prefetched);
+        let requests = ConstCounter::new(kindling_vmm::vmm_requests());
+        all.register("vmm_requests", "Round trips to VMMs", requests);
+        let round_trips = ConstCounter::new(crate::vm::guest_round_trips());
+        all.register("guest_round_trips", "Round trips to guests' agents", round_trips);
         let decisions = Family::<Labels<1>, Counter>::default();
         for (decision, count) in [("allowed", allowed), ("denied", denied)] {
             decisions.get_or_create(&[("decision", decision)]).inc_by(count);
         }
         all.register("gateway_decisions", "What the audit log was given", decisions);
 
-        let by_template = |level: fn(&Pool) -> usize| {
+        let by_template = |level: fn(&PoolDetails) -> usize| {
             let family = Family::<[(&str, String); 1], Gauge>::default();
             for pool in pools {
                 family

@@ -8,7 +8,7 @@ use std::time::Duration;
 use kindling_model::{self as model, Slots, State, Status, Tenant};
 use kindling_vmm::{Priority, Vm};
 use tokio::sync::Semaphore;
-use tokio::time::MissedTickBehavior;
+use tokio::time::{Instant, MissedTickBehavior};
 
 use crate::capacity::Capacity;
 use crate::catalog::{Catalog, Pools, startup};
@@ -26,6 +26,9 @@ use crate::storage::Storage;
 use crate::tenants::{Caller, Tenants};
 
 const HOUSEKEEPING: Duration = Duration::from_secs(1);
+
+/// A pool that has grown keeps the VMs that any burst of this long has needed.
+const DEMAND_PERIOD: Duration = Duration::from_secs(300);
 
 pub struct Runtime {
     pub host: Arc<Host>,
@@ -79,7 +82,7 @@ impl Runtime {
             capacity.clone(),
             catalog.clone(),
             snapshots.clone(),
-            count,
+            shards.handles(),
         );
         let leftovers = leftovers(&contents, survivors, &vms, &snapshots, &tenants, shards)?;
         let dependencies = Dependencies {
@@ -131,7 +134,12 @@ impl Runtime {
         let mut ticks = tokio::time::interval(HOUSEKEEPING);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let (limits, mut last_error) = (&self.config().limits, None);
-        while self.host.closing.run_until_cancelled(ticks.tick()).await.is_some() {
+        let mut period_began = Instant::now();
+        while let Some(now) = self.host.closing.run_until_cancelled(ticks.tick()).await {
+            if now > period_began + DEMAND_PERIOD {
+                period_began = now;
+                self.catalog.pools.give_up_unused();
+            }
             self.catalog.pools.replace_dead(self.host.has_failed_vm.swap(false, Relaxed));
             self.lifecycle.housekeeping(limits.sandboxes);
             self.catalog.sizes.evict_unused_for(Duration::from_secs(limits.size_idle_s.into()));

@@ -16,12 +16,7 @@ use tempfile::NamedTempFile;
 /// Makes `to` a private copy of `from`: a reflink if the file system can, or else a sparse copy.
 pub fn clone_file(from: &Path, to: &Path) -> Result<File> {
     let copy = || -> io::Result<File> {
-        // A VMM can write in its jail, so what is found there may be a link or a FIFO.
-        let flags = (OFlags::NOFOLLOW | OFlags::NONBLOCK).bits() as i32;
-        let source = File::options().read(true).custom_flags(flags).open(from)?;
-        if !source.metadata()?.is_file() {
-            return Err(io::Error::other("it is not a regular file"));
-        }
+        let source = open_regular_file(from)?;
         let target = File::options().write(true).create_new(true).mode(0o600).open(to)?;
         match rustix::fs::ioctl_ficlone(&target, &source) {
             Err(Errno::OPNOTSUPP | Errno::XDEV | Errno::INVAL | Errno::NOTTY) => {
@@ -32,6 +27,16 @@ pub fn clone_file(from: &Path, to: &Path) -> Result<File> {
         Ok(target)
     };
     copy().with_context(|| format!("cannot copy {} to {}", from.display(), to.display()))
+}
+
+/// A VMM can write in its jail, so what is found there may be a link or a FIFO.
+pub fn open_regular_file(path: &Path) -> io::Result<File> {
+    let flags = (OFlags::NOFOLLOW | OFlags::NONBLOCK).bits() as i32;
+    let file = File::options().read(true).custom_flags(flags).open(path)?;
+    match file.metadata()?.is_file() {
+        true => Ok(file),
+        false => Err(io::Error::other("it is not a regular file")),
+    }
 }
 
 fn copy_sparse(mut source: &File, mut target: &File) -> io::Result<()> {

@@ -18,8 +18,8 @@ mod volume;
 pub use cache::Cache;
 pub use database::{Database, open_database};
 pub use files::{
-    allocated_bytes, clone_file, entries, make_disk, make_read_only_disk, remove_tree, run_tool,
-    write_private,
+    allocated_bytes, clone_file, entries, make_disk, make_read_only_disk, open_regular_file,
+    remove_tree, run_tool, write_private,
 };
 pub use pending_writes::PendingWrites;
 pub use snapshot::Snapshot;

@@ -6,15 +6,17 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use crate::files::{entries, names_in};
+use crate::pages::WorkingSet;
 use crate::{Store, TemplateFile};
 
 /// A snapshot's files. All but the disk are read-only and in the same subvolume as the jails,
 /// because a hard link cannot cross subvolumes, and clones share the page cache only through one
 /// inode.
+#[derive(Clone)]
 pub struct Snapshot {
     pub disk: PathBuf,
     pub manifest: PathBuf,
-    /// The file exists only if the page server needs it.
+    /// The file does not exist if the guest was booted for its sandbox.
     pub working_set: PathBuf,
     /// The file does not exist if `vm_state` holds the memory.
     pub memory: PathBuf,
@@ -33,6 +35,15 @@ impl Snapshot {
             memory: path(TemplateFile::Memory),
             modules: path(TemplateFile::Modules),
             vm_state: path(TemplateFile::VmState),
+        }
+    }
+
+    /// Starts to read the working set into the page cache, if there is one.
+    pub fn read_ahead(&self) {
+        if let Ok(memory) = File::open(&self.memory)
+            && let Ok(set) = WorkingSet::read(&self.working_set, &memory)
+        {
+            set.read_ahead(&memory);
         }
     }
 }

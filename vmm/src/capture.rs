@@ -10,7 +10,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use kindling_snapfs::{Snapshot, clone_file};
+use kindling_snapfs::pages::WorkingSet;
+use kindling_snapfs::{Snapshot, clone_file, open_regular_file};
 use parking_lot::Mutex;
 
 use crate::jail::kept;
@@ -97,6 +98,7 @@ impl Vm {
         let write = async {
             match self.kind {
                 Kind::Firecracker => {
+                    let _deflated = self.deflate_balloon().await;
                     let packets = *capture.packets.lock();
                     let is_diff = self.diff_suffices(capture, packets);
                     *self.received.lock() =
@@ -120,10 +122,11 @@ impl Vm {
         if self.kind == Kind::Firecracker {
             take(names::NEXT_MEMORY, &to.memory)?;
             self.jail.keep_link(&to.memory, kept::BASE)?;
-        }
-        let working_set = self.jail.kept(kept::WORKING_SET);
-        if working_set.exists() {
-            clone_file(&working_set, &to.working_set)?;
+            let inherited = self.jail.kept(kept::WORKING_SET);
+            if inherited.exists() {
+                let diff = open_regular_file(&capture.root.join(names::NEXT_MEMORY))?;
+                WorkingSet::read(&inherited, &diff)?.after_diff(&diff)?.save(&to.working_set)?;
+            }
         }
         self.export_modules(&to.modules)
     }

@@ -3,15 +3,23 @@
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use kindling_wire::VSOCK_PORT;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
+use tokio::time::timeout;
 
 use crate::{Kind, names, socket};
 
 /// The agent does not listen here, so the guest's kernel refuses at once.
 const CLOSED_PORT: u32 = VSOCK_PORT - 1;
+
+/// Each new connect interrupts the guest again, in case it has missed the last interrupt.
+const FIRST_ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// For a guest that has just answered at [`CLOSED_PORT`].
+const FIRST_CONNECT_TIMEOUT: Duration = Duration::from_millis(250);
 
 pub struct Dialer {
     pub(crate) kind: Kind,
@@ -21,6 +29,11 @@ pub struct Dialer {
 }
 
 impl Dialer {
+    /// How many times the next [`Self::dial`] waits for the guest.
+    pub fn round_trips(&self) -> u64 {
+        if self.kind == Kind::Qemu { 0 } else { 1 + u64::from(self.is_just_restored) }
+    }
+
     /// Connects to the agent, with no timeout. Fails if the agent is not listening yet.
     pub async fn dial(&mut self) -> io::Result<UnixStream> {
         if self.kind == Kind::Qemu {
@@ -31,8 +44,12 @@ impl Dialer {
         // to another port is always answered, and its interrupt also notifies the guest of the
         // snapshot.
         if self.is_just_restored {
-            let _ = self.open_vsock(CLOSED_PORT).await;
+            while timeout(FIRST_ANSWER_TIMEOUT, self.open_vsock(CLOSED_PORT)).await.is_err() {}
             self.is_just_restored = false;
+            // The guest may still not have handled that, and the next port may be its old one.
+            if let Ok(opened) = timeout(FIRST_CONNECT_TIMEOUT, self.open_vsock(VSOCK_PORT)).await {
+                return opened;
+            }
         }
         self.open_vsock(VSOCK_PORT).await
     }

@@ -20,13 +20,15 @@ use hyper_util::rt::TokioIo;
 use kindling_netfast::TAP_NAME;
 use kindling_wire::net::guest_mac_text;
 use serde::Serialize;
-use serde_json::json;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 
 use crate::error::VmmError;
 use crate::jail::Jail;
 use crate::mode::Mode;
 use crate::program::Release;
-use crate::{Drive, KERNEL_ARGS, Program, Shape, names, socket};
+use crate::requests::count_request;
+use crate::{DiskLimits, Drive, KERNEL_ARGS, Program, Shape, balloon, names, socket};
 
 /// What the VMM may use beyond its guest's memory.
 pub const OVERHEAD_MIB: u32 = 128;
@@ -50,7 +52,7 @@ pub fn command(program: &Program, jails: &Path, jail: &Jail) -> Command {
     command
 }
 
-pub async fn restore(root: &File, mode: Mode) -> Result<()> {
+pub async fn restore(root: &File, mode: Mode, resumes: bool) -> Result<()> {
     let (backend_type, path) = match mode {
         Mode::RestorePaged => (BackendType::Uffd, names::PAGES),
         _ => (BackendType::File, names::MEMORY),
@@ -60,7 +62,7 @@ pub async fn restore(root: &File, mode: Mode) -> Result<()> {
         enable_diff_snapshots: Some(true),
         mem_file_path: None,
         mem_backend: Some(MemoryBackend { backend_type, backend_path: path.into() }),
-        resume_vm: Some(true),
+        resume_vm: Some(resumes),
         snapshot_path: names::VM_STATE.into(),
     };
     Api::connect(root).await?.call(Method::PUT, "/snapshot/load", load).await
@@ -70,9 +72,11 @@ pub async fn restore(root: &File, mode: Mode) -> Result<()> {
 pub struct Boot {
     pub drives: Vec<Drive>,
     pub release: Release,
+    pub has_balloon: bool,
 }
 
-pub async fn boot(root: &File, shape: Shape, Boot { drives, release }: &Boot) -> Result<()> {
+pub async fn boot(root: &File, shape: Shape, limits: DiskLimits, boot: &Boot) -> Result<()> {
+    let Boot { drives, release, has_balloon } = boot;
     let mut api = Api::connect(root).await?;
     let machine = MachineConfiguration {
         cpu_template: None,
@@ -108,12 +112,28 @@ pub async fn boot(root: &File, shape: Shape, Boot { drives, release }: &Boot) ->
             "drive_id": id, "path_on_host": name, "is_root_device": false,
             "is_read_only": is_read_only,
             "cache_type": if *is_read_only { "Unsafe" } else { "Writeback" },
+            "rate_limiter": rate_limiter(limits),
         });
         api.call(Method::PUT, &format!("/drives/{id}"), drive).await?;
     }
     api.call(Method::PUT, "/network-interfaces/eth0", network).await?;
     api.call(Method::PUT, "/vsock", vsock).await?;
+    if *has_balloon {
+        api.call(Method::PUT, "/balloon", balloon::device(*release)).await?;
+    }
     api.call(Method::PUT, "/actions", start).await
+}
+
+/// Replaces the limits that a snapshot has for the root disk.
+pub async fn limit_disk(root: &File, limits: DiskLimits) -> Result<()> {
+    let drive = json!({"drive_id": "disk", "rate_limiter": rate_limiter(limits)});
+    Api::connect(root).await?.call(Method::PATCH, "/drives/disk", drive).await
+}
+
+/// A bucket of size 0 limits nothing.
+fn rate_limiter(DiskLimits { bytes, operations }: DiskLimits) -> Value {
+    let bucket = |size| json!({"size": size, "refill_time": 1000});
+    json!({"bandwidth": bucket(bytes), "ops": bucket(operations)})
 }
 
 /// Pauses or resumes the guest. Idempotent.
@@ -134,30 +154,40 @@ pub async fn snapshot(root: &File, is_diff: bool, memory: &str, state: &str) -> 
     Api::connect(root).await?.call(Method::PUT, "/snapshot/create", create).await
 }
 
-struct Api(SendRequest<Full<Bytes>>);
+pub struct Api(SendRequest<Full<Bytes>>);
 
 impl Api {
-    async fn connect(root: &File) -> Result<Self> {
+    pub async fn connect(root: &File) -> Result<Self> {
         let stream = socket::connect(root, names::CONTROL).context("cannot reach Firecracker")?;
         let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection);
         Ok(Self(sender))
     }
 
-    async fn call(&mut self, method: Method, path: &str, body: impl Serialize) -> Result<()> {
+    pub async fn call(&mut self, method: Method, path: &str, body: impl Serialize) -> Result<()> {
+        self.send(method, path, serde_json::to_vec(&body)?).await.map(drop)
+    }
+
+    pub async fn get<T: DeserializeOwned>(&mut self, path: &str) -> Result<T> {
+        Ok(serde_json::from_slice(&self.send(Method::GET, path, Vec::new()).await?)?)
+    }
+
+    async fn send(&mut self, method: Method, path: &str, body: Vec<u8>) -> Result<Bytes> {
+        count_request();
         let request = Request::builder()
             .method(method)
             .uri(path)
             .header("content-type", "application/json")
-            .body(serde_json::to_vec(&body)?.into())?;
+            .body(body.into())?;
         self.0.ready().await?;
         let (head, body) = self.0.send_request(request).await?.into_parts();
         let body = Limited::new(body, MAX_REPLY_BYTES).collect().await.map_err(|e| anyhow!(e))?;
-        let fault = String::from_utf8_lossy(&body.to_bytes()).into_owned();
+        let body = body.to_bytes();
+        let fault = String::from_utf8_lossy(&body);
         ensure!(
             head.status.is_success(),
             VmmError::new(format!("Firecracker refused {path}: {fault}"))
         );
-        Ok(())
+        Ok(body)
     }
 }

@@ -15,13 +15,14 @@ use crate::mode::Mode;
 use crate::process::Process;
 use crate::startup::Startup;
 use crate::vm::Vm;
-use crate::{Drive, Kind, Memory, Origin, Priority, Program, Purpose, Shape, Survivor};
+use crate::{DiskLimits, Drive, Kind, Memory, Origin, Priority, Program, Purpose, Shape, Survivor};
 use crate::{capture, firecracker, names, qemu, socket, sweep};
 
 pub struct Hypervisor {
     program: Program,
     jails: PathBuf,
     cgroup: Cgroup,
+    disk_limits: DiskLimits,
     page_server: PageServer,
 }
 
@@ -30,14 +31,23 @@ impl Hypervisor {
     pub fn new(
         program: Program,
         jails: PathBuf,
+        disk_limits: DiskLimits,
         wanted: &HashSet<&str>,
     ) -> Result<(Self, Vec<Survivor>)> {
         let survivors = sweep::sweep_except(&jails, wanted)
             .context("cannot clear away the last daemon's VMs")?;
+        if program.kind == Kind::Firecracker {
+            // VMMs inherit this. Where huge pages are always on, each VMM's stack and heap would
+            // take 4 MiB. A guest gains nothing from them while its dirty pages are tracked.
+            let _ = rustix::thread::disable_transparent_huge_pages(true);
+        }
         let folder = jails.metadata()?;
         let name = format!("kindling-{:x}-{:x}", folder.dev(), folder.ino());
         let cgroup = Cgroup::parent(&name, &jails).context("cannot set up cgroups")?;
-        Ok((Self { program, jails, cgroup, page_server: PageServer::new()? }, survivors))
+        Ok((
+            Self { program, jails, cgroup, disk_limits, page_server: PageServer::new()? },
+            survivors,
+        ))
     }
 
     /// The default VMM. A snapshot from an earlier version may need another.
@@ -68,7 +78,10 @@ impl Hypervisor {
             Kind::Firecracker => {
                 (firecracker::command(program, &self.jails, &jail), firecracker::OVERHEAD_MIB)
             }
-            Kind::Qemu => (qemu::command(program, &jail, shape, mode, &drives), qemu::OVERHEAD_MIB),
+            Kind::Qemu => (
+                qemu::command(program, &jail, shape, mode, &drives, self.disk_limits),
+                qemu::OVERHEAD_MIB,
+            ),
         };
 
         // Page tables, the host's own and KVM's, grow with the guest.
@@ -78,9 +91,11 @@ impl Hypervisor {
             cgroup.set_priority(Priority::Background)?;
         }
         let process = Process::spawn(command, slot.namespace(), cgroup)?;
-        let mut vm = Vm::new(kind, process, root, jail, slot);
-        if mode.is_boot() {
-            vm.boot = Some(firecracker::Boot { drives, release: program.release });
+        let mut vm = Vm::new(kind, self.disk_limits, process, root, (jail, slot));
+        if let Origin::Boot(files) = origin {
+            // The balloon's driver is among the modules.
+            let has_balloon = files.modules.is_some();
+            vm.boot = Some(firecracker::Boot { drives, release: program.release, has_balloon });
         }
         self.set_start_mode(&mut vm, shape, mode, origin)?;
         let startup = Startup::new(&vm.process, is_urgent);
@@ -130,7 +145,7 @@ impl Hypervisor {
         let process = Process::adopt(pid, pidfd, self.cgroup.existing_child(&jail.id));
         let namespace = File::open(format!("/proc/{pid}/ns/net")).context("its VMM has ended")?;
         let (slot, root) = (slots.adopt(jail.uid, namespace)?, jail.open_root()?);
-        let mut vm = Vm::new(kind, process, root, jail, slot);
+        let mut vm = Vm::new(kind, self.disk_limits, process, root, (jail, slot));
         let fifo = vm.jail.kept(kept::PAGING);
         vm.paging = fifo.exists().then(|| Service::find(&fifo)).transpose()?;
         capture::remove_partial_snapshot(&vm.jail.root());

@@ -4,6 +4,7 @@
 //! can run ahead of demand on any thread. Starting and talking to a VM is asynchronous. Dropping a
 //! VM blocks until its process, cgroup and files are gone, unless it is kept for the next daemon.
 
+mod balloon;
 mod capture;
 mod cgroup;
 mod dialer;
@@ -11,12 +12,15 @@ mod error;
 mod firecracker;
 mod hypervisor;
 mod jail;
+mod mapped_memory;
 mod mode;
 mod pit;
 mod process;
 mod program;
 mod qemu;
+mod qemu_stream;
 mod qmp;
+mod requests;
 mod socket;
 mod startup;
 mod sweep;
@@ -30,12 +34,15 @@ use kindling_snapfs::Snapshot;
 use kindling_snapfs::pages::Paging;
 use serde::{Deserialize, Serialize};
 
+pub use balloon::GuestMemory;
 pub use capture::Capture;
 pub use cgroup::{Priority, cgroup_version};
 pub use dialer::Dialer;
 pub use error::Shortage;
 pub use hypervisor::Hypervisor;
 pub use program::{Kind, Program, VmmChoice, cpu_model, install_firecracker, prune_firecrackers};
+pub use qemu_stream::split_qemu_state;
+pub use requests::vmm_requests;
 pub use sweep::{Survivor, sweep};
 pub use vm::{Usage, Vm};
 
@@ -46,7 +53,15 @@ pub struct Shape {
     pub memory_mib: u32,
 }
 
+/// The most that each of a guest's writable disks may do in a second. 0 is no limit.
+#[derive(Clone, Copy)]
+pub struct DiskLimits {
+    pub bytes: u64,
+    pub operations: u64,
+}
+
 /// What a VM starts from.
+#[derive(Clone)]
 pub enum Origin {
     Boot(BootFiles),
     Restore(Arc<Snapshot>, Memory),
@@ -93,7 +108,7 @@ pub enum Memory {
 
 /// The version of the virtual machine's definition. Raise it with any change to a guest's devices
 /// or kernel arguments, so that templates' snapshots are rebuilt.
-pub const MACHINE_VERSION: u32 = 3;
+pub const MACHINE_VERSION: u32 = 4;
 
 /// The oldest machine version whose snapshots QEMU can load. Version 2 only lacks the modules disk.
 pub const OLDEST_QEMU_MACHINE: u32 = 2;
@@ -103,9 +118,14 @@ pub const OLDEST_QEMU_MACHINE: u32 = 2;
 /// Firecracker 1.12 advances kvm-clock by a snapshot's age. So the clock source is the TSC, which
 /// resumes where it was, and the watchdogs, which would take the gap for a hang, are off. Proactive
 /// compaction is off because it would wake an idle guest twice a second.
+///
+/// Each page that a restored guest touches costs a fault and a copy. So the guest does not clear
+/// the kernel's allocations, gives huge pages only to programs that ask for them, and leaves out
+/// the security modules that hook every `execve` but have no policy.
 const KERNEL_ARGS: &str = "console=ttyS0 quiet panic=-1 noautogroup cryptomgr.notests \
     clocksource=tsc tsc=reliable nowatchdog rcupdate.rcu_cpu_stall_suppress=1 \
-    sysctl.vm.compaction_proactiveness=0";
+    sysctl.vm.compaction_proactiveness=0 init_on_alloc=0 transparent_hugepage=madvise \
+    lsm=landlock,yama,apparmor,bpf";
 
 /// File names inside a jail. Snapshots record some, so they are the same in every jail and must
 /// never change.

@@ -65,6 +65,15 @@ impl Process {
         Self { pid, child: None, pidfd, console, cgroup, is_released: false }
     }
 
+    pub fn pid(&self) -> u32 {
+        self.pid
+    }
+
+    /// Resident memory that no file backs.
+    pub fn anonymous_bytes(&self) -> u64 {
+        self.read(procfs::process::Process::status).and_then(|it| it.rssanon).unwrap_or(0) << 10
+    }
+
     pub fn resident_bytes(&self) -> u64 {
         self.read(procfs::process::Process::stat).map_or(0, |stat| stat.rss * procfs::page_size())
     }

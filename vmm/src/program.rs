@@ -113,6 +113,10 @@ impl Release {
         matches!(self, Self(1, 14, 0 | 1)) && memory_mib > 3 * 1024
     }
 
+    pub fn reports_free_pages(self) -> bool {
+        self.series() >= (1, 14)
+    }
+
     /// Whether this release leaves the `IA32_XSS` register out of snapshots.
     pub fn loses_xss(self) -> bool {
         self < Self(1, 16, 1)

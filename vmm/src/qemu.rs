@@ -22,10 +22,17 @@ use crate::mode::Mode;
 use crate::names::{AGENT, CONTROL, DISK, INITRAMFS, KERNEL, MEMORY, VM_STATE};
 use crate::qmp::Qmp;
 use crate::startup::Startup;
-use crate::{Drive, KERNEL_ARGS, Program, Shape, socket};
+use crate::{DiskLimits, Drive, KERNEL_ARGS, Program, Shape, socket};
 
 /// What the VMM may use beyond its guest's memory, translated code included.
 pub const OVERHEAD_MIB: u32 = 384;
+
+/// The name of the guest's memory, which snapshots record.
+pub const MEMORY_BLOCK: &str = "ram";
+
+/// Without `erms` and `fsrm` a guest copies memory by words, which QEMU emulates far faster than a
+/// string of bytes.
+const CPU: &str = "max,-la57,-erms,-fsrm";
 
 /// QEMU opens its files, then enters the jail and gives up root, which the filter must allow.
 const SECCOMP: &str = "on,obsolete=deny,elevateprivileges=allow,spawn=deny,resourcecontrol=deny";
@@ -36,6 +43,7 @@ pub fn command(
     shape: Shape,
     mode: Mode,
     drives: &[Drive],
+    limits: DiskLimits,
 ) -> Command {
     let (Shape { vcpus, memory_mib }, uid, mac) = (shape, jail.uid, guest_mac_text());
     let backend = match mode {
@@ -47,13 +55,17 @@ pub fn command(
         series if series < (9, 1) => format!("-runas {uid}:{uid}"),
         _ => format!("-run-with user={uid}:{uid}"),
     };
+    let writable = format!(
+        "werror=enospc,discard=unmap,throttling.bps-total={},throttling.iops-total={}",
+        limits.bytes, limits.operations
+    );
     let options = format!(
         "-nodefaults -no-user-config -no-reboot -display none -serial stdio
         -sandbox {SECCOMP} -run-with chroot=. {user}
-        -machine microvm,acpi=on,rtc=off,pit=off,pic=off,memory-backend=ram
-        -accel tcg,tb-size=128 -cpu max,-la57 -smp {vcpus} -m {memory_mib}M
-        -object memory-backend-{backend},id=ram,size={memory_mib}M
-        -drive id=disk,if=none,file={DISK},format=raw,file.locking=off,werror=enospc,discard=unmap
+        -machine microvm,acpi=on,rtc=off,pit=off,pic=off,memory-backend={MEMORY_BLOCK}
+        -accel tcg,tb-size=128 -cpu {CPU} -smp {vcpus} -m {memory_mib}M
+        -object memory-backend-{backend},id={MEMORY_BLOCK},size={memory_mib}M
+        -drive id=disk,if=none,file={DISK},format=raw,file.locking=off,{writable}
         -device virtio-blk-device,drive=disk
         -netdev tap,id=net,ifname={TAP_NAME},script=no,downscript=no
         -device virtio-net-device,netdev=net,mac={mac}
@@ -70,7 +82,7 @@ pub fn command(
     command.current_dir(jail.root()).args(options.split_whitespace());
     // These drives come last, so the other devices keep the addresses that every snapshot expects.
     for (index, Drive { name, is_read_only }) in drives.iter().enumerate() {
-        let access = if *is_read_only { "readonly=on" } else { "werror=enospc,discard=unmap" };
+        let access = if *is_read_only { "readonly=on" } else { &writable };
         let drive =
             format!("id=drive{index},if=none,file={name},format=raw,file.locking=off,{access}");
         command.args([

@@ -8,6 +8,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
 use crate::error::VmmError;
+use crate::requests::count_request;
 use crate::{names, socket};
 
 const MAX_LINE_BYTES: u64 = 64 * 1024;
@@ -29,6 +30,7 @@ impl Qmp {
     }
 
     pub async fn call(&mut self, command: &str, arguments: Value) -> Result<Value> {
+        count_request();
         let request = json!({"execute": command, "arguments": arguments});
         self.stream.write_all(request.to_string().as_bytes()).await?;
         loop {

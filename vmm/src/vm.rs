@@ -25,7 +25,7 @@ use crate::jail::{Jail, kept};
 use crate::mode::Mode;
 use crate::process::{Process, is_readable};
 use crate::startup::START_TIMEOUT;
-use crate::{Dialer, Kind, Priority, Shape, firecracker, names, qemu};
+use crate::{Dialer, DiskLimits, Kind, Priority, Shape, firecracker, names, qemu};
 
 /// A dying VMM closes its sockets shortly before its exit status is available.
 const EXIT_DELAY: Duration = Duration::from_millis(200);
@@ -67,6 +67,10 @@ pub struct Vm {
     pub(crate) start: Option<(Shape, Mode)>,
     /// `None` unless the guest boots, as opposed to being restored.
     pub(crate) boot: Option<firecracker::Boot>,
+    pub(crate) disk_limits: DiskLimits,
+    /// Whether the snapshot is loaded, and the guest only waits to be resumed.
+    is_loaded: AtomicBool,
+    pub(crate) may_be_inflated: tokio::sync::Mutex<bool>,
     is_kept: AtomicBool,
     scheduling: Mutex<Scheduling>,
     pub(crate) received: Mutex<PacketsAtSnapshot>,
@@ -87,11 +91,29 @@ impl Drop for Vm {
 }
 
 impl Vm {
-    pub(crate) fn new(kind: Kind, process: Process, root: File, jail: Jail, slot: Slot) -> Self {
-        let (root, is_kept, received) = (root.into(), false.into(), Mutex::default());
-        let (start, boot, paging) = (None, None, None);
-        let scheduling = Scheduling::Running(None).into();
-        Self { kind, start, boot, is_kept, scheduling, received, process, paging, root, jail, slot }
+    pub(crate) fn new(
+        kind: Kind,
+        disk_limits: DiskLimits,
+        process: Process,
+        root: File,
+        (jail, slot): (Jail, Slot),
+    ) -> Self {
+        Self {
+            start: None,
+            boot: None,
+            is_loaded: false.into(),
+            may_be_inflated: false.into(),
+            is_kept: false.into(),
+            scheduling: Scheduling::Running(None).into(),
+            received: Mutex::default(),
+            paging: None,
+            root: root.into(),
+            kind,
+            disk_limits,
+            process,
+            jail,
+            slot,
+        }
     }
 
     /// The id by which the next daemon finds this VM.
@@ -118,10 +140,7 @@ impl Vm {
         let (shape, mode) = self.start.context("the VM has started")?;
         let start = async {
             match self.kind {
-                Kind::Firecracker => match &self.boot {
-                    Some(boot) => firecracker::boot(&self.root, shape, boot).await.map(|()| None),
-                    None => firecracker::restore(&self.root, mode).await.map(|()| None),
-                },
+                Kind::Firecracker => self.start_firecracker(shape, mode).await.map(|()| None),
                 Kind::Qemu => qemu::start(&self.root, mode).await.map(Some),
             }
         };
@@ -130,6 +149,36 @@ impl Vm {
             _ => self.with_timeout(START_TIMEOUT, start).await,
         };
         started.context("cannot start the VM")
+    }
+
+    async fn start_firecracker(&self, shape: Shape, mode: Mode) -> Result<()> {
+        match &self.boot {
+            Some(boot) => firecracker::boot(&self.root, shape, self.disk_limits, boot).await,
+            None if self.is_loaded.load(SeqCst) => firecracker::set_paused(&self.root, false).await,
+            None => firecracker::restore(&self.root, mode, true).await,
+        }
+    }
+
+    /// Has Firecracker load its snapshot ahead of [`Self::start`], without running the guest. Its
+    /// origin cannot be changed afterwards. QEMU has mapped its guest's memory already.
+    pub async fn load(&self) -> Result<()> {
+        let (_, mode) = self.start.context("the VM has started")?;
+        if self.kind == Kind::Firecracker {
+            let load = firecracker::restore(&self.root, mode, false);
+            self.with_timeout(START_TIMEOUT, load).await.context("cannot load the snapshot")?;
+            self.is_loaded.store(true, SeqCst);
+        }
+        Ok(())
+    }
+
+    /// Applies this host's limits to a restored Firecracker, which has those of its snapshot.
+    pub async fn limit_disk(&self) -> Result<()> {
+        firecracker::limit_disk(&self.root, self.disk_limits).await
+    }
+
+    /// The VMM's CPU time, and the memory that the guest has made its own. This blocks.
+    pub fn cpu_time_and_own_bytes(&self) -> (Duration, u64) {
+        (self.process.cpu_time(), self.process.anonymous_bytes())
     }
 
     /// Stops or restarts the guest's vCPUs. Idempotent.
@@ -153,6 +202,10 @@ impl Vm {
         }
         if self.kind == Kind::Qemu {
             self.with_long_timeout(qemu::cancel_snapshot(&self.root)).await?;
+        }
+        if self.kind == Kind::Firecracker {
+            *self.may_be_inflated.lock().await = true;
+            self.with_long_timeout(async { Ok(drop(self.deflate_balloon().await)) }).await?;
         }
         self.set_paused(is_paused).await
     }

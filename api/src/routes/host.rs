@@ -4,7 +4,7 @@ use axum::Json;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
-use kindling_model::{Drained, ErrorBody, List, Pool, PoolSpec, Pruned, Status, StoreUsage};
+use kindling_model::{Drained, ErrorBody, List, PoolDetails, PoolSpec, Pruned, Status, StoreUsage};
 
 use crate::State;
 use crate::auth::Who;
@@ -40,10 +40,10 @@ pub async fn metrics(app: State) -> impl IntoResponse {
 
 /// List the warm pools
 #[utoipa::path(get, path = "/v1/pools", responses(
-    (status = 200, description = "A pool for each template, and for each of its other sizes", body = List<Pool>),
+    (status = 200, description = "A pool for each template, and for each of its other sizes", body = List<PoolDetails>),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
-pub async fn pools(app: State) -> Json<List<Pool>> {
+pub async fn pools(app: State) -> Json<List<PoolDetails>> {
     Json(app.runtime.catalog.list_pools().into())
 }
 
@@ -53,10 +53,14 @@ pub async fn pools(app: State) -> Json<List<Pool>> {
 /// configuration sets another. A pool of a new size of sandbox is answered once that size is made.
 #[utoipa::path(put, path = "/v1/pools/{template}", params(("template" = String, Path)),
     request_body = PoolSpec, responses(
-    (status = 200, description = "The pool", body = Pool),
+    (status = 200, description = "The pool", body = PoolDetails),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
-pub async fn resize_pool(app: State, Name(name): Name, body: Body<PoolSpec>) -> Result<Json<Pool>> {
+pub async fn resize_pool(
+    app: State,
+    Name(name): Name,
+    body: Body<PoolSpec>,
+) -> Result<Json<PoolDetails>> {
     Ok(Json(app.runtime.catalog.resize_pool(&name, body.0).await?))
 }
 

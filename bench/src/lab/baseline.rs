@@ -19,6 +19,7 @@ use kindling_snapfs::{Snapshot, Store, run_tool};
 use kindling_vmm::Shape;
 use kindling_wire::net::{GATEWAY_ADDRESS, GATEWAY_MAC, PREFIX_LEN};
 use kindling_wire::{Program, Spawn};
+use tokio::net::UnixStream;
 
 use super::Lab;
 
@@ -60,6 +61,11 @@ impl Baseline {
         let (instance, _name) = self.launch().await?;
         instance.await_agent().await?;
         Ok(began.elapsed())
+    }
+
+    /// A guest with no agent, and the channel to it. The VM ends when the first is dropped.
+    pub async fn bare_channel(&self) -> Result<(impl Sized + use<>, UnixStream)> {
+        lab::boot_bare_channel(&self.host, self.template.clone()).await
     }
 
     async fn launch(&self) -> Result<(Instance, Arc<NamespaceName>)> {

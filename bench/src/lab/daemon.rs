@@ -1,6 +1,7 @@
 //! A private daemon: the real program, on a copy of the state directory.
 
 use std::fs::{self, File};
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -14,7 +15,7 @@ use kindling_snapfs::{StateDir, Store, TemplateFile, entries};
 use kindling_vmm::VmmChoice;
 
 use super::Workspace;
-use super::process::ChildProcess;
+use super::process::{self, ChildProcess};
 
 pub const POLL: Duration = Duration::from_millis(25);
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(600);
@@ -22,7 +23,15 @@ const SETTLE_TIMEOUT: Duration = Duration::from_secs(600);
 /// How a daemon differs from the configured one.
 #[derive(Default)]
 pub struct Setup {
+    /// The template to use as `base`.
+    pub template: Option<&'static str>,
     pub pool: usize,
+    /// Lets the pool follow demand up to this size.
+    pub max_pool: usize,
+    /// Nothing that a request takes is replaced until [`Daemon::wait_until_idle`] is called.
+    pub refills_on_request: bool,
+    pub shards: Option<NonZeroUsize>,
+    pub restores: Option<NonZeroUsize>,
     pub maps_file: bool,
     pub skips_prefetch: bool,
     pub warm_up: Option<&'static str>,
@@ -34,6 +43,8 @@ pub struct Daemon {
     pub workload: Workload,
     pub e2b: E2b,
     berths: usize,
+    refills_on_request: bool,
+    store: PathBuf,
     child: ChildProcess,
     /// Declared after `child`, so that it is dropped after the daemon has ended.
     jails: Jails,
@@ -55,7 +66,8 @@ impl Daemon {
         base: &Config,
         setup: Setup,
     ) -> Result<Self> {
-        let (state, uid_offset) = workspace.copy()?;
+        let (state, uid_offset) =
+            workspace.copy_with(setup.template.unwrap_or(DEFAULT_TEMPLATE))?;
         alter_template(&state, &setup)?;
         let (config, log) = (state.path().join("config.toml"), state.path().join("log"));
         fs::write(&config, settings(base, &setup, uid_offset))?;
@@ -63,6 +75,7 @@ impl Daemon {
         let log_file = File::create(&log)?;
         let mut child = ChildProcess::spawn(program, |command| {
             command.args(["serve", "--state-dir"]).arg(state.path()).arg("--config").arg(config);
+            command.args(setup.refills_on_request.then_some("--refill-on-resize"));
             command.env("KINDLING_API_KEY", &key).stderr(log_file);
         })?;
         let url = loop {
@@ -76,7 +89,8 @@ impl Daemon {
         let client = Client::new(&url, &key)?;
         let (workload, berths) = (Workload::new(client.clone()), base.berths);
         let (e2b, jails) = (E2b::new(&url, &url, &key)?, Jails(state.store().join("jails")));
-        Ok(Self { client, workload, e2b, berths, child, jails })
+        let (refills_on_request, store) = (setup.refills_on_request, state.store());
+        Ok(Self { client, workload, e2b, berths, refills_on_request, store, child, jails })
     }
 
     pub fn pid(&self) -> u32 {
@@ -87,6 +101,44 @@ impl Daemon {
     pub fn forget_last_snapshots(&self) -> Result<()> {
         let bases = entries(&self.jails.0.join("firecracker")).map(|jail| jail.join("base"));
         Ok(bases.filter(|base| base.exists()).try_for_each(fs::remove_file)?)
+    }
+
+    /// Drops the snapshots' memory files from the page cache, as time would.
+    pub fn evict_snapshots(&self) -> Result<()> {
+        for folder in entries(&self.store.join("snapshots")) {
+            for file in [TemplateFile::Memory, TemplateFile::VmState] {
+                if let Ok(file) = File::open(folder.join(file.name())) {
+                    rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The process ids of the VMMs, berths included.
+    pub fn vmms(&self) -> Vec<u32> {
+        let page_server = process::page_server(self.pid());
+        process::children(self.pid()).into_iter().filter(|pid| Some(*pid) != page_server).collect()
+    }
+
+    /// The process ids of the VMMs whose guests have run. They have used more CPU time than berths.
+    pub fn running_vmms(&self) -> Vec<u32> {
+        let mut all = self.vmms();
+        all.sort_by_cached_key(|pid| process::cpu_time(*pid));
+        all.split_off(self.berths.min(all.len()))
+    }
+
+    /// The sum of the series in `/metrics` that have each of these names.
+    pub async fn metrics<const N: usize>(&self, names: [&str; N]) -> Result<[f64; N]> {
+        let text = self.client.send("GET", "/metrics", &[], "").await?.bytes().await?;
+        let text = String::from_utf8(text)?;
+        let value = |name| {
+            let lines =
+                text.lines().filter_map(|it| it.strip_prefix("kindling_")?.rsplit_once(' '));
+            let own = lines.filter(|(series, _)| series.split('{').next() == Some(name));
+            own.filter_map(|(_, value)| value.parse::<f64>().ok()).sum()
+        };
+        Ok(names.map(value))
     }
 
     pub async fn resize(&self, size: usize) -> Result<()> {
@@ -124,6 +176,9 @@ impl Daemon {
             {
                 return Ok(());
             }
+            if self.refills_on_request {
+                self.client.resize_pool(DEFAULT_TEMPLATE, pool.size).await?;
+            }
             check_refill(pool, began)?;
             tokio::time::sleep(POLL + began.elapsed() / 10).await;
         }
@@ -142,18 +197,23 @@ fn check_refill(pool: Pool, since: Instant) -> Result<()> {
 }
 
 fn settings(config: &Config, setup: &Setup, uid_offset: u32) -> String {
-    let optional = [("shards", config.shards), ("limits.restores", config.limits.restores)];
+    let optional = [
+        ("shards", setup.shards.or(config.shards)),
+        ("limits.restores", setup.restores.or(config.limits.restores)),
+    ];
     let optional = optional.iter().filter_map(|(name, n)| Some(format!("{name} = {}\n", (*n)?)));
     // Overcommit is safe: the lab's guests touch little memory, and the lab checks the host's.
     format!(
         "listen = '127.0.0.1:0'\nvmm = '{}'\nmemory = '{}'\nberths = {}\nspare_slots = {}\n\
-         first_uid = {}\npools.{DEFAULT_TEMPLATE} = {}\nlimits.memory_overcommit = 100\n{}",
+         first_uid = {}\npools.{DEFAULT_TEMPLATE} = {{ size = {}, max_size = {} }}\n\
+         limits.memory_overcommit = 100\n{}",
         VmmChoice::new(config.vmm.kind()).kind.name(),
         if setup.maps_file { "file" } else { "uffd" },
         config.berths,
         config.spare_slots,
         config.first_uid.get() + uid_offset,
         setup.pool,
+        setup.pool.max(setup.max_pool),
         optional.collect::<String>(),
     )
 }

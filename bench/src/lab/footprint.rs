@@ -15,10 +15,10 @@ const IDLE_POOL: usize = 16;
 const FEW: usize = 10;
 const MANY: usize = 100;
 
-/// A new guest is not idle yet. By the first time it has committed its claim's files to its disk's
-/// journal, and by the second it has written them back.
+/// A guest that had written a file at its start would commit its disk's journal by the first time,
+/// and write the file back by the second.
 const COMMITTED: Duration = Duration::from_secs(7);
-const WRITTEN: Duration = Duration::from_secs(37);
+pub const WRITTEN: Duration = Duration::from_secs(37);
 
 /// Each silent guest is pinged once in this time.
 const PING_INTERVAL: Duration = Duration::from_secs(20);
@@ -27,12 +27,16 @@ const QUICK_IDLE_SPAN: Duration = Duration::from_secs(4);
 pub async fn run(lab: &Lab<'_>, pooled: &Daemon, report: &mut Report) -> Result<()> {
     (lab.plan.progress)("Memory".into());
     lab.wait_for_quiet().await?;
+    let mapped = Setup { pool: POOL, maps_file: true, ..Setup::default() };
+    let mapped = if lab.vmm == Kind::Firecracker { Some(lab.start(mapped).await?) } else { None };
+    if !lab.plan.quick {
+        tokio::time::sleep(WRITTEN).await;
+    }
     let (private, page_server) = (private_mib(pooled), process::page_server(pooled.pid()));
     report.add_value("vm_private_mib", &private);
     report.add_value("daemon_mib", &[process::resident_mib(pooled.pid())]);
     report.add_value("page_server_mib", page_server.map(process::resident_mib).as_slice());
-    if lab.vmm == Kind::Firecracker {
-        let mapped = lab.start(Setup { pool: POOL, maps_file: true, ..Setup::default() }).await?;
+    if let Some(mapped) = mapped {
         report.add_value("vm_private_mib_file", &private_mib(&mapped));
         lab.stop(mapped);
     }
@@ -54,14 +58,9 @@ pub async fn run(lab: &Lab<'_>, pooled: &Daemon, report: &mut Report) -> Result<
     Ok(())
 }
 
-/// The private memory of each pooled VM. The daemon's berths are smaller, and are left out.
-fn private_mib(daemon: &Daemon) -> Vec<f64> {
-    let page_server = process::page_server(daemon.pid());
-    let vmms = process::children(daemon.pid()).into_iter().filter(|pid| Some(*pid) != page_server);
-    let mut sizes: Vec<_> = vmms.map(process::private_mib).collect();
-    sizes.sort_by(|a, b| b.total_cmp(a));
-    sizes.truncate(POOL);
-    sizes
+/// The private memory of each pooled VM.
+pub fn private_mib(daemon: &Daemon) -> Vec<f64> {
+    daemon.running_vmms().into_iter().map(process::private_mib).collect()
 }
 
 async fn idle_pool(lab: &Lab<'_>, pooled: &Daemon, report: &mut Report) -> Result<()> {
@@ -74,7 +73,6 @@ async fn idle_pool(lab: &Lab<'_>, pooled: &Daemon, report: &mut Report) -> Resul
         tokio::time::sleep(span).await;
         100.0 * busy().saturating_sub(before).div_duration_f64(began.elapsed())
     };
-    // A quick run measures between a new guest's journal commit and its writeback.
     let (warm_up, idle) =
         if lab.plan.quick { (COMMITTED, QUICK_IDLE_SPAN) } else { (WRITTEN, PING_INTERVAL) };
     report.add_value("new_pool_cpu_percent", &[percent_over(warm_up).await]);

@@ -6,31 +6,32 @@ use anyhow::{Result, ensure};
 use futures_util::future::try_join_all;
 use kindling_client::model::{CreateCheckpoint, Fork, RunCommand};
 use kindling_loadgen::Latencies;
-use kindling_vmm::Kind;
 
 use super::Lab;
 use super::daemon::{Daemon, Setup};
+use super::scenarios::SELDOM;
 use crate::report::Report;
 
-const CHILDREN: usize = 8;
+pub const CHILDREN: usize = 8;
 
 /// Writes through the guest's page cache to its disk, so both memory and disk change.
 const WRITE: &str = "head -c 16M /dev/urandom > /var/tmp/written";
 
-pub async fn run(lab: &Lab<'_>, report: &mut Report) -> Result<()> {
-    let rounds = if lab.is_slow { lab.scale(9, 1) } else { lab.scale(15, 2) };
-    wakes_and_forks(lab, rounds, report).await?;
-    // QEMU has no diff snapshots.
-    if lab.vmm == Kind::Firecracker {
-        checkpoints(lab, rounds, report).await?;
-    }
-    Ok(())
+/// Pages that are still being read cannot be evicted.
+const READ_AHEAD_TIME: Duration = Duration::from_secs(1);
+
+/// The gateway refuses the name, and that answer is a packet.
+const RECEIVE: &str = "getent hosts refused.invalid || true";
+
+fn rounds(lab: &Lab<'_>) -> usize {
+    if lab.is_slow { lab.scale(9, 1) } else { lab.scale(15, 2) }
 }
 
-async fn wakes_and_forks(lab: &Lab<'_>, rounds: usize, report: &mut Report) -> Result<()> {
+pub async fn wakes_and_forks(lab: &Lab<'_>, report: &mut Report) -> Result<()> {
+    let rounds = rounds(lab);
     let daemon = lab.start(Setup::default()).await?;
     let (client, workload) = (&daemon.client, &daemon.workload);
-    let [mut miss, mut suspend, mut wake, mut fork] = <[Latencies; 4]>::default();
+    let [mut miss, mut suspend, mut wake, mut cold_wake, mut fork] = <[Latencies; 5]>::default();
     for round in 0..rounds {
         (lab.plan.progress)(format!("Wakes and forks, round {} of {rounds}", round + 1));
         lab.wait_for_quiet().await?;
@@ -46,15 +47,24 @@ async fn wakes_and_forks(lab: &Lab<'_>, rounds: usize, report: &mut Report) -> R
 
         lab.wait_for_quiet().await?;
         let began = Instant::now();
-        let children = client.fork(&id, &Fork { count: Some(CHILDREN), metadata: None }).await?;
-        try_join_all(children.iter().map(|child| workload.run_probe(&child.id, began))).await?;
+        let children = fork_and_probe(&daemon, &id, CHILDREN).await?;
         fork.record(began.elapsed());
-        daemon.delete_all(children.into_iter().map(|child| child.id).chain([id]).collect()).await?;
+        daemon.delete_all(children).await?;
+
+        if round.is_multiple_of(SELDOM) {
+            client.suspend(&id).await?;
+            lab.wait_for_quiet().await?;
+            tokio::time::sleep(READ_AHEAD_TIME).await;
+            daemon.evict_snapshots()?;
+            cold_wake.record(workload.run_probe(&id, Instant::now()).await?);
+        }
+        workload.delete(&id).await?;
     }
     for (name, times) in [
         ("miss_beside_wake.first_output", miss),
         ("suspend", suspend),
         ("wake.first_output", wake),
+        ("wake_uncached.first_output", cold_wake),
         ("fork_of_8.first_output", fork),
     ] {
         report.add_series(name, &times);
@@ -67,7 +77,16 @@ async fn wakes_and_forks(lab: &Lab<'_>, rounds: usize, report: &mut Report) -> R
     Ok(())
 }
 
-async fn checkpoints(lab: &Lab<'_>, rounds: usize, report: &mut Report) -> Result<()> {
+/// Returns the children's ids, once each has run the probe.
+pub async fn fork_and_probe(daemon: &Daemon, id: &str, count: usize) -> Result<Vec<String>> {
+    let children = daemon.client.fork(id, &Fork { count: Some(count), metadata: None }).await?;
+    let ids: Vec<_> = children.into_iter().map(|child| child.id).collect();
+    try_join_all(ids.iter().map(|id| daemon.workload.run_probe(id, Instant::now()))).await?;
+    Ok(ids)
+}
+
+pub async fn checkpoints(lab: &Lab<'_>, report: &mut Report) -> Result<()> {
+    let rounds = rounds(lab);
     let mut guests = Vec::new();
     for memory_mib in [512, 2048] {
         (lab.plan.progress)(format!("A guest of {memory_mib} MiB"));
@@ -86,6 +105,15 @@ async fn checkpoints(lab: &Lab<'_>, rounds: usize, report: &mut Report) -> Resul
             times.record(pause_for_checkpoint(daemon, id).await?);
         }
     }
+
+    (lab.plan.progress)("Checkpoints after packets".into());
+    let ((_, daemon, id, _), mut after_packets) = (&guests[0], Latencies::default());
+    for _ in 0..rounds.min(3) {
+        daemon.client.exec(id, &RunCommand::shell(format!("{WRITE}; {RECEIVE}"))).await?;
+        lab.wait_for_quiet().await?;
+        after_packets.record(pause_for_checkpoint(daemon, id).await?);
+    }
+    report.add_series("checkpoint_pause_after_packets", &after_packets);
 
     (lab.plan.progress)("Full snapshots".into());
     let ((_, daemon, id, _), mut full) = (&guests[0], Latencies::default());

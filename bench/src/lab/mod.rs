@@ -6,14 +6,21 @@
 
 pub mod bare;
 mod baseline;
+mod counters;
+mod counts;
 mod daemon;
 mod footprint;
 mod gateway;
 mod lifecycle;
+mod peer;
 mod pressure;
 mod process;
 mod rounds;
+mod scenarios;
+mod stage;
 mod transfers;
+mod tune;
+mod wide_fork;
 mod workspace;
 
 use std::cell::RefCell;
@@ -22,6 +29,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::Result;
+use kindling_loadgen::Forkd;
 use kindling_runtime::{Config, Host};
 use kindling_snapfs::StateDir;
 use kindling_vmm::{Kind, VmmChoice};
@@ -29,6 +37,8 @@ pub use workspace::Workspace;
 
 use self::baseline::Baseline;
 pub use self::daemon::{Daemon, Setup};
+pub use self::stage::Stage;
+pub use self::tune::{Advice, Goals};
 use crate::report::Report;
 
 /// The size of the pool that hits come from.
@@ -42,6 +52,10 @@ pub struct Plan<'a> {
     pub state: &'a StateDir,
     pub config: Config,
     pub quick: bool,
+    /// The stages to run. If there are none, it runs all that suit the host.
+    pub only: Vec<Stage>,
+    /// A server to take turns with, which has a snapshot with the tag `base`.
+    pub peer: Option<Forkd>,
     /// The `kindling` program, and the agent inside it.
     pub program: &'a Path,
     pub agent: &'static [u8],
@@ -80,20 +94,49 @@ impl<'a> Lab<'a> {
         let pooled = self.start(Setup { pool: POOL, ..Setup::default() }).await?;
         let mut report = Report::new(pooled.client.status().await?, self.plan.command.clone());
         let stages = async {
-            rounds::run(self, &pooled, &baseline, &mut report).await?;
-            lifecycle::run(self, &mut report).await?;
-            // With everything on one emulated CPU, a load test would measure only that CPU.
-            if !self.is_slow {
-                gateway::run(self, &mut report).await?;
-                transfers::run(self, &mut report).await?;
-                pressure::run(self, &pooled, &baseline, &mut report).await?;
+            for stage in Stage::ALL.into_iter().filter(|stage| self.includes(*stage)) {
+                let report = &mut report;
+                match stage {
+                    Stage::Single => rounds::run(self, &pooled, &baseline, report).await?,
+                    Stage::Counts => counts::run(self, report).await?,
+                    Stage::Wakes => lifecycle::wakes_and_forks(self, report).await?,
+                    Stage::Checkpoints => lifecycle::checkpoints(self, report).await?,
+                    Stage::WideFork => wide_fork::run(self, report).await?,
+                    Stage::Gateway => gateway::run(self, report).await?,
+                    Stage::Files => transfers::run(self, &baseline, report).await?,
+                    Stage::Load => pressure::run(self, &pooled, &baseline, report).await?,
+                    Stage::Peer => peer::run(self, &pooled, report).await?,
+                    Stage::Memory => footprint::run(self, &pooled, report).await?,
+                }
             }
-            footprint::run(self, &pooled, &mut report).await
+            anyhow::Ok(())
         };
         if let Err(error) = stages.await {
             report.errors.insert(format!("the lab stopped early: {error:#}"), 1);
         }
         Ok(report)
+    }
+
+    /// Measures what decides the settings. It may be cancelled, like [`Self::run`].
+    pub async fn tune(&self, goals: Goals) -> Result<Advice> {
+        (self.plan.progress)("Starting the private daemons".into());
+        Baseline::new(self).await?;
+        tune::run(self, goals).await
+    }
+
+    fn includes(&self, stage: Stage) -> bool {
+        if !self.plan.only.is_empty() {
+            return self.plan.only.contains(&stage);
+        }
+        match stage {
+            // With everything on one emulated CPU, a load test would measure only that CPU.
+            Stage::Gateway | Stage::Files | Stage::Load => !self.is_slow,
+            // QEMU has no diff snapshots.
+            Stage::Checkpoints => self.vmm == Kind::Firecracker,
+            Stage::Counts | Stage::WideFork => !self.plan.quick,
+            Stage::Peer => self.plan.peer.is_some(),
+            Stage::Single | Stage::Wakes | Stage::Memory => true,
+        }
     }
 
     /// Ends the daemons and their VMs, and removes the copies.

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use kindling_loadgen::{Latencies, Load, Pattern, StopAfter, Tally};
 
 use super::baseline::Baseline;
-use super::daemon::Daemon;
+use super::daemon::{Daemon, Setup};
 use super::{Lab, POOL};
 use crate::report::Report;
 
@@ -36,7 +36,8 @@ pub async fn run(
     report.method.push(format!(
         "Loaded: {count} Poisson arrivals at {rate:.2} a second, half the sustainable rate."
     ));
-    bursts(lab, pooled, baseline, report).await
+    bursts(lab, pooled, baseline, report).await?;
+    if lab.plan.quick { Ok(()) } else { repeated_burst(lab, report).await }
 }
 
 /// Takes each VM when it is ready, and so keeps the pool empty. None is deleted until the end, as
@@ -70,13 +71,13 @@ async fn bursts(
     for repeat in 1..=repeats {
         (lab.plan.progress)(format!("Bursts of {BURST}, {repeat} of {repeats}"));
         lab.wait_for_quiet().await?;
-        let (ids, tally) = burst(async |due| pooled.workload.hold(due).await).await;
+        let (ids, tally) = burst(BURST, async |due| pooled.workload.hold(due).await).await;
         pooled.delete_all(ids).await?;
         record_if_complete(&mut ours, &tally);
         report.add_errors("burst", &tally);
 
         lab.wait_for_quiet().await?;
-        let (_, tally) = burst(async |due| baseline.hold(due).await).await;
+        let (_, tally) = burst(BURST, async |due| baseline.hold(due).await).await;
         record_if_complete(&mut theirs, &tally);
         report.add_errors("baseline_burst", &tally);
     }
@@ -88,18 +89,40 @@ async fn bursts(
     Ok(())
 }
 
+/// The same burst on a pool that may grow, which has seen that burst once.
+async fn repeated_burst(lab: &Lab<'_>, report: &mut Report) -> Result<()> {
+    (lab.plan.progress)("A burst that repeats".into());
+    let daemon = lab.start(Setup { pool: POOL, max_pool: BURST, ..Setup::default() }).await?;
+    let (mut times, mut misses) = (Latencies::default(), Vec::new());
+    for repeat in 0..=2 {
+        lab.wait_for_quiet().await?;
+        let (ids, tally) = burst(BURST, async |due| daemon.workload.hold(due).await).await;
+        daemon.delete_all(ids).await?;
+        report.add_errors("repeated_burst", &tally);
+        if repeat > 0 {
+            record_if_complete(&mut times, &tally);
+            misses.push(tally.misses.create.count() as f64);
+        }
+    }
+    report.add_series("repeated_burst", &times);
+    report.add_value("repeated_burst_misses", &misses);
+    lab.stop(daemon);
+    Ok(())
+}
+
 /// Records the burst's duration, unless any of its requests failed.
-fn record_if_complete(times: &mut Latencies, tally: &Tally) {
+pub fn record_if_complete(times: &mut Latencies, tally: &Tally) {
     if tally.errors.is_empty() {
         times.record(tally.slowest);
     }
 }
 
-async fn burst<T>(
+pub async fn burst<T>(
+    size: usize,
     hold: impl AsyncFn(Instant) -> Result<(T, kindling_loadgen::Sample)>,
 ) -> (Vec<T>, Tally) {
     let (due, mut held, mut tally) = (Instant::now(), Vec::new(), Tally::default());
-    for outcome in join_all((0..BURST).map(|_| hold(due))).await {
+    for outcome in join_all((0..size).map(|_| hold(due))).await {
         tally.record(outcome.map(|(vm, sample)| {
             held.push(vm);
             sample

@@ -61,10 +61,32 @@ pub fn peak_mib(pid: u32) -> f64 {
 
 /// Pages that no other process maps, clean or dirty.
 pub fn private_mib(pid: u32) -> f64 {
+    mapped_mib(pid, |field| field.starts_with("Private_"))
+}
+
+/// The process's private pages, and its share of those that others map too.
+pub fn proportional_mib(pid: u32) -> f64 {
+    mapped_mib(pid, |field| field == "Pss")
+}
+
+fn mapped_mib(pid: u32, is_counted: fn(&str) -> bool) -> f64 {
     mib(read(pid, Process::smaps_rollup).map(|rollup| {
         let fields = rollup.memory_map_rollup.iter().flat_map(|all| &all.extension.map);
-        fields.filter(|(name, _)| name.starts_with("Private_")).map(|(_, bytes)| bytes).sum()
+        fields.filter(|(name, _)| is_counted(name)).map(|(_, bytes)| bytes).sum()
     }))
+}
+
+/// Resident memory that no file backs.
+pub fn anonymous_kib(pid: u32) -> u64 {
+    read(pid, Process::status).and_then(|status| status.rssanon).unwrap_or(0)
+}
+
+pub fn threads(pid: u32) -> Vec<i32> {
+    read(pid, Process::tasks).into_iter().flatten().flatten().map(|task| task.tid).collect()
+}
+
+pub fn parent(pid: u32) -> Option<u32> {
+    read(pid, Process::stat).map(|stat| stat.ppid as u32)
 }
 
 pub fn available_mib() -> f64 {

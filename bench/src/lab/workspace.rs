@@ -19,7 +19,7 @@ pub struct Workspace {
     /// store, so each uses the same file system as the original.
     states: PathBuf,
     stores: PathBuf,
-    source: PathBuf,
+    source: StateDir,
     made: Cell<u32>,
     _lock: StateLock,
 }
@@ -37,7 +37,7 @@ impl Workspace {
         let lock = StateDir::new(&state.path().join("bench"))?.lock();
         let lock = lock.context("another benchmark is running")?;
         let (states, stores) = (lock.dir().path().join("copies"), state.store().join("bench"));
-        let this = Self { states, stores, source: state.store(), made: Cell::new(0), _lock: lock };
+        let this = Self { states, stores, source: state.clone(), made: Cell::new(0), _lock: lock };
         this.clear().context("cannot clear away an earlier benchmark")?;
         Ok(this)
     }
@@ -45,8 +45,17 @@ impl Workspace {
     /// Returns a new copy, and the offset of its uids from the configured ones. The first is copied
     /// from the real store and the rest from the first, so a snapshot is rebuilt only once.
     pub fn copy(&self) -> Result<(StateDir, u32)> {
+        self.copy_with(DEFAULT_TEMPLATE)
+    }
+
+    pub fn has_template(&self, name: &str) -> bool {
+        self.source.has_template(name)
+    }
+
+    /// Like [`Self::copy`], with this template in place of the default one.
+    pub fn copy_with(&self, template: &str) -> Result<(StateDir, u32)> {
         let number = self.made.replace(self.made.get() + 1);
-        let source = if number == 0 { self.source.clone() } else { self.stores.join("0") };
+        let source = if number == 0 { self.source.store() } else { self.stores.join("0") };
         let [state, store] = [&self.states, &self.stores].map(|all| all.join(number.to_string()));
         [&state, &store].into_iter().try_for_each(fs::create_dir_all)?;
         let parts = ["format", "kernel", "vmm"].map(|name| source.join(name));
@@ -57,13 +66,11 @@ impl Workspace {
             copy
         };
         run_tool(copy().args(parts).args(authority).arg(&store))?;
-        // Only the default template is copied, since any other would get berths too.
+        // Only one template is copied, since any other would get berths too.
         fs::create_dir(store.join("templates"))?;
-        run_tool(
-            copy()
-                .arg(source.join("templates").join(DEFAULT_TEMPLATE))
-                .arg(store.join("templates")),
-        )?;
+        let owner = if template == DEFAULT_TEMPLATE { source } else { self.source.store() };
+        let to = store.join("templates").join(DEFAULT_TEMPLATE);
+        run_tool(copy().arg(owner.join("templates").join(template)).arg(to))?;
         symlink(store, state.join("store"))?;
         Ok((StateDir::new(&state)?, (number + 1) * UIDS))
     }

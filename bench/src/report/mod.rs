@@ -14,6 +14,7 @@ pub use compare::compare;
 use kindling_client::model::Status;
 use kindling_loadgen::{Latencies, Tally, Times};
 use serde::{Deserialize, Serialize};
+pub use text::number;
 
 const FORMAT: u32 = 1;
 

@@ -55,7 +55,7 @@ pub fn number(value: f64) -> String {
 impl fmt::Display for Host {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         if *self == Self::default() {
-            return out.write_str("A server with E2B's API; its VMM and hardware are not known");
+            return out.write_str("Another kind of server; its VMM and hardware are not known");
         }
         let Self { vmm, vmm_version, accelerator, cpu, shards, .. } = self;
         let text = format!("{vmm} {vmm_version} on {accelerator}; {cpu}; shards: {shards}");
@@ -93,7 +93,7 @@ impl Report {
         [self.platform(), self.method.clone()].concat()
     }
 
-    fn platform(&self) -> Vec<String> {
+    pub(crate) fn platform(&self) -> Vec<String> {
         let caveat = "The guests are emulated: these are not the times of KVM on real hardware.";
         let caveat = (!matches!(&*self.host.accelerator, "kvm" | "")).then(|| caveat.into());
         [self.host.to_string()].into_iter().chain(caveat).collect()
@@ -121,12 +121,30 @@ impl Report {
         let mut tables = vec![
             Table::new("Latency, in ms", ["", "p50", "p90", "p99", "max", "samples"], series),
             Table::new("Phases of a create, in ms; `agent` is the guest's", ["", "p50"], phases),
+            self.counts(),
             Table::new("Other figures", ["", "value"], values),
             Table::new("Errors", ["", "count"], errors),
             Table::new("Targets", ["", "measured", "target", "verdict"], verdicts),
         ];
         tables.retain(|table| table.rows.len() > 1);
         tables
+    }
+
+    fn counts(&self) -> Table {
+        let names = self.figures.keys().filter_map(|name| name.strip_prefix("counts.hit."));
+        let rows = names.map(|name| {
+            let [hit, miss, file, wake, child] = ["hit", "miss", "miss_file", "wake", "fork_child"]
+                .map(|scenario| {
+                    let figure = self.figures.get(&format!("counts.{scenario}.{name}"));
+                    figure.map_or("-".into(), |figure| figure.value.to_string())
+                });
+            [name.into(), hit, miss, file, wake, child]
+        });
+        Table::new(
+            "Counts, to first output",
+            ["", "hit", "miss", "by file", "wake", "a fork's child"],
+            rows,
+        )
     }
 
     pub(super) fn summary(&self) -> String {

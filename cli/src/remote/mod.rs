@@ -21,7 +21,7 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
 use kindling_client::Client;
-use kindling_client::model::{CreatePreview, Network, PoolSpec, RunSpec, SandboxSpec};
+use kindling_client::model::{CreatePreview, Network, PoolDetails, PoolSpec, RunSpec, SandboxSpec};
 use kindling_client::tls::Trust;
 use kindling_runtime::Config;
 use kindling_snapfs::StateDir;
@@ -98,12 +98,14 @@ pub async fn run(state: &StateDir, remote: Remote) -> Result<u8> {
         },
         Remote::Pool { action, json } => {
             let pools = match action {
-                Some(PoolAction::Set { template, size, sandbox }) => {
+                Some(PoolAction::Set { template, size, max_size, sandbox }) => {
                     let SizeArgs { vcpus, memory_mib, disk_mib } = sandbox;
-                    let request = PoolSpec { size, vcpus, memory_mib, disk_mib };
-                    vec![client.resize_pool_with(&template, &request).await?]
+                    let request = PoolSpec { size, max_size, vcpus, memory_mib, disk_mib };
+                    let pool = client.resize_pool_with(&template, &request).await?;
+                    let (min_size, max_size) = (Some(size), max_size.or(Some(size)));
+                    vec![PoolDetails { min_size, max_size, ..pool.into() }]
                 }
-                Some(PoolAction::Ls) | None => client.pools().await?,
+                Some(PoolAction::Ls) | None => client.pool_details().await?,
             };
             show::json_or_text(json, &pools[..], show::pools)?
         }

@@ -27,7 +27,7 @@ const PRESETS: [Preset; 3] = [
         files: &[],
         memory_mib: 1024,
         service: None,
-        warm_up: "ls /",
+        warm_up: "python3 -c 'print(1)' && node -e 'console.log(1)'",
     },
     Preset {
         name: "docker",

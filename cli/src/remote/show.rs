@@ -1,6 +1,6 @@
 //! Replies as text for a terminal.
 
-use kindling_client::model::{Pool, Sandbox, Status};
+use kindling_client::model::{PoolDetails, Sandbox, Status};
 use serde::Serialize;
 
 pub fn json_or_text<T: Serialize + ?Sized>(
@@ -27,13 +27,22 @@ pub fn sandboxes(sandboxes: &[Sandbox]) -> String {
     table(["ID", "STATE", "TENANT", "TEMPLATE", "CREATED", "EXPIRES", "NOTES"], rows)
 }
 
-pub fn pools(pools: &[Pool]) -> String {
+pub fn pools(pools: &[PoolDetails]) -> String {
     let rows = pools.iter().map(|pool| {
         let [size, ready, berths] =
             [pool.size, pool.ready, pool.berths_ready].map(|n| n.to_string());
-        [pool.template.clone(), size, ready, berths, pool.error.clone().unwrap_or_default()]
+        let [min, max] = [pool.min_size, pool.max_size].map(|n| n.unwrap_or(pool.size).to_string());
+        [
+            pool.template.clone(),
+            size,
+            ready,
+            berths,
+            min,
+            max,
+            pool.error.clone().unwrap_or_default(),
+        ]
     });
-    table(["TEMPLATE", "SIZE", "READY", "BERTHS", "ERROR"], rows)
+    table(["TEMPLATE", "SIZE", "READY", "BERTHS", "MIN", "MAX", "ERROR"], rows)
 }
 
 pub fn status(status: &Status) -> String {

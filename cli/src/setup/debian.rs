@@ -43,7 +43,7 @@ pub fn recipe() -> Recipe {
     Recipe {
         shape: Shape { vcpus: 1, memory_mib: 512 },
         preload: vec!["cat /usr/bin/* > /dev/null 2>&1; python3 -c pass".into()],
-        warm_up: vec!["ls /".into()],
+        warm_up: Vec::new(),
         defaults: Default::default(),
         service: Default::default(),
         for_builds: Default::default(),

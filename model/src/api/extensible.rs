@@ -1,12 +1,13 @@
-//! Lets a request type gain fields without breaking programs whose struct literals list every
+//! Lets a type gain fields without breaking programs whose struct literals list every
 //! field.
 
-/// Declares a request twice. The first type has a fixed list of fields. The second has those and
-/// more, and is what the server reads. `From` converts both ways, and drops the added fields on the
+/// Declares a type twice. The first type has a fixed list of fields. The second has those and
+/// more, and is what the server uses. `From` converts both ways, and drops the added fields on the
 /// way back.
 macro_rules! extensible {
     (
         $(#[doc = $doc:literal])*
+        $(#[derive($($derived:ident),*)])?
         #[serde($($container:tt)*)]
         pub struct $fixed:ident { $($(#[$($meta:tt)*])* pub $field:ident: $kind:ty,)* }
         pub struct $spec:ident { $($(#[$($added_meta:tt)*])* pub $added:ident: $added_kind:ty,)* }
@@ -15,6 +16,7 @@ macro_rules! extensible {
         #[doc = ""]
         #[doc = concat!("[`", stringify!($spec), "`] has more fields.")]
         #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+        $(#[derive($($derived),*)])?
         #[serde($($container)*)]
         pub struct $fixed { $($(#[$($meta)*])* pub $field: $kind,)* }
 
@@ -22,6 +24,7 @@ macro_rules! extensible {
         #[doc = ""]
         #[doc = "Later releases add fields. In Rust, end a literal of it with `..Default::default()`."]
         #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+        $(#[derive($($derived),*)])?
         #[serde($($container)*)]
         #[schema(as = $fixed)]
         pub struct $spec {

@@ -134,18 +134,27 @@ impl<T> From<Vec<T>> for List<T> {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-pub struct Pool {
-    /// The template's name, followed by `+VCPUSxMEMORY_MIBxDISK_MIB` if the pool's VMs differ in
-    /// size from the template.
-    pub template: String,
-    pub size: usize,
-    pub ready: usize,
-    /// The number of berths: jails with a started VMM that is waiting to load a snapshot. A create
-    /// that misses the pool takes one.
-    pub berths_ready: usize,
-    /// Why the latest refill failed. Cleared when a refill succeeds.
-    pub error: Option<String>,
+extensible! {
+    #[derive(PartialEq, Eq)]
+    #[serde()]
+    pub struct Pool {
+        /// The template's name, followed by `+VCPUSxMEMORY_MIBxDISK_MIB` if the pool's VMs differ in
+        /// size from the template.
+        pub template: String,
+        /// How many VMs the pool keeps at the moment.
+        pub size: usize,
+        pub ready: usize,
+        /// The number of berths: jails with a started VMM, whose guest has not run yet. A create
+        /// that misses the pool takes one.
+        pub berths_ready: usize,
+        /// Why the latest refill failed. Cleared when a refill succeeds.
+        pub error: Option<String>,
+    }
+    pub struct PoolDetails {
+        /// `size` follows demand between this and `max_size`.
+        pub min_size: Option<usize>,
+        pub max_size: Option<usize>,
+    }
 }
 
 extensible! {
@@ -154,6 +163,8 @@ extensible! {
         pub size: usize,
     }
     pub struct PoolSpec {
+        /// Lets the pool grow from `size` to this many VMs after creates have missed it.
+        pub max_size: Option<usize>,
         /// If `vcpus`, `memory_mib` or `disk_mib` is given, the pool is for sandboxes of that size.
         pub vcpus: Option<u8>,
         pub memory_mib: Option<u32>,

@@ -3,6 +3,7 @@
 //! The admin's templates are shared. A tenant's own template hides a shared one of the same name from
 //! that tenant.
 
+mod berths;
 mod locks;
 mod pools;
 mod sizes;
@@ -12,7 +13,8 @@ mod template_pool;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use kindling_model::{Pool, PoolName, PoolSpec, Size, Template, TemplateKey};
+use kindling_model::{PoolDetails, PoolName, PoolSpec, Size, Template, TemplateKey};
+use kindling_pool::Bounds;
 use kindling_snapfs::{TemplateFile, TemplateVersion};
 use kindling_vmm::Shape;
 use parking_lot::RwLock;
@@ -126,14 +128,18 @@ impl Catalog {
         self.listings.read().find(caller, name)?.1.pool.clone()
     }
 
-    pub fn list_pools(&self) -> Vec<Pool> {
+    pub fn list_pools(&self) -> Vec<PoolDetails> {
         self.pools.all().iter().map(|pool| pool.describe()).collect()
     }
 
     /// `name` is a template's, or a pool's as it is listed.
-    pub async fn resize_pool(&self, name: &str, request: PoolSpec) -> Result<Pool> {
-        let PoolSpec { size, vcpus, memory_mib, disk_mib } = request;
+    pub async fn resize_pool(&self, name: &str, request: PoolSpec) -> Result<PoolDetails> {
+        let PoolSpec { size, max_size, vcpus, memory_mib, disk_mib } = request;
+        let (max, most) = (max_size.unwrap_or(size), self.host.config.limits.sandboxes);
         self.check_pool_size(size)?;
+        require((size..=most).contains(&max), || {
+            format!("max_size is {max}, and must be from size to limits.sandboxes, which is {most}")
+        })?;
         let (admin, parsed) = (self.tenants.admin(), name.parse::<PoolName>().ok());
         let template = parsed.as_ref().map_or(name.into(), |it| it.template.to_string());
         let (template, named_size) =
@@ -141,25 +147,30 @@ impl Catalog {
         let wanted = named_size.map_or(SizeRequest { vcpus, memory_mib, disk_mib }, Into::into);
         // A rebuild may have made a pool's size the template's own. That pool can still be emptied.
         let other_size = Some(wanted.apply_to(template.size)).filter(|it| *it != template.size);
-        let other_size = other_size.or(named_size.filter(|_| size == 0));
+        let other_size = other_size.or(named_size.filter(|_| max == 0));
         let name = PoolName { template: template.name.template.clone(), size: other_size };
-        if size > 0 {
+        if max > 0 {
             let wanted = wanted.check(&self.host.config.limits)?;
             self.sizes.find_or_make(&admin, template, wanted).await?;
         }
-        self.set_pool_size(name, size).await
+        self.set_pool_size(name, Bounds { min: size, max }).await
     }
 
     /// The size takes effect at once. The future ends when it is committed.
     pub fn set_pool_size(
         &self,
         name: PoolName,
-        size: usize,
-    ) -> impl Future<Output = Result<Pool>> + use<> {
-        let record = || self.journal.commit(vec![Change::PoolResized(name.clone(), size)]);
-        let (pool, commit) = self.pools.resize(&name, size, record);
-        let unmade =
-            Pool { template: name.to_string(), size, ready: 0, berths_ready: 0, error: None };
+        bounds: Bounds,
+    ) -> impl Future<Output = Result<PoolDetails>> + use<> {
+        let record = || self.journal.commit(vec![Change::PoolResized(name.clone(), bounds)]);
+        let (pool, commit) = self.pools.resize(&name, bounds, record);
+        let unmade = PoolDetails {
+            template: name.to_string(),
+            size: bounds.min,
+            min_size: Some(bounds.min),
+            max_size: Some(bounds.max),
+            ..PoolDetails::default()
+        };
         async { commit.await.map(|()| pool.map_or(unmade, |pool| pool.describe())) }
     }
 
@@ -188,7 +199,7 @@ impl Catalog {
             let version = this.host.store.delete_template(&key.to_string())?;
             let pool = this.listings.write().0.remove(&key).map(|old| old.pool);
             for name in this.pools.forget(&key) {
-                this.journal.queue(Change::PoolResized(name, 0));
+                this.journal.queue(Change::PoolResized(name, Bounds::default()));
             }
             drop(lock);
             this.sizes.evict_all_of(&key, None);

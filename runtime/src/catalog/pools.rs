@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use kindling_model::{PoolName, Size, TemplateKey};
+use kindling_pool::Bounds;
 use kindling_vmm::Shape;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -29,7 +30,7 @@ pub struct Pools {
     shards: Vec<Handle>,
     /// For VMs, and for berths. At most half of the cores refill at once, so requests find some free.
     refill_turns: [Semaphore; 2],
-    wanted_sizes: Mutex<BTreeMap<PoolName, usize>>,
+    wanted_sizes: Mutex<BTreeMap<PoolName, Bounds>>,
     started: Mutex<Vec<Weak<TemplatePool>>>,
 }
 
@@ -39,7 +40,7 @@ impl Pools {
         capacity: Arc<Capacity>,
         metrics: Arc<Metrics>,
         shards: &[Handle],
-        wanted_sizes: BTreeMap<PoolName, usize>,
+        wanted_sizes: BTreeMap<PoolName, Bounds>,
     ) -> Self {
         Self {
             refill_turns: [(); 2].map(|()| Semaphore::new(shards.len().div_ceil(2))),
@@ -62,7 +63,7 @@ impl Pools {
         let pool = Arc::new(TemplatePool::new(host, metrics, name, loaded, self.shards.len())?);
         // With this lock, no resize falls between reading the size and listing the pool.
         let wanted_sizes = self.wanted_sizes.lock();
-        pool.resize(wanted_sizes.get(&pool.name).copied().unwrap_or(0));
+        pool.resize(wanted_sizes.get(&pool.name).copied().unwrap_or_default());
         self.started.lock().push(Arc::downgrade(&pool));
         for shard in &self.shards {
             let (this, pool) = (self.clone(), pool.clone());
@@ -86,14 +87,14 @@ impl Pools {
     pub(super) fn resize<T>(
         &self,
         name: &PoolName,
-        size: usize,
+        bounds: Bounds,
         record: impl FnOnce() -> T,
     ) -> (Option<Arc<TemplatePool>>, T) {
         let mut wanted_sizes = self.wanted_sizes.lock();
-        wanted_sizes.insert(name.clone(), size);
+        wanted_sizes.insert(name.clone(), bounds);
         let mut pools = self.all();
         pools.retain(|pool| pool.name == *name);
-        pools.iter().for_each(|pool| pool.resize(size));
+        pools.iter().for_each(|pool| pool.resize(bounds));
         (pools.pop(), record())
     }
 
@@ -104,14 +105,15 @@ impl Pools {
     }
 
     pub(super) fn is_wanted(&self, name: &PoolName) -> bool {
-        self.wanted_sizes.lock().get(name).is_some_and(|size| *size > 0)
+        self.wanted_sizes.lock().get(name).is_some_and(|bounds| bounds.max > 0)
     }
 
     /// The other sizes of a template that are to have warm VMs.
     pub(super) fn wanted_other_sizes(&self, template: &TemplateKey) -> Vec<Size> {
         let wanted_sizes = self.wanted_sizes.lock();
-        let own =
-            wanted_sizes.iter().filter(|(name, size)| name.template == *template && **size > 0);
+        let own = wanted_sizes
+            .iter()
+            .filter(|(name, bounds)| name.template == *template && bounds.max > 0);
         own.filter_map(|(name, _)| name.size).collect()
     }
 
@@ -126,19 +128,27 @@ impl Pools {
         }
     }
 
-    /// A berth for a guest of this shape, from any pool.
-    pub(crate) fn ready_berth(&self, shape: Shape) -> Option<Berth> {
-        self.all().iter().filter(|it| it.recipe.shape == shape).find_map(|it| it.ready_berth())
+    /// A berth that can load any snapshot of this shape, from any pool.
+    pub(crate) fn blank_berth(&self, shape: Shape) -> Option<Berth> {
+        self.all()
+            .iter()
+            .filter(|it| it.recipe.shape == shape)
+            .find_map(|it| it.berths.take_blank())
     }
 
     /// Has dead berths replaced, and dead VMs too if any VM has failed.
     pub(crate) fn replace_dead(&self, has_failed_vm: bool) {
         for pool in self.all() {
-            pool.berths.retain(|berth| !berth.vm.is_lost());
+            pool.berths.replace_dead();
             if has_failed_vm {
                 pool.vms.retain(Instance::is_alive);
             }
         }
+    }
+
+    /// Shrinks the pools that have had more VMs than they needed since the last call.
+    pub(crate) fn give_up_unused(&self) {
+        self.all().iter().for_each(|pool| pool.vms.give_up_unused());
     }
 
     /// Empties all pools for good, and keeps their snapshots.

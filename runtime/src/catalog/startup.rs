@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use kindling_model::{PoolName, TemplateKey};
+use kindling_pool::Bounds;
 use tokio::time::sleep;
 
 use super::Catalog;
@@ -15,7 +16,7 @@ use crate::request::SizeRequest;
 use crate::template;
 
 /// For `base`, if nothing sets it. Other templates have no warm VMs unless they are asked for.
-const DEFAULT_POOL_SIZE: usize = 4;
+const DEFAULT_POOL: Bounds = Bounds { min: 4, max: 16 };
 
 /// How often a rebuild that waits for room in the store looks for it.
 const ROOM_CHECK: Duration = Duration::from_secs(1);
@@ -36,18 +37,18 @@ pub fn stored_names(host: &Host) -> anyhow::Result<Vec<PoolName>> {
 pub fn pool_sizes(
     host: &Host,
     stored: &[PoolName],
-    saved: Vec<(PoolName, usize)>,
-) -> anyhow::Result<BTreeMap<PoolName, usize>> {
-    let mut sizes = BTreeMap::from([(TemplateKey::default_template().into(), DEFAULT_POOL_SIZE)]);
+    saved: Vec<(PoolName, Bounds)>,
+) -> anyhow::Result<BTreeMap<PoolName, Bounds>> {
+    let mut sizes = BTreeMap::from([(TemplateKey::default_template().into(), DEFAULT_POOL)]);
     sizes.extend(saved);
-    for (text, size) in &host.config.pools {
+    for (text, setting) in &host.config.pools {
         let is_stored = |name: &PoolName| stored.contains(&name.template.clone().into());
         let name = text.parse().ok().filter(is_stored);
         let name =
             name.with_context(|| format!("a pool is set for {text:?}, which is no template"))?;
         let request = name.size.map(SizeRequest::from).unwrap_or_default();
         request.check(&host.config.limits).with_context(|| format!("the pool {text:?}"))?;
-        sizes.insert(name, *size);
+        sizes.insert(name, setting.bounds());
     }
     Ok(sizes)
 }

@@ -2,28 +2,25 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use kindling_model::{self as model, PoolName, Size};
-use kindling_pool::{Pool, PromotionSignal, Refill};
-use kindling_snapfs::{Snapshot, TemplateVersion};
+use kindling_model::{PoolDetails, PoolName, Size};
+use kindling_pool::{Bounds, Pool, PromotionSignal, Refill};
+use kindling_snapfs::TemplateVersion;
 use kindling_vmm::{Priority, Shape};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
+use super::berths::Berths;
 use crate::capacity::Capacity;
 use crate::error::{Error, Result};
 use crate::host::Host;
-use crate::machine::Berth;
+use crate::machine::{Berth, MAX_BACKGROUND};
 use crate::metrics::Metrics;
 use crate::shard;
 use crate::snapshot::VmSpec;
 use crate::template::{Loaded, Recipe, warm_up};
 use crate::vm::Instance;
-
-/// A refill that takes longer gets normal priority, since on a busy host background work gets almost
-/// no CPU time.
-const MAX_BACKGROUND: Duration = Duration::from_secs(3);
 
 pub struct TemplatePool {
     pub name: PoolName,
@@ -32,8 +29,7 @@ pub struct TemplatePool {
     pub version: TemplateVersion,
     pub(crate) spec: Arc<VmSpec>,
     pub(crate) vms: Pool<Instance>,
-    pub(crate) berths: Pool<Berth>,
-    snapshot: Arc<Snapshot>,
+    pub(crate) berths: Berths,
     host: Arc<Host>,
     metrics: Arc<Metrics>,
     is_retired: AtomicBool,
@@ -53,9 +49,8 @@ impl TemplatePool {
         Ok(Self {
             size: Size { vcpus, memory_mib, disk_mib },
             spec: VmSpec::read(&snapshot.manifest)?.into(),
-            vms: Pool::new(shards, 0),
-            berths: Pool::new(shards, 0),
-            snapshot: snapshot.into(),
+            vms: Pool::new(shards, 0).refilling_on_resize(host.config.refills_on_resize),
+            berths: Berths::new(host.clone(), recipe.shape, snapshot, shards),
             is_retired: false.into(),
             name,
             recipe,
@@ -65,16 +60,16 @@ impl TemplatePool {
         })
     }
 
-    /// When `size` is 0, a tenant's template keeps no berths, and a resized shared template keeps
+    /// With no pool, a tenant's template keeps no berths, and a resized shared template keeps
     /// one.
-    pub(crate) fn resize(&self, size: usize) {
+    pub(crate) fn resize(&self, bounds: Bounds) {
         let berths = match self.host.config.berths {
-            all if size > 0 => all,
+            all if bounds.max > 0 => all,
             _ if self.name.template.tenant.is_some() => 0,
             all if self.name.size.is_some() => all.min(1),
             all => all,
         };
-        self.vms.resize(size);
+        self.vms.resize(bounds);
         self.berths.resize(berths);
     }
 
@@ -97,27 +92,6 @@ impl TemplatePool {
     /// Takes a warm VM from this shard, or else from another. Dead VMs are skipped.
     pub(crate) fn take(&self) -> Option<Instance> {
         std::iter::from_fn(|| self.vms.take(shard::current())).find(Instance::is_alive)
-    }
-
-    pub(crate) fn ready_berth(&self) -> Option<Berth> {
-        std::iter::from_fn(|| self.berths.take(shard::current())).find(|berth| !berth.vm.is_lost())
-    }
-
-    /// A berth that is ready, one that is being built, or else a new one.
-    pub(crate) async fn berth(&self, promotion: &PromotionSignal) -> Result<Berth> {
-        if let Some(berth) = self.ready_berth() {
-            return Ok(berth);
-        }
-        if promotion.is_raised()
-            && let Some(berth) = self.berths.take_in_progress(shard::current()).await
-        {
-            return Ok(berth);
-        }
-        self.new_berth(promotion.clone()).await
-    }
-
-    async fn new_berth(&self, promotion: PromotionSignal) -> Result<Berth> {
-        Ok(self.host.berth(self.recipe.shape, &self.snapshot, promotion).await?)
     }
 
     /// Returns before the agent has answered.
@@ -145,9 +119,7 @@ impl TemplatePool {
                 None => Refill::NoRoom,
             }
         });
-        let berths = self.berths.fill(lane, berth_turns, async |promotion| {
-            self.outcome("berths", self.new_berth(promotion).await)
-        });
+        let berths = self.berths.fill(berth_turns, |berth| self.outcome("berths", berth));
         tokio::join!(vms, berths);
     }
 
@@ -158,7 +130,7 @@ impl TemplatePool {
         memory: OwnedSemaphorePermit,
         promotion: PromotionSignal,
     ) -> Result<Instance> {
-        let berth = self.berth(&promotion).await?;
+        let berth = self.berths.take_for_refill(&promotion).await?;
         *berth.memory.lock() = Some(memory.into());
         berth.vm.set_priority(Priority::Background);
         let berth = Arc::new(berth);
@@ -166,6 +138,9 @@ impl TemplatePool {
             let agent_timeout = self.host.agent_timeout();
             let instance = Instance::start(&self.host, berth.clone(), agent_timeout).await?;
             warm_up(&instance, &self.recipe, &promotion).await?;
+            if !promotion.is_raised() {
+                instance.keep_claim_current().await?;
+            }
             Ok(instance)
         });
         let done = tokio::select! {
@@ -192,8 +167,11 @@ impl TemplatePool {
         }
     }
 
-    pub(crate) fn describe(&self) -> model::Pool {
-        model::Pool {
+    pub(crate) fn describe(&self) -> PoolDetails {
+        let Bounds { min, max } = self.vms.bounds();
+        PoolDetails {
+            min_size: Some(min),
+            max_size: Some(max),
             template: self.name.to_string(),
             size: self.vms.size(),
             ready: self.vms.ready(),

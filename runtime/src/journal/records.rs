@@ -6,6 +6,7 @@ use kindling_model::{
     self as model, LifeEventKind, Pairs, PoolName, SandboxId, Size, SnapshotId, Source, State,
     TenantName,
 };
+use kindling_pool::Bounds;
 use serde::{Deserialize, Serialize};
 
 use super::RunTimeout;
@@ -122,7 +123,7 @@ pub enum Change {
     SandboxDeleted(SandboxId),
     CheckpointCreated(Box<CheckpointRecord>),
     CheckpointDeleted(SnapshotId),
-    PoolResized(PoolName, usize),
+    PoolResized(PoolName, Bounds),
     ReplySaved(ReplyRecord),
     ReplyForgotten(TenantName, [u8; 32]),
     /// Adds events by their ids, and removes those before `first_kept`.
@@ -139,7 +140,7 @@ pub enum Change {
 pub struct Contents {
     pub sandboxes: Vec<SandboxRecord>,
     pub checkpoints: Vec<CheckpointRecord>,
-    pub pools: Vec<(PoolName, usize)>,
+    pub pools: Vec<(PoolName, Bounds)>,
     /// Oldest first, as are the events.
     pub replies: Vec<ReplyRecord>,
     pub events: Vec<(u64, EventRecord)>,

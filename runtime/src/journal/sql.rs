@@ -5,6 +5,7 @@ use std::str::FromStr;
 use anyhow::Result;
 use jiff::Timestamp;
 use kindling_model::{LifeEventKind, Pairs, State};
+use kindling_pool::Bounds;
 use rusqlite::{Connection, Row, params};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -12,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::records::*;
 
 /// The journal's format is the number of these that have been applied.
-pub const MIGRATIONS: [&str; 4] = [SCHEMA, TENANTS, LIFECYCLE, REPLIES_AND_EVENTS];
+pub const MIGRATIONS: [&str; 5] = [SCHEMA, TENANTS, LIFECYCLE, REPLIES_AND_EVENTS, POOL_BOUNDS];
 
 const SCHEMA: &str = "
     CREATE TABLE sandboxes (
@@ -59,6 +60,10 @@ const REPLIES_AND_EVENTS: &str = "
     CREATE TABLE clean_stop (next_event_id INTEGER) STRICT;
     INSERT INTO clean_stop VALUES (NULL)";
 
+const POOL_BOUNDS: &str = "
+    ALTER TABLE pools ADD max_size INTEGER NOT NULL DEFAULT 0;
+    UPDATE pools SET max_size = size";
+
 /// The column `checkpoints.about_json`.
 #[derive(Serialize, Deserialize)]
 struct CheckpointJson {
@@ -92,9 +97,11 @@ pub fn read(db: &Connection) -> Result<Contents> {
     let next_event_id: Option<i64> =
         db.query_row("SELECT * FROM clean_stop", [], |row| row.get(0))?;
     // A pool whose name does not parse can never have had a template.
-    let pools = all(db, "pools", |row| Ok((row.get::<_, String>(0)?, row.get::<_, u32>(1)?)))?;
-    let pools =
-        pools.into_iter().filter_map(|(name, size)| Some((name.parse().ok()?, size as usize)));
+    let pools = all(db, "pools", |row| {
+        let (min, max): (u32, u32) = (row.get("size")?, row.get("max_size")?);
+        Ok((row.get::<_, String>(0)?, Bounds { min: min as usize, max: max as usize }))
+    })?;
+    let pools = pools.into_iter().filter_map(|(name, bounds)| Some((name.parse().ok()?, bounds)));
     Ok(Contents {
         sandboxes: all(db, "sandboxes", read_sandbox)?,
         checkpoints: all(db, "checkpoints", read_checkpoint)?,
@@ -247,9 +254,10 @@ pub fn apply(db: &Connection, change: &Change) -> rusqlite::Result<()> {
         Change::CheckpointDeleted(id) => {
             run("DELETE FROM checkpoints WHERE id = ?", params![id.to_string()])
         }
-        Change::PoolResized(name, size) => {
-            run("REPLACE INTO pools VALUES (?, ?)", params![name.to_string(), *size as i64])
-        }
+        Change::PoolResized(name, Bounds { min, max }) => run(
+            "REPLACE INTO pools VALUES (?, ?, ?)",
+            params![name.to_string(), *min as i64, *max as i64],
+        ),
         Change::ReplySaved(ReplyRecord { tenant, key_sha256, request_sha256, json }) => run(
             "REPLACE INTO replies VALUES (?, ?, ?, ?)",
             params![tenant.as_str(), key_sha256, request_sha256, json],

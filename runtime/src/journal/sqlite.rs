@@ -139,6 +139,7 @@ fn checkpoint(db: &Connection) {
 mod tests {
     use jiff::Timestamp;
     use kindling_model::{LifeEventKind, SandboxId, Size, SnapshotId, TenantName};
+    use kindling_pool::Bounds;
 
     use super::super::*;
     use super::*;
@@ -205,7 +206,7 @@ mod tests {
         let expected = Contents {
             sandboxes: vec![example(1), changed.clone()],
             checkpoints: vec![checkpoint.clone()],
-            pools: vec![("app@acme+1x2x3".parse().unwrap(), 7)],
+            pools: vec![("app@acme+1x2x3".parse().unwrap(), Bounds { min: 7, max: 9 })],
             replies: vec![reply(2)],
             events: vec![(5, event.clone())],
             next_event_id: Some(6),
@@ -216,7 +217,7 @@ mod tests {
             Change::DetailsChanged(changed.id, changed.details),
             Change::SandboxDeleted(id(3)),
             Change::CheckpointCreated(checkpoint.into()),
-            Change::PoolResized(expected.pools[0].0.clone(), 7),
+            Change::PoolResized(expected.pools[0].0.clone(), expected.pools[0].1),
             Change::ReplySaved(reply(1)),
             Change::ReplySaved(reply(2)),
             Change::ReplyForgotten(tenant.clone(), [1; 32]),
@@ -252,7 +253,7 @@ mod tests {
                 status: Status::new(None),
                 ..example(1)
             };
-            let (sandboxes, pools) = (vec![sandbox], vec![("base".parse().unwrap(), 7)]);
+            let (sandboxes, pools) = (vec![sandbox], vec![("base".parse().unwrap(), 7.into())]);
             let expected = Contents { sandboxes, pools, ..Contents::default() };
             assert_eq!(SqliteJournal::open(&path).unwrap().1, expected);
         }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::checkpoints::Checkpoints;
 use super::registrar::{PendingSandbox, Registrar};
-use super::vms::{StartedVm, Vm, Vms};
+use super::vms::{RestoreKind, StartedVm, Vm, Vms};
 use crate::config::Config;
 use crate::error::{Error, Result, require};
 use crate::ids::new_sandbox_id;
@@ -124,7 +124,8 @@ impl<V: Vms> Creator<V> {
         let reservations = self.registrar.admit(caller, size, 1)?;
         phases.end("admit");
 
-        let from = self.vms.inspect(&checkpoint.snapshot, spec.disk_only).await?;
+        let from =
+            self.vms.inspect(&checkpoint.snapshot, RestoreKind::of_one(spec.disk_only)).await?;
         let record = spec.into_record(new_sandbox_id(), caller, size);
         let vm = self.vms.restore(&from, &record, None).await?;
         phases.end("restore");

@@ -10,7 +10,7 @@ use super::directory::Directory;
 use super::entry::{Reservations, Turn};
 use super::operations::Operations;
 use super::registrar::{PendingSandbox, Registrar};
-use super::vms::Vms;
+use super::vms::{RestoreKind, Vms};
 use crate::capacity::Capacity;
 use crate::clock::now;
 use crate::config::Config;
@@ -114,10 +114,14 @@ impl<V: Vms> Forker<V> {
         let (snapshot, _) = self.checkpoints.snapshot(&turn).await?;
         drop(turn);
 
-        let from = self.vms.inspect(&snapshot, false).await?;
+        let kind = if children.len() > 1 { RestoreKind::Shared } else { RestoreKind::Single };
+        let from = self.vms.inspect(&snapshot, kind).await?;
         let restores: Vec<_> = children.into_iter().map(|it| self.restore(&from, it)).collect();
-        let mut children: Vec<_> =
-            stream::iter(restores).buffered(self.capacity.max_restores).try_collect().await?;
+        let mut children: Vec<_> = stream::iter(restores)
+            .buffer_unordered(self.capacity.max_restores)
+            .try_collect()
+            .await?;
+        children.sort_by_key(|child| ids.iter().position(|id| *id == child.record.id));
         self.registrar.commit_to_journal(&mut children, slot).await?;
         Ok(children.into_iter().map(|it| self.registrar.publish(&parent.owner, it)).collect())
     }

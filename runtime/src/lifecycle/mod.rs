@@ -44,7 +44,7 @@ pub(crate) use self::states::Access;
 pub use self::states::States;
 use self::timers::Timers;
 pub(crate) use self::vms::{
-    Problem, Snapshot, StartedVm, Vm, Vms, claim_after_resume_later, open_network,
+    Problem, RestoreKind, Snapshot, StartedVm, Vm, Vms, claim_after_resume_later, open_network,
 };
 pub use crate::age_index::{Page, cursor};
 use crate::capacity::Capacity;

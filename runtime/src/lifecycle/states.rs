@@ -11,7 +11,7 @@ use super::operations::Operations;
 use super::phase::Phase;
 use super::sandboxes::Sandboxes;
 use super::state_machine::{StateMachine, Transition};
-use super::vms::{Snapshot, Vm, Vms, claim_after_resume_later};
+use super::vms::{RestoreKind, Snapshot, Vm, Vms, claim_after_resume_later};
 use crate::activity::ActivityGuard;
 use crate::capacity::Capacity;
 use crate::error::{Error, Result};
@@ -221,7 +221,8 @@ impl<V: Vms> States<V> {
     /// Gives the sandbox a new VM. An old one is kept, paused, until the new one has answered.
     async fn restart(&self, turn: &Turn<V>, from: Restart<'_, V>) -> Result<()> {
         self.capacity.check_not_drained()?;
-        let restorable = self.vms.inspect(from.snapshot, from.disk_only).await?;
+        let restorable =
+            self.vms.inspect(from.snapshot, RestoreKind::of_one(from.disk_only)).await?;
         self.machine.record_failure(turn).await;
         let (entry, last) = (&turn.entry, turn.entry.phase());
         let replace = async {

@@ -56,7 +56,7 @@ pub trait Vms: Send + Sync + 'static {
     async fn inspect(
         &self,
         snapshot: &Arc<Self::Snapshot>,
-        disk_only: bool,
+        kind: RestoreKind,
     ) -> Result<Self::Restorable>;
 
     /// Returns once the guest has answered as the sandbox of `record`. A VM that `replaces` another
@@ -75,6 +75,23 @@ pub trait Vms: Send + Sync + 'static {
     async fn copy_secrets(&self, parent: &SandboxRecord, children: &[SandboxId]) -> Result<()>;
 
     async fn delete_secrets(&self, sandbox: SandboxId) -> Result<()>;
+}
+
+/// What a snapshot is about to be used for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum RestoreKind {
+    /// One VM boots from its disk.
+    DiskOnly,
+    /// One VM loads it.
+    Single,
+    /// Several VMs of one tenant load it at once, and share the pages that they do not write.
+    Shared,
+}
+
+impl RestoreKind {
+    pub fn of_one(disk_only: bool) -> Self {
+        if disk_only { Self::DiskOnly } else { Self::Single }
+    }
 }
 
 /// A pooled VM already knows the id of the sandbox that it will be.

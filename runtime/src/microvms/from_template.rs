@@ -1,7 +1,6 @@
 //! Gets a create its VM: from the warm pool on a hit, and by a restore on a miss.
 
 use kindling_model::Source;
-use kindling_pool::PromotionSignal;
 
 use crate::capacity::{Capacity, with_max_wait};
 use crate::catalog::{Pools, TemplatePool};
@@ -20,6 +19,7 @@ pub async fn start(
         phases.end("take");
         return Ok((instance, Source::Pool));
     }
+    pool.vms.note_miss();
     let instance = Box::pin(miss(pool, capacity, pools, phases)).await?;
     phases.end("agent");
     Ok((instance, Source::Restore))
@@ -40,7 +40,7 @@ async fn miss(
         return Ok(instance);
     }
     let memory = with_max_wait(pools.free_memory(pool.size.memory_mib)).await?;
-    let berth = pool.berth(&PromotionSignal::raised()).await?;
+    let berth = pool.berths.take_for_miss().await?;
     phases.end("berth");
     let instance = pool.restore(berth, memory).await?;
     phases.end("restore");

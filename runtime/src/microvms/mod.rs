@@ -12,6 +12,7 @@ use async_trait::async_trait;
 use kindling_gateway::Scope;
 use kindling_model::{SandboxId, Size, SnapshotId};
 use kindling_vmm::Vm;
+use tokio::runtime::Handle;
 
 use self::restore::{Restorable, Restorer};
 pub use self::sandbox_vm::SandboxVm;
@@ -21,7 +22,7 @@ use crate::catalog::{Catalog, TemplatePool};
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::journal::SandboxRecord;
-use crate::lifecycle::{Snapshot, StartedVm, Vms};
+use crate::lifecycle::{RestoreKind, Snapshot, StartedVm, Vms};
 use crate::machine::Machine;
 use crate::metrics::Phases;
 use crate::request::{self, SizeRequest};
@@ -35,7 +36,7 @@ pub struct MicroVms {
     catalog: Arc<Catalog>,
     snapshots: Arc<SnapshotStore>,
     writer: SnapshotWriter,
-    restorer: Restorer,
+    restorer: Arc<Restorer>,
 }
 
 impl MicroVms {
@@ -44,11 +45,11 @@ impl MicroVms {
         capacity: Arc<Capacity>,
         catalog: Arc<Catalog>,
         snapshots: Arc<SnapshotStore>,
-        shards: usize,
+        shards: &[Handle],
     ) -> Self {
-        let writer = SnapshotWriter::new(snapshots.clone(), host.agent_timeout(), shards);
+        let writer = SnapshotWriter::new(snapshots.clone(), host.agent_timeout(), shards.len());
         let pools = catalog.pools.clone();
-        let restorer = Restorer { host: host.clone(), capacity: capacity.clone(), pools };
+        let restorer = Restorer::new(host.clone(), capacity.clone(), pools, shards);
         Self { host, capacity, catalog, snapshots, writer, restorer }
     }
 
@@ -68,7 +69,7 @@ impl Vms for MicroVms {
     type Vm = SandboxVm;
     type Snapshot = SnapshotHandle;
     type Template = Arc<TemplatePool>;
-    type Restorable = Restorable;
+    type Restorable = Arc<Restorable>;
 
     async fn find_template(
         &self,
@@ -118,17 +119,24 @@ impl Vms for MicroVms {
         snapshot
     }
 
-    async fn inspect(&self, snapshot: &Arc<SnapshotHandle>, disk_only: bool) -> Result<Restorable> {
-        self.restorer.inspect(snapshot.clone(), disk_only).await
+    async fn inspect(
+        &self,
+        snapshot: &Arc<SnapshotHandle>,
+        kind: RestoreKind,
+    ) -> Result<Arc<Restorable>> {
+        self.restorer.inspect(snapshot.clone(), kind).await
     }
 
     async fn restore(
         &self,
-        from: &Restorable,
+        from: &Arc<Restorable>,
         record: &SandboxRecord,
         replaces: Option<&SandboxVm>,
     ) -> Result<Arc<SandboxVm>> {
-        self.restorer.restore(from, record, replaces).await
+        match from.is_shared {
+            true => self.restorer.restore_on_next_shard(from.clone(), record.clone()).await,
+            false => self.restorer.restore(from, record, replaces).await,
+        }
     }
 
     fn check_secrets(&self, caller: &Caller, names: &[String]) -> Result<()> {

@@ -1,12 +1,19 @@
 //! Starts a VM from a sandbox's snapshot: for a wake, a rollback, a fork or a create.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use kindling_pool::PromotionSignal;
+use kindling_snapfs::Snapshot as SnapshotFiles;
 use kindling_snapfs::pages::Paging;
-use kindling_vmm::{Kind, Memory, Origin, Priority, Program, Purpose, Shortage};
+use kindling_vmm::{
+    Kind, Memory, Origin, Priority, Program, Purpose, Shape, Shortage, split_qemu_state,
+};
+use tempfile::TempDir;
+use tokio::runtime::Handle;
 use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::sandbox_vm::SandboxVm;
 use crate::capacity::{Capacity, with_max_wait};
@@ -14,11 +21,12 @@ use crate::catalog::Pools;
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::journal::SandboxRecord;
-use crate::lifecycle::{Snapshot, Vm, open_network};
+use crate::lifecycle::{RestoreKind, Snapshot, Vm, open_network};
 use crate::machine::Berth;
 use crate::snapshot::{Manifest, Requirements, SnapshotHandle, VmSpec};
 use crate::template::{BOOT_TIMEOUT, BootSpec, boot_files};
 use crate::vm::Instance;
+use crate::workers::Deferred;
 
 const DISK_REMEDY: &str = "`disk_only` boots from its disk, without its processes";
 
@@ -26,47 +34,73 @@ const DISK_REMEDY: &str = "`disk_only` boots from its disk, without its processe
 const MAX_PERMIT_HOLD: Duration = Duration::from_secs(5);
 
 pub struct Restorer {
-    pub host: Arc<Host>,
-    pub capacity: Arc<Capacity>,
-    pub pools: Arc<Pools>,
+    host: Arc<Host>,
+    capacity: Arc<Capacity>,
+    pools: Arc<Pools>,
+    shards: Vec<Handle>,
+    next_shard: AtomicUsize,
 }
 
 /// A snapshot that is intact, and that this host can start from.
 pub struct Restorable {
+    pub is_shared: bool,
     snapshot: Arc<SnapshotHandle>,
     spec: Arc<VmSpec>,
-    /// The VMM that loads it, or `None` if the guest is to boot from its disk.
-    program: Option<Program>,
-    has_working_set: bool,
+    /// The VMM that loads it and what that loads, or `None` if the guest is to boot from its disk.
+    load: Option<(Program, Origin)>,
+    /// Holds the files that were made for `load`, if any were.
+    _scratch: Option<Deferred<TempDir>>,
 }
 
 impl Restorer {
+    pub fn new(
+        host: Arc<Host>,
+        capacity: Arc<Capacity>,
+        pools: Arc<Pools>,
+        shards: &[Handle],
+    ) -> Arc<Self> {
+        Arc::new(Self { host, capacity, pools, shards: shards.into(), next_shard: 0.into() })
+    }
+
     pub async fn inspect(
         &self,
         snapshot: Arc<SnapshotHandle>,
-        disk_only: bool,
-    ) -> Result<Restorable> {
+        kind: RestoreKind,
+    ) -> Result<Arc<Restorable>> {
         let host = self.host.clone();
         let inspect = move || {
             let (own, files) = (host.program(), &snapshot.files);
             let unusable = |why| Error::Unusable(format!("the snapshot {} {why}", snapshot.id()));
             let manifest = Manifest::read(files)
                 .map_err(|error| unusable(format!("cannot be used: {error:#}")))?;
-            let mut spec = manifest.spec.clone();
-            let program = if disk_only {
+            let (mut spec, is_shared) = (manifest.spec.clone(), kind == RestoreKind::Shared);
+            let (load, _scratch) = if kind == RestoreKind::DiskOnly {
                 spec.platform = Requirements::of(own, &host.cpu);
-                None
+                (None, None)
             } else {
                 let found = manifest
                     .check_memory(files)
                     .and_then(|()| spec.platform.program(own, &host.cpu, &host.store.vmm_dir()));
                 let explain = |e| unusable(format!("cannot be loaded: {e:#}; {DISK_REMEDY}"));
-                Some(found.map_err(explain)?)
+                let program = found.map_err(explain)?;
+                let (origin, scratch) = origin(&host, files, &spec, is_shared)?;
+                (Some((program, origin)), scratch.map(|it| host.workers.defer(it)))
             };
-            let has_working_set = files.working_set.exists();
-            Ok(Restorable { snapshot, spec: spec.into(), program, has_working_set })
+            Ok(Restorable { is_shared, snapshot, spec: spec.into(), load, _scratch }.into())
         };
         self.host.workers.call(inspect).await
+    }
+
+    /// The shards take turns, so that a fork's children start, and are later served, on all cores.
+    pub async fn restore_on_next_shard(
+        self: &Arc<Self>,
+        from: Arc<Restorable>,
+        record: SandboxRecord,
+    ) -> Result<Arc<SandboxVm>> {
+        let shard = &self.shards[self.next_shard.fetch_add(1, Relaxed) % self.shards.len()];
+        let this = self.clone();
+        let task = shard.spawn(async move { this.restore(&from, &record, None).await });
+        AbortOnDropHandle::new(task).await.map_err(|_| Error::stopping())?
     }
 
     pub async fn restore(
@@ -83,14 +117,16 @@ impl Restorer {
                 Some(with_max_wait(self.pools.free_memory(recipe.shape.memory_mib)).await?.into())
             }
         };
-        let (berth, agent_timeout) = match &from.program {
-            Some(program) => (self.berth_to_load(from, program).await?, self.host.agent_timeout()),
+        let (berth, agent_timeout) = match from.load.clone() {
+            Some(load) => {
+                (self.berth_to_load(recipe.shape, load).await?, self.host.agent_timeout())
+            }
             None => (self.berth_to_boot(from).await?, BOOT_TIMEOUT),
         };
         *berth.memory.lock() = memory;
         let stream = berth.vm.start().await.map_err(|error| match Shortage::of(&error) {
             // After a shortage the host is at fault, and not the snapshot.
-            None if from.program.is_some() => Error::Unusable(format!("{error:#}; {DISK_REMEDY}")),
+            None if from.load.is_some() => Error::Unusable(format!("{error:#}; {DISK_REMEDY}")),
             _ => error.into(),
         })?;
         let instance = Instance::attach(&self.host, berth.into(), record.id, stream, agent_timeout);
@@ -105,7 +141,7 @@ impl Restorer {
         };
         drop(answer);
         answered.map_err(Error::at_start)?;
-        if let Some(script) = recipe.service.start.as_ref().filter(|_| from.program.is_none()) {
+        if let Some(script) = recipe.service.start.as_ref().filter(|_| from.load.is_none()) {
             // The user is after the files, so a server that does not start again is no error.
             drop(vm.instance.start_command(recipe.spawn(script), Default::default()));
         }
@@ -113,18 +149,17 @@ impl Restorer {
     }
 
     /// A Firecracker that waits for a template can load this snapshot instead, which saves its start.
-    async fn berth_to_load(&self, from: &Restorable, program: &Program) -> Result<Berth> {
-        let (host, shape) = (self.host.clone(), from.spec.recipe.shape);
-        let memory = match host.is_paged() && from.has_working_set {
-            true => Memory::Userfaultfd(Paging::PrefetchOnce),
-            false => Memory::File,
-        };
-        let origin = Origin::Restore(from.snapshot.files.clone(), memory);
+    async fn berth_to_load(
+        &self,
+        shape: Shape,
+        (program, origin): (Program, Origin),
+    ) -> Result<Berth> {
+        let host = self.host.clone();
         let can_reuse =
             program.kind == Kind::Firecracker && program.version == host.program().version;
-        let Some(mut berth) = can_reuse.then(|| self.pools.ready_berth(shape)).flatten() else {
+        let Some(mut berth) = can_reuse.then(|| self.pools.blank_berth(shape)).flatten() else {
             return Ok(host
-                .prepare_with(program.clone(), shape, origin, PromotionSignal::raised())
+                .prepare_with(program, shape, origin, PromotionSignal::raised())
                 .await?);
         };
         let change_origin = move || {
@@ -149,4 +184,31 @@ impl Restorer {
         let gathered = self.host.workers.run(Priority::Normal, gather).await?;
         Ok(self.host.prepare(from.spec.recipe.shape, Origin::Boot(gathered.0.clone())).await?)
     }
+}
+
+/// Chooses how a snapshot's memory gets into its VMs. Also returns the folder of any files that it
+/// has made for that. This blocks.
+///
+/// VMs that share a snapshot map its file, since they then share its clean pages and one read of
+/// it. For a single VM, copying the working set is faster than faulting it in.
+fn origin(
+    host: &Host,
+    files: &Arc<SnapshotFiles>,
+    spec: &VmSpec,
+    is_shared: bool,
+) -> anyhow::Result<(Origin, Option<TempDir>)> {
+    if is_shared && host.choice.kind == Kind::Qemu {
+        let _room = host.space.reserve(files.vm_state.metadata()?.len())?;
+        let scratch = host.store.scratch("fork")?;
+        let SnapshotFiles { memory, vm_state, .. } = SnapshotFiles::in_folder(scratch.path());
+        split_qemu_state(&files.vm_state, spec.recipe.shape.memory_mib, &memory, &vm_state)?;
+        let split = SnapshotFiles { memory, vm_state, ..SnapshotFiles::clone(files) };
+        return Ok((Origin::Restore(split.into(), Memory::File), Some(scratch)));
+    }
+    files.read_ahead();
+    let memory = match host.is_paged() && !is_shared && files.working_set.exists() {
+        true => Memory::Userfaultfd(Paging::PrefetchOnce),
+        false => Memory::File,
+    };
+    Ok((Origin::Restore(files.clone(), memory), None))
 }

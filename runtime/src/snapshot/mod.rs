@@ -86,7 +86,12 @@ impl Snapshot for SnapshotHandle {
 
     async fn sync(self: Arc<Self>) -> Result<()> {
         let workers = self.snapshots.workers.clone();
-        workers.call(move || self.snapshots.store.sync_snapshot(&self.id.to_string())).await
+        let files = self.files.clone();
+        workers.call(move || self.snapshots.store.sync_snapshot(&self.id.to_string())).await?;
+        // The memory file is a new reflink, with nothing cached. A wake that comes before the host
+        // needs the memory for something else then reads no disk.
+        workers.later(move || files.read_ahead());
+        Ok(())
     }
 
     async fn copy(self: Arc<Self>) -> Result<Arc<Self>> {

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use kindling_model::{PoolName, TemplateKey};
@@ -18,6 +19,9 @@ use super::warm_up::{run_command, run_scripts};
 use super::{Recipe, start, warm_up};
 use crate::host::Host;
 use crate::vm::Instance;
+
+/// How long a recorded guest idles, so that its working set has the pages of the kernel's timers.
+const IDLE_TIME: Duration = Duration::from_secs(2);
 
 /// A version that is ready for restores.
 pub struct Loaded {
@@ -36,10 +40,8 @@ pub async fn build(
     let stage = host.store.stage(&name.to_string())?;
     clone_file(root, &stage.draft().file(TemplateFile::Root))?;
     take_snapshot(host, &recipe, stage.draft()).await?;
-    if host.is_paged() {
-        let recorded = record_working_set(host, &recipe, stage.draft()).await;
-        recorded.and(host.store.unshare(stage.draft()))?;
-    }
+    let recorded = record_working_set(host, &recipe, stage.draft()).await;
+    recorded.and(host.store.unshare(stage.draft()))?;
     Manifest::new(recipe, Platform::of(host)?).write(stage.draft())?;
     stage.seal()
 }
@@ -112,12 +114,26 @@ async fn record_working_set(
     recipe: &Recipe,
     draft: &TemplateVersion,
 ) -> Result<()> {
-    let scratch = host.store.scratch("faults")?;
-    let log = scratch.path().join("faults");
-    let memory = Memory::Userfaultfd(Paging::Record(log.clone()));
-    let origin = Origin::Restore(host.store.share(draft)?.into(), memory);
-    let berth = host.prepare(recipe.shape, origin).await?;
-    let instance = Instance::start(host, berth.into(), BOOT_TIMEOUT).await?;
-    warm_up(&instance, recipe, &PromotionSignal::default()).await?;
-    WorkingSet::from_log(&fs::read(log)?).save(&draft.file(TemplateFile::WorkingSet))
+    let snapshot = Arc::new(host.store.share(draft)?);
+    let restore_and_warm_up = async |memory| {
+        let berth = host.prepare(recipe.shape, Origin::Restore(snapshot.clone(), memory)).await?;
+        let instance = Instance::start(host, berth.into(), BOOT_TIMEOUT).await?;
+        warm_up(&instance, recipe, &PromotionSignal::default()).await?;
+        instance.keep_claim_current().await?;
+        anyhow::Ok(instance)
+    };
+    let mapped = restore_and_warm_up(Memory::File).await?;
+    let mut set = mapped.berth()?.vm.mapped_working_set()?;
+    drop(mapped);
+    // The kernel maps a file's pages in groups. The page server copies each, so it needs to know
+    // exactly which are touched.
+    if host.is_paged() {
+        let scratch = host.store.scratch("faults")?;
+        let log = scratch.path().join("faults");
+        let _running =
+            restore_and_warm_up(Memory::Userfaultfd(Paging::Record(log.clone()))).await?;
+        tokio::time::sleep(IDLE_TIME).await;
+        set.runs = WorkingSet::from_log(&fs::read(log)?).runs;
+    }
+    set.save(&draft.file(TemplateFile::WorkingSet))
 }

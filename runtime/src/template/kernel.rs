@@ -63,7 +63,7 @@ impl Kernel {
     }
 
     /// The drivers' files, whose names sort in load order.
-    pub(super) fn drivers(&self) -> Result<Vec<PathBuf>> {
+    pub(crate) fn drivers(&self) -> Result<Vec<PathBuf>> {
         fs::read_dir(self.0.join("modules"))?.map(|entry| Ok(entry?.path())).collect()
     }
 

@@ -4,7 +4,7 @@
 
 mod boot;
 mod build;
-mod initramfs;
+pub(crate) mod initramfs;
 mod kernel;
 mod manifest;
 mod modules;

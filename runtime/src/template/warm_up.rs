@@ -5,8 +5,9 @@
 
 use std::time::Duration;
 
+use kindling_model::E2B_USER;
 use kindling_pool::PromotionSignal;
-use kindling_wire::{Exit, Spawn, ToGuest};
+use kindling_wire::{Exit, Program, Spawn, ToGuest};
 use tokio::time::timeout;
 
 use super::Recipe;
@@ -16,22 +17,49 @@ use crate::vm::{Command, Instance, Output};
 const TIMEOUT: Duration = Duration::from_secs(120);
 const KEPT_OUTPUT_BYTES: usize = 500;
 
-/// Runs the template's warm-up commands, or a small default if it has none but has a shell. The
-/// guest's command history is then cleared.
+/// An image's login scripts may never end.
+const BUILT_IN_TIMEOUT_MS: u64 = 10_000;
+
+/// Runs the built-in commands and then the template's own, and clears the guest's command history.
 pub async fn warm_up(
     instance: &Instance,
     recipe: &Recipe,
     promotion: &PromotionSignal,
 ) -> Result<()> {
-    if !recipe.warm_up.is_empty() {
-        run_scripts(instance, recipe, &recipe.warm_up, promotion).await?;
-    } else if let Err(error) = run_scripts(instance, recipe, &["ls / || :".into()], promotion).await
-        && !matches!(error, Error::NotStarted(_))
-    {
-        return Err(error);
-    }
+    let [login_shell, program] = built_in_commands(recipe);
+    run_built_in(instance, login_shell, promotion).await?;
+    run_scripts(instance, recipe, &recipe.warm_up, promotion).await?;
+    run_built_in(instance, program, promotion).await?;
     instance.send(ToGuest::Forget);
     Ok(())
+}
+
+/// A login shell, as E2B's SDKs start for every command, and a program with no shell.
+fn built_in_commands(recipe: &Recipe) -> [Spawn; 2] {
+    let spawn = |argv: &[&str]| Spawn {
+        program: Program::Argv(argv.iter().map(|word| (*word).into()).collect()),
+        timeout_ms: Some(BUILT_IN_TIMEOUT_MS),
+        ..recipe.spawn("")
+    };
+    let mut login_shell = spawn(&["/bin/bash", "-l", "-c", "ls /"]);
+    login_shell.user.get_or_insert(E2B_USER.into());
+    [login_shell, spawn(&["/bin/echo", "warm"])]
+}
+
+/// Any image may lack the program or the user, so only a failure of the VM is an error.
+async fn run_built_in(
+    instance: &Instance,
+    spawn: Spawn,
+    promotion: &PromotionSignal,
+) -> Result<()> {
+    if promotion.is_raised() {
+        return Ok(());
+    }
+    let late = |_| Error::Guest("the agent did not end a command at its timeout".into());
+    match timeout(TIMEOUT, run_command(instance, spawn, promotion)).await.map_err(late)? {
+        Ok(_) | Err(Error::NotStarted(_)) => Ok(()),
+        Err(error) => Err(error),
+    }
 }
 
 /// Stops early, and leaves nothing running, once a request is waiting for the VM.

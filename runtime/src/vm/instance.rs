@@ -2,20 +2,19 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use kindling_gateway::Egress;
-use kindling_keys::random;
 use kindling_model::SandboxId;
 use kindling_wire::tool::{self, Tool};
-use kindling_wire::{Claim, FREEZE_VERSION, Mode, Program, Recalled, Spawn, ToGuest, path};
-use sha2::{Digest, Sha256};
+use kindling_wire::{FREEZE_VERSION, Mode, Program, Recalled, Spawn, ToGuest, path};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc::{self, UnboundedSender};
 use tokio::sync::{Semaphore, oneshot, watch};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
+use super::claim::Claims;
 use super::connection::ConnectionState;
 use super::session::Request;
 use super::supervisor::Supervisor;
@@ -42,7 +41,7 @@ pub struct Instance {
     pub jail_id: String,
     /// Cancelled once the VM has been torn down.
     pub gone: CancellationToken,
-    machine_id: String,
+    claims: Arc<Claims>,
     connection: Arc<ConnectionState>,
     disk_state: watch::Receiver<DiskState>,
     agent_timeout: Duration,
@@ -108,7 +107,7 @@ impl Instance {
         host.store_guard.add(&berth);
         let (requests, queue) = mpsc::unbounded_channel();
         let instance = Self {
-            machine_id: hex::encode(&Sha256::digest(id.to_string())[..16]),
+            claims: Claims::new(id, requests.clone()),
             liveness: Arc::default(),
             egress: berth.vm.take_ports().map(|ports| host.gateway.attach(ports)),
             jail_id: berth.vm.jail_id().into(),
@@ -283,14 +282,13 @@ impl Instance {
 
     /// Queues a claim. The agent applies it before any later message, so nobody need wait.
     pub fn claim(&self, env: Vec<(String, String)>) {
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        self.send(ToGuest::Claim(Claim {
-            unix_time_ns: now.as_nanos() as u64,
-            entropy: random(),
-            hostname: self.id.to_string(),
-            machine_id: self.machine_id.clone(),
-            env,
-        }));
+        self.claims.claim(env);
+    }
+
+    /// For a VM that is about to join a pool. Returns once the guest has applied a new claim.
+    pub(crate) async fn keep_claim_current(&self) -> Result<()> {
+        self.claims.start_renewals();
+        self.await_answer().await
     }
 
     pub fn send(&self, message: ToGuest) {

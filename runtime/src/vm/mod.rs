@@ -1,17 +1,20 @@
 //! A running VM. One task supervises it, on the shard that started it. All other code holds an
 //! [`Instance`].
 
+mod claim;
 mod command;
 mod connection;
 mod control;
 mod instance;
 mod liveness;
 mod output;
+mod reclaim;
 mod session;
 mod supervisor;
 mod tool;
 
 pub use command::Command;
+pub(crate) use connection::guest_round_trips;
 pub use control::Control;
 pub use instance::Instance;
 pub use liveness::Liveness;

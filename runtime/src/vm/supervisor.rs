@@ -11,9 +11,9 @@ use tokio::net::UnixStream;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::time::{MissedTickBehavior, timeout};
 
-use super::Liveness;
 use super::connection::{self, ConnectionState};
 use super::session::{Request, Session};
+use super::{Liveness, reclaim};
 use crate::error::Error;
 use crate::host::Host;
 use crate::machine::{Berth, DiskState};
@@ -21,7 +21,9 @@ use crate::machine::{Berth, DiskState};
 /// A silent agent is pinged this many times before the VM is failed.
 const PINGS: u32 = 6;
 
-const TIMER_THREAD_DELAY: Duration = Duration::from_secs(2);
+/// Moving a thread between cgroups stalls every fork on the host for a moment, so limits wait until
+/// the create that started the VM is over.
+const LIMITS_DELAY: Duration = Duration::from_secs(2);
 
 pub struct Supervisor {
     pub host: Arc<Host>,
@@ -50,7 +52,7 @@ impl Supervisor {
                 "the agent gave no answer for {} s{}", self.agent_timeout.as_secs(), vm.console_summary()
             ))),
             () = self.host.closing.cancelled() => None,
-            never = self.confine_timer_thread() => never,
+            never = self.limit_firecracker() => never,
         };
         if let Some(failure) = failure {
             self.liveness.end(failure);
@@ -96,15 +98,20 @@ impl Supervisor {
                 == Ok(true)
     }
 
-    /// Moving a thread between cgroups stalls every fork on the host for a moment, so it waits
-    /// until the create that started this VM is over. It never returns.
-    async fn confine_timer_thread<T>(&self) -> T {
+    /// Limits the VM's timer thread and disk, and takes back its free memory. It never returns.
+    async fn limit_firecracker<T>(&self) -> T {
         if self.host.choice.kind == Kind::Firecracker {
-            tokio::time::sleep(TIMER_THREAD_DELAY).await;
+            tokio::time::sleep(LIMITS_DELAY).await;
             let berth = self.berth.clone();
             let confine = move || berth.vm.confine_timer_thread();
             if let Err(error) = self.host.workers.run(Priority::Background, confine).await {
                 tracing::warn!("KVM's timer thread stays outside its VM's cgroup: {error:#}");
+            }
+            if let Err(error) = self.berth.vm.limit_disk().await {
+                tracing::warn!("a VM's disk keeps the limits of its snapshot: {error:#}");
+            }
+            if let Err(error) = reclaim::run(&self.host, &self.berth, &self.connection).await {
+                tracing::warn!("a guest keeps the memory that it frees: {error:#}");
             }
         }
         std::future::pending().await

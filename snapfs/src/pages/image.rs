@@ -10,10 +10,15 @@ use anyhow::{Context, Result};
 use io_uring::{IoUring, opcode, types};
 use memmap2::{Advice, Mmap};
 
-use super::WorkingSet;
+use super::working_set::join;
+use super::{PAGE_BYTES, WorkingSet};
 use crate::files::data_extents;
 
 const RING_ENTRIES: usize = 128;
+
+/// When a request waits for the prefetch, runs at most this far apart are copied as one: a few
+/// unused pages cost less than another call.
+const MAX_GAP_BYTES: u64 = 2 * PAGE_BYTES;
 
 pub struct Image {
     mapping: Mmap,
@@ -34,8 +39,9 @@ impl Image {
     /// Maps an uncached file that only one VM will read. Unlike [`Self::load`], it keeps no copy of
     /// the working set, and reads only what is requested.
     pub fn map(memory: &File, working_set: &File) -> Result<Self> {
-        let image = Self::open(memory, Some(working_set))?;
+        let mut image = Self::open(memory, Some(working_set))?;
         let _ = image.mapping.advise(Advice::Random);
+        image.runs = join(image.runs, MAX_GAP_BYTES);
         image.runs.iter().for_each(|run| image.read_ahead(run));
         Ok(image)
     }

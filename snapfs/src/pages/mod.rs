@@ -9,6 +9,7 @@ mod client;
 mod counters;
 mod descriptors;
 mod image;
+mod removed;
 mod server;
 mod service;
 mod session;
@@ -20,7 +21,7 @@ pub use server::serve;
 pub use service::Service;
 pub use working_set::WorkingSet;
 
-const PAGE_BYTES: u64 = 4096;
+pub const PAGE_BYTES: u64 = 4096;
 
 /// A request is one byte, the mode, which says what its fourth descriptor is for.
 const PREFETCH: u8 = 0;

@@ -10,16 +10,24 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
 use serde::Deserialize;
-use userfaultfd::{Error, Event, Uffd};
+use userfaultfd::{Error, Event, EventBuffer, Uffd};
 
 use super::PAGE_BYTES;
 use super::counters::Counters;
 use super::descriptors::receive;
 use super::image::Image;
+use super::removed::Removed;
 
 /// A fault loads its whole aligned block, since a round trip to this process costs more than the
 /// copy.
 const BLOCK_BYTES: u64 = 16 * PAGE_BYTES;
+
+/// While each fault follows the last one's block, the blocks double up to this size.
+const MAX_BLOCK_BYTES: u64 = 2 << 20;
+
+/// Events are read in batches. The kernel lists faults first, and none can be served while a
+/// removal is unread.
+const EVENTS_PER_READ: usize = 64;
 
 const MAX_HANDSHAKE_BYTES: usize = 64 * 1024;
 
@@ -31,11 +39,19 @@ struct Region {
     offset: u64,
 }
 
+impl Region {
+    fn address_of(&self, offset: u64) -> usize {
+        (self.base_host_virt_addr + (offset - self.offset)) as usize
+    }
+}
+
 struct Session<'a> {
     image: &'a Image,
     uffd: Uffd,
     regions: Vec<Region>,
     log: Option<File>,
+    removed: Removed,
+    last_block: Range<u64>,
 }
 
 /// Serves one VM. With a `log`, each fault loads a single page and is recorded there.
@@ -67,18 +83,23 @@ pub fn run(
     }
     // SAFETY: the descriptor is ours alone, and each ioctl fails cleanly if it is no userfaultfd.
     let uffd = unsafe { Uffd::from_raw_fd(uffd.into_raw_fd()) };
-    let mut session = Session { image, uffd, regions, log };
+    let (removed, last_block) = Default::default();
+    let mut session = Session { image, uffd, regions, log, removed, last_block };
     session.prefetch()?;
     counters.prefetched(image.working_set().map(|(_, bytes)| bytes.len() as u64).sum());
+    let mut buffer = EventBuffer::new(EVENTS_PER_READ);
     while wait_for(session.uffd.as_fd(), &vmm)? {
-        match session.uffd.read_event()? {
-            Some(Event::Pagefault { addr, .. }) => {
-                session.serve_fault(addr as u64)?;
-                counters.faulted();
+        let mut faults = Vec::new();
+        for event in session.uffd.read_events(&mut buffer)?.collect::<Vec<_>>() {
+            match event? {
+                Event::Pagefault { addr, .. } => faults.push(addr as u64),
+                Event::Remove { start, end } => session.note_removal(start as u64..end as u64),
+                event => bail!("unexpected event {event:?}"),
             }
-            // Only a balloon removes pages, and guests have none.
-            Some(event) => bail!("unexpected event {event:?}"),
-            None => {}
+        }
+        for address in faults {
+            session.serve_fault(address)?;
+            counters.faulted();
         }
     }
     Ok(())
@@ -123,25 +144,45 @@ impl Session<'_> {
                 }
             }
         }
-        Ok(())
+        self.regions.iter().try_for_each(|it| self.wake(it, it.offset..it.offset + it.size))
+    }
+
+    fn note_removal(&mut self, addresses: Range<u64>) {
+        for Region { base_host_virt_addr: base, size, offset, .. } in &self.regions {
+            let to_offset = |address: u64| offset + address.saturating_sub(*base).min(*size);
+            self.removed.add(to_offset(addresses.start)..to_offset(addresses.end));
+        }
     }
 
     fn serve_fault(&mut self, address: u64) -> Result<()> {
         let holds = |r: &&Region| address.wrapping_sub(r.base_host_virt_addr) < r.size;
         let region = self.regions.iter().find(holds).context("a fault lies outside the guest")?;
-        let step = if self.log.is_some() { PAGE_BYTES } else { BLOCK_BYTES };
-        let start = (address - region.base_host_virt_addr) / step * step;
-        let block = region.offset + start..region.offset + region.size.min(start + step);
-        if let Some(log) = &mut self.log {
-            log.write_all(&block.start.to_le_bytes()).context("cannot record a fault")?;
-        }
-        self.fill(region, block.clone(), self.image.data(block))
+        let page = region.offset + (address - region.base_host_virt_addr) / PAGE_BYTES * PAGE_BYTES;
+        let block = match &mut self.log {
+            Some(log) => {
+                log.write_all(&page.to_le_bytes()).context("cannot record a fault")?;
+                page..page + PAGE_BYTES
+            }
+            None => block_for(page, &self.last_block),
+        };
+        let block = block.start.max(region.offset)..block.end.min(region.offset + region.size);
+        let block = self.removed.uniform_part(block, page);
+        let bytes = if self.removed.has(page) { None } else { self.image.data(block.clone()) };
+        self.fill(region, block.clone(), bytes)?;
+        self.last_block = block.clone();
+        self.wake(region, block)
     }
 
-    /// Copies `bytes`, or zeros, into the guest pages for `range` of the file, and wakes the
-    /// threads that wait for them. Pages that are already present are left unchanged.
+    /// A thread whose page is still missing faults again.
+    fn wake(&self, region: &Region, range: Range<u64>) -> Result<()> {
+        let (address, len) = (region.address_of(range.start), (range.end - range.start) as usize);
+        self.uffd.wake(address as *mut _, len).context("cannot wake the guest")
+    }
+
+    /// Copies `bytes`, or zeros, into the guest pages for `range` of the file. Pages that are
+    /// already present are left unchanged. It stops early if a removal is under way.
     fn fill(&self, region: &Region, range: Range<u64>, bytes: Option<&[u8]>) -> Result<()> {
-        let address = (region.base_host_virt_addr + (range.start - region.offset)) as usize;
+        let address = region.address_of(range.start);
         let (len, page) = ((range.end - range.start) as usize, PAGE_BYTES as usize);
         let mut done = 0;
         while done < len {
@@ -157,9 +198,10 @@ impl Session<'_> {
             done += match result {
                 Ok(filled) => filled,
                 Err(Error::PartiallyCopied(filled)) if (1..=left).contains(&filled) => filled,
+                Err(Error::PartiallyCopied(_)) => return Ok(()),
                 Err(Error::CopyFailed(errno) | Error::ZeropageFailed(errno)) => {
                     match Errno::from_raw_os_error(errno as i32) {
-                        // `AGAIN` means a partial zero fill, which did fill the first page.
+                        // `AGAIN` is a partial zero fill, which did fill the first page, or a removal.
                         Errno::EXIST | Errno::AGAIN => page,
                         // The VMM is ending.
                         Errno::SRCH | Errno::NOENT => return Ok(()),
@@ -169,6 +211,15 @@ impl Session<'_> {
                 Err(error) => return Err(error).context("cannot fill the guest's memory"),
             };
         }
-        self.uffd.wake(address as *mut _, len).context("cannot wake the guest")
+        Ok(())
     }
+}
+
+/// The part of the file to load for a fault on `page`.
+fn block_for(page: u64, last: &Range<u64>) -> Range<u64> {
+    if page == last.end {
+        return page..page + (2 * (last.end - last.start)).clamp(BLOCK_BYTES, MAX_BLOCK_BYTES);
+    }
+    let start = page / BLOCK_BYTES * BLOCK_BYTES;
+    start..start + BLOCK_BYTES
 }

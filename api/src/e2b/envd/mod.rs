@@ -32,7 +32,7 @@ use crate::error::{ApiError, Result};
 pub const PORT: u16 = 49983;
 
 /// The user for a template that sets none.
-pub const DEFAULT_USER: &str = "user";
+pub const DEFAULT_USER: &str = kindling_model::E2B_USER;
 
 const PROCESS: &str = "/process.Process";
 const FILESYSTEM: &str = "/filesystem.Filesystem";

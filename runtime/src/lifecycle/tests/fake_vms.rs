@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use kindling_gateway::Policy;
 use kindling_model::{SandboxId, Size, SnapshotId, Source};
 
-use super::super::{Problem, Snapshot, StartedVm, Vm, Vms};
+use super::super::{Problem, RestoreKind, Snapshot, StartedVm, Vm, Vms};
 use super::world::{SnapshotState, VmState, World, delay};
 use crate::error::{Error, Result};
 use crate::ids::{new_sandbox_id, new_snapshot_id};
@@ -129,7 +129,11 @@ impl Vms for FakeVms {
         snapshot
     }
 
-    async fn inspect(&self, snapshot: &Arc<FakeSnapshot>, _: bool) -> Result<Arc<FakeSnapshot>> {
+    async fn inspect(
+        &self,
+        snapshot: &Arc<FakeSnapshot>,
+        _: RestoreKind,
+    ) -> Result<Arc<FakeSnapshot>> {
         delay().await;
         snapshot.read().map(|_| snapshot.clone())
     }

@@ -1,0 +1,46 @@
+//! The parts of a run, each of which can run alone.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Single,
+    Counts,
+    Wakes,
+    Checkpoints,
+    WideFork,
+    Gateway,
+    Files,
+    Load,
+    Peer,
+    Memory,
+}
+
+impl Stage {
+    /// In the order in which they run.
+    pub const ALL: [Self; 10] = [
+        Self::Single,
+        Self::Counts,
+        Self::Wakes,
+        Self::Checkpoints,
+        Self::WideFork,
+        Self::Gateway,
+        Self::Files,
+        Self::Load,
+        Self::Peer,
+        Self::Memory,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Single => "single",
+            Self::Counts => "counts",
+            Self::Wakes => "wakes",
+            Self::Checkpoints => "checkpoints",
+            Self::WideFork => "wide-fork",
+            Self::Gateway => "gateway",
+            Self::Files => "files",
+            Self::Load => "load",
+            Self::Peer => "peer",
+            Self::Memory => "memory",
+        }
+    }
+}
