@@ -1,7 +1,7 @@
 //! Pools, bursts, and a host that is full.
 
 use futures_util::future::join_all;
-use kindling_client::model::{CreateSandbox, Source};
+use kindling_client::model::{CreateSandbox, PoolSpec, Source};
 use rustix::process::Signal;
 
 use crate::harness::{BARE, Daemon, assert_refused, eventually, host, repeats};
@@ -85,4 +85,23 @@ async fn a_full_store_refuses_creates_and_still_deletes() {
         daemon.create(&CreateSandbox::default()).await.is_ok()
     })
     .await;
+}
+
+#[tokio::test]
+async fn a_pool_grows_so_that_a_burst_that_repeats_is_served_by_hits() {
+    let mut daemon = Daemon::start("berths = 0").await;
+    let resize = |max_size| PoolSpec { size: 1, max_size: Some(max_size), ..PoolSpec::default() };
+    assert_refused(daemon.resize_pool_with("base", &resize(0)).await, 400, "max_size is 0");
+    daemon.resize_pool_with("base", &resize(3)).await.unwrap();
+    for ready in [1, 3] {
+        daemon.await_ready(ready, 0).await;
+        let request = CreateSandbox::default();
+        let burst = join_all((0..3).map(|_| daemon.create(&request))).await;
+        let burst: Vec<_> = burst.into_iter().map(Result::unwrap).collect();
+        assert_eq!(burst.iter().filter(|it| it.source == Source::Pool).count(), ready);
+    }
+    assert!(daemon.end(Signal::TERM));
+    daemon.serve("berths = 0").await;
+    let pool = daemon.pool_details().await.unwrap().remove(0);
+    assert_eq!((pool.size, pool.min_size, pool.max_size), (1, Some(1), Some(3)));
 }

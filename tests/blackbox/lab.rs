@@ -1,12 +1,16 @@
-//! What operators measure with, and the one check on speed that needs no clock.
+//! What operators measure with, and the checks on speed that need no clock.
 
 use std::fs;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::process::{Command, Stdio};
+use std::sync::mpsc::{Sender, channel};
 
 use kindling_client::model::{CreateSandbox, Source};
 use rustix::process::Signal;
-use serde_json::Value;
+use serde_json::{Value, json};
 
+use crate::harness::program::{outcome, printed};
 use crate::harness::{BARE, Daemon, eventually, host, setting};
 
 const PROCESS: &[&str] = &["execve(", "fork(", "CLONE_VFORK", "SIGCHLD"];
@@ -135,4 +139,72 @@ async fn an_interrupted_load_deletes_its_own_sandboxes_and_no_others() {
     assert_eq!(load.wait().unwrap().code(), Some(130));
     let left = daemon.sandboxes(&[]).await.unwrap();
     assert_eq!(left.into_iter().map(|sandbox| sandbox.id).collect::<Vec<_>>(), [bystander]);
+}
+
+#[test]
+fn no_count_has_grown_past_its_bound() {
+    let daemon = Daemon::stopped();
+    let (out, vmm) = (daemon.state().join("out"), setting("KINDLING_TEST_VMM"));
+    let mut bench = daemon.kindling(&["bench", "--only", "counts", "--check", "--vmm", &vmm]);
+    let (status, output, errors) = outcome(bench.arg("--out").arg(&out));
+    assert_eq!(status, 0, "{}{errors}", String::from_utf8_lossy(&output));
+    let report: Value =
+        serde_json::from_slice(&fs::read(out.join("report.json")).unwrap()).unwrap();
+    let verdicts = report["verdicts"].as_array().unwrap();
+    assert!(verdicts.len() >= 16, "nothing was counted: {}", report["method"]);
+}
+
+#[tokio::test]
+async fn tune_writes_settings_that_a_daemon_then_has() {
+    let mut daemon = Daemon::stopped();
+    let (file, vmm) = (daemon.state().join("tuned.toml"), setting("KINDLING_TEST_VMM"));
+    fs::write(&file, "# Ours\nidle_timeout_s = 77\n").unwrap();
+    let tune = ["tune", "--quick", "--rate", "0.1", "--burst", "5", "--vmm", &vmm, "--write"];
+    assert!(printed(daemon.kindling(&tune).arg(&file)).contains("a refill takes"));
+    let settings = fs::read_to_string(file).unwrap();
+    assert!(settings.starts_with("# Ours\nidle_timeout_s = 77\n"), "{settings}");
+
+    daemon.serve(&format!("{settings}memory_overcommit = 50")).await;
+    let pool = daemon.pool_details().await.unwrap().remove(0);
+    assert_eq!(pool.max_size, Some(pool.size + 5));
+}
+
+#[tokio::test]
+async fn a_load_on_forkds_api_sends_a_burst_as_one_request_and_deletes_it() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (url, (seen, requests)) = (format!("http://{}", listener.local_addr().unwrap()), channel());
+    std::thread::spawn(move || {
+        for (stream, seen) in listener.incoming().zip(std::iter::repeat(seen)) {
+            std::thread::spawn(move || mock_forkd(stream.unwrap(), &seen));
+        }
+    });
+    let load = ["bench", "load", "--forkd", &url, "--burst", "2", "--template", "py"];
+    assert!(printed(Command::new(Daemon::PROGRAM).args(load)).contains("Errors: 0"));
+    let mut requests: Vec<_> = requests.try_iter().collect();
+    requests.sort();
+    let expected = "DELETE /v1/sandboxes/a, DELETE /v1/sandboxes/b, GET /version, \
+        POST /v1/sandboxes 2 \"py\", POST /v1/sandboxes/a/exec, POST /v1/sandboxes/b/exec";
+    assert_eq!(requests.join(", "), expected);
+}
+
+fn mock_forkd(stream: TcpStream, seen: &Sender<String>) -> Option<()> {
+    let mut reader = BufReader::new(&stream);
+    loop {
+        let lines = (&mut reader).lines().map_while(Result::ok);
+        let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+        let mut request = head.first()?.trim_end_matches(" HTTP/1.1").to_owned();
+        let len = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+        let mut body = vec![0; len.unwrap_or(0)];
+        reader.read_exact(&mut body).ok()?;
+        let body: Value = serde_json::from_slice(&body).unwrap_or_default();
+        let reply = if request == "POST /v1/sandboxes" {
+            request += &format!(" {} {}", body["n"], body["snapshot_tag"]);
+            json!([{"id": "a"}, {"id": "b"}])
+        } else {
+            json!({"version": "0.5.3", "exit_code": 0, "stdout": body["args"][1]})
+        };
+        seen.send(request).ok()?;
+        let (reply, len) = (reply.to_string(), reply.to_string().len());
+        write!(&stream, "HTTP/1.1 200 OK\r\ncontent-length: {len}\r\n\r\n{reply}").ok()?;
+    }
 }

@@ -8,6 +8,7 @@ mod bodies;
 mod capacity;
 mod cli;
 mod commands;
+mod density;
 mod e2b;
 mod egress;
 mod failures;

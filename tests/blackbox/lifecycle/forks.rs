@@ -46,6 +46,16 @@ async fn twenty_children_have_their_own_entropy_names_disks_and_tokens() {
         assert_eq!(child.metadata.values().collect::<Vec<_>>(), ["1", "2"]);
     }
     assert_eq!(draws.len(), 2 * count);
+    let shares_memory = |vmm: &u32| {
+        let maps = std::fs::read_to_string(format!("/proc/{vmm}/maps")).unwrap();
+        maps.lines()
+            .find(|line| line.contains("/memory"))?
+            .split_whitespace()
+            .nth(4)
+            .map(String::from)
+    };
+    let files: Vec<_> = host::vmms(daemon.state()).iter().filter_map(shares_memory).collect();
+    assert!(files.iter().any(|one| files.iter().filter(|it| *it == one).count() == count));
     for Sandbox { id, .. } in &children[..3] {
         assert_eq!(counter.within(id).next(&daemon).await, 2);
         assert_eq!(daemon.sh(id, "sync; echo 3 > /proc/sys/vm/drop_caches; cat /mine").await, *id);
