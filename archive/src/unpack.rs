@@ -77,6 +77,7 @@ impl Unpacker {
 
     fn add(&mut self, entry: &mut Entry, path: &Path) -> Result<()> {
         let Some(name) = path.file_name() else { return Ok(()) };
+        self.take_room(entry, path)?;
         if let Some(layer) = &mut self.layer
             && layer.apply_or_record(&self.root, path)?
         {
@@ -84,7 +85,6 @@ impl Unpacker {
         }
         let (path, attributes) = (self.base.join(path), Attributes::of(entry, self.policy)?);
         let folder = self.make_folder(path.parent().unwrap_or(&self.base))?;
-        self.take_room(entry, &folder)?;
         let (kind, old) = (entry.header().entry_type(), kind_of(&folder, name));
         let is_plain = matches!(self.policy, AttributePolicy::Plain { .. });
         if is_plain && matches!(kind, EntryType::Char | EntryType::Block) {
@@ -115,11 +115,12 @@ impl Unpacker {
         made
     }
 
-    fn take_room(&mut self, entry: &Entry, folder: &Folder) -> Result<()> {
+    fn take_room(&mut self, entry: &Entry, path: &Path) -> Result<()> {
         let Some(room) = &mut self.room else { return Ok(()) };
         let bytes = entry.size().saturating_add(INODE_BYTES);
         *room = room.checked_sub(bytes).ok_or(io::Error::from(Errno::NOSPC))?;
-        folder.real_path().map(drop).context("it is nested too deeply")
+        let parent = self.make_folder(&self.base.join(path.parent().unwrap_or(path)))?;
+        parent.real_path().map(drop).context("it is nested too deeply")
     }
 
     fn add_folder(

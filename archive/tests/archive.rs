@@ -140,3 +140,36 @@ proptest! {
         prop_assert_eq!(state(), before);
     }
 }
+
+#[test]
+fn a_limited_unpacker_stops_at_its_size_and_at_a_depth_that_links_could_pass() {
+    let unpack = |add: &dyn Fn(&mut tar::Builder<Vec<u8>>), bytes| {
+        let (root, mut archive) = (tempfile::tempdir().unwrap(), tar::Builder::new(Vec::new()));
+        add(&mut archive);
+        let unpacker = Unpacker::for_layer(root.path()).unwrap().with_limit(bytes);
+        unpacker.unpack(&archive.into_inner().unwrap()[..]).map_err(|it| format!("{it:#}"))
+    };
+    let header = |len: u64| {
+        let (mut header, me) = (tar::Header::new_gnu(), fs::metadata("/proc/self").unwrap());
+        header.set_size(len);
+        header.set_mode(0o644);
+        header.set_uid(std::os::unix::fs::MetadataExt::uid(&me).into());
+        header.set_gid(std::os::unix::fs::MetadataExt::gid(&me).into());
+        header
+    };
+    let file = |archive: &mut tar::Builder<_>| {
+        archive.append_data(&mut header(9000), "file", &[0; 9000][..]).unwrap();
+    };
+    assert_eq!(unpack(&file, 10_000), Ok(()));
+    assert!(unpack(&file, 9000).unwrap_err().contains("No space left"));
+
+    let deep = |archive: &mut tar::Builder<_>| {
+        let path = vec!["d".repeat(200); 15].join("/");
+        archive.append_data(&mut header(0), format!("{path}/file"), &[][..]).unwrap();
+        let mut link = header(0);
+        link.set_entry_type(tar::EntryType::Symlink);
+        archive.append_link(&mut link, "link", &path).unwrap();
+        archive.append_data(&mut header(0), format!("link/{path}/.wh.file"), &[][..]).unwrap();
+    };
+    assert!(unpack(&deep, 1 << 20).unwrap_err().contains("nested too deeply"));
+}

@@ -29,16 +29,17 @@ const NO_ROOM: u8 = 2;
 
 const REMEDY: &str = "give the template more disk_mib";
 
-/// Whether this build may unpack on the host, and the store could hold both the directory and a
-/// full disk of `len` bytes.
-pub fn is_possible(job: &BuildContext, layers: &[Layer], len: u64) -> bool {
+/// If this build may unpack on the host, reserves room in the store for both the directory and a
+/// disk of at most `len` bytes.
+pub fn reserve(job: &BuildContext, layers: &[Layer], len: u64) -> Option<impl Sized> {
     // Layers unpack to about three times their size, if they are compressed.
     let unpacked = |layer: &Layer| match &layer.blob {
         Some(blob) if !blob.is_compressed() => layer.len,
         _ => layer.len.saturating_mul(3),
     };
     let expected = layers.iter().map(unpacked).fold(0, u64::saturating_add).min(len);
-    job.caller.is_admin() && job.host.space.check_room(2 * expected).is_ok()
+    let is_trusted = job.caller.is_admin() && job.host.config.unpack_on_host;
+    is_trusted.then(|| job.host.space.reserve(2 * expected).ok()).flatten()
 }
 
 /// This blocks.
@@ -67,8 +68,11 @@ pub fn make_disk_from_layers(
 }
 
 fn unpack(job: &BuildContext, layer: &Layer, blob: &Blob, tree: &Path, len: u64) -> Result<()> {
+    // A sparse entry writes far more than it reads, so the checks on the input are not enough.
+    let reserve_mib = job.host.config.limits.store_reserve_mib.into();
+    let most = len.min(job.host.space.measure()?.saturating_sub(reserve_mib) << 20);
     let mut command = Command::new("/proc/self/exe");
-    command.arg0("kindling").arg(UNPACK_SUBCOMMAND).arg(tree).arg(len.to_string()).env_clear();
+    command.arg0("kindling").arg(UNPACK_SUBCOMMAND).arg(tree).arg(most.to_string()).env_clear();
     let mut child = command.stdin(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
     let pipe = child.stdin.take().context("it has a pipe")?;
     let _ = rustix::pipe::fcntl_setpipe_size(&pipe, BUFFER_BYTES);
@@ -83,7 +87,8 @@ fn unpack(job: &BuildContext, layer: &Layer, blob: &Blob, tree: &Path, len: u64)
     fed?;
     job.host.space.check()?;
     let message = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.code() != Some(NO_ROOM.into()), "{message}; {REMEDY}");
+    let remedy = if most < len { "the store is full; see `kindling store`" } else { REMEDY };
+    ensure!(output.status.code() != Some(NO_ROOM.into()), "{message}; {remedy}");
     ensure!(
         output.status.success() || !message.is_empty(),
         "the unpacker ended: {}",

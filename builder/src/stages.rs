@@ -161,7 +161,7 @@ impl<'a> Stages<'a> {
             return make_disk(&disk.path, len, None);
         }
         let blobs = fetch_layers(self.job, base).await?;
-        if host_unpack::is_possible(self.job, &base.layers, len) {
+        if let Some(_room) = host_unpack::reserve(self.job, &base.layers, len) {
             host_unpack::make_disk_from_layers(self.job, &base.layers, blobs, (&disk.path, len))?;
             return self.add_to_cache(disk, 0, 0);
         }

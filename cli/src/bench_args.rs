@@ -111,7 +111,7 @@ pub struct TuneArgs {
     /// The most creates that you expect at once
     #[arg(long, value_name = "N", default_value_t = 16)]
     pub burst: u16,
-    /// Allow a memory backend with which guests share pages
+    /// Allow a memory backend with which guests share pages [default: if it is configured]
     #[arg(long)]
     pub share_memory: bool,
     /// Take few samples

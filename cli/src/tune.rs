@@ -1,11 +1,13 @@
 //! `kindling tune`: measures the host, and prints or writes the settings that suit it.
 
 use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use kindling_bench::lab::{Advice, Goals, Lab, Plan};
 use kindling_model::DEFAULT_TEMPLATE;
+use kindling_runtime::MemoryBackend;
 use kindling_snapfs::StateDir;
 use toml_edit::{DocumentMut, InlineTable, Item, Value};
 
@@ -18,17 +20,15 @@ pub async fn run(state: &StateDir, args: TuneArgs) -> Result<()> {
     let config = config::load(&args.host)?;
     require_root("tune")?;
     // A file that cannot be used is refused before the measurements.
-    args.write.as_deref().map(read_settings).transpose()?;
+    let old = args.write.as_deref().map(read_settings).transpose()?.unwrap_or_default();
+    let backends = [config.memory, config::parse(old.as_bytes())?.memory];
+    let may_share_memory = args.share_memory || backends.contains(&MemoryBackend::File);
     let (status_line, mut stop) = (StatusLine::new(), Stop::listen()?);
     let (program, progress) = (&std::env::current_exe()?, &|text| status_line.show(text));
     let (quick, agent, (only, peer, command)) = (args.quick, AGENT, Default::default());
     let lab =
         Lab::new(Plan { state, config, quick, only, peer, program, agent, command, progress })?;
-    let goals = Goals {
-        creates_per_s: args.rate,
-        burst: args.burst.into(),
-        may_share_memory: args.share_memory,
-    };
+    let goals = Goals { creates_per_s: args.rate, burst: args.burst.into(), may_share_memory };
     let advice = stop.run_until_stopped(lab.tune(goals)).await;
     status_line.show("Cleaning up".into());
     lab.close().await;
@@ -59,7 +59,7 @@ fn read_settings(path: &Path) -> Result<String> {
     read().with_context(|| format!("cannot put settings in {}", path.display()))
 }
 
-/// Replaces the file in one step, and keeps its mode and any link to it.
+/// Replaces the file in one step, and keeps its owner, its mode and any link to it.
 fn write_settings(path: &Path, advice: &Advice) -> Result<()> {
     let text = with_advice(&read_settings(path)?, advice)?;
     let write = || {
@@ -67,7 +67,9 @@ fn write_settings(path: &Path, advice: &Advice) -> Result<()> {
         let target = path.canonicalize()?;
         let mut draft = tempfile::NamedTempFile::new_in(target.parent().unwrap_or(&target))?;
         draft.write_all(text.as_bytes())?;
-        draft.as_file().set_permissions(file.metadata()?.permissions())?;
+        let old = file.metadata()?;
+        fchown(&draft, Some(old.uid()), Some(old.gid()))?;
+        draft.as_file().set_permissions(old.permissions())?;
         draft.as_file().sync_all()?;
         io::Result::Ok(draft.persist(target).map(drop)?)
     };

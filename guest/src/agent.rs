@@ -143,6 +143,10 @@ impl Agent {
             }
             ToGuest::Forget => self.commands.values_mut().for_each(Command::detach),
             ToGuest::Freeze => self.freezer.freeze(),
+            ToGuest::MeasureMemory => {
+                let info = rustix::system::sysinfo();
+                return Some(ToHost::FreeMemory(info.freeram * u64::from(info.mem_unit)));
+            }
             ToGuest::Sync => rustix::fs::sync(),
         }
         None

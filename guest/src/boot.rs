@@ -40,7 +40,7 @@ pub fn prepare() -> Result<Option<Authority>> {
             }
         }
     }
-    name_files::prepare()?;
+    name_files::prepare();
     network::bring_up().context("cannot set up the network")?;
     name_files::replace_file("/etc/resolv.conf", &format!("nameserver {GATEWAY_ADDRESS}\n"))?;
     Ok(authority)

@@ -13,15 +13,19 @@ use rustix::mount::MountFlags;
 
 use crate::system;
 
-const FOLDER: &str = "/run/kindling";
+/// It is in `/etc`, so that the links also work where a program has a `/run` of its own.
+const FOLDER: &str = ".kindling";
 
-pub fn prepare() -> Result<()> {
-    system::mount_at(FOLDER, "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, c"mode=755,size=64m")
+/// If this fails, the files are on the disk.
+pub fn prepare() {
+    let flags = MountFlags::NOSUID | MountFlags::NODEV;
+    let _ = system::mount_at(&format!("/etc/{FOLDER}"), "tmpfs", flags, c"mode=755,size=64m");
 }
 
 /// Sets the text of `/etc/NAME`, and restores the link if something else has taken its place.
 pub fn write(name: &str, text: &str) -> Result<()> {
-    let (link, file) = (Path::new("/etc").join(name), Path::new(FOLDER).join(name));
+    let (link, target) = (Path::new("/etc").join(name), Path::new(FOLDER).join(name));
+    let file = Path::new("/etc").join(&target);
     let write = || {
         // Truncating first would free the file's page, and allocating another costs more faults.
         let mut opened = File::options().write(true).create(true).truncate(false).open(&file)?;
@@ -29,9 +33,9 @@ pub fn write(name: &str, text: &str) -> Result<()> {
         if opened.metadata()?.len() > text.len() as u64 {
             opened.set_len(text.len() as u64)?;
         }
-        if !fs::read_link(&link).is_ok_and(|target| target == file) {
+        if !fs::read_link(&link).is_ok_and(|found| found == target) {
             let _ = fs::remove_file(&link);
-            symlink(&file, &link)?;
+            symlink(&target, &link)?;
         }
         std::io::Result::Ok(())
     };

@@ -36,6 +36,8 @@ pub struct Config {
     pub agent_timeout_s: NonZeroU32,
     /// The default for sandboxes that set none.
     pub idle_timeout_s: u32,
+    /// Whether the admin key's images are unpacked on the host, and not in a microVM.
+    pub unpack_on_host: bool,
     pub log_level: LogLevel,
     pub log_format: LogFormat,
     /// Mirrors, by the registry's name in image references. They are tried in order, before the
@@ -89,6 +91,7 @@ impl Default for Config {
             first_uid: const { NonZeroU32::new(1_900_000_000).unwrap() },
             agent_timeout_s: const { NonZeroU32::new(60).unwrap() },
             idle_timeout_s: 6 * 3600,
+            unpack_on_host: true,
             log_level: LogLevel::Info,
             log_format: LogFormat::Text,
             mirrors: BTreeMap::new(),

@@ -38,13 +38,15 @@ impl Snapshot {
         }
     }
 
+    /// The working set and the memory file, if both can be read.
+    pub fn working_set(&self) -> Option<(WorkingSet, File)> {
+        let memory = File::open(&self.memory).ok()?;
+        Some((WorkingSet::read(&self.working_set, &memory).ok()?, memory))
+    }
+
     /// Starts to read the working set into the page cache, if there is one.
     pub fn read_ahead(&self) {
-        if let Ok(memory) = File::open(&self.memory)
-            && let Ok(set) = WorkingSet::read(&self.working_set, &memory)
-        {
-            set.read_ahead(&memory);
-        }
+        self.working_set().inspect(|(set, memory)| set.read_ahead(memory));
     }
 }
 

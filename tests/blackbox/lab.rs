@@ -151,7 +151,8 @@ fn no_count_has_grown_past_its_bound() {
     let report: Value =
         serde_json::from_slice(&fs::read(out.join("report.json")).unwrap()).unwrap();
     let verdicts = report["verdicts"].as_array().unwrap();
-    assert!(verdicts.len() >= 16, "nothing was counted: {}", report["method"]);
+    let bounds = if vmm == "qemu" { 20 } else { 40 };
+    assert_eq!(verdicts.len(), bounds, "some were not counted: {}", report["method"]);
 }
 
 #[tokio::test]

@@ -123,9 +123,11 @@ impl Vm {
             take(names::NEXT_MEMORY, &to.memory)?;
             self.jail.keep_link(&to.memory, kept::BASE)?;
             let inherited = self.jail.kept(kept::WORKING_SET);
-            if inherited.exists() {
-                let diff = open_regular_file(&capture.root.join(names::NEXT_MEMORY))?;
-                WorkingSet::read(&inherited, &diff)?.after_diff(&diff)?.save(&to.working_set)?;
+            let diff = open_regular_file(&capture.root.join(names::NEXT_MEMORY))?;
+            // A snapshot with no working set is only slower to load.
+            if let Ok(set) = WorkingSet::read(&inherited, &diff).and_then(|it| it.after_diff(&diff))
+            {
+                set.save(&to.working_set)?;
             }
         }
         self.export_modules(&to.modules)

@@ -34,7 +34,6 @@ use kindling_snapfs::Snapshot;
 use kindling_snapfs::pages::Paging;
 use serde::{Deserialize, Serialize};
 
-pub use balloon::GuestMemory;
 pub use capture::Capture;
 pub use cgroup::{Priority, cgroup_version};
 pub use dialer::Dialer;

@@ -21,7 +21,7 @@ pub use link::{GuestLink, HostLink};
 pub use message::{Claim, Exit, Mode, Program, Recalled, Size, Spawn, Stream, ToGuest, ToHost};
 
 /// The protocol's version. Snapshots contain old agents, so a host supports every earlier version.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 
 /// The first version that has [`ToGuest::Freeze`].
 pub const FREEZE_VERSION: u32 = 4;

@@ -65,6 +65,8 @@ pub enum ToGuest {
     /// Since [`FREEZE_VERSION`](crate::FREEZE_VERSION). Freezes all processes until the next claim
     /// or command, so that no copy of a snapshot runs them before its random generator is reseeded.
     Freeze,
+    /// Answered by [`ToHost::FreeMemory`]. Since version 5, as is a guest's balloon.
+    MeasureMemory,
 }
 
 /// From the agent.
@@ -111,6 +113,8 @@ pub enum ToHost {
         skipped: u32,
         count: u32,
     },
+    /// The bytes that the guest uses for nothing, not even for its cache.
+    FreeMemory(u64),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

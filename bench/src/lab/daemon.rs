@@ -30,6 +30,7 @@ pub struct Setup {
     pub max_pool: usize,
     /// Nothing that a request takes is replaced until [`Daemon::wait_until_idle`] is called.
     pub refills_on_request: bool,
+    pub berths: Option<usize>,
     pub shards: Option<NonZeroUsize>,
     pub restores: Option<NonZeroUsize>,
     pub maps_file: bool,
@@ -87,7 +88,8 @@ impl Daemon {
             tokio::time::sleep(POLL).await;
         };
         let client = Client::new(&url, &key)?;
-        let (workload, berths) = (Workload::new(client.clone()), base.berths);
+        let (workload, berths) =
+            (Workload::new(client.clone()), setup.berths.unwrap_or(base.berths));
         let (e2b, jails) = (E2b::new(&url, &url, &key)?, Jails(state.store().join("jails")));
         let (refills_on_request, store) = (setup.refills_on_request, state.store());
         Ok(Self { client, workload, e2b, berths, refills_on_request, store, child, jails })
@@ -209,7 +211,7 @@ fn settings(config: &Config, setup: &Setup, uid_offset: u32) -> String {
          limits.memory_overcommit = 100\n{}",
         VmmChoice::new(config.vmm.kind()).kind.name(),
         if setup.maps_file { "file" } else { "uffd" },
-        config.berths,
+        setup.berths.unwrap_or(config.berths),
         config.spare_slots,
         config.first_uid.get() + uid_offset,
         setup.pool,

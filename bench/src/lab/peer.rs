@@ -32,32 +32,37 @@ pub async fn run(lab: &Lab<'_>, pooled: &Daemon, report: &mut Report) -> Result<
     let (version, workload) = (forkd.version().await?, Workload::on(Server::Forkd(forkd.clone())));
     let paged = lab.start(Setup::default()).await?;
     let mapped = lab.start(Setup { maps_file: true, ..Setup::default() }).await?;
+    let cold = Setup { maps_file: true, berths: Some(0), ..Setup::default() };
+    let cold = lab.start(cold).await?;
     let ours = [
         ("peer.hit", pooled, Source::Pool),
+        ("peer.no_berth_file", &cold, Source::Restore),
         ("peer.miss", &paged, Source::Restore),
         ("peer.miss_file", &mapped, Source::Restore),
     ];
-    let [hit, miss, miss_file] = ours.map(|(name, daemon, source)| Side {
+    let [hit, no_berth, miss, miss_file] = ours.map(|(name, daemon, source)| Side {
         name,
         workload: &daemon.workload,
         source,
         daemon: Some(daemon),
     });
     let theirs = Side { name: "forkd", workload: &workload, source: Source::Restore, daemon: None };
-    let sides = [hit, miss, miss_file, theirs];
+    let sides = [hit, no_berth, miss, miss_file, theirs];
     let measure = async {
         single_creates(lab, &sides, report).await?;
         bursts(lab, &sides, report).await?;
-        forks(lab, &sides[1..], forkd, report).await?;
-        idle_memory(lab, &sides[1..], forkd, report).await
+        forks(lab, &sides[2..], forkd, report).await?;
+        idle_memory(lab, &sides[2..], forkd, report).await
     };
     measure.await.and(workload.clean_up().await)?;
     report.method.push(format!(
         "Peer: forkd {version}, in turns with Kindling with a pool of {POOL}, and with none. A burst \
          is {COUNT} creates, and a fork has {CHILDREN} children. Memory is that of {COUNT} idle \
-         sandboxes, each of which has run the command."
+         sandboxes, each of which has run the command. A miss resumes a berth that has loaded its \
+         snapshot, and no_berth_file has nothing prepared but a slot. forkd sends a command's \
+         output only at its exit."
     ));
-    [paged, mapped].into_iter().for_each(|daemon| lab.stop(daemon));
+    [paged, mapped, cold].into_iter().for_each(|daemon| lab.stop(daemon));
     Ok(())
 }
 

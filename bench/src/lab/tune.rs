@@ -91,7 +91,7 @@ async fn choose_backend(
         return Ok(mapped);
     }
     let paged = measure_backend(lab, false, findings).await?;
-    let is_file_better = mapped.miss_ms * CLEAR_GAIN < paged.miss_ms;
+    let is_file_better = mapped.miss_ms < CLEAR_GAIN * paged.miss_ms;
     if is_file_better && !goals.may_share_memory {
         findings.push(
             "memory = \"file\" suits this host better, but its guests share pages, which is a side \

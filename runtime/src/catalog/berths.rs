@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use kindling_pool::{Pool, PromotionSignal, Refill};
 use kindling_snapfs::Snapshot;
+use kindling_snapfs::pages::WorkingSet;
 use kindling_vmm::{Kind, Priority, Shape};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
@@ -16,23 +17,38 @@ use crate::host::Host;
 use crate::machine::{Berth, MAX_BACKGROUND};
 use crate::shard;
 
+/// The most memory that a loaded berth may hold, since no limit counts it.
+const MAX_LOADED_BYTES: u64 = 64 << 20;
+
 pub struct Berths {
     loaded: Pool<Berth>,
     blank: Pool<Berth>,
+    can_load: bool,
     host: Arc<Host>,
     shape: Shape,
     snapshot: Arc<Snapshot>,
 }
 
 impl Berths {
+    /// This blocks.
     pub fn new(host: Arc<Host>, shape: Shape, snapshot: Snapshot, shards: usize) -> Self {
         let pool = || Pool::new(shards, 0).refilling_on_resize(host.config.refills_on_resize);
-        Self { loaded: pool(), blank: pool(), snapshot: snapshot.into(), host, shape }
+        let copied_bytes = |set: WorkingSet| -> u64 {
+            let copied = if host.is_paged() { set.runs } else { set.written };
+            copied.iter().map(|run| run.end - run.start).sum()
+        };
+        let can_load =
+            snapshot.working_set().is_some_and(|it| copied_bytes(it.0) <= MAX_LOADED_BYTES);
+        Self { can_load, loaded: pool(), blank: pool(), snapshot: snapshot.into(), host, shape }
     }
 
     /// Half are loaded. On QEMU all are, as it cannot change its snapshot once it has started.
     pub fn resize(&self, count: usize) {
-        let loaded = if self.host.choice.kind == Kind::Qemu { count } else { count / 2 };
+        let loaded = match self.host.choice.kind {
+            _ if !self.can_load => 0,
+            Kind::Qemu => count,
+            Kind::Firecracker => count / 2,
+        };
         self.loaded.resize(loaded);
         self.blank.resize(count - loaded);
     }

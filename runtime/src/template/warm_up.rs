@@ -27,7 +27,11 @@ pub async fn warm_up(
     promotion: &PromotionSignal,
 ) -> Result<()> {
     let [login_shell, program] = built_in_commands(recipe);
-    run_built_in(instance, login_shell, promotion).await?;
+    // An image that was made for another user may have login scripts that are slow, or that start
+    // things.
+    if login_shell.user.as_deref() == Some(E2B_USER) {
+        run_built_in(instance, login_shell, promotion).await?;
+    }
     run_scripts(instance, recipe, &recipe.warm_up, promotion).await?;
     run_built_in(instance, program, promotion).await?;
     instance.send(ToGuest::Forget);

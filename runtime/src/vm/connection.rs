@@ -40,6 +40,8 @@ pub struct ConnectionState {
     pub is_paused: watch::Sender<bool>,
     /// The agent does not answer while it syncs its disk.
     pub is_syncing: AtomicBool,
+    /// Set whenever a command or a tool is started.
+    pub has_new_work: AtomicBool,
     /// Signals that the connection is dead, even if the socket reports no error.
     pub cut: Notify,
     /// The protocol version that the agent speaks, or 0 until it has answered.

@@ -315,6 +315,7 @@ impl Instance {
         let permit = self.commands.clone().try_acquire_owned().map_err(|_| {
             Error::Busy(format!("the sandbox runs {MAX_COMMANDS} commands, which is the limit"))
         })?;
+        self.connection.has_new_work.store(true, Relaxed);
         Ok(Command::start((spawn, mode), self.requests.clone(), self.liveness.clone(), permit))
     }
 
@@ -346,6 +347,7 @@ impl Instance {
                 "the sandbox has {MAX_TOOLS} transfers, watches and connections, which is the limit"
             ))
         })?;
+        self.connection.has_new_work.store(true, Relaxed);
         let spawn = Spawn { stdin: tool::encode(tool), user, ..Spawn::new(Program::Tool) };
         let mode = Mode { is_interactive: true, ..Mode::default() };
         let start =

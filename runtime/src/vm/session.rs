@@ -24,6 +24,7 @@ pub enum Request {
     Tell(ToGuest),
     Ping(oneshot::Sender<()>),
     Recall(oneshot::Sender<RecalledCommands>),
+    MeasureMemory(oneshot::Sender<u64>),
     Spawn {
         command: u64,
         spawn: Spawn,
@@ -114,6 +115,7 @@ pub struct Session<'a> {
     heard: &'a AtomicBool,
     routes: HashMap<u64, Route>,
     pings: HashMap<u64, oneshot::Sender<()>>,
+    free_memory: Option<oneshot::Sender<u64>>,
     /// Input waits here for room in the link, so that other messages need not queue behind it.
     inputs: VecDeque<(u64, Option<Vec<u8>>)>,
     /// The recall in progress: its token, and the commands so far. A pong with that token ends it.
@@ -127,7 +129,7 @@ impl<'a> Session<'a> {
     pub fn new(heard: &'a AtomicBool) -> Self {
         let link = HostLink::new(u64::from_ne_bytes(random()));
         let (routes, pings, inputs) = Default::default();
-        Self { link, heard, routes, pings, inputs, recall: None, deferred: None }
+        Self { link, heard, routes, pings, inputs, free_memory: None, recall: None, deferred: None }
     }
 
     pub fn handle(&mut self, request: Request) -> std::result::Result<(), Violation> {
@@ -155,6 +157,10 @@ impl<'a> Session<'a> {
                 self.pings.retain(|_, waiter| !waiter.is_closed());
                 self.pings.insert(token, pong);
                 ToGuest::Ping(token)
+            }
+            Request::MeasureMemory(answer) => {
+                self.free_memory = Some(answer);
+                ToGuest::MeasureMemory
             }
             Request::Recall(answer) => {
                 let token = fastrand::u64(1..);
@@ -256,6 +262,7 @@ impl<'a> Session<'a> {
                     let _ = answer.send(commands);
                 }
             }
+            ToHost::FreeMemory(bytes) => _ = self.free_memory.take().map(|it| it.send(bytes)),
             ToHost::Recalled(token, recalled) => self.note_recalled(token, recalled),
             ToHost::Ended { command, exit } => {
                 if let Some(route) = self.routes.get_mut(&command) {

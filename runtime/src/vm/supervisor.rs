@@ -11,9 +11,10 @@ use tokio::net::UnixStream;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::time::{MissedTickBehavior, timeout};
 
+use super::Liveness;
 use super::connection::{self, ConnectionState};
+use super::reclaim::Reclaimer;
 use super::session::{Request, Session};
-use super::{Liveness, reclaim};
 use crate::error::Error;
 use crate::host::Host;
 use crate::machine::{Berth, DiskState};
@@ -110,7 +111,8 @@ impl Supervisor {
             if let Err(error) = self.berth.vm.limit_disk().await {
                 tracing::warn!("a VM's disk keeps the limits of its snapshot: {error:#}");
             }
-            if let Err(error) = reclaim::run(&self.host, &self.berth, &self.connection).await {
+            let Self { host, berth, connection, requests, .. } = self;
+            if let Err(error) = (Reclaimer { host, berth, connection, requests }).run().await {
                 tracing::warn!("a guest keeps the memory that it frees: {error:#}");
             }
         }

@@ -145,3 +145,22 @@ async fn saved_images_and_layouts_build_and_damaged_ones_are_refused() {
     }
     assert_eq!(daemon.templates().await.unwrap().len(), 3);
 }
+
+#[tokio::test]
+async fn layers_mean_the_same_when_a_guest_unpacks_them() {
+    let settings = format!("{BARE}unpack_on_host = false");
+    let (registry, daemon) = (Registry::start().await, Daemon::start(&settings).await);
+    let image = Image::new("amd64", &layers());
+    registry.push(&image, "amd");
+    let (username, password) = LOGIN.split_once(':').unwrap();
+    let request = json!({
+        "name": "app", "image": format!("{BY_PASSWORD}/team/app:amd"),
+        "registry_auth": {"username": username, "password": password},
+    });
+    assert!(!daemon.built(request).await.contains("Making its disk"));
+    let id = daemon.sandbox_of("app").await;
+    assert_eq!(daemon.sh(&id, SURVEY[0]).await, SURVEY[1]);
+
+    let escape = daemon.upload_bytes(Tar::new().file("../out", "x").finish()).await;
+    daemon.assert_build_fails(json!({"name": "bad", "tar": escape}), "leads out of the root").await;
+}
