@@ -1,6 +1,5 @@
 //! What a guest may cost its neighbours: memory that it has freed, writes, and disk bandwidth.
 
-use std::fs;
 use std::time::{Duration, Instant};
 
 use crate::harness::{BARE, Daemon, eventually, host, setting};
@@ -37,17 +36,14 @@ async fn freed_memory_goes_back_to_the_host_and_can_be_used_again() {
 async fn a_new_sandbox_has_nothing_to_write() {
     let daemon = Daemon::start("pools.base = 1\nberths = 0").await;
     daemon.await_ready(1, 0).await;
-    let pooled = host::vmms(daemon.state())[0];
-    let written = || {
-        let counts = fs::read_to_string(format!("/proc/{pooled}/io")).unwrap();
-        counts.lines().find(|line| line.starts_with("write_bytes")).unwrap().to_owned()
+    let id = daemon.new_sandbox().await;
+    let sectors_written = async |script: &str| {
+        let count = "$(awk '{ print $7 }' /sys/block/vda/stat)";
+        daemon.sh(&id, &format!("before={count}; {script}; sync; echo $(({count} - before))")).await
     };
-    let (before, id) = (written(), daemon.new_sandbox().await);
-    assert_eq!(daemon.sh(&id, "sync; cat /etc/hostname").await, id);
-    assert_eq!(written(), before);
-
-    daemon.sh(&id, "sed -i '1i 192.0.2.1 added' /etc/hosts; getent hosts added; sync").await;
-    assert_ne!(written(), before, "the count is blind");
+    assert_eq!(sectors_written("grep -q $HOSTNAME /etc/hostname || exit").await, "0");
+    let edit = "sed -i '1i 192.0.2.1 added' /etc/hosts; getent hosts added >&2 || exit";
+    assert_ne!(sectors_written(edit).await, "0", "the count is blind");
     let child = &daemon.children(&id, 1).await[0];
     daemon.sh(child, "getent hosts $HOSTNAME").await;
 }

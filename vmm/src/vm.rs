@@ -205,7 +205,7 @@ impl Vm {
         }
         if self.kind == Kind::Firecracker {
             *self.may_be_inflated.lock().await = true;
-            self.with_long_timeout(async { Ok(drop(self.deflate_balloon().await)) }).await?;
+            drop(self.with_long_timeout(async { Ok(self.deflate_balloon().await) }).await?);
         }
         self.set_paused(is_paused).await
     }
