@@ -207,7 +207,10 @@ impl Builder {
         let work = async move || {
             let build = &context.build;
             let outcome = build.cancelled.run_until_cancelled(job::run(&context)).await;
-            outcome.ok_or_else(|| stopped(build))?
+            // A step that blocks notices the cancellation itself, and fails in its own words.
+            let is_own_outcome =
+                |it: &anyhow::Result<()>| it.is_ok() || !build.cancelled.is_cancelled();
+            outcome.filter(is_own_outcome).ok_or_else(|| stopped(build))?
         };
         self.host.workers.build(work).await
     }
