@@ -34,7 +34,7 @@ pub enum BenchAction {
 pub struct LabArgs {
     #[command(flatten)]
     pub host: HostArgs,
-    /// Take few samples, in under two minutes
+    /// Take few samples, in a few minutes
     #[arg(long)]
     pub quick: bool,
     /// Run only these stages, separated by commas

@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use crate::files::{entries, names_in};
-use crate::pages::WorkingSet;
 use crate::{Store, TemplateFile};
 
 /// A snapshot's files. All but the disk are read-only and in the same subvolume as the jails,
@@ -36,17 +35,6 @@ impl Snapshot {
             modules: path(TemplateFile::Modules),
             vm_state: path(TemplateFile::VmState),
         }
-    }
-
-    /// The working set and the memory file, if both can be read.
-    pub fn working_set(&self) -> Option<(WorkingSet, File)> {
-        let memory = File::open(&self.memory).ok()?;
-        Some((WorkingSet::read(&self.working_set, &memory).ok()?, memory))
-    }
-
-    /// Starts to read the working set into the page cache, if there is one.
-    pub fn read_ahead(&self) {
-        self.working_set().inspect(|(set, memory)| set.read_ahead(memory));
     }
 }
 

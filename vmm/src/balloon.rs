@@ -8,17 +8,7 @@ use hyper::Method;
 use serde_json::{Value, json};
 
 use crate::firecracker::Api;
-use crate::program::Release;
 use crate::{Kind, Vm};
-
-/// It has no statistics, as 1.12 rejects those of Linux 6.12.
-pub fn device(release: Release) -> Value {
-    let mut device = json!({"amount_mib": 0, "deflate_on_oom": true});
-    if release.reports_free_pages() {
-        device["free_page_reporting"] = true.into();
-    }
-    device
-}
 
 impl Vm {
     /// Whether the guest has a balloon that frees nothing until it is inflated.

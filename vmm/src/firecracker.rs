@@ -28,7 +28,7 @@ use crate::jail::Jail;
 use crate::mode::Mode;
 use crate::program::Release;
 use crate::requests::count_request;
-use crate::{DiskLimits, Drive, KERNEL_ARGS, Program, Shape, balloon, names, socket};
+use crate::{DiskLimits, Drive, KERNEL_ARGS, Program, Shape, names, socket};
 
 /// What the VMM may use beyond its guest's memory.
 pub const OVERHEAD_MIB: u32 = 128;
@@ -119,9 +119,18 @@ pub async fn boot(root: &File, shape: Shape, limits: DiskLimits, boot: &Boot) ->
     api.call(Method::PUT, "/network-interfaces/eth0", network).await?;
     api.call(Method::PUT, "/vsock", vsock).await?;
     if *has_balloon {
-        api.call(Method::PUT, "/balloon", balloon::device(*release)).await?;
+        api.call(Method::PUT, "/balloon", balloon(*release)).await?;
     }
     api.call(Method::PUT, "/actions", start).await
+}
+
+/// It has no statistics, as 1.12 rejects those of Linux 6.12.
+fn balloon(release: Release) -> Value {
+    let mut device = json!({"amount_mib": 0, "deflate_on_oom": true});
+    if release.reports_free_pages() {
+        device["free_page_reporting"] = true.into();
+    }
+    device
 }
 
 /// Replaces the limits that a snapshot has for the root disk.

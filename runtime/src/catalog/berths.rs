@@ -38,7 +38,7 @@ impl Berths {
             copied.iter().map(|run| run.end - run.start).sum()
         };
         let can_load =
-            snapshot.working_set().is_some_and(|it| copied_bytes(it.0) <= MAX_LOADED_BYTES);
+            WorkingSet::of(&snapshot).is_some_and(|it| copied_bytes(it) <= MAX_LOADED_BYTES);
         Self { can_load, loaded: pool(), blank: pool(), snapshot: snapshot.into(), host, shape }
     }
 

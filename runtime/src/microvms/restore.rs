@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use kindling_pool::PromotionSignal;
 use kindling_snapfs::Snapshot as SnapshotFiles;
-use kindling_snapfs::pages::Paging;
+use kindling_snapfs::pages::{Paging, WorkingSet};
 use kindling_vmm::{
     Kind, Memory, Origin, Priority, Program, Purpose, Shape, Shortage, split_qemu_state,
 };
@@ -205,7 +205,7 @@ fn origin(
         let split = SnapshotFiles { memory, vm_state, ..SnapshotFiles::clone(files) };
         return Ok((Origin::Restore(split.into(), Memory::File), Some(scratch)));
     }
-    files.read_ahead();
+    WorkingSet::read_ahead(files);
     let memory = match host.is_paged() && !is_shared && files.working_set.exists() {
         true => Memory::Userfaultfd(Paging::PrefetchOnce),
         false => Memory::File,

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use async_trait::async_trait;
 use kindling_model::SnapshotId;
+use kindling_snapfs::pages::WorkingSet;
 use kindling_snapfs::{Store, allocated_bytes, clone_file, entries, remove_tree};
 
 pub use self::manifest::{Manifest, Requirements, VmSpec};
@@ -90,7 +91,7 @@ impl Snapshot for SnapshotHandle {
         workers.call(move || self.snapshots.store.sync_snapshot(&self.id.to_string())).await?;
         // The memory file is a new reflink, with nothing cached. A wake that comes before the host
         // needs the memory for something else then reads no disk.
-        workers.later(move || files.read_ahead());
+        workers.later(move || WorkingSet::read_ahead(&files));
         Ok(())
     }
 

@@ -11,6 +11,7 @@ use rustix::fs::Advice;
 use serde::{Deserialize, Serialize};
 
 use super::PAGE_BYTES;
+use crate::Snapshot;
 
 const VERSION: u32 = 1;
 
@@ -76,11 +77,19 @@ impl WorkingSet {
         Ok(Self { version: VERSION, runs, written: Vec::new(), template: Some(template) })
     }
 
-    /// Starts to read the set's pages into the page cache.
-    pub fn read_ahead(&self, memory: &File) {
-        for run in join(self.runs.iter().cloned(), READ_GAP_BYTES) {
+    /// `None` if the snapshot has no set that can be read.
+    pub fn of(snapshot: &Snapshot) -> Option<Self> {
+        Self::read(&snapshot.working_set, &File::open(&snapshot.memory).ok()?).ok()
+    }
+
+    /// Starts to read a snapshot's set into the page cache, if it has one.
+    pub fn read_ahead(snapshot: &Snapshot) {
+        let (Some(set), Ok(memory)) = (Self::of(snapshot), File::open(&snapshot.memory)) else {
+            return;
+        };
+        for run in join(set.runs, READ_GAP_BYTES) {
             let len = (run.end - run.start).try_into().ok();
-            let _ = rustix::fs::fadvise(memory, run.start, len, Advice::WillNeed);
+            let _ = rustix::fs::fadvise(&memory, run.start, len, Advice::WillNeed);
         }
     }
 
