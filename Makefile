@@ -81,7 +81,7 @@ test-bench: build
 bench: build
 	scripts/bench qemu
 	scripts/bench firecracker
-	scripts/bench-builds $(RELEASE) > results/builds.txt
+	scripts/bench-builds --beside $(RELEASE) > results/builds.txt
 
 bench-parts: build
 	scripts/bench-parts --bench
