@@ -16,6 +16,7 @@ demo: build
 # The rig uses one core, so its lane runs beside the QEMU suite's.
 test: build
 	scripts/fetch-test-tools
+	scripts/fetch-engines
 	cargo test --locked --release --workspace --test blackbox --no-run
 	BRIEF=1 scripts/beside 'scripts/blackbox firecracker && $(MAKE) test-unit test-package lint' \
 		'$(MAKE) test-qemu test-setup test-bench'
@@ -62,7 +63,7 @@ test-planted: packages
 
 # The long round of fault injection. VMM=firecracker runs it on that.
 test-faults: build
-	KINDLING_TEST_KILLS=100 scripts/blackbox $(or $(VMM),qemu) lifecycle::faults
+	KINDLING_TEST_KILLS=100 scripts/blackbox $(or $(VMM),qemu) faults::
 
 # The upgrade from the program of RELEASE. VMM=firecracker runs it on that.
 test-upgrade: build
@@ -81,6 +82,8 @@ test-bench: build
 bench: build
 	scripts/bench qemu
 	scripts/bench firecracker
+	scripts/bench qemu --storage
+	scripts/bench firecracker --storage
 	scripts/bench-builds --beside $(RELEASE) > results/builds.txt
 
 bench-parts: build

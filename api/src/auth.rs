@@ -59,7 +59,8 @@ pub async fn require_admin(Who(caller): Who, request: Request, next: Next) -> Re
     match caller.is_admin() {
         true => Ok(next.run(request).await),
         false => {
-            Err(Error::admin_only("pools, keys, quotas, metrics, the store and drains").into())
+            Err(Error::admin_only("pools, keys, quotas, metrics, the store, backups and drains")
+                .into())
         }
     }
 }

@@ -22,12 +22,12 @@ const SMALL_BYTES: usize = 64 * 1024;
 /// A stream's text, and its base64 if the text is not exact.
 type Text = (String, Option<String>);
 
-/// Waits for the command to exit, and then drops `held`.
+/// Waits for the command to exit, and then for `finish`.
 pub async fn result(
     app: &App,
     id: String,
     mut reader: Reader,
-    held: impl Sized,
+    finish: impl Future<Output = kindling_runtime::Result<()>>,
 ) -> Result<Response> {
     let (mut buffers, mut is_lost) = (<[Buffer; 2]>::default(), false);
     let exit = loop {
@@ -37,7 +37,7 @@ pub async fn result(
             Record::End(exit) => break describe_exit(exit?),
         }
     };
-    drop(held);
+    finish.await?;
     reply(buffers, move |[(stdout, stdout_base64), (stderr, stderr_base64)], truncated| {
         let truncated = truncated || is_lost;
         CommandResult { id, exit, stdout, stderr, stdout_base64, stderr_base64, truncated }

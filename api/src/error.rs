@@ -40,7 +40,7 @@ impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         let status = match &error {
             Error::Invalid(_) => StatusCode::BAD_REQUEST,
-            Error::Forbidden(_) => StatusCode::FORBIDDEN,
+            Error::Forbidden(_) | Error::KeyRevoked(_) => StatusCode::FORBIDDEN,
             Error::NotFound(_) => StatusCode::NOT_FOUND,
             Error::SandboxLost(_)
             | Error::Conflict(_)
@@ -49,7 +49,7 @@ impl From<Error> for ApiError {
             | Error::Unusable(_) => StatusCode::CONFLICT,
             Error::NotStarted(_) => StatusCode::UNPROCESSABLE_ENTITY,
             Error::Limit(_) => StatusCode::TOO_MANY_REQUESTS,
-            Error::Busy(_) => StatusCode::SERVICE_UNAVAILABLE,
+            Error::Busy(_) | Error::KeyUnreachable(_) => StatusCode::SERVICE_UNAVAILABLE,
             Error::StoreFull(_) | Error::DiskFull(_) => StatusCode::INSUFFICIENT_STORAGE,
             Error::Guest(_) => StatusCode::BAD_GATEWAY,
             Error::Host(message) => {

@@ -20,13 +20,16 @@ use crate::error::ApiError;
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
 const COMMENT: &[u8] = b":\n\n";
 
-/// `held` is dropped before the last event, so a run's sandbox is deleted before the client sees
-/// the exit.
-pub fn log(start: Option<&Start>, reader: Reader, held: impl Send + 'static) -> Response {
+/// `finish` runs before the exit is sent, and its error takes the exit's place.
+pub fn log(
+    start: Option<&Start>,
+    reader: Reader,
+    finish: impl Future<Output = Result<(), Error>> + Send + 'static,
+) -> Response {
     let first = start.map(|start| event(Some(1), "start", start));
-    reply(first, (reader, held), |(mut reader, held)| async move {
+    reply(first, (reader, finish), |(mut reader, finish)| async move {
         let Ok((id, record)) = tokio::time::timeout(KEEP_ALIVE, reader.next()).await else {
-            return (COMMENT.into(), Some((reader, held)));
+            return (COMMENT.into(), Some((reader, finish)));
         };
         let text = match record {
             Record::Output(stream, bytes) => {
@@ -34,10 +37,15 @@ pub fn log(start: Option<&Start>, reader: Reader, held: impl Send + 'static) -> 
                 event(Some(id), name, Chunk::new(bytes.into()))
             }
             Record::Lost(events) => event(Some(id), "lost", Lost { events }),
-            Record::End(Ok(exit)) => return (event(Some(id), "exit", describe_exit(exit)), None),
+            Record::End(Ok(exit)) => {
+                let last = finish
+                    .await
+                    .map_or_else(failure, |()| event(Some(id), "exit", describe_exit(exit)));
+                return (last, None);
+            }
             Record::End(Err(error)) => return (failure(error), None),
         };
-        (text, Some((reader, held)))
+        (text, Some((reader, finish)))
     })
 }
 

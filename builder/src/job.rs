@@ -37,6 +37,7 @@ pub fn describe_failure(error: &anyhow::Error) -> Outcome {
 
 async fn run_steps(job: &BuildContext) -> Result<()> {
     let BuildContext { host, catalog, caller, request: BuildRequest { key, spec, .. }, .. } = job;
+    caller.check_key()?;
     request::check_count(host, catalog, caller, key)?;
     let (scratch, gateway) = (host.store.scratch("build")?, &host.gateway);
     let address_filter = |address| gateway.blocked_reason(address);

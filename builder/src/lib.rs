@@ -94,6 +94,7 @@ impl Builder {
         spec: BuildSpec,
         Extras { context_parts, alias }: Extras,
     ) -> Result<model::Build> {
+        caller.check_key()?;
         let (this, owner) = (self.clone(), caller.clone());
         let check = move || {
             Ok(Some(request::check(&this.host, &this.catalog, &owner, spec, &context_parts)?))
@@ -157,7 +158,8 @@ impl Builder {
         caller: &Caller,
         pieces: impl Stream<Item = Result<Bytes>>,
     ) -> Result<Upload> {
-        self.uploads.receive(&self.host, caller.tenant(), pieces).await
+        caller.check_key()?;
+        caller.unless_key_revoked(self.uploads.receive(&self.host, caller.tenant(), pieces)).await?
     }
 
     /// Cancels the builds under way, and waits until their outcomes are recorded.
@@ -206,7 +208,8 @@ impl Builder {
         let _turn = turn.await.ok_or_else(|| stopped(&build))?;
         let work = async move || {
             let build = &context.build;
-            let outcome = build.cancelled.run_until_cancelled(job::run(&context)).await;
+            let job = async { context.caller.unless_key_revoked(job::run(&context)).await? };
+            let outcome = build.cancelled.run_until_cancelled(job).await;
             // A step that blocks notices the cancellation itself, and fails in its own words.
             let is_own_outcome =
                 |it: &anyhow::Result<()>| it.is_ok() || !build.cancelled.is_cancelled();

@@ -14,6 +14,7 @@ use crate::progress::mib;
 use crate::request::{self, Source};
 use kindling_runtime::Error;
 use kindling_runtime::catalog::TemplatePool;
+use kindling_runtime::catalog::archive;
 
 /// The bases, by their names in the plan.
 pub type Bases<'a> = HashMap<String, Base<'a>>;
@@ -95,7 +96,7 @@ async fn find_base<'a>(
     let is_itself = name.parse().is_ok_and(|name| job.caller.template_key(name) == job.request.key);
     // A tenant's template can be built from the shared one that it hides.
     let viewer = if is_itself { job.admin.clone() } else { job.caller.clone() };
-    match job.catalog.find_pool(&viewer, name) {
+    match archive::open_pool(&job.catalog, &viewer, name).await {
         Ok(parent) if parent.name.template != job.request.key || name == DEFAULT_TEMPLATE => {
             job.build.log_line(format!("From the template {name}"));
             let identity = format!("{} {}", parent.name, parent.version.number());

@@ -25,6 +25,7 @@ use crate::source::{Base, Bases, fetch_layers};
 use crate::steps::run_step;
 use kindling_runtime::QuotaReservation;
 use kindling_runtime::template::{BootSpec, Booted};
+use kindling_wire::disks::Disk;
 
 // One step's disks, and a scratch disk, fit one guest.
 const _: () = assert!(dockerfile::MAX_MOUNTED_DISKS < MAX_EXTRA_DISKS);
@@ -254,7 +255,7 @@ impl<'a> Stages<'a> {
         guest.booted.sync().await?;
         let shared_bytes = disk.path.metadata()?.blocks() * 512;
         fs::remove_file(&disk.path)?;
-        guest.booted.berth.vm.export_disk(&disk.path)?;
+        guest.booted.berth.vm.export_disk(Disk::Root, &disk.path)?;
         self.add_to_cache(disk, done, shared_bytes)
     }
 

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, value_parser};
+use kindling_client::model::VolumeMount;
 use kindling_snapfs::pages::PageServer;
 
 use crate::bench_args::{BenchArgs, TuneArgs};
@@ -11,6 +12,7 @@ use crate::egress_args::{
 };
 use crate::lifecycle_args::{Lifecycle, StoreAction, TimerArgs};
 use crate::shared_args::{HostArgs, pair};
+use crate::storage_args::{BackupArgs, RestoreArgs, VolumeAction, mount};
 use crate::template_args::TemplateAction;
 use crate::workspace_args::{CommandAction, CopyArgs, FileAction, ForwardArgs};
 
@@ -44,6 +46,10 @@ pub enum Command {
         #[arg(long, global = true)]
         json: bool,
     },
+    /// Copy this host's state to a bucket or a folder, while it runs; a repeat copies only changes
+    Backup(BackupArgs),
+    /// Give an empty host the state of a backup, before its daemon starts
+    Restore(RestoreArgs),
     /// Measure this host's latency on private daemons, against a baseline and lower bounds
     Bench(Box<BenchArgs>),
     /// Measure this host, and advise its settings
@@ -117,15 +123,23 @@ pub enum Remote {
         #[arg(long, global = true)]
         json: bool,
     },
-    /// Copy a file or a directory into a sandbox, or out of one
+    /// Copy a file or a directory into a sandbox or a volume, or out of one
     Cp(CopyArgs),
-    /// List, move, remove and watch a sandbox's files
+    /// List, move, remove and watch the files of a sandbox, or of volume:NAME
     File {
         #[command(subcommand)]
         action: FileAction,
         /// The account to act as [default: the template's, or root]
         #[arg(long, short, global = true)]
         user: Option<String>,
+        /// Print JSON
+        #[arg(long, global = true)]
+        json: bool,
+    },
+    /// Create, clone, grow, list and delete volumes; `cp` and `file` reach one as volume:NAME
+    Volume {
+        #[command(subcommand)]
+        action: Option<VolumeAction>,
         /// Print JSON
         #[arg(long, global = true)]
         json: bool,
@@ -174,7 +188,7 @@ pub enum Remote {
         #[arg(long, global = true)]
         json: bool,
     },
-    /// List tenants, or set the quota of one
+    /// List tenants, or set a tenant's quota or its own key
     Tenant {
         #[command(subcommand)]
         action: Option<TenantAction>,
@@ -332,6 +346,9 @@ pub struct SandboxArgs {
     /// Have the gateway add this secret to requests for its hosts, which must be allowed too
     #[arg(long = "secret", value_name = "NAME", value_delimiter = ',')]
     pub secrets: Vec<String>,
+    /// Mount a volume, for reading only with :ro
+    #[arg(long = "volume", value_name = "NAME:PATH[:ro]", value_parser = mount)]
+    pub volumes: Vec<VolumeMount>,
 }
 
 #[derive(Args)]

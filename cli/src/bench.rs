@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use kindling_bench::Targets;
-use kindling_bench::lab::{Lab, Plan, Stage};
+use kindling_bench::lab::{Lab, Plan, Services, Stage};
 use kindling_bench::report::{Outcome, Report, compare};
-use kindling_client::model::{DEFAULT_TEMPLATE, Template};
+use kindling_client::model::{DEFAULT_TEMPLATE, SecretValue, SetCustomerKey, Template, VaultKey};
 use kindling_loadgen::{
     E2b, Forkd, Load, Pattern, Probe, Ramp, Server, StopAfter, Tally, Workload,
 };
@@ -41,6 +41,10 @@ async fn lab(state: &StateDir, args: LabArgs) -> Result<u8> {
     let config = config::load(&args.host)?;
     let peer = args.forkd.as_deref().map(forkd_at).transpose()?;
     ensure!(peer.is_some() || !args.only.contains(&Stage::Peer), "the stage peer needs --forkd");
+    let services = Services {
+        bucket: args.bucket.clone(),
+        vault: args.vault.clone().map(vault_at).transpose()?,
+    };
     require_root("bench")?;
     if let Some(peer) = &peer {
         peer.version().await.context("cannot use forkd")?;
@@ -50,8 +54,18 @@ async fn lab(state: &StateDir, args: LabArgs) -> Result<u8> {
     let progress = &|text| status_line.show(text);
     let (program, command) = (&std::env::current_exe()?, command_line());
     let (only, agent, is_partial) = (args.only.clone(), AGENT, !args.only.is_empty());
-    let lab =
-        Lab::new(Plan { state, config, quick, only, peer, program, agent, command, progress })?;
+    let lab = Lab::new(Plan {
+        state,
+        config,
+        quick,
+        only,
+        peer,
+        services,
+        program,
+        agent,
+        command,
+        progress,
+    })?;
     let result = stop.run_until_stopped(lab.run()).await;
     status_line.show("Cleaning up".into());
     lab.close().await;
@@ -68,6 +82,12 @@ async fn lab(state: &StateDir, args: LabArgs) -> Result<u8> {
     let fails = |outcome| outcome == Outcome::Missed || (!quick && outcome == Outcome::NotMeasured);
     let missed = report.verdicts.iter().any(|verdict| fails(verdict.outcome));
     Ok((!report.errors.is_empty() || (args.check && missed)).into())
+}
+
+fn vault_at(url: String) -> Result<SetCustomerKey> {
+    let token = SecretValue(std::env::var("VAULT_TOKEN").context("--vault needs VAULT_TOKEN")?);
+    let vault = VaultKey { url, mount: None, key: "kindling-bench".into(), token };
+    Ok(SetCustomerKey { vault: Some(vault), ..SetCustomerKey::default() })
 }
 
 fn read_targets(path: &Path) -> Result<Targets> {

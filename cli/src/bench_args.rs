@@ -43,6 +43,12 @@ pub struct LabArgs {
     /// Also take turns with the forkd on this host, which needs a snapshot with the tag `base`
     #[arg(long, value_name = "URL")]
     pub forkd: Option<String>,
+    /// Also measure artifacts in this bucket, where the templates' objects then stay
+    #[arg(long, value_name = "URL")]
+    pub bucket: Option<String>,
+    /// Also measure customer keys, with VAULT_TOKEN and this Vault's transit key `kindling-bench`
+    #[arg(long, value_name = "URL")]
+    pub vault: Option<String>,
     /// Print only the main figures; the report has the rest
     #[arg(long)]
     pub summary: bool,

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use clap::{Args, Subcommand};
 use kindling_client::model::Network;
 
+use crate::storage_args::CustomerKeyAction;
+
 #[derive(Clone, Args)]
 pub struct PolicyArgs {
     /// Allow a name, *.suffix, address or CIDR, with an optional :port; * is the internet
@@ -152,8 +154,13 @@ pub enum TenantAction {
         /// The most memory over all of the tenant's sandboxes
         #[arg(long, value_name = "MIB")]
         memory_mib: Option<u32>,
-        /// The most disk over all of the tenant's sandboxes
+        /// The most disk over all of the tenant's sandboxes and volumes
         #[arg(long, value_name = "MIB")]
         disk_mib: Option<u32>,
+    },
+    /// Seal a tenant's data under a key of its own, or show or rotate that key
+    Key {
+        #[command(subcommand)]
+        action: CustomerKeyAction,
     },
 }

@@ -20,7 +20,7 @@ pub enum Lifecycle {
     Wake {
         #[arg(required = true)]
         ids: Vec<String>,
-        /// Boot from the snapshot's disk, without its processes
+        /// Boot from the sandbox's disk, without its processes; a failed one keeps what it had synced
         #[arg(long)]
         disk_only: bool,
     },
@@ -130,7 +130,8 @@ pub enum CheckpointAction {
 pub enum StoreAction {
     /// Show what fills the store
     Df,
-    /// Remove the build cache, unused VMMs, and all but each sandbox's last rolling checkpoint
+    /// Remove the build cache, unused VMMs, local copies of what is in the bucket, and all but each
+    /// sandbox's last rolling checkpoint
     Prune,
     /// Grow the store's image; run it on the store's host, with or without the daemon
     Grow {

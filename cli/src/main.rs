@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod args;
+mod backup;
 mod bench;
 mod bench_args;
 mod config;
@@ -16,6 +17,7 @@ mod serve;
 mod setup;
 mod shared_args;
 mod signals;
+mod storage_args;
 mod store;
 mod template_args;
 mod tune;
@@ -60,6 +62,8 @@ fn run(cli: Cli) -> Result<u8> {
         Command::Store { action, json } => {
             runtime.block_on(store::run(&state, action, json)).map(|()| 0)
         }
+        Command::Backup(args) => runtime.block_on(backup::create(&state, args)).map(|()| 0),
+        Command::Restore(args) => backup::restore(&state, args).map(|()| 0),
         Command::Tune(args) => runtime.block_on(tune::run(&state, args)).map(|()| 0),
         Command::UnpackLayer { root, max_bytes } => {
             Ok(kindling_builder::unpack_standard_input(&root, max_bytes))

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
-use kindling_client::model::StoreUsage;
+use kindling_client::model::StoreDetails;
 use kindling_snapfs::StateDir;
 
 use crate::lifecycle_args::StoreAction;
@@ -13,7 +13,7 @@ use crate::require_root;
 
 pub async fn run(state: &StateDir, action: Option<StoreAction>, json: bool) -> Result<()> {
     let text = match action.unwrap_or(StoreAction::Df) {
-        StoreAction::Df => json_or_text(json, &connect(state, None)?.store_usage().await?, show)?,
+        StoreAction::Df => json_or_text(json, &connect(state, None)?.store_details().await?, show)?,
         StoreAction::Prune => {
             json_or_text(json, &connect(state, None)?.prune_store().await?, |it| {
                 let (freed, count, free) = (it.freed_mib, it.checkpoints, it.free_mib);
@@ -36,7 +36,7 @@ pub async fn run(state: &StateDir, action: Option<StoreAction>, json: bool) -> R
     Ok(writeln!(io::stdout(), "{text}")?)
 }
 
-fn show(usage: &StoreUsage) -> String {
+fn show(usage: &StoreDetails) -> String {
     let rows = [
         ("size", Some(usage.size_mib)),
         ("free", Some(usage.free_mib)),
@@ -47,6 +47,8 @@ fn show(usage: &StoreUsage) -> String {
         ("live sandboxes", Some(usage.sandboxes_mib)),
         ("suspended sandboxes", Some(usage.suspended_mib)),
         ("checkpoints", Some(usage.checkpoints_mib)),
+        ("volumes", usage.volumes_mib),
+        ("artifacts", usage.artifacts_mib),
     ];
     let rows = rows.into_iter().filter_map(|(name, mib)| Some([name.into(), mib?.to_string()]));
     table(["STORE", "MIB"], rows) + "\nA block that files share counts for each of them."

@@ -26,8 +26,18 @@ pub async fn run(state: &StateDir, args: TuneArgs) -> Result<()> {
     let (status_line, mut stop) = (StatusLine::new(), Stop::listen()?);
     let (program, progress) = (&std::env::current_exe()?, &|text| status_line.show(text));
     let (quick, agent, (only, peer, command)) = (args.quick, AGENT, Default::default());
-    let lab =
-        Lab::new(Plan { state, config, quick, only, peer, program, agent, command, progress })?;
+    let lab = Lab::new(Plan {
+        state,
+        config,
+        quick,
+        only,
+        peer,
+        services: Default::default(),
+        program,
+        agent,
+        command,
+        progress,
+    })?;
     let goals = Goals { creates_per_s: args.rate, burst: args.burst.into(), may_share_memory };
     let advice = stop.run_until_stopped(lab.tune(goals)).await;
     status_line.show("Cleaning up".into());

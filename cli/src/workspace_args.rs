@@ -10,9 +10,9 @@ use clap::{Args, Subcommand};
     contents, and - for standard input or output."
 )]
 pub struct CopyArgs {
-    /// A local path, or ID:PATH
+    /// A local path, ID:PATH or volume:NAME:PATH
     pub from: String,
-    /// ID:PATH, or a local path
+    /// ID:PATH, volume:NAME:PATH or a local path
     pub to: String,
     /// The account to act as in the sandbox [default: the template's, or root]
     #[arg(long, short)]

@@ -1,4 +1,4 @@
-//! One method for each route. More are in `workspace.rs` and `lifecycle.rs`.
+//! One method for each route. More are in `workspace.rs`, `lifecycle.rs` and `storage.rs`.
 
 use std::sync::Arc;
 
@@ -91,6 +91,14 @@ impl Client {
     pub async fn create_timed(
         &self,
         request: &CreateSandbox,
+    ) -> Result<(Sandbox, Vec<(String, f64)>)> {
+        self.create_timed_with(&request.clone().into()).await
+    }
+
+    /// [`Self::create_timed`], with every field that the server takes.
+    pub async fn create_timed_with(
+        &self,
+        request: &SandboxSpec,
     ) -> Result<(Sandbox, Vec<(String, f64)>)> {
         let reply = self.submit("POST", "/v1/sandboxes", &[], request).await?;
         let phases = reply.phases();

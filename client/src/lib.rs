@@ -6,6 +6,7 @@ mod client;
 mod http;
 mod lifecycle;
 mod sse;
+mod storage;
 pub mod tls;
 mod workspace;
 

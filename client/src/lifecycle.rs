@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use crate::client::{STREAM, sandbox_path, segment};
 use crate::model::{
     Checkpoint, CreateCheckpoint, Drained, Fork, List, Pruned, Rollback, Sandbox, SandboxUsage,
-    StoreUsage, UpdateSandbox, Wake,
+    StoreDetails, StoreUsage, UpdateSandbox, Wake,
 };
 use crate::{Client, LifeEvents, Result};
 
@@ -72,6 +72,11 @@ impl Client {
         self.get("/v1/store").await
     }
 
+    /// [`Self::store_usage`], with every field that the server sends.
+    pub async fn store_details(&self) -> Result<StoreDetails> {
+        self.get("/v1/store").await
+    }
+
     pub async fn prune_store(&self) -> Result<Pruned> {
         self.post_empty("/v1/store/prune").await
     }
@@ -86,7 +91,7 @@ impl Client {
         self.submit("POST", &path, &[], request).await?.json().await
     }
 
-    async fn post_empty<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+    pub(crate) async fn post_empty<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
         self.send("POST", path, &[], "").await?.success().await?.json().await
     }
 }

@@ -9,11 +9,13 @@ use crate::model::{
     CommandDetail, CommandInfo, CreatePreview, FileInfo, Input, MakeFolder, MoveFile, Preview,
     RunCommand, SendSignal, Start, TerminalSize,
 };
+use crate::storage::volume_path;
 use crate::{Changes, Client, Events, Pieces, Reply, Result};
 
-/// A path in a sandbox, and the account that acts on it.
+/// A path in a sandbox or a volume, and the account that acts on it.
 #[derive(Clone, Copy)]
 pub struct Place<'a> {
+    /// A sandbox's id, or `volume:NAME`.
     pub sandbox: &'a str,
     pub path: &'a str,
     pub user: Option<&'a str>,
@@ -25,7 +27,11 @@ impl<'a> Place<'a> {
     }
 
     fn route(self, tail: &str) -> String {
-        format!("{}/files{tail}", sandbox_path(self.sandbox))
+        let holder = self
+            .sandbox
+            .strip_prefix("volume:")
+            .map_or_else(|| sandbox_path(self.sandbox), volume_path);
+        format!("{holder}/files{tail}")
     }
 
     fn filters(self) -> Vec<(String, String)> {

@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use kindling_wire::disks::{Disk, FreeBlocks};
 use kindling_wire::{
     GuestLink, MAX_CHUNK_BYTES, MAX_REMEMBERED, MAX_SHARED_BYTES, Mode, Spawn, ToGuest, ToHost,
 };
@@ -18,9 +19,11 @@ use crate::cgroup::Cgroups;
 use crate::channel::{Channel, LISTENER_TOKEN, STREAM_TOKEN};
 use crate::claim::Identity;
 use crate::command::Command;
+use crate::disks::Frozen;
 use crate::freezer::Freezer;
 use crate::input::Input;
-use crate::{launch, sys};
+use crate::volumes::Volumes;
+use crate::{free_blocks, launch, sys};
 
 const CHILD_TOKEN: u64 = 2;
 
@@ -43,6 +46,9 @@ pub struct Agent {
     identity: Identity,
     cgroups: Cgroups,
     freezer: Freezer,
+    volumes: Volumes,
+    /// While the host frees a disk's blocks: that disk, and the messages that wait for its thaw.
+    trim: Option<(Frozen, Vec<ToGuest>)>,
     commands: BTreeMap<u64, Command>,
     last_key: u64,
     buffer: Vec<u8>,
@@ -58,6 +64,8 @@ impl Agent {
         Ok(Self {
             cgroups: Cgroups::new().context("cannot set up cgroups")?,
             freezer: Freezer::default(),
+            volumes: Volumes::default(),
+            trim: None,
             identity: Identity::new()?,
             null: File::open("/dev/null")?,
             channel: Channel::open(epoll.as_fd())?,
@@ -101,16 +109,32 @@ impl Agent {
     fn read_messages(&mut self) {
         while self.channel.read(&mut self.link, &mut self.buffer) {
             while let Some(message) = self.link.receive() {
-                if let Some(reply) = self.handle(message) {
-                    let _ = self.link.send(&reply);
-                }
+                self.receive(message);
             }
+        }
+    }
+
+    /// Any message could make the agent write to a frozen disk, and so keep it from thawing that.
+    fn receive(&mut self, message: ToGuest) {
+        if matches!(message, ToGuest::EndTrim | ToGuest::Recall(_))
+            && let Some((frozen, waiting)) = self.trim.take()
+        {
+            drop(frozen);
+            // A trim that waits is one that the host has given up.
+            let waiting = waiting.into_iter().filter(|it| !matches!(it, ToGuest::BeginTrim { .. }));
+            waiting.for_each(|message| self.receive(message));
+        }
+        if let Some((_, waiting)) = &mut self.trim {
+            waiting.push(message);
+        } else if let Some(reply) = self.handle(message) {
+            let _ = self.link.send(&reply);
         }
     }
 
     fn handle(&mut self, message: ToGuest) -> Option<ToHost> {
         match message {
             ToGuest::Claim(claim) => {
+                self.volumes.thaw();
                 let applied = self.identity.apply(claim);
                 self.freezer.thaw();
                 return applied.err().map(|error| ToHost::Fault(reason(&error)));
@@ -142,7 +166,19 @@ impl Agent {
                 return Some(self.find(command).and_then(Command::replay).unwrap_or_else(unknown));
             }
             ToGuest::Forget => self.commands.values_mut().for_each(Command::detach),
-            ToGuest::Freeze => self.freezer.freeze(),
+            ToGuest::Freeze => {
+                self.freezer.freeze();
+                self.volumes.freeze();
+            }
+            ToGuest::Mount(mounts) => {
+                let mounted = mounts.iter().try_for_each(|mount| self.volumes.mount(mount));
+                return Some(ToHost::Mounted(mounted.err().map(|error| reason(&error))));
+            }
+            ToGuest::BeginTrim { disk, max_used_bytes } => {
+                let blocks = self.begin_trim(disk, max_used_bytes);
+                return Some(ToHost::FreeBlocks(blocks.unwrap_or_default()));
+            }
+            ToGuest::EndTrim => {}
             ToGuest::MeasureMemory => {
                 let info = rustix::system::sysinfo();
                 return Some(ToHost::FreeMemory(info.freeram * u64::from(info.mem_unit)));
@@ -152,12 +188,23 @@ impl Agent {
         None
     }
 
+    fn begin_trim(&mut self, disk: Disk, max_used_bytes: u64) -> Option<FreeBlocks> {
+        let root = match disk {
+            Disk::Root => &File::open("/").ok()?,
+            Disk::Volume(drive) => self.volumes.root_of(drive)?,
+        };
+        let (blocks, frozen) = free_blocks::list(root, max_used_bytes).ok()?;
+        self.trim = frozen.map(|frozen| (frozen, Vec::new()));
+        Some(blocks)
+    }
+
     fn find(&mut self, id: u64) -> Option<&mut Command> {
         self.commands.values_mut().find(|command| command.id == id)
     }
 
     fn spawn(&mut self, id: u64, spawn: Spawn, mode: Mode) -> Result<u32> {
         // The agent waits for the child to start its program, which a frozen child never does.
+        self.volumes.thaw();
         self.freezer.thaw();
         let cgroup = self.cgroups.take().context("cannot make a cgroup")?;
         let (env, null) = (&self.identity.env, self.null.as_fd());

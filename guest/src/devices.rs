@@ -11,7 +11,7 @@ use crate::account::Account;
 use crate::modules;
 
 /// Each device's name, mode and group. The group applies only if the image has it.
-const PERMISSIONS: [(&str, u32, &str); 14] = [
+const PERMISSIONS: [(&str, u32, &str); 17] = [
     ("autofs", 0o644, "root"),
     ("fuse", 0o666, "root"),
     ("loop-control", 0o660, "disk"),
@@ -23,6 +23,9 @@ const PERMISSIONS: [(&str, u32, &str); 14] = [
     ("udmabuf", 0o660, "kvm"),
     ("vda", 0o660, "disk"),
     ("vdb", 0o660, "disk"),
+    ("vdc", 0o660, "disk"),
+    ("vdd", 0o660, "disk"),
+    ("vde", 0o660, "disk"),
     ("vfio/vfio", 0o666, "root"),
     ("vhost-net", 0o660, "kvm"),
     ("vhost-vsock", 0o660, "kvm"),

@@ -12,6 +12,7 @@ mod claim;
 mod command;
 mod devices;
 mod disks;
+mod free_blocks;
 mod freezer;
 mod input;
 mod launch;
@@ -25,6 +26,7 @@ mod terminal;
 mod tools;
 mod transcript;
 mod trust;
+mod volumes;
 
 use std::process::ExitCode;
 

@@ -1,14 +1,20 @@
-//! Random tokens, API keys, and the key files that seal secrets and sign links.
+//! Random tokens, API keys, the keys that seal and sign, and the services that wrap customers' keys.
 
 #![forbid(unsafe_code)]
 
+mod data_key;
 mod file;
+mod http;
 mod sealing;
+mod service;
 
 use std::path::Path;
 
 use anyhow::{Context, Result};
+pub use data_key::DataKey;
+pub use http::{Connector, hide};
 pub use sealing::SealingKey;
+pub use service::{KeyService, ServiceError};
 use sha2::{Digest, Sha256};
 
 /// Names the algorithm, and is the key file's version.

@@ -20,7 +20,11 @@ impl SealingKey {
     }
 
     pub fn read(path: &Path) -> Result<Self> {
-        Ok(Self(XChaCha20Poly1305::new(&file::read(path, PREFIX)?.into())))
+        Ok(Self::new(&file::read(path, PREFIX)?))
+    }
+
+    pub(crate) fn new(bytes: &[u8; 32]) -> Self {
+        Self(XChaCha20Poly1305::new(bytes.into()))
     }
 
     /// Returns a nonce followed by the ciphertext. Unsealing needs the same `associated` data.

@@ -3,7 +3,9 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use kindling_client::model::{CreateSandbox, DEFAULT_TEMPLATE, Event, RunCommand};
+use kindling_client::model::{
+    CreateSandbox, DEFAULT_TEMPLATE, Event, RunCommand, SandboxSpec, VolumeMount,
+};
 use kindling_client::{Client, Error};
 use tokio::time::timeout;
 
@@ -62,6 +64,8 @@ pub struct Workload {
     pub probe: Probe,
     /// The other fields of each create request.
     pub base: CreateSandbox,
+    /// For a native server.
+    pub volumes: Option<Vec<VolumeMount>>,
     mark: String,
 }
 
@@ -72,7 +76,14 @@ impl Workload {
 
     pub fn on(server: Server) -> Self {
         let (templates, mark) = (vec![(DEFAULT_TEMPLATE.into(), 1)], Token::default().text);
-        Self { server, templates, probe: Probe::Echo, base: CreateSandbox::default(), mark }
+        Self {
+            server,
+            templates,
+            probe: Probe::Echo,
+            base: CreateSandbox::default(),
+            volumes: None,
+            mark,
+        }
     }
 
     /// Runs one unit. Its times count from `due`, however late it was sent.
@@ -102,7 +113,12 @@ impl Workload {
     async fn create(&self, request: &CreateSandbox) -> Result<Created> {
         match &self.server {
             Server::Native(client) => {
-                let (sandbox, phases) = client.create_timed(request).await?;
+                let (sandbox, phases) = client
+                    .create_timed_with(&SandboxSpec {
+                        volumes: self.volumes.clone(),
+                        ..request.clone().into()
+                    })
+                    .await?;
                 Ok(Created { id: sandbox.id, token: String::new(), source: sandbox.source, phases })
             }
             Server::E2b(server) => server.create(request).await,

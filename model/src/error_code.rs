@@ -21,6 +21,8 @@ pub enum ErrorCode {
     DiskFull,
     GuestError,
     HostError,
+    KeyRevoked,
+    KeyUnreachable,
     // Only E2B's API gives these.
     AlreadyExists,
     DataLoss,
@@ -51,6 +53,8 @@ impl ErrorCode {
             Self::DiskFull => "disk_full",
             Self::GuestError => "guest_error",
             Self::HostError => "host_error",
+            Self::KeyRevoked => "key_revoked",
+            Self::KeyUnreachable => "key_unreachable",
             Self::AlreadyExists => "already_exists",
             Self::DataLoss => "data_loss",
             Self::DeadlineExceeded => "deadline_exceeded",

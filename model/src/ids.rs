@@ -3,6 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
 /// Nothing has this id. Text that is not an id at all gives the same error.
 #[derive(Debug, thiserror::Error)]
 #[error("there is no {kind} {text:?}")]
@@ -42,6 +44,18 @@ macro_rules! id {
             }
         }
 
+        impl Serialize for $name {
+            fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+                to.collect_str(self)
+            }
+        }
+
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+                String::deserialize(from)?.parse().map_err(serde::de::Error::custom)
+            }
+        }
+
         impl fmt::Debug for $name {
             fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
                 fmt::Display::fmt(self, out)
@@ -52,6 +66,7 @@ macro_rules! id {
 
 id!(SandboxId, "sb-", "sandbox");
 id!(BuildId, "build-", "build");
+id!(VolumeId, "vol-", "volume");
 id!(
     /// Names a sandbox's snapshot in the store. A checkpoint's id is its snapshot's id.
     SnapshotId,

@@ -12,7 +12,7 @@ mod names;
 
 pub use api::*;
 pub use error_code::ErrorCode;
-pub use ids::{BuildId, SandboxId, SnapshotId, UnknownId};
+pub use ids::{BuildId, SandboxId, SnapshotId, UnknownId, VolumeId};
 pub use names::{InvalidName, PoolName, Size, TemplateKey, TemplateName, TenantName};
 
 /// The user as whom E2B's API works in a sandbox whose template names none.

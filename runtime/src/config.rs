@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use kindling_artifacts::Location;
 use kindling_image::{Mirror, Reference};
 use kindling_model::Quota;
 use kindling_pool::Bounds;
@@ -48,6 +50,15 @@ pub struct Config {
     pub quota: Quota,
     pub gateway: kindling_gateway::Settings,
     pub tls: Option<TlsFiles>,
+    pub artifacts: Option<ArtifactSettings>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ArtifactSettings {
+    pub url: Location,
+    /// The most that uploaded snapshots and volumes which are not in use may take in the store.
+    pub cache_mib: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -99,6 +110,7 @@ impl Default for Config {
             quota: Quota::default(),
             gateway: Default::default(),
             tls: None,
+            artifacts: None,
         }
     }
 }
@@ -138,6 +150,9 @@ pub struct Limits {
     pub buffered_output_mib: u32,
     pub builds: usize,
     pub templates: usize,
+    /// For each tenant.
+    pub volumes: usize,
+    pub volume_mib: u32,
     pub upload_mib: u32,
     pub build_cache_mib: u32,
 }
@@ -170,6 +185,8 @@ impl Default for Limits {
             buffered_output_mib: 256,
             builds: 2,
             templates: 64,
+            volumes: 1024,
+            volume_mib: 1 << 22,
             upload_mib: 16_384,
             build_cache_mib: 32_768,
         }
@@ -217,6 +234,12 @@ pub enum LogFormat {
 }
 
 impl Config {
+    /// How long to put off work that is meant to come after a new VM's first command. The lab counts
+    /// what comes before that, which under emulation can take many seconds.
+    pub(crate) fn after_first_command(&self, usual: Duration) -> Duration {
+        if self.refills_on_resize { usual + Duration::from_secs(120) } else { usual }
+    }
+
     /// Checks the ranges that the types do not.
     pub fn check(&self) -> Result<()> {
         let limits = &self.limits;
@@ -232,6 +255,7 @@ impl Config {
             ("limits.sandbox_vcpus", limits.sandbox_vcpus.into(), 1..=32),
             ("limits.sandbox_memory_mib", limits.sandbox_memory_mib as usize, 128..=1 << 20),
             ("limits.sandbox_disk_mib", limits.sandbox_disk_mib as usize, 64..=1 << 22),
+            ("limits.volume_mib", limits.volume_mib as usize, 16..=1 << 22),
             ("limits.sizes", limits.sizes, 1..=1024),
             ("limits.restores", given(limits.restores), 1..=1024),
             ("limits.waiting_creates", limits.waiting_creates, 0..=MAX_VMS),

@@ -1,5 +1,6 @@
 //! Why a request was not served. Each message names the cause and any remedy.
 
+use kindling_artifacts::Fault;
 use kindling_model::{ErrorCode, InvalidName, UnknownId};
 use kindling_vmm::Shortage;
 
@@ -38,6 +39,10 @@ pub enum Error {
     /// The sandbox's own disk is full.
     #[error("{0}")]
     DiskFull(String),
+    #[error("{0}")]
+    KeyRevoked(String),
+    #[error("{0}")]
+    KeyUnreachable(String),
     /// A fault of something in the sandbox.
     #[error("{0}")]
     Guest(String),
@@ -78,6 +83,8 @@ impl Error {
             Self::Busy(_) => ErrorCode::Busy,
             Self::StoreFull(_) => ErrorCode::StoreFull,
             Self::DiskFull(_) => ErrorCode::DiskFull,
+            Self::KeyRevoked(_) => ErrorCode::KeyRevoked,
+            Self::KeyUnreachable(_) => ErrorCode::KeyUnreachable,
             Self::Guest(_) => ErrorCode::GuestError,
             Self::Host(_) => ErrorCode::HostError,
         }
@@ -93,6 +100,11 @@ pub fn require(holds: bool, message: impl FnOnce() -> String) -> Result<()> {
 
 impl From<anyhow::Error> for Error {
     fn from(error: anyhow::Error) -> Self {
+        match error.downcast_ref() {
+            Some(Fault::Unavailable(why)) => return Self::Busy(why.clone()),
+            Some(Fault::Damaged(why)) => return Self::Unusable(why.clone()),
+            None => {}
+        }
         match error.downcast() {
             Ok(error) => error,
             Err(error) if Shortage::of(&error) == Some(Shortage::Disk) => {

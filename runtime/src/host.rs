@@ -62,6 +62,8 @@ impl Host {
         agent: &'static [u8],
     ) -> Result<(Arc<Self>, RecoveredState)> {
         config.check()?;
+        let is_restoring = store.state().unfinished_restore().exists();
+        ensure!(!is_restoring, "a restore was interrupted; run `kindling restore` again");
         // Each VM holds about ten descriptors.
         let mut files = getrlimit(Resource::Nofile);
         files.current = files.maximum;
@@ -70,14 +72,13 @@ impl Host {
         let choice = VmmChoice::new(config.vmm.kind());
         let program = Program::find(choice.kind, &store.vmm_dir())?;
         let (journal, contents) = SqliteJournal::open(&store.state().journal())?;
-        let persistent = contents.sandboxes.iter().filter(|it| !it.details.is_disposable);
+        let persistent = contents.sandboxes.iter().filter(|it| it.details.is_kept());
         let wanted = persistent.filter_map(|it| it.status.state.jail()).collect();
         let disk_limits = DiskLimits {
             bytes: u64::from(config.limits.disk_mib_per_s) << 20,
             operations: config.limits.disk_operations_per_s.into(),
         };
-        let (hypervisor, survivors) =
-            Hypervisor::new(program, store.jails_dir(), disk_limits, &wanted)?;
+        let (hypervisor, survivors) = Hypervisor::new(program, &store, disk_limits, &wanted)?;
         let slots = Slots::new(config.first_uid.get()..config.first_uid.get() + UIDS);
         let vms =
             survivors.into_iter().map(|it| (it.jail_id.clone(), hypervisor.adopt(it, &slots)));

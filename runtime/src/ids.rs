@@ -2,7 +2,7 @@
 
 #[cfg(not(test))]
 use kindling_keys::random;
-use kindling_model::{SandboxId, SnapshotId};
+use kindling_model::{SandboxId, SnapshotId, VolumeId};
 
 #[cfg(test)]
 fn random() -> [u8; 8] {
@@ -15,4 +15,8 @@ pub fn new_sandbox_id() -> SandboxId {
 
 pub fn new_snapshot_id() -> SnapshotId {
     SnapshotId::from_bytes(random())
+}
+
+pub fn new_volume_id() -> VolumeId {
+    VolumeId::from_bytes(random())
 }

@@ -8,10 +8,13 @@
 
 mod activity;
 mod age_index;
+mod artifacts;
+pub mod backup;
 mod capacity;
 pub mod catalog;
 mod clock;
 mod config;
+mod customer_keys;
 mod error;
 mod events;
 pub mod guest;
@@ -23,6 +26,7 @@ pub mod lab;
 pub mod lifecycle;
 mod log;
 mod machine;
+mod maintenance;
 mod metrics;
 mod microvms;
 mod replies;
@@ -37,13 +41,18 @@ pub mod template;
 mod tenants;
 mod utf8;
 pub mod vm;
+mod volume_claims;
+mod volume_store;
+pub mod volumes;
 mod workers;
 
 pub use activity::ActivityGuard;
 pub use clock::now;
 pub use config::{
-    Config, Limits, LogFormat, LogLevel, MAX_VMS, MemoryBackend, PoolSetting, TlsFiles, VmmSetting,
+    ArtifactSettings, Config, Limits, LogFormat, LogLevel, MAX_VMS, MemoryBackend, PoolSetting,
+    TlsFiles, VmmSetting,
 };
+pub use customer_keys::CustomerKeys;
 pub use error::{Error, Result, require};
 pub use events::{Notice, Subscription};
 pub use history::{Process, describe_exit};

@@ -3,7 +3,8 @@
 
 use std::time::{Duration, Instant};
 
-use kindling_model::{ErrorCode, PoolDetails, SandboxId, Source, Status};
+use kindling_artifacts::Traffic;
+use kindling_model::{ErrorCode, KeyState, PoolDetails, SandboxId, Source, Status};
 use kindling_snapfs::pages::PageCounts;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
@@ -51,6 +52,11 @@ pub struct StoreLevels {
     pub size_bytes: u64,
     pub suspended: usize,
     pub checkpoints: usize,
+    pub volumes: usize,
+    pub traffic: Traffic,
+    pub evictions: u64,
+    pub uploads_pending: usize,
+    pub keys: Vec<KeyState>,
 }
 
 /// Buckets from 25 µs (one phase of a pool hit) to 52 s (a miss in a long queue).
@@ -114,7 +120,7 @@ impl Metrics {
         pools: &[PoolDetails],
         pages: PageCounts,
         (allowed, denied): (u64, u64),
-        StoreLevels { size_bytes, suspended, checkpoints }: StoreLevels,
+        store: StoreLevels,
     ) -> String {
         let mut all = Registry::with_prefix("kindling");
         all.register("create_seconds", "The time to serve a create", self.creates.clone());
@@ -136,6 +142,34 @@ impl Metrics {
         }
         all.register("gateway_decisions", "What the audit log was given", decisions);
 
+        for (name, help, count) in [
+            (
+                "artifact_uploaded_bytes",
+                "Bytes written to the bucket",
+                store.traffic.uploaded_bytes,
+            ),
+            ("artifact_downloaded_bytes", "Bytes read from it", store.traffic.downloaded_bytes),
+            ("artifact_deleted_objects", "Garbage collected there", store.traffic.deleted_objects),
+            (
+                "artifact_failed_requests",
+                "Requests to it that failed",
+                store.traffic.failed_requests,
+            ),
+            ("artifact_evictions", "Uploaded snapshots removed from the store", store.evictions),
+        ] {
+            all.register(name, help, ConstCounter::new(count));
+        }
+        let keys = Family::<Labels<1>, Gauge>::default();
+        for (name, state) in [
+            ("active", KeyState::Active),
+            ("unreachable", KeyState::Unreachable),
+            ("revoked", KeyState::Revoked),
+        ] {
+            keys.get_or_create(&[("state", name)])
+                .set(store.keys.iter().filter(|it| **it == state).count() as i64);
+        }
+        all.register("customer_keys", "Tenants that have a key of their own", keys);
+
         let by_template = |level: fn(&PoolDetails) -> usize| {
             let family = Family::<[(&str, String); 1], Gauge>::default();
             for pool in pools {
@@ -155,9 +189,15 @@ impl Metrics {
             ("guest_memory_bytes", "The memory of all guests", capacity.memory_mib << 20),
             ("guest_memory_limit_bytes", "Its limit", capacity.max_memory_mib << 20),
             ("store_free_bytes", "Room in the store", capacity.store_free_mib << 20),
-            ("store_size_bytes", "Its size", size_bytes),
-            ("suspended_sandboxes", "Sandboxes that are only in the store", suspended as u64),
-            ("checkpoints", "Checkpoints in the store", checkpoints as u64),
+            ("store_size_bytes", "Its size", store.size_bytes),
+            ("suspended_sandboxes", "Sandboxes that are only in the store", store.suspended as u64),
+            ("checkpoints", "Checkpoints in the store", store.checkpoints as u64),
+            ("volumes", "Volumes", store.volumes as u64),
+            (
+                "artifact_uploads_pending",
+                "Snapshots and volumes that wait for an upload",
+                store.uploads_pending as u64,
+            ),
             ("slots_in_use", "Network slots in use", slots.in_use as u64),
         ] {
             all.register(name, help, ConstGauge::new(level as i64));

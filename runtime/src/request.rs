@@ -6,20 +6,24 @@ use jiff::Timestamp;
 use kindling_gateway::{Policy, Scope, Vault};
 use kindling_model::{
     CreateCheckpoint, DEFAULT_TEMPLATE, Fork, Network, Pairs, Pty, RunCommand, SandboxId,
-    SandboxSpec, Size, SnapshotId, TerminalSize, UpdateSandbox,
+    SandboxSpec, Size, SnapshotId, TerminalSize, UpdateSandbox, VolumeMount,
 };
+use kindling_wire::disks::VOLUME_DRIVES;
 use kindling_wire::{Mode, Program, Spawn};
 use rustix::process::Signal;
 
 use crate::clock::now;
 use crate::config::{Config, Limits};
 use crate::error::{Error, Result, require};
-use crate::journal::{Details, RunTimeout, SandboxRecord, Settings, Status};
+use crate::journal::{Details, Env, RunTimeout, SandboxRecord, Settings, Status};
 use crate::tenants::Caller;
 
 const MAX_TTL_S: u64 = 10 * 366 * 24 * 3600;
 
 const MIN_CHECKPOINT_PERIOD_S: u64 = 60;
+
+/// No volume may hide these, or a part of them.
+const SYSTEM_FOLDERS: [&str; 4] = ["dev", "etc", "proc", "sys"];
 
 const MIN_MEMORY_MIB: u32 = 128;
 const MIN_DISK_MIB: u32 = 64;
@@ -46,6 +50,7 @@ pub(crate) struct CreateSpec {
     pub env: Vec<(String, String)>,
     pub policy: Policy,
     pub secrets: Vec<String>,
+    pub volumes: Vec<VolumeMount>,
     ttl: Option<Duration>,
     settings: Settings,
     lifetime: Lifetime,
@@ -116,6 +121,7 @@ pub(crate) fn create(
         size: SizeRequest { vcpus, memory_mib, disk_mib }.check(limits)?,
         template: request.template.unwrap_or_else(|| DEFAULT_TEMPLATE.into()),
         env: variables(request.env, limits)?,
+        volumes: mounts(request.volumes.unwrap_or_default())?,
         ttl: ttl(request.ttl_s)?,
         policy: policy(&network, limits)?,
         settings: Settings {
@@ -133,13 +139,14 @@ pub(crate) fn create(
 }
 
 impl CreateSpec {
-    pub fn into_record(self, id: SandboxId, owner: &Caller, size: Size) -> SandboxRecord {
+    pub fn into_record(self, id: SandboxId, owner: &Caller, size: Size) -> Result<SandboxRecord> {
         let (created_at, is_disposable) = (now(), self.lifetime == Lifetime::Disposable);
         let run_timeout = match self.lifetime {
             Lifetime::WithTimeout(timeout) => Some(timeout),
             Lifetime::Persistent | Lifetime::Disposable => None,
         };
-        SandboxRecord {
+        let (env, volumes) = (Env::new(self.env, owner)?, Vec::new());
+        Ok(SandboxRecord {
             id,
             tenant: owner.tenant().clone(),
             template: self.template,
@@ -148,10 +155,40 @@ impl CreateSpec {
             parent_id: None,
             secrets: self.secrets,
             settings: Settings { expires_at: expiry(created_at, self.ttl), ..self.settings },
-            details: Details { env: self.env, size, is_disposable, run_timeout },
+            details: Details { env, volumes, size, is_disposable, run_timeout },
             status: Status::new(self.checkpoint),
-        }
+        })
     }
+}
+
+fn mounts(mut mounts: Vec<VolumeMount>) -> Result<Vec<VolumeMount>> {
+    check_mount_count(mounts.len())?;
+    for VolumeMount { path, .. } in &mut mounts {
+        let parts: Vec<_> = path.split('/').filter(|part| !["", "."].contains(part)).collect();
+        let is_valid = path.starts_with('/')
+            && path.len() < 4096
+            && !path.contains('\0')
+            && !parts.contains(&"..");
+        require(is_valid, || {
+            format!("a volume's path must be absolute, with no \"..\", and not {path:?}")
+        })?;
+        let is_free = parts.first().is_some_and(|top| !SYSTEM_FOLDERS.contains(top));
+        require(is_free, || format!("a volume cannot be at {path:?}, which the guest needs"))?;
+        *path = format!("/{}", parts.join("/"));
+    }
+    // A volume is mounted before any that lies within it.
+    mounts.sort_by(|one, other| one.path.cmp(&other.path));
+    for (index, VolumeMount { name, path, .. }) in mounts.iter().enumerate() {
+        let is_unique = mounts[..index].iter().all(|it| it.name != *name && it.path != *path);
+        require(is_unique, || format!("volumes has the name {name:?} or the path {path:?} twice"))?;
+    }
+    Ok(mounts)
+}
+
+pub(crate) fn check_mount_count(count: usize) -> Result<()> {
+    require(count <= VOLUME_DRIVES.into(), || {
+        format!("a sandbox can have {VOLUME_DRIVES} volumes, and not {count}")
+    })
 }
 
 pub(crate) fn expiry(start: Timestamp, ttl: Option<Duration>) -> Option<Timestamp> {

@@ -6,17 +6,21 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use kindling_model::{self as model, Slots, State, Status, Tenant};
-use kindling_vmm::{Priority, Vm};
+use kindling_vmm::{Priority, Vm, rescued_name};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, MissedTickBehavior};
 
+use crate::artifacts::Artifacts;
+use crate::backup::Backups;
 use crate::capacity::Capacity;
 use crate::catalog::{Catalog, Pools, startup};
 use crate::config::Config;
+use crate::customer_keys::{CustomerKeys, Sealer, StoredKeys};
 use crate::guest::Guests;
 use crate::host::{Host, RecoveredState};
-use crate::journal::Contents;
-use crate::lifecycle::{Dependencies, Leftovers, Lifecycle};
+use crate::journal::{Contents, SandboxRecord};
+use crate::lifecycle::{Dependencies, Leftovers, Lifecycle, Snapshot};
+use crate::maintenance::Maintenance;
 use crate::metrics::{Metrics, StoreLevels};
 use crate::microvms::MicroVms;
 use crate::secrets::Secrets;
@@ -24,6 +28,8 @@ use crate::shard::Shards;
 use crate::snapshot::SnapshotStore;
 use crate::storage::Storage;
 use crate::tenants::{Caller, Tenants};
+use crate::volume_store::VolumeStore;
+use crate::volumes::Volumes;
 
 const HOUSEKEEPING: Duration = Duration::from_secs(1);
 
@@ -38,6 +44,9 @@ pub struct Runtime {
     pub guests: Guests,
     pub secrets: Secrets,
     pub storage: Arc<Storage>,
+    pub volumes: Arc<Volumes>,
+    pub customer_keys: Arc<CustomerKeys>,
+    pub backups: Arc<Backups>,
     capacity: Arc<Capacity>,
     metrics: Arc<Metrics>,
     shards: usize,
@@ -59,6 +68,8 @@ impl Runtime {
         let templates = startup::stored_names(&host)?;
         let sizes = startup::pool_sizes(&host, &templates, std::mem::take(&mut contents.pools))?;
         let tenants = Arc::new(Tenants::open(&host.store.state().tenants(), config.quota)?);
+        let stored_keys = StoredKeys::open(&host, &tenants).await?;
+        let artifacts = Arc::new(Artifacts::open(host.store.state(), config.artifacts.clone())?);
         let (capacity, metrics) =
             (Arc::new(Capacity::new(&config.limits, count)), Arc::<Metrics>::default());
         let pools =
@@ -69,31 +80,72 @@ impl Runtime {
             tenants.clone(),
             journal.clone(),
             pools.into(),
+            artifacts.clone(),
         );
         let catalog = Arc::new(catalog);
-        let snapshots = Arc::new(SnapshotStore {
-            store: host.store.clone(),
-            space: host.space.clone(),
-            workers: host.workers.clone(),
-            journal: journal.clone(),
-        });
-        let vms = MicroVms::new(
+        let first_shard = shards.handles()[0].clone();
+        let snapshots =
+            Arc::new(SnapshotStore::new(&host, journal.clone(), artifacts, first_shard.clone()));
+        let parents: Vec<_> = survivors.values().flatten().filter_map(Vm::parent).collect();
+        snapshots.discard_unfinished_downloads(&parents)?;
+        let volumes = Arc::new(VolumeStore::open(
+            &host.store.state().volumes(),
+            snapshots.clone(),
+            &tenants,
+        )?);
+        let vms = Arc::new(MicroVms::new(
             host.clone(),
             capacity.clone(),
             catalog.clone(),
-            snapshots.clone(),
+            (snapshots.clone(), volumes.clone()),
+            tenants.clone(),
             shards.handles(),
-        );
-        let leftovers = leftovers(&contents, survivors, &vms, &snapshots, &tenants, shards)?;
+        ));
+        let leftovers = leftovers(&contents, survivors, &vms, &tenants, shards)?;
         let dependencies = Dependencies {
-            vms: vms.into(),
+            vms: vms.clone(),
             journal,
             capacity: capacity.clone(),
             metrics: metrics.clone(),
             config: config.clone(),
         };
         let lifecycle = Lifecycle::start(dependencies, contents, leftovers);
+        startup::load_all(&catalog, templates).await?;
+        let maintenance = Arc::new(Maintenance {
+            snapshots: snapshots.clone(),
+            catalog: catalog.clone(),
+            directory: lifecycle.directory.clone(),
+            tenants: tenants.clone(),
+        });
+        let sealer = Sealer {
+            maintenance: maintenance.clone(),
+            tenant_data: lifecycle.tenant_data.clone(),
+            gateway: host.gateway.clone(),
+        };
+        let customer_keys = CustomerKeys::start(
+            stored_keys,
+            sealer,
+            host.clone(),
+            tenants.clone(),
+            first_shard.clone(),
+        )
+        .await;
+        let volumes = Arc::new(Volumes {
+            store: volumes,
+            saver: lifecycle.volumes.clone(),
+            capacity: capacity.clone(),
+            host: host.clone(),
+            admin: tenants.admin(),
+            vms,
+        });
         let runtime = Arc::new(Self {
+            backups: Arc::new(Backups {
+                host: host.clone(),
+                snapshots: snapshots.clone(),
+                catalog: catalog.clone(),
+                volumes: volumes.clone(),
+                turn: Arc::default(),
+            }),
             guests: Guests {
                 directory: lifecycle.directory.clone(),
                 states: lifecycle.states.clone(),
@@ -111,9 +163,12 @@ impl Runtime {
                 directory: lifecycle.directory.clone(),
                 checkpoints: lifecycle.checkpoints.clone(),
                 sizes: catalog.sizes.clone(),
+                volumes: volumes.store.clone(),
                 turns: Semaphore::new(2 * count),
             }),
             shards: count,
+            volumes,
+            customer_keys,
             host,
             tenants,
             catalog,
@@ -121,8 +176,9 @@ impl Runtime {
             capacity,
             metrics,
         });
-        startup::load_all(&runtime.catalog, templates).await?;
-        shards.handles()[0].spawn(runtime.clone().housekeeping());
+        first_shard.spawn(runtime.clone().housekeeping());
+        first_shard
+            .spawn(runtime.host.closing.clone().run_until_cancelled_owned(maintenance.run()));
         // On a full disk this fails, and the daemon is needed to make room.
         if let Err(error) = runtime.secrets.delete_orphans().await {
             tracing::warn!("the secrets of deleted sandboxes stay until the next start: {error}");
@@ -158,6 +214,9 @@ impl Runtime {
     pub async fn stop(&self) {
         self.catalog.pools.close();
         self.lifecycle.stop().await;
+        for vm in self.lifecycle.directory.all().iter().filter_map(|entry| entry.vm()) {
+            vm.leave_to_next_daemon();
+        }
         self.host.close().await;
     }
 
@@ -213,7 +272,7 @@ impl Runtime {
 
     /// In the OpenMetrics text format, which Prometheus reads.
     pub fn metrics(&self) -> String {
-        let sandboxes = self.lifecycle.directory.all();
+        let (sandboxes, snapshots) = (self.lifecycle.directory.all(), &self.storage.snapshots);
         self.metrics.encode(
             &self.status(),
             &self.catalog.list_pools(),
@@ -223,6 +282,15 @@ impl Runtime {
                 size_bytes: self.host.space.size_bytes(),
                 suspended: sandboxes.iter().filter(|it| it.state() == State::Suspended).count(),
                 checkpoints: self.lifecycle.checkpoints.index.all().len(),
+                volumes: self.volumes.store.all().len(),
+                traffic: snapshots.artifacts.repository.bucket.traffic(),
+                evictions: snapshots.evictions.load(Relaxed),
+                uploads_pending: snapshots
+                    .all()
+                    .iter()
+                    .filter(|it| it.is_kept() && it.needs_upload())
+                    .count(),
+                keys: self.customer_keys.states(),
             },
         )
     }
@@ -233,23 +301,41 @@ fn leftovers(
     contents: &Contents,
     mut survivors: HashMap<String, anyhow::Result<Vm>>,
     vms: &MicroVms,
-    snapshots: &SnapshotStore,
     tenants: &Tenants,
     shards: &Shards,
 ) -> anyhow::Result<Leftovers<MicroVms>> {
-    let snapshots = snapshots.ids()?;
     let found = contents
         .sandboxes
         .iter()
         .filter_map(|record| Some((record, survivors.remove(record.status.state.jail()?)?)));
     let adopted = found.zip(shards.handles().iter().cycle()).map(|((record, vm), shard)| {
         let _on_the_shard = shard.enter();
-        let vm = vm.and_then(|vm| vms.adopt(vm, record)).map_err(|error| format!("{error:#}"));
+        let vm = vm
+            .and_then(|vm| vms.adopt(vm, record, tenants.owner(&record.tenant)))
+            .map_err(|error| format!("{error:#}"));
         (record.id, vm.map(|vm| (vm, shard.clone())))
     });
     let names = contents.sandboxes.iter().map(|it| &it.tenant);
     let names: BTreeSet<_> =
         names.chain(contents.checkpoints.iter().map(|it| &it.tenant)).collect();
     let owners = names.into_iter().map(|name| (name.clone(), tenants.owner(name))).collect();
-    Ok(Leftovers { vms: adopted.collect(), snapshots, owners, shard: shards.handles()[0].clone() })
+    // A VM that cannot be adopted leaves its disk, so the store is listed afterwards.
+    let (adopted, mut snapshots) = (adopted.collect(), vms.drives.snapshots.ids()?);
+    vms.drives
+        .volumes
+        .all()
+        .iter()
+        .for_each(|it| _ = snapshots.remove(&it.contents().snapshot.id()));
+    let disk_of = |record: &SandboxRecord| {
+        let disk = rescued_name(record.status.state.jail()?).parse().ok();
+        Some((record.id, disk.filter(|id| snapshots.contains(id))?))
+    };
+    let disks = contents.sandboxes.iter().filter_map(disk_of).collect();
+    Ok(Leftovers {
+        vms: adopted,
+        disks,
+        snapshots: snapshots.into_iter().collect(),
+        owners,
+        shard: shards.handles()[0].clone(),
+    })
 }

@@ -22,6 +22,7 @@ impl Secrets {
     /// Replaces every field of a secret that has the same scope and name.
     pub async fn put(&self, caller: &Caller, name: &str, put: PutSecret) -> Result<()> {
         let (scope, tenant) = self.scope(caller, put.scope.as_deref())?;
+        self.check_key(tenant.as_ref())?;
         if !self.gateway.vault().has(&scope, Some(name)) {
             self.check_room(&scope, tenant.as_ref())?;
         }
@@ -40,7 +41,8 @@ impl Secrets {
         scope: Option<&str>,
         value: SecretValue,
     ) -> Result<()> {
-        let (scope, _) = self.scope(caller, scope)?;
+        let (scope, tenant) = self.scope(caller, scope)?;
+        self.check_key(tenant.as_ref())?;
         let rotated = self.gateway.vault().rotate(scope.clone(), name.into(), value).await?;
         rotated.map_err(|error| match error {
             RotationError::NoSuchSecret => not_found(name, &scope),
@@ -87,6 +89,10 @@ impl Secrets {
             self.gateway.vault().delete(scope, None).await?;
         }
         Ok(())
+    }
+
+    fn check_key(&self, tenant: Option<&TenantName>) -> Result<()> {
+        tenant.map_or(Ok(()), |name| self.tenants.owner(name).check_key())
     }
 
     fn check_room(&self, scope: &Scope, tenant: Option<&TenantName>) -> Result<()> {

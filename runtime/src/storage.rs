@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kindling_model::{Pruned, SandboxId, SandboxUsage, Size, StoreUsage};
+use kindling_model::{Pruned, SandboxId, SandboxUsage, Size, StoreDetails};
 use kindling_snapfs::{allocated_bytes, remove_tree};
 use kindling_vmm::{Usage, prune_firecrackers};
 use tokio::sync::Semaphore;
@@ -13,14 +13,16 @@ use crate::catalog::Sizes;
 use crate::error::Result;
 use crate::lifecycle::{Checkpoints, Directory, Phase};
 use crate::microvms::MicroVms;
-use crate::snapshot::{SnapshotStore, VmSpec};
+use crate::snapshot::{SnapshotStore, VmSpec, evict};
 use crate::tenants::Caller;
+use crate::volume_store::VolumeStore;
 
 pub struct Storage {
     pub(crate) snapshots: Arc<SnapshotStore>,
     pub(crate) directory: Arc<Directory<MicroVms>>,
     pub(crate) checkpoints: Arc<Checkpoints<MicroVms>>,
     pub(crate) sizes: Arc<Sizes>,
+    pub(crate) volumes: Arc<VolumeStore>,
     /// Bounds the worker threads that these calls take up.
     pub(crate) turns: Semaphore,
 }
@@ -37,7 +39,7 @@ impl Storage {
         Ok(SandboxUsage { vcpus, memory_mib, disk_mib, cpu_ms, memory_bytes, disk_bytes })
     }
 
-    pub async fn store_usage(self: &Arc<Self>) -> Result<StoreUsage> {
+    pub async fn store_usage(self: &Arc<Self>) -> Result<StoreDetails> {
         let (_turn, this) = (self.turns.acquire().await, self.clone());
         let measure = move || {
             let SnapshotStore { store, space, .. } = &*this.snapshots;
@@ -45,11 +47,16 @@ impl Storage {
             for entry in this.directory.all() {
                 match entry.phase() {
                     Phase::Suspended(snapshot) => suspended += snapshot.bytes(),
+                    Phase::Failed(..) => disks += entry.disk().map_or(0, |disk| disk.bytes()),
                     phase => disks += usage(&phase).disk_bytes,
                 }
             }
             let checkpoints = this.checkpoints.index.all();
-            Ok(StoreUsage {
+            let volumes: u64 =
+                this.volumes.all().iter().map(|it| it.contents().snapshot.bytes()).sum();
+            Ok(StoreDetails {
+                volumes_mib: Some(volumes >> 20),
+                artifacts_mib: Some(allocated_bytes(&store.state().local_artifacts()) >> 20),
                 free_mib: space.measure()?,
                 size_mib: space.size_bytes() >> 20,
                 free_under_image_mib: store.state().free_bytes_under_image()?.map(|it| it >> 20),
@@ -65,8 +72,8 @@ impl Storage {
         self.snapshots.workers.call(measure).await
     }
 
-    /// Deletes the build cache, the sizes that have no warm VMs, older rolling checkpoints, and the
-    /// versions of Firecracker that nothing needs.
+    /// Deletes the build cache, the sizes that have no warm VMs, older rolling checkpoints, the
+    /// versions of Firecracker that nothing needs, and the store's copies of what is uploaded.
     pub async fn prune(self: &Arc<Self>) -> Result<Pruned> {
         let (_turn, this) = (self.turns.acquire().await, self.clone());
         // The cache goes first: the journal may need the room to record the checkpoints' deletion.
@@ -85,6 +92,7 @@ impl Storage {
             if let Some(needed) = this.needed_vmm_versions() {
                 prune_firecrackers(&store.vmm_dir(), |version| needed.contains(version))?;
             }
+            this.snapshots.all().iter().try_for_each(|it| evict(it).map(drop))?;
             store.reclaim()?;
             let free_mib = space.measure()?;
             Ok(Pruned { checkpoints, freed_mib: free_mib.saturating_sub(before), free_mib })
@@ -92,7 +100,7 @@ impl Storage {
         self.snapshots.workers.call(prune).await
     }
 
-    /// Returns `None` if some snapshot's version cannot be read. This blocks.
+    /// Returns `None` if some snapshot's version cannot be read, as after its eviction. This blocks.
     fn needed_vmm_versions(&self) -> Option<HashSet<String>> {
         let of_vms = || {
             let vms = self.directory.all().into_iter().filter_map(|entry| entry.vm());
@@ -100,10 +108,12 @@ impl Storage {
         };
         // A sandbox may be suspended or woken meanwhile, so the VMs are read before and after.
         let (mut needed, store): (HashSet<_>, _) = (of_vms().collect(), &self.snapshots.store);
-        for name in store.snapshot_ids().ok()? {
-            let manifest =
-                kindling_snapfs::Snapshot::in_folder(&store.snapshot_dir(&name)).manifest;
-            needed.insert(VmSpec::read(&manifest).ok()?.platform.vmm_version);
+        for id in self.snapshots.ids().ok()? {
+            let files = kindling_snapfs::Snapshot::in_folder(&store.snapshot_dir(&id.to_string()));
+            // A volume, or a failed sandbox's disk, needs none.
+            if !files.disk.exists() || files.vm_state.exists() {
+                needed.insert(VmSpec::read(&files.manifest).ok()?.platform.vmm_version);
+            }
         }
         needed.extend(of_vms());
         Some(needed)

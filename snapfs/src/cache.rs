@@ -6,7 +6,7 @@
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use rustix::fs::XattrFlags;
@@ -42,6 +42,13 @@ impl Cache {
             .and_then(|()| fs::create_dir_all(&self.0))
             .and_then(|()| fs::rename(draft, self.0.join(name)))
             .context("cannot write to the cache")
+    }
+
+    /// Removes the entries that have not been used for this long.
+    pub fn remove_unused_for(&self, time: Duration) {
+        let age = |path: &Path| path.metadata().ok()?.modified().ok()?.elapsed().ok();
+        let old = entries(&self.0).filter(|path| age(path).unwrap_or_default() >= time);
+        old.for_each(|path| drop(fs::remove_file(path)));
     }
 
     pub fn trim(&self, max_bytes: u64) {

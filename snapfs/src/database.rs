@@ -60,6 +60,26 @@ impl Database {
     }
 }
 
+/// Overwrites what deleted and replaced rows have left in a database's files. It may be in use.
+pub fn scrub_database(path: &Path) -> Result<()> {
+    let scrub = || -> Result<()> {
+        let db = Connection::open(path)?;
+        db.execute_batch("VACUUM")?;
+        let is_busy: bool =
+            db.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0))?;
+        anyhow::ensure!(!is_busy, "it is busy");
+        Ok(())
+    };
+    scrub().with_context(|| format!("cannot scrub {}", path.display()))
+}
+
+/// Copies a database as it is at one moment. It may be in use.
+pub fn copy_database(path: &Path, to: &Path) -> Result<()> {
+    let to = to.to_str().context("the store's path is not UTF-8")?;
+    let copied = Connection::open(path).and_then(|db| db.execute("VACUUM INTO ?", [to]));
+    copied.map(drop).with_context(|| format!("cannot copy {}", path.display()))
+}
+
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::PermissionsExt;

@@ -2,31 +2,36 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Seek, Write};
-use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use rustix::fs::{OFlags, SeekFrom};
+use rustix::fs::OFlags;
 use rustix::io::Errno;
 use tempfile::NamedTempFile;
+
+use crate::extents::data_extents;
 
 /// Makes `to` a private copy of `from`: a reflink if the file system can, or else a sparse copy.
 pub fn clone_file(from: &Path, to: &Path) -> Result<File> {
     let copy = || -> io::Result<File> {
         let source = open_regular_file(from)?;
         let target = File::options().write(true).create_new(true).mode(0o600).open(to)?;
-        match rustix::fs::ioctl_ficlone(&target, &source) {
-            Err(Errno::OPNOTSUPP | Errno::XDEV | Errno::INVAL | Errno::NOTTY) => {
-                copy_sparse(&source, &target)?;
-            }
-            result => result?,
-        }
-        Ok(target)
+        clone_into(&source, &target).map(|()| target)
     };
     copy().with_context(|| format!("cannot copy {} to {}", from.display(), to.display()))
+}
+
+/// Like [`clone_file`], into a file that is open and empty.
+pub fn clone_into(source: &File, target: &File) -> io::Result<()> {
+    match rustix::fs::ioctl_ficlone(target, source) {
+        Err(Errno::OPNOTSUPP | Errno::XDEV | Errno::INVAL | Errno::NOTTY) => {
+            copy_sparse(source, target)
+        }
+        result => Ok(result?),
+    }
 }
 
 /// A VMM can write in its jail, so what is found there may be a link or a FIFO.
@@ -49,22 +54,16 @@ fn copy_sparse(mut source: &File, mut target: &File) -> io::Result<()> {
     Ok(())
 }
 
-/// The parts of a file that are not holes, in order.
-pub(crate) fn data_extents(file: &File) -> io::Result<Vec<Range<u64>>> {
-    let (mut extents, mut end) = (Vec::new(), 0);
-    loop {
-        let start = match rustix::fs::seek(file, SeekFrom::Data(end)) {
-            Err(Errno::NXIO) => return Ok(extents),
-            result => result?,
-        };
-        end = rustix::fs::seek(file, SeekFrom::Hole(start))?;
-        extents.push(start..end);
-    }
-}
-
 /// Makes a sparse ext4 image of `len` bytes, which holds `tree` or is empty.
 pub fn make_disk(image: &Path, len: u64, tree: Option<&Path>) -> Result<()> {
     make_ext4(image, len, tree, &[])
+}
+
+/// Makes an empty ext4 image, to whose root any user may write.
+pub fn make_volume_disk(image: &Path, len: u64) -> Result<()> {
+    // A small volume gets the same inodes as a large one, since it may grow.
+    make_ext4(image, len, None, &["-T", "default"])?;
+    run_tool(Command::new("debugfs").args(["-w", "-R", "sif / mode 040777"]).arg(image)).map(drop)
 }
 
 /// Makes an ext4 image of `tree` with no journal, for guests to mount read-only.
@@ -139,7 +138,11 @@ pub fn allocated_bytes(path: &Path) -> u64 {
 
 /// The highest number among the names in a template's directory.
 pub fn newest_version(template: &Path) -> Option<u64> {
-    names_in(template).ok()?.iter().filter_map(|version| version.parse().ok()).max()
+    names_in(template)
+        .ok()?
+        .iter()
+        .filter_map(|name| name.trim_end_matches(".archived").parse().ok())
+        .max()
 }
 
 #[cfg(test)]

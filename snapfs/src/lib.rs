@@ -4,6 +4,7 @@
 
 mod cache;
 mod database;
+pub mod extents;
 mod files;
 pub mod pages;
 mod pending_writes;
@@ -16,13 +17,13 @@ mod template_file;
 mod volume;
 
 pub use cache::Cache;
-pub use database::{Database, open_database};
+pub use database::{Database, copy_database, open_database, scrub_database};
 pub use files::{
-    allocated_bytes, clone_file, entries, make_disk, make_read_only_disk, open_regular_file,
-    remove_tree, run_tool, write_private,
+    allocated_bytes, clone_file, clone_into, entries, make_disk, make_read_only_disk,
+    make_volume_disk, open_regular_file, remove_tree, run_tool, write_private,
 };
 pub use pending_writes::PendingWrites;
-pub use snapshot::Snapshot;
+pub use snapshot::{Snapshot, volume_file};
 pub use state::{StateDir, StateLock};
 pub use store::Store;
 pub use template::{TemplateDraft, TemplateVersion};

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use kindling_wire::disks::VOLUME_DRIVES;
 
 use crate::files::{entries, names_in};
 use crate::{Store, TemplateFile};
@@ -22,6 +23,10 @@ pub struct Snapshot {
     /// The file does not exist if the guest has no disk of kernel modules.
     pub modules: PathBuf,
     pub vm_state: PathBuf,
+    /// The guest's drives for volumes. The file of one that is not in use does not exist.
+    pub volumes: Vec<PathBuf>,
+    /// Exists only if the snapshot came from an artifact: see [`crate::pages::download`].
+    pub download: PathBuf,
 }
 
 impl Snapshot {
@@ -34,8 +39,15 @@ impl Snapshot {
             memory: path(TemplateFile::Memory),
             modules: path(TemplateFile::Modules),
             vm_state: path(TemplateFile::VmState),
+            volumes: (0..VOLUME_DRIVES).map(|drive| folder.join(volume_file(drive))).collect(),
+            download: folder.join("download"),
         }
     }
+}
+
+/// The name of a drive's file, in a snapshot and in a jail.
+pub fn volume_file(drive: u8) -> String {
+    format!("volume-{drive}.ext4")
 }
 
 impl Store {

@@ -51,6 +51,29 @@ impl StateDir {
         self.0.join("tenants.db")
     }
 
+    pub fn customer_keys(&self) -> PathBuf {
+        self.0.join("customer-keys.db")
+    }
+
+    pub fn volumes(&self) -> PathBuf {
+        self.0.join("volumes.db")
+    }
+
+    /// Says where this host's artifacts are, and has a copy of each one's manifest.
+    pub fn artifact_index(&self) -> PathBuf {
+        self.0.join("artifacts")
+    }
+
+    /// Holds the artifacts of a host that has no bucket.
+    pub fn local_artifacts(&self) -> PathBuf {
+        self.store().join("artifacts")
+    }
+
+    /// Exists from the first change that `kindling restore` makes until its last.
+    pub fn unfinished_restore(&self) -> PathBuf {
+        self.0.join("restore-unfinished")
+    }
+
     pub fn builds(&self) -> PathBuf {
         self.0.join("builds.db")
     }

@@ -95,7 +95,7 @@ impl Store {
         self.root.join("scratch")
     }
 
-    pub(crate) fn snapshots_dir(&self) -> PathBuf {
+    pub fn snapshots_dir(&self) -> PathBuf {
         self.root.join("snapshots")
     }
 

@@ -2,7 +2,8 @@
 //!
 //! A version is written under a hidden name and renamed once it is complete and synced, so an
 //! interrupted build leaves the previous version in place. An empty file as the newest version
-//! marks the template as deleted, so no number is used twice.
+//! marks the template as deleted, so no number is used twice. While the file `N.archived` exists,
+//! the version is only in its artifact, and any directory `N` is incomplete.
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -12,7 +13,7 @@ use anyhow::{Context, Result};
 use btrfsutil::subvolume::Subvolume;
 
 use crate::files::{names_in, newest_version};
-use crate::{Snapshot, Store, TemplateFile, clone_file, remove_tree};
+use crate::{Snapshot, Store, TemplateFile, clone_file, remove_tree, write_private};
 
 /// A complete, read-only version of a template.
 #[derive(Clone)]
@@ -21,6 +22,10 @@ pub struct TemplateVersion(PathBuf);
 impl TemplateVersion {
     pub fn file(&self, file: TemplateFile) -> PathBuf {
         self.0.join(file.name())
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.0
     }
 
     pub fn number(&self) -> u64 {
@@ -64,7 +69,8 @@ impl Drop for TemplateDraft {
 impl Store {
     pub fn template_names(&self) -> Result<Vec<String>> {
         let mut names = names_in(&self.templates_dir())?;
-        names.retain(|name| self.template(name).is_some());
+        names
+            .retain(|name| self.template(name).is_some() || self.archived_template(name).is_some());
         names.sort();
         Ok(names)
     }
@@ -73,7 +79,36 @@ impl Store {
     pub fn template(&self, name: &str) -> Option<TemplateVersion> {
         let number = self.newest(name)?;
         let path = self.templates_dir().join(name).join(number.to_string());
-        path.is_dir().then_some(TemplateVersion(path))
+        (path.is_dir() && !self.archive_note(name, number).exists())
+            .then_some(TemplateVersion(path))
+    }
+
+    /// The number of the newest version and what [`Self::archive_template`] was given, if that
+    /// version is archived.
+    pub fn archived_template(&self, name: &str) -> Option<(u64, String)> {
+        let number = self.newest(name)?;
+        Some((number, fs::read_to_string(self.archive_note(name, number)).ok()?))
+    }
+
+    /// Marks a version as archived. Its directory stays until `remove_version` or `collect`.
+    pub fn archive_template(&self, name: &str, number: u64, note: &str) -> Result<()> {
+        fs::create_dir_all(self.templates_dir().join(name))?;
+        write_private(&self.archive_note(name, number), note)
+    }
+
+    /// Call it once the version's directory is complete again.
+    pub fn unarchive_template(&self, name: &str, number: u64) -> Result<()> {
+        fs::remove_file(self.archive_note(name, number))?;
+        Ok(File::open(self.templates_dir().join(name))?.sync_all()?)
+    }
+
+    /// Whether this version has a directory, complete or not.
+    pub fn has_version_folder(&self, name: &str, number: u64) -> bool {
+        self.templates_dir().join(name).join(number.to_string()).exists()
+    }
+
+    fn archive_note(&self, name: &str, number: u64) -> PathBuf {
+        self.templates_dir().join(name).join(format!("{number}.archived"))
     }
 
     /// Marks a template as deleted. Returns its last version, which stays on disk until
@@ -106,8 +141,11 @@ impl Store {
     }
 
     pub fn stage(&self, name: &str) -> Result<TemplateDraft> {
+        self.stage_version(name, self.newest(name).unwrap_or(0) + 1)
+    }
+
+    pub fn stage_version(&self, name: &str, number: u64) -> Result<TemplateDraft> {
         let (folder, _kept) = (self.templates_dir().join(name), self.template_folders.lock());
-        let number = self.newest(name).unwrap_or(0) + 1;
         let draft = folder.join(format!(".{number}"));
         fs::create_dir_all(&folder)?;
         remove_version(&draft)?;
@@ -150,7 +188,8 @@ impl Store {
 
     fn remove_versions(&self, kept: impl Fn(&str) -> Option<u64>) -> Result<()> {
         for name in names_in(&self.templates_dir())? {
-            let kept = kept(&name).map(|number| number.to_string());
+            let suffix = if self.archived_template(&name).is_some() { ".archived" } else { "" };
+            let kept = kept(&name).map(|number| format!("{number}{suffix}"));
             let folder = self.templates_dir().join(name);
             for version in names_in(&folder)? {
                 if Some(&version) != kept.as_ref() {

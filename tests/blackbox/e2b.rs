@@ -20,7 +20,8 @@ fn sdks() -> PathBuf {
 
 /// The three settings, and a domain that leads nowhere in case an SDK should ignore them.
 fn point<'a>(command: &'a mut Command, daemon: &Daemon, key: &str) -> &'a mut Command {
-    let urls = ["E2B_API_URL", "E2B_SANDBOX_URL"].map(|name| (name, daemon.url()));
+    let urls =
+        ["E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"].map(|name| (name, daemon.url()));
     command
         .envs(urls)
         .env("E2B_API_KEY", key)

@@ -27,6 +27,10 @@ async fn trace<T>(daemon: &Daemon, options: &[&str], work: impl Future<Output = 
     let result = work.await;
     daemon.health().await.unwrap();
     host::signal(strace.id(), Signal::INT);
+    // It waits for ever if it detaches from a thread whose vfork child it has stopped.
+    if !host::ends_within(strace.id(), std::time::Duration::from_secs(10)) {
+        strace.kill().unwrap();
+    }
     strace.wait().unwrap();
     (fs::read_to_string(log).unwrap(), result)
 }

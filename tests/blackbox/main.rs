@@ -20,6 +20,7 @@ mod leaks;
 mod lifecycle;
 mod output;
 mod sizes;
+mod storage;
 mod templates;
 mod tenants;
 mod upgrade;

@@ -9,7 +9,7 @@ import httpx
 import pytest
 from e2b import Sandbox
 
-for setting in ("E2B_API_URL", "E2B_SANDBOX_URL"):
+for setting in ("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"):
     assert urlsplit(os.environ.get(setting, "")).hostname == "127.0.0.1", f"{setting} is not local"
 
 URL = os.environ["E2B_API_URL"]

@@ -110,7 +110,7 @@ def test_a_paused_sandbox_goes_when_its_retention_is_over(sandbox):
     "fields, status, word",
     [
         ({"mcp": {"a": {}}}, 501, "mcp"),
-        ({"volumeMounts": [{}]}, 501, "volumeMounts"),
+        ({"volumeMounts": [{"name": "absent", "path": "/data"}]}, 404, "absent"),
         ({"network": {"rules": {"a.test": []}}}, 501, "rules"),
         ({"autoPauseMemory": False}, 501, "autoPauseMemory"),
         ({"memoryMB": 1}, 400, "memory"),
@@ -135,8 +135,8 @@ def test_a_create_may_ask_for_a_size():
 
 
 def test_what_is_not_there_says_so():
-    assert control("GET", "/volumes").json() == {
+    assert control("GET", "/default-templates").json() == {
         "code": 501,
-        "message": "Kindling does not support GET /volumes",
+        "message": "Kindling does not support GET /default-templates",
     }
     assert httpx.get(URL + "/v2/sandboxes").json()["code"] == 401

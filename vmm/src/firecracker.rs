@@ -106,7 +106,7 @@ pub async fn boot(root: &File, shape: Shape, limits: DiskLimits, boot: &Boot) ->
     api.call(Method::PUT, "/boot-source", source).await?;
     let disk = Drive { name: names::DISK.into(), is_read_only: false };
     for Drive { name, is_read_only } in std::iter::once(&disk).chain(drives) {
-        let id = name.trim_end_matches(".ext4").replace('-', "_");
+        let id = drive_id(name);
         // The SDK's model misspells the cache type, without which a guest's fsync does nothing.
         let drive = json!({
             "drive_id": id, "path_on_host": name, "is_root_device": false,
@@ -137,6 +137,17 @@ fn balloon(release: Release) -> Value {
 pub async fn limit_disk(root: &File, limits: DiskLimits) -> Result<()> {
     let drive = json!({"drive_id": "disk", "rate_limiter": rate_limiter(limits)});
     Api::connect(root).await?.call(Method::PATCH, "/drives/disk", drive).await
+}
+
+/// Opens a drive's file again, and tells the guest its size.
+pub async fn reopen_drive(root: &File, name: &str, limits: DiskLimits) -> Result<()> {
+    let id = drive_id(name);
+    let drive = json!({"drive_id": id, "path_on_host": name, "rate_limiter": rate_limiter(limits)});
+    Api::connect(root).await?.call(Method::PATCH, &format!("/drives/{id}"), drive).await
+}
+
+fn drive_id(name: &str) -> String {
+    name.trim_end_matches(".ext4").replace('-', "_")
 }
 
 /// A bucket of size 0 limits nothing.

@@ -8,6 +8,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use kindling_netfast::{Slot, Slots};
 use kindling_snapfs::pages::{PageCounts, PageServer, Service};
+use kindling_snapfs::{Store, volume_file};
+use kindling_wire::disks::VOLUME_DRIVES;
 
 use crate::cgroup::Cgroup;
 use crate::jail::{Jail, kept};
@@ -21,20 +23,22 @@ use crate::{capture, firecracker, names, qemu, socket, sweep};
 pub struct Hypervisor {
     program: Program,
     jails: PathBuf,
+    snapshots: PathBuf,
     cgroup: Cgroup,
     disk_limits: DiskLimits,
     page_server: PageServer,
 }
 
 impl Hypervisor {
-    /// Takes over the directory `jails`, and kills each VMM there whose jail is not in `wanted`.
+    /// Takes over the store's jails, and kills each VMM there whose jail is not in `wanted`.
     pub fn new(
         program: Program,
-        jails: PathBuf,
+        store: &Store,
         disk_limits: DiskLimits,
         wanted: &HashSet<&str>,
     ) -> Result<(Self, Vec<Survivor>)> {
-        let survivors = sweep::sweep_except(&jails, wanted)
+        let (jails, snapshots) = (store.jails_dir(), store.snapshots_dir());
+        let survivors = sweep::sweep_except(&jails, wanted, &snapshots)
             .context("cannot clear away the last daemon's VMs")?;
         if program.kind == Kind::Firecracker {
             // VMMs inherit this. Where huge pages are always on, each VMM's stack and heap would
@@ -45,7 +49,14 @@ impl Hypervisor {
         let name = format!("kindling-{:x}-{:x}", folder.dev(), folder.ino());
         let cgroup = Cgroup::parent(&name, &jails).context("cannot set up cgroups")?;
         Ok((
-            Self { program, jails, cgroup, disk_limits, page_server: PageServer::new()? },
+            Self {
+                program,
+                jails,
+                snapshots,
+                cgroup,
+                disk_limits,
+                page_server: PageServer::new()?,
+            },
             survivors,
         ))
     }
@@ -116,7 +127,9 @@ impl Hypervisor {
         ensure!(vm.kind == Kind::Firecracker, "QEMU has opened its files already");
         let inside = [names::DISK, names::VM_STATE, names::MEMORY, names::MODULES, names::PAGES];
         let beside = [kept::BASE, kept::MANIFEST, kept::MODULES, kept::PAGING, kept::WORKING_SET];
-        let inside = inside.into_iter().map(|name| vm.jail.root().join(name));
+        let inside =
+            inside.into_iter().map(String::from).chain((0..VOLUME_DRIVES).map(volume_file));
+        let inside = inside.map(|name| vm.jail.root().join(name));
         for path in inside.chain(beside.map(|name| vm.jail.kept(name))) {
             let _ = fs::remove_file(path);
         }
@@ -138,10 +151,12 @@ impl Hypervisor {
     }
 
     /// Adopts a VM of an earlier daemon. The VM is [kept](Vm::keep), and may be in the middle of
-    /// any operation: see [`Vm::settle`]. If adoption fails, the VM is killed. This blocks.
+    /// any operation: see [`Vm::settle`]. If adoption fails, the VM is killed and its disks are
+    /// saved. This blocks.
     pub fn adopt(&self, survivor: Survivor, slots: &Slots) -> Result<Vm> {
         let Survivor { jail_id, kind, pid, pidfd } = survivor;
         let jail = Jail::adopt(&self.jails, kind, jail_id)?;
+        jail.rescue_to.get_or_init(|| self.snapshots.clone());
         let process = Process::adopt(pid, pidfd, self.cgroup.existing_child(&jail.id));
         let namespace = File::open(format!("/proc/{pid}/ns/net")).context("its VMM has ended")?;
         let (slot, root) = (slots.adopt(jail.uid, namespace)?, jail.open_root()?);
@@ -149,6 +164,7 @@ impl Hypervisor {
         let fifo = vm.jail.kept(kept::PAGING);
         vm.paging = fifo.exists().then(|| Service::find(&fifo)).transpose()?;
         capture::remove_partial_snapshot(&vm.jail.root());
+        vm.jail.rescue_to.take();
         vm.keep(true);
         Ok(vm)
     }
@@ -210,9 +226,11 @@ fn add_origin_files(jail: &Jail, kind: Kind, shape: Shape, origin: &Origin) -> R
 
 /// Adds the disks other than the root, and returns them in the order that the guest sees.
 fn add_drives(jail: &Jail, origin: &Origin) -> Result<Vec<Drive>> {
-    let (modules, extra_disks) = match origin {
-        Origin::Boot(files) => (files.modules.as_ref(), &files.extra_disks[..]),
-        Origin::Restore(snapshot, _) => (Some(&snapshot.modules).filter(|it| it.exists()), &[][..]),
+    let (modules, extra_disks, volumes) = match origin {
+        Origin::Boot(files) => (files.modules.as_ref(), &files.extra_disks[..], &files.volumes),
+        Origin::Restore(it, _) => {
+            (Some(&it.modules).filter(|it| it.exists()), &[][..], &it.volumes)
+        }
     };
     let mut drives = Vec::new();
     if let Some(modules) = modules {
@@ -223,6 +241,14 @@ fn add_drives(jail: &Jail, origin: &Origin) -> Result<Vec<Drive>> {
     for (index, disk) in extra_disks.iter().enumerate() {
         let name = names::extra_disk(index);
         jail.copy_in(disk, &name)?;
+        drives.push(Drive { name, is_read_only: false });
+    }
+    for (name, volume) in (0..).map(volume_file).zip(volumes) {
+        if volume.exists() {
+            jail.copy_in(volume, &name).map(drop)
+        } else {
+            jail.create_in(&name)
+        }?;
         drives.push(Drive { name, is_read_only: false });
     }
     Ok(drives)

@@ -3,11 +3,13 @@
 use std::fs::{self, File};
 use std::os::unix::fs::{MetadataExt, chown, fchown};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 use kindling_snapfs::{clone_file, remove_tree};
 
 use crate::Kind;
+use crate::rescue::rescue;
 
 /// Names of the files beside a jail's root, which the VMM cannot reach. With them a VM needs
 /// neither its template nor its original snapshot. Later daemons read them, so never change a name.
@@ -16,6 +18,7 @@ pub mod kept {
     pub const BASE: &str = "base";
     pub const MANIFEST: &str = "manifest.json";
     pub const MODULES: &str = "modules.ext4";
+    pub const PARENT: &str = "parent";
     /// The page server holds this FIFO's writing end.
     pub const PAGING: &str = "paging.fifo";
     pub const WORKING_SET: &str = "working-set";
@@ -27,6 +30,8 @@ pub struct Jail {
     pub uid: u32,
     /// If set, dropping the jail does not remove it.
     pub is_released: bool,
+    /// If set, dropping the jail saves its disks in this directory of snapshots.
+    pub rescue_to: OnceLock<PathBuf>,
     folder: PathBuf,
 }
 
@@ -46,7 +51,8 @@ impl Jail {
     }
 
     fn at(jails: &Path, kind: Kind, id: String, uid: u32) -> Self {
-        Self { folder: jails.join(kind.name()).join(&id), id, uid, is_released: false }
+        let folder = jails.join(kind.name()).join(&id);
+        Self { folder, id, uid, is_released: false, rescue_to: OnceLock::new() }
     }
 
     pub fn root(&self) -> PathBuf {
@@ -67,6 +73,11 @@ impl Jail {
         Ok(fchown(&file, Some(self.uid), Some(self.uid)).map(|()| file)?)
     }
 
+    /// Creates an empty file in the jail, owned by the VMM's user.
+    pub fn create_in(&self, name: &str) -> Result<()> {
+        Ok(fchown(File::create_new(self.root().join(name))?, Some(self.uid), Some(self.uid))?)
+    }
+
     /// Hard-links a shared, read-only file into the jail.
     pub fn link_in(&self, from: &Path, name: &str) -> Result<()> {
         link(from, &self.root().join(name))
@@ -83,8 +94,11 @@ fn link(from: &Path, to: &Path) -> Result<()> {
 
 impl Drop for Jail {
     fn drop(&mut self) {
+        let (manifest, snapshots) = (self.kept(kept::MANIFEST), self.rescue_to.get());
+        // A jail whose disks cannot be saved is left to the next daemon.
+        let save = || snapshots.map_or(Ok(()), |to| rescue(&self.folder, &manifest, to));
         if !self.is_released
-            && let Err(error) = remove_tree(&self.folder)
+            && let Err(error) = save().and_then(|()| remove_tree(&self.folder))
         {
             tracing::warn!("{error:#}");
         }

@@ -8,6 +8,7 @@ mod balloon;
 mod capture;
 mod cgroup;
 mod dialer;
+mod disks;
 mod error;
 mod firecracker;
 mod hypervisor;
@@ -21,6 +22,7 @@ mod qemu;
 mod qemu_stream;
 mod qmp;
 mod requests;
+mod rescue;
 mod socket;
 mod startup;
 mod sweep;
@@ -42,6 +44,7 @@ pub use hypervisor::Hypervisor;
 pub use program::{Kind, Program, VmmChoice, cpu_model, install_firecracker, prune_firecrackers};
 pub use qemu_stream::split_qemu_state;
 pub use requests::vmm_requests;
+pub use rescue::{RESCUED_MANIFEST, rescued_name};
 pub use sweep::{Survivor, sweep};
 pub use vm::{Usage, Vm};
 
@@ -76,6 +79,8 @@ pub struct BootFiles {
     pub modules: Option<PathBuf>,
     /// At most [`MAX_EXTRA_DISKS`]. The guest gets a writable copy of each.
     pub extra_disks: Vec<PathBuf>,
+    /// One for each of the guest's drives for volumes, which is empty if the file does not exist.
+    pub volumes: Vec<PathBuf>,
     pub purpose: Purpose,
 }
 
@@ -107,7 +112,10 @@ pub enum Memory {
 
 /// The version of the virtual machine's definition. Raise it with any change to a guest's devices
 /// or kernel arguments, so that templates' snapshots are rebuilt.
-pub const MACHINE_VERSION: u32 = 4;
+pub const MACHINE_VERSION: u32 = 5;
+
+/// The first machine version that has drives for volumes.
+pub const VOLUMES_MACHINE: u32 = 5;
 
 /// The oldest machine version whose snapshots QEMU can load. Version 2 only lacks the modules disk.
 pub const OLDEST_QEMU_MACHINE: u32 = 2;

@@ -81,16 +81,10 @@ pub fn command(
     }
     command.current_dir(jail.root()).args(options.split_whitespace());
     // These drives come last, so the other devices keep the addresses that every snapshot expects.
-    for (index, Drive { name, is_read_only }) in drives.iter().enumerate() {
+    for Drive { name, is_read_only } in drives {
         let access = if *is_read_only { "readonly=on" } else { &writable };
-        let drive =
-            format!("id=drive{index},if=none,file={name},format=raw,file.locking=off,{access}");
-        command.args([
-            "-drive",
-            &drive,
-            "-device",
-            &format!("virtio-blk-device,drive=drive{index}"),
-        ]);
+        let drive = format!("id={name},if=none,file={name},format=raw,file.locking=off,{access}");
+        command.args(["-drive", &drive, "-device", &format!("virtio-blk-device,drive={name}")]);
     }
     if mode.is_boot() {
         // With no legacy timer the kernel has nothing to measure the TSC against.
@@ -130,6 +124,12 @@ pub async fn start(root: &File, mode: Mode) -> Result<UnixStream> {
 pub async fn set_paused(root: &File, is_paused: bool) -> Result<()> {
     let command = if is_paused { "stop" } else { "cont" };
     Qmp::connect(root).await?.call(command, json!({})).await.map(drop)
+}
+
+/// Tells the guest a drive's new size.
+pub async fn resize_drive(root: &File, name: &str, bytes: u64) -> Result<()> {
+    let request = json!({"device": name, "size": bytes});
+    Qmp::connect(root).await?.call("block_resize", request).await.map(drop)
 }
 
 /// QEMU pauses a guest whose write finds the store full. This resumes such a guest, which repeats

@@ -14,7 +14,9 @@ use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use crate::Kind;
 use crate::cgroup::Cgroup;
+use crate::jail::kept;
 use crate::process::is_readable;
+use crate::rescue::rescue;
 
 const EXIT_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -28,11 +30,16 @@ pub struct Survivor {
 
 /// Kills every VMM in `jails`, and removes their cgroups and directories.
 pub fn sweep(jails: &Path) -> Result<()> {
-    sweep_except(jails, &HashSet::new()).map(drop)
+    sweep_except(jails, &HashSet::new(), jails).map(drop)
 }
 
-/// Like [`sweep`], but keeps and returns the VMMs whose jails are `wanted`.
-pub fn sweep_except(jails: &Path, wanted: &HashSet<&str>) -> Result<Vec<Survivor>> {
+/// Like [`sweep`], but keeps and returns the VMMs whose jails are `wanted`. If such a VMM is
+/// gone, its disks are saved in `snapshots`.
+pub fn sweep_except(
+    jails: &Path,
+    wanted: &HashSet<&str>,
+    snapshots: &Path,
+) -> Result<Vec<Survivor>> {
     let roots: HashMap<_, _> = folders(jails)
         .filter_map(|(kind, jail)| Some((inode(&jail.join("root"))?, (kind, id_of(&jail)))))
         .collect();
@@ -48,13 +55,18 @@ pub fn sweep_except(jails: &Path, wanted: &HashSet<&str>) -> Result<Vec<Survivor
         ensure!(has_ended, "a VMM of the last daemon does not end");
     }
     Cgroup::remove_recorded(jails);
-    if survivors.is_empty() {
+    let ids: HashSet<_> = survivors.iter().map(|vmm| &vmm.jail_id).collect();
+    for (_, jail) in folders(jails).filter(|(_, jail)| !ids.contains(&id_of(jail))) {
+        let is_wanted = wanted.contains(&*id_of(&jail));
+        match is_wanted.then(|| rescue(&jail, &jail.join(kept::MANIFEST), snapshots)) {
+            Some(Err(error)) => tracing::error!("{error:#}"),
+            _ => remove_tree(&jail)?,
+        }
+    }
+    if folders(jails).next().is_none() {
         remove_tree(jails)?;
         fs::create_dir(jails)?;
     }
-    let ids: HashSet<_> = survivors.iter().map(|vmm| &vmm.jail_id).collect();
-    let mut empty = folders(jails).filter(|(_, jail)| !ids.contains(&id_of(jail)));
-    empty.try_for_each(|(_, jail)| remove_tree(&jail))?;
     Ok(survivors)
 }
 

@@ -131,6 +131,12 @@ impl Vm {
         self.is_kept.store(is_kept, SeqCst);
     }
 
+    /// Ends the VM when it is dropped, as if it were not kept, but saves its disks in `snapshots`.
+    pub fn rescue_disks(&self, snapshots: PathBuf) {
+        self.jail.rescue_to.get_or_init(|| snapshots);
+        self.keep(false);
+    }
+
     pub fn is_kept(&self) -> bool {
         self.is_kept.load(SeqCst)
     }
@@ -253,11 +259,6 @@ impl Vm {
             clone_file(&modules, to)?.set_permissions(Permissions::from_mode(0o444))?;
         }
         Ok(())
-    }
-
-    /// Copies the disk as it is now. This blocks.
-    pub fn export_disk(&self, to: &Path) -> Result<()> {
-        clone_file(&self.jail.root().join(names::DISK), to).map(drop)
     }
 
     /// Like [`Self::export_disk`], for one of a booted guest's extra disks.

@@ -9,6 +9,7 @@
 pub mod bare_channel;
 pub mod build;
 mod cobs;
+pub mod disks;
 mod frame;
 mod link;
 mod message;
@@ -21,10 +22,13 @@ pub use link::{GuestLink, HostLink};
 pub use message::{Claim, Exit, Mode, Program, Recalled, Size, Spawn, Stream, ToGuest, ToHost};
 
 /// The protocol's version. Snapshots contain old agents, so a host supports every earlier version.
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 6;
 
 /// The first version that has [`ToGuest::Freeze`].
 pub const FREEZE_VERSION: u32 = 4;
+
+/// The first version that mounts volumes, and lists its disks' free blocks.
+pub const DISKS_VERSION: u32 = 6;
 
 /// Where the initramfs has `e2fsck` and its libraries, if the root disk may need a repair.
 pub const REPAIR_FOLDER: &str = "/repair";

@@ -4,6 +4,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::disks::{Disk, FreeBlocks, Mount};
+
 /// From the host. The agent handles each message fully before it reads the next.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ToGuest {
@@ -67,6 +69,16 @@ pub enum ToGuest {
     Freeze,
     /// Answered by [`ToHost::FreeMemory`]. Since version 5, as is a guest's balloon.
     MeasureMemory,
+    /// Answered by [`ToHost::Mounted`]. From then on `Freeze` also leaves these file systems clean.
+    /// This variant and those below need [`DISKS_VERSION`](crate::DISKS_VERSION).
+    Mount(Vec<Mount>),
+    /// Answered by [`ToHost::FreeBlocks`], which has runs only if the disk uses at most
+    /// `max_used_bytes`. They stay free, and later messages wait, until `EndTrim` or `Recall`.
+    BeginTrim {
+        disk: Disk,
+        max_used_bytes: u64,
+    },
+    EndTrim,
 }
 
 /// From the agent.
@@ -115,6 +127,9 @@ pub enum ToHost {
     },
     /// The bytes that the guest uses for nothing, not even for its cache.
     FreeMemory(u64),
+    /// Holds the reason if a mount has failed.
+    Mounted(Option<String>),
+    FreeBlocks(FreeBlocks),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -76,6 +76,13 @@ pub enum Tool {
     },
     /// Since version 4. A build's guest always has the daemon's own agent.
     Build(BuildTool),
+    /// Since version 6. Replies with the file's `Entry`.
+    SetAttributes {
+        path: String,
+        uid: Option<u32>,
+        gid: Option<u32>,
+        mode: Option<u32>,
+    },
 }
 
 impl Tool {
@@ -95,6 +102,7 @@ impl Tool {
             | Self::Watch { path, .. }
             | Self::Pack { path }
             | Self::Unpack { path, .. }
+            | Self::SetAttributes { path, .. }
             | Self::UserFileOp { path, .. } => [Some(path), None],
             Self::Connect { .. } | Self::Build(_) => [None, None],
         };

@@ -12,6 +12,7 @@ mod sandboxes;
 mod snapshots;
 mod templates;
 mod view;
+mod volumes;
 
 use std::sync::Arc;
 
@@ -116,9 +117,12 @@ fn control(app: &Arc<App>) -> Router<Arc<App>> {
         .route("/templates/aliases/{name}", get(templates::alias))
         .route("/templates/tags", axum::routing::any(no_route))
         .route("/templates/{id}", delete(templates::remove))
+        .route("/volumes", post(volumes::create).get(volumes::list))
+        .route("/volumes/{id}", get(volumes::info).delete(volumes::delete))
         // A layer applies only to the routes added before it.
         .route_layer(middleware::from_fn_with_state(app.clone(), require_key))
         .route("/templates/uploads/{tenant}/{ticket}", put(templates::upload))
+        .merge(volumes::content::router())
 }
 
 async fn require_key(app: State, mut request: Request, next: Next) -> Result<Response> {

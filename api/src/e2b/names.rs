@@ -5,7 +5,7 @@ use axum::extract::FromRequestParts;
 use axum::http::HeaderMap;
 use axum::http::header::HOST;
 use axum::http::request::Parts;
-use kindling_model::{SandboxId, UnknownId};
+use kindling_model::{SandboxId, UnknownId, VolumeId};
 use subtle::ConstantTimeEq;
 
 use crate::error::{ApiError, Result};
@@ -79,6 +79,10 @@ impl Tokens {
         };
         let tag = hmac::sign(&self.0, format!("e2b {kind} {id}").as_bytes());
         format!("{}.{}", e2b_id(id), hex::encode(&tag.as_ref()[..24]))
+    }
+
+    pub fn for_volume(&self, id: VolumeId) -> String {
+        hex::encode(&hmac::sign(&self.0, format!("e2b volume {id}").as_bytes()).as_ref()[..24])
     }
 
     /// Returns the sandbox for which the request carries a valid token of this purpose.

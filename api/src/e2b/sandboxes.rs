@@ -6,7 +6,7 @@ use axum::Json;
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use jiff::Timestamp;
-use kindling_model::{DEFAULT_TEMPLATE, Pairs, SandboxSpec};
+use kindling_model::{DEFAULT_TEMPLATE, Pairs, SandboxSpec, VolumeMount};
 use kindling_runtime::journal::RunTimeout;
 use kindling_runtime::request::Lifetime;
 use serde::{Deserialize, Serialize};
@@ -52,7 +52,14 @@ pub struct NewSandbox {
     secure: Option<bool>,
     mcp: Value,
     iam: Value,
-    volume_mounts: Value,
+    volume_mounts: Option<Vec<Mount>>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Mount {
+    name: String,
+    path: String,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -68,7 +75,7 @@ pub async fn create(
     Body(new, _): Body<NewSandbox>,
 ) -> Result<impl IntoResponse> {
     let key = key.for_request(&new);
-    refuse_if_given([("mcp", &new.mcp), ("iam", &new.iam), ("volumeMounts", &new.volume_mounts)])?;
+    refuse_if_given([("mcp", &new.mcp), ("iam", &new.iam)])?;
     refuse_if_off("autoPauseMemory", new.auto_pause_memory)?;
     let name = new.template.as_deref().unwrap_or(DEFAULT_TEMPLATE);
     let (template, checkpoint) = match snapshots::find(&app, &caller, name) {
@@ -86,7 +93,9 @@ pub async fn create(
         notes: json!(notes),
         ..RunTimeout::default()
     };
+    let to_native = |Mount { name, path }| VolumeMount { name, path, read_only: false };
     let request = SandboxSpec {
+        volumes: new.volume_mounts.map(|mounts| mounts.into_iter().map(to_native).collect()),
         template,
         checkpoint,
         env: new.env_vars,

@@ -93,12 +93,14 @@ impl View {
     }
 
     pub fn listed(&self) -> Value {
-        let SandboxDetails { sandbox, run_timeout: timeout, size, .. } = &self.details;
+        let SandboxDetails { sandbox, run_timeout: timeout, size, volumes, .. } = &self.details;
         let is_suspended = self.is_paused && sandbox.state == State::Suspended;
         let timeout_end =
             timeout.as_ref().map(|it| if is_suspended { it.stopped_at() } else { it.deadline() });
         let end = timeout_end.into_iter().chain(sandbox.expires_at).min();
         let retained = timeout.as_ref().filter(|_| is_suspended);
+        let mounts: Vec<_> =
+            volumes.iter().map(|it| json!({"name": it.name, "path": it.path})).collect();
         json!({
             "sandboxID": e2b_id(self.details.id),
             "templateID": sandbox.template,
@@ -112,6 +114,7 @@ impl View {
             "memoryMB": size.memory_mib,
             "diskSizeMB": size.disk_mib,
             "metadata": sandbox.metadata,
+            "volumeMounts": mounts,
             "pausedRetentionSeconds": timeout.as_ref().and_then(|timeout| timeout.retention_s),
             "expiresAt": retained.and_then(|timeout| timeout.due_at(State::Suspended)),
         })

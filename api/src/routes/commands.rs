@@ -1,5 +1,6 @@
 //! Commands: running one, in a sandbox that exists or in one made for it, and controlling it.
 
+use std::future::ready;
 use std::sync::Arc;
 
 use axum::Json;
@@ -23,11 +24,22 @@ struct Disposable {
     runtime: Arc<Runtime>,
     caller: Caller,
     id: SandboxId,
+    writes_volumes: bool,
+}
+
+impl Disposable {
+    /// A client that sees the command's exit may rely on what it wrote to volumes.
+    async fn finish(self) -> kindling_runtime::Result<()> {
+        match self.writes_volumes {
+            true => self.runtime.lifecycle.deleter.delete(&self.caller, self.id)?.await,
+            false => Ok(()),
+        }
+    }
 }
 
 impl Drop for Disposable {
     fn drop(&mut self) {
-        let _ = self.runtime.lifecycle.deleter.delete(&self.caller, self.id);
+        self.runtime.lifecycle.deleter.remove_or_retry(self.id);
     }
 }
 
@@ -56,7 +68,7 @@ pub async fn exec(
     if is_background {
         return Ok((StatusCode::CREATED, Json(&process.start)).into_response());
     }
-    reply(&app, wants, (process, reader), None).await
+    reply(&app, wants, (process, reader), ready(Ok(()))).await
 }
 
 /// Create a sandbox, run a command in it, and delete it
@@ -75,12 +87,18 @@ pub async fn run(
 ) -> Result<Response> {
     let (create, command) = request.split();
     app.runtime.guests.check_command(&command)?;
+    let writes_volumes = create.volumes.iter().flatten().any(|it| !it.read_only);
     let (sandbox, phases) =
         app.runtime.lifecycle.creator.create(&caller, create, Lifetime::Disposable, None).await?;
-    let sandbox = Disposable { runtime: app.runtime.clone(), caller, id: sandbox.id.parse()? };
+    let sandbox = Disposable {
+        runtime: app.runtime.clone(),
+        caller,
+        id: sandbox.id.parse()?,
+        writes_volumes,
+    };
     let command = app.runtime.guests.spawn(&sandbox.caller, sandbox.id, command).await?;
     drop(reservation);
-    let reply = reply(&app, wants, command, Some(sandbox)).await?;
+    let reply = reply(&app, wants, command, sandbox.finish()).await?;
     Ok((server_timing(&phases), reply).into_response())
 }
 
@@ -88,11 +106,11 @@ async fn reply(
     app: &App,
     WantsEvents(events): WantsEvents,
     (process, reader): (Arc<Process>, Reader),
-    sandbox: Option<Disposable>,
+    finish: impl Future<Output = kindling_runtime::Result<()>> + Send + 'static,
 ) -> Result<Response> {
     match events {
-        true => Ok(sse::log(Some(&process.start), reader, sandbox)),
-        false => buffered::result(app, process.start.id.clone(), reader, sandbox).await,
+        true => Ok(sse::log(Some(&process.start), reader, finish)),
+        false => buffered::result(app, process.start.id.clone(), reader, finish).await,
     }
 }
 
@@ -136,7 +154,11 @@ pub async fn events(
 ) -> Result<Response> {
     let (process, active) = app.runtime.guests.command(&caller, id, &command).await?;
     process.fetch_output().await;
-    Ok(sse::log(Some(&process.start).filter(|_| after == 0), process.log.reader(after), active))
+    let finish = async move {
+        drop(active);
+        Ok(())
+    };
+    Ok(sse::log(Some(&process.start).filter(|_| after == 0), process.log.reader(after), finish))
 }
 
 /// Write to a command's input

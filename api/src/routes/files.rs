@@ -1,5 +1,5 @@
-//! A sandbox's files. A relative path begins at the template's `WORKDIR`, or else the user's home,
-//! which is also `~`.
+//! A sandbox's or a volume's files. In a sandbox, a relative path begins at the template's
+//! `WORKDIR`, or else the user's home, which is also `~`. In a volume, every path begins at its root.
 
 use axum::Json;
 use axum::extract::FromRequestParts;
@@ -7,17 +7,16 @@ use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use axum::http::request::Parts;
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
-use kindling_model::{ErrorBody, FileInfo, List, MakeFolder, MoveFile, SandboxId};
-use kindling_runtime::Caller;
+use kindling_model::{ErrorBody, FileInfo, List, MakeFolder, MoveFile};
 use kindling_runtime::guest::Files;
 use kindling_runtime::vm::ToolRun;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use utoipa::IntoParams;
 
-use crate::auth::Who;
+use super::file_system::FileSystem;
 use crate::error::{ApiError, Result};
-use crate::extract::{Body, Id, Nothing};
+use crate::extract::{Body, Nothing};
 use crate::query::{Flag, PageQuery, Parameters};
 use crate::{App, State, sse, streams};
 
@@ -61,10 +60,9 @@ pub struct Follow {
     follow: Flag,
 }
 
-/// A path in a sandbox, with the route's own parameters as `T`.
+/// A path in a sandbox or a volume, with the route's own parameters as `T`.
 pub struct Target<T = Nothing> {
-    caller: Caller,
-    id: SandboxId,
+    file_system: FileSystem,
     place: Place,
     options: T,
 }
@@ -73,19 +71,18 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequestParts<S> for Target<T> {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
-        let Who(caller) = Who::from_request_parts(parts, state).await?;
-        let Id(id) = Id::from_request_parts(parts, state).await?;
+        let file_system = FileSystem::from_request_parts(parts, state).await?;
         let mut parameters = Parameters::from_request_parts(parts, state).await?;
         let [path, user] = ["path", "user"].map(|name| parameters.take_all(name).pop());
         let place = Place { path: path.unwrap_or_default(), user };
-        Ok(Self { caller, id, place, options: parameters.parse()? })
+        Ok(Self { file_system, place, options: parameters.parse()? })
     }
 }
 
 impl<T> Target<T> {
-    /// Wakes the sandbox, and returns its files, the path and the options.
+    /// Returns the files for reading, the path and the options.
     async fn open(self, app: &App) -> Result<(Files, String, T)> {
-        let files = app.runtime.guests.files(&self.caller, self.id, self.place.user).await?;
+        let files = self.file_system.open(app, self.place.user).await?;
         Ok((files, self.place.path, self.options))
     }
 }
@@ -124,8 +121,9 @@ pub async fn write(
     body: axum::body::Body,
 ) -> Result<Json<FileInfo>> {
     let pieces = streams::pieces(body);
-    let (files, path, Write { mode }) = target.open(&app).await?;
-    Ok(Json(files.write(&path, mode.map(|it| it.0), pieces).await?))
+    let Target { file_system, place: Place { path, user }, options: Write { mode } } = target;
+    let write = async move |files: Files| files.write(&path, mode.map(|it| it.0), pieces).await;
+    file_system.change(&app, user, write).await.map(Json)
 }
 
 /// Remove a file, a link or a folder
@@ -135,8 +133,11 @@ pub async fn write(
     (status = "default", description = "An error", body = ErrorBody),
 ))]
 pub async fn remove(app: State, target: Target<Recursive>) -> Result<StatusCode> {
-    let (files, path, Recursive { recursive }) = target.open(&app).await?;
-    files.remove(&path, recursive.0).await?;
+    let Target { file_system, place: Place { path, user }, options: Recursive { recursive } } =
+        target;
+    file_system
+        .change(&app, user, async move |files: Files| files.remove(&path, recursive.0).await)
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -158,8 +159,10 @@ pub async fn read_tar(app: State, target: Target) -> Result<Response> {
 ))]
 pub async fn write_tar(app: State, target: Target, body: axum::body::Body) -> Result<StatusCode> {
     let pieces = streams::pieces(body);
-    let (files, path, _) = target.open(&app).await?;
-    files.unpack(&path, pieces).await?;
+    let Target { file_system, place: Place { path, user }, .. } = target;
+    file_system
+        .change(&app, user, async move |files: Files| files.unpack(&path, pieces).await)
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -196,18 +199,13 @@ pub async fn list(app: State, target: Target<PageQuery>) -> Result<Json<List<Fil
 ))]
 pub async fn make_folder(
     app: State,
-    Who(caller): Who,
-    Id(id): Id,
-    Body(request, _): Body<MakeFolder>,
+    file_system: FileSystem,
+    Body(MakeFolder { path, user }, _): Body<MakeFolder>,
 ) -> Result<Json<FileInfo>> {
-    Ok(Json(
-        app.runtime
-            .guests
-            .files(&caller, id, request.user)
-            .await?
-            .make_folder(&request.path)
-            .await?,
-    ))
+    file_system
+        .change(&app, user, async move |files: Files| files.make_folder(&path).await)
+        .await
+        .map(Json)
 }
 
 /// Move or rename a file or a folder
@@ -218,18 +216,13 @@ pub async fn make_folder(
 ))]
 pub async fn move_file(
     app: State,
-    Who(caller): Who,
-    Id(id): Id,
-    Body(request, _): Body<MoveFile>,
+    file_system: FileSystem,
+    Body(MoveFile { from, to, user }, _): Body<MoveFile>,
 ) -> Result<Json<FileInfo>> {
-    Ok(Json(
-        app.runtime
-            .guests
-            .files(&caller, id, request.user)
-            .await?
-            .rename(&request.from, &request.to)
-            .await?,
-    ))
+    file_system
+        .change(&app, user, async move |files: Files| files.rename(&from, &to).await)
+        .await
+        .map(Json)
 }
 
 /// Watch a folder

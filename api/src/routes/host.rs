@@ -4,7 +4,10 @@ use axum::Json;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
-use kindling_model::{Drained, ErrorBody, List, PoolDetails, PoolSpec, Pruned, Status, StoreUsage};
+use kindling_model::{
+    Backup, CreateBackup, Drained, ErrorBody, List, PoolDetails, PoolSpec, Pruned, Status,
+    StoreDetails,
+};
 
 use crate::State;
 use crate::auth::Who;
@@ -66,14 +69,17 @@ pub async fn resize_pool(
 
 /// Show what fills the store
 #[utoipa::path(get, path = "/v1/store", responses(
-    (status = 200, description = "Its room and its parts", body = StoreUsage),
+    (status = 200, description = "Its room and its parts", body = StoreDetails),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
-pub async fn store_usage(app: State) -> Result<Json<StoreUsage>> {
+pub async fn store_usage(app: State) -> Result<Json<StoreDetails>> {
     Ok(Json(app.runtime.storage.store_usage().await?))
 }
 
-/// Remove the builds' cache, rolling checkpoints but each sandbox's last, and unused VMMs
+/// Free what the store can do without
+///
+/// That is the build cache, rolling checkpoints but each sandbox's last, unused VMMs, and local
+/// copies of what is in the bucket.
 #[utoipa::path(post, path = "/v1/store/prune", responses(
     (status = 200, description = "What that freed", body = Pruned),
     (status = "default", description = "An error", body = ErrorBody),
@@ -99,4 +105,16 @@ pub async fn drain(app: State, _: Body<Nothing>) -> Json<Drained> {
 pub async fn end_drain(app: State) -> StatusCode {
     app.runtime.lifecycle.drainer.undo();
     StatusCode::NO_CONTENT
+}
+
+/// Back up the host
+///
+/// It replaces the backup at the URL, and copies only what that lacks. It goes on if the client
+/// leaves.
+#[utoipa::path(post, path = "/v1/backups", request_body = CreateBackup, responses(
+    (status = 200, description = "What the backup holds", body = Backup),
+    (status = "default", description = "An error", body = ErrorBody),
+))]
+pub async fn back_up(app: State, Body(request, _): Body<CreateBackup>) -> Result<Json<Backup>> {
+    Ok(Json(app.runtime.backups.create(request, &app.admin_key).await?))
 }

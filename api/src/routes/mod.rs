@@ -2,13 +2,16 @@
 
 mod checkpoints;
 mod commands;
+mod customer_keys;
 mod egress;
+mod file_system;
 mod files;
 mod host;
 mod lifecycle;
 mod sandboxes;
 mod templates;
 mod tenants;
+mod volumes;
 
 use std::sync::Arc;
 
@@ -50,6 +53,9 @@ pub fn router(app: Arc<App>) -> Router {
         .routes(routes!(tenants::issue_key, tenants::keys))
         .routes(routes!(tenants::revoke_key))
         .routes(routes!(tenants::set_quota))
+        .routes(routes!(customer_keys::set_customer_key))
+        .routes(routes!(customer_keys::rotate_customer_key))
+        .routes(routes!(host::back_up))
         // A layer applies only to the routes added before it.
         .route_layer(middleware::from_fn(auth::require_admin))
         .routes(routes!(sandboxes::create, sandboxes::list))
@@ -76,12 +82,10 @@ pub fn router(app: Arc<App>) -> Router {
         .routes(routes!(egress::secrets))
         .routes(routes!(egress::audit))
         .routes(routes!(tenants::tenants))
-        .routes(routes!(files::read, files::write, files::remove))
-        .routes(routes!(files::read_tar, files::write_tar))
-        .routes(routes!(files::stat))
-        .routes(routes!(files::list))
-        .routes(routes!(files::make_folder))
-        .routes(routes!(files::move_file))
+        .routes(routes!(customer_keys::customer_key))
+        .routes(routes!(volumes::create_volume, volumes::volumes))
+        .routes(routes!(volumes::volume, volumes::update_volume, volumes::delete_volume))
+        .merge(files())
         .routes(routes!(files::watch))
         .routes(routes!(ports::create_preview))
         .routes(routes!(ports::tunnel))
@@ -106,6 +110,19 @@ pub fn router(app: Arc<App>) -> Router {
         .fallback(no_route)
         .method_not_allowed_fallback(wrong_method)
         .with_state(app)
+}
+
+fn files() -> OpenApiRouter<Arc<App>> {
+    let all = [
+        routes!(files::read, files::write, files::remove),
+        routes!(files::read_tar, files::write_tar),
+        routes!(files::stat),
+        routes!(files::list),
+        routes!(files::make_folder),
+        routes!(files::move_file),
+    ];
+    let both = all.into_iter().flat_map(|it| [file_system::for_volumes(it.clone()), it]);
+    both.fold(OpenApiRouter::new(), OpenApiRouter::routes)
 }
 
 async fn no_route(uri: Uri) -> ApiError {

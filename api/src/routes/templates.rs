@@ -100,5 +100,5 @@ pub async fn build_events(
     Id(id): Id<BuildId>,
     LastEventId(after): LastEventId,
 ) -> Result<Response> {
-    Ok(sse::log(None, app.builder.find(&caller, id)?.log.reader(after), ()))
+    Ok(sse::log(None, app.builder.find(&caller, id)?.log.reader(after), std::future::ready(Ok(()))))
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use kindling_client::Client;
-use kindling_client::model::{DEFAULT_TEMPLATE, Pool};
+use kindling_client::model::{DEFAULT_TEMPLATE, IssueKey, Pool, SetCustomerKey};
 use kindling_loadgen::{E2b, Token, Workload};
 use kindling_runtime::Config;
 use kindling_snapfs::pages::WorkingSet;
@@ -37,12 +37,15 @@ pub struct Setup {
     pub skips_prefetch: bool,
     pub warm_up: Option<&'static str>,
     pub memory_mib: Option<u32>,
+    /// The URL for `[artifacts]`.
+    pub bucket: Option<String>,
 }
 
 pub struct Daemon {
     pub client: Client,
     pub workload: Workload,
     pub e2b: E2b,
+    url: String,
     berths: usize,
     refills_on_request: bool,
     store: PathBuf,
@@ -92,7 +95,16 @@ impl Daemon {
             (Workload::new(client.clone()), setup.berths.unwrap_or(base.berths));
         let (e2b, jails) = (E2b::new(&url, &url, &key)?, Jails(state.store().join("jails")));
         let (refills_on_request, store) = (setup.refills_on_request, state.store());
-        Ok(Self { client, workload, e2b, berths, refills_on_request, store, child, jails })
+        Ok(Self { client, workload, e2b, url, berths, refills_on_request, store, child, jails })
+    }
+
+    /// A new tenant, which has this key of its own if there is one.
+    pub async fn tenant(&self, name: &str, own_key: Option<&SetCustomerKey>) -> Result<Client> {
+        let issued = self.client.issue_key(&IssueKey { tenant: name.into(), name: None }).await?;
+        if let Some(key) = own_key {
+            self.client.set_customer_key(name, key).await?;
+        }
+        Ok(Client::new(&self.url, &issued.key.unwrap_or_default())?)
     }
 
     pub fn pid(&self) -> u32 {
@@ -103,6 +115,10 @@ impl Daemon {
     pub fn forget_last_snapshots(&self) -> Result<()> {
         let bases = entries(&self.jails.0.join("firecracker")).map(|jail| jail.join("base"));
         Ok(bases.filter(|base| base.exists()).try_for_each(fs::remove_file)?)
+    }
+
+    pub fn has_local_snapshots(&self) -> bool {
+        entries(&self.store.join("snapshots")).next().is_some()
     }
 
     /// Drops the snapshots' memory files from the page cache, as time would.
@@ -204,6 +220,8 @@ fn settings(config: &Config, setup: &Setup, uid_offset: u32) -> String {
         ("limits.restores", setup.restores.or(config.limits.restores)),
     ];
     let optional = optional.iter().filter_map(|(name, n)| Some(format!("{name} = {}\n", (*n)?)));
+    let bucket =
+        setup.bucket.iter().map(|url| format!("artifacts.url = {}\n", toml::Value::from(&**url)));
     // Overcommit is safe: the lab's guests touch little memory, and the lab checks the host's.
     format!(
         "listen = '127.0.0.1:0'\nvmm = '{}'\nmemory = '{}'\nberths = {}\nspare_slots = {}\n\
@@ -216,7 +234,7 @@ fn settings(config: &Config, setup: &Setup, uid_offset: u32) -> String {
         config.first_uid.get() + uid_offset,
         setup.pool,
         setup.pool.max(setup.max_pool),
-        optional.collect::<String>(),
+        optional.chain(bucket).collect::<String>(),
     )
 }
 

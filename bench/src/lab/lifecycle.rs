@@ -15,7 +15,7 @@ use crate::report::Report;
 pub const CHILDREN: usize = 8;
 
 /// Writes through the guest's page cache to its disk, so both memory and disk change.
-const WRITE: &str = "head -c 16M /dev/urandom > /var/tmp/written";
+pub const WRITE: &str = "head -c 16M /dev/urandom > /var/tmp/written";
 
 /// Pages that are still being read cannot be evicted.
 const READ_AHEAD_TIME: Duration = Duration::from_secs(1);

@@ -6,6 +6,7 @@
 
 pub mod bare;
 mod baseline;
+mod bucket;
 mod counters;
 mod counts;
 mod daemon;
@@ -18,6 +19,7 @@ mod process;
 mod rounds;
 mod scenarios;
 mod stage;
+mod storage;
 mod transfers;
 mod tune;
 mod wide_fork;
@@ -38,6 +40,7 @@ pub use workspace::Workspace;
 use self::baseline::Baseline;
 pub use self::daemon::{Daemon, Setup};
 pub use self::stage::Stage;
+pub use self::storage::Services;
 pub use self::tune::{Advice, Goals};
 use crate::report::Report;
 
@@ -56,6 +59,7 @@ pub struct Plan<'a> {
     pub only: Vec<Stage>,
     /// A server to take turns with, which has a snapshot with the tag `base`.
     pub peer: Option<Forkd>,
+    pub services: Services,
     /// The `kindling` program, and the agent inside it.
     pub program: &'a Path,
     pub agent: &'static [u8],
@@ -105,6 +109,11 @@ impl<'a> Lab<'a> {
                     Stage::Gateway => gateway::run(self, report).await?,
                     Stage::Files => transfers::run(self, &baseline, report).await?,
                     Stage::Load => pressure::run(self, &pooled, &baseline, report).await?,
+                    Stage::Storage => {
+                        storage::hits(self, report).await?;
+                        storage::suspends(self, report).await?;
+                        bucket::run(self, report).await?;
+                    }
                     Stage::Peer => peer::run(self, &pooled, report).await?,
                     Stage::Memory => footprint::run(self, &pooled, report).await?,
                 }
@@ -134,6 +143,9 @@ impl<'a> Lab<'a> {
             // QEMU has no diff snapshots.
             Stage::Checkpoints => self.vmm == Kind::Firecracker,
             Stage::Counts | Stage::WideFork => !self.plan.quick,
+            Stage::Storage => {
+                self.plan.services.bucket.is_some() || self.plan.services.vault.is_some()
+            }
             Stage::Peer => self.plan.peer.is_some(),
             Stage::Single | Stage::Wakes | Stage::Memory => true,
         }

@@ -152,6 +152,8 @@ pub async fn all(lab: &Lab<'_>, pooled: &Daemon) -> Result<(Vec<Scenario>, Vec<R
         let coding = Setup { template: Some(CODING_PRESET), pool: 1, ..Setup::default() };
         let coding = lab.start(coding).await?;
         for (name, argv) in [("coding_python", PYTHON), ("coding_node", NODE)] {
+            // A refill that has to share an emulated CPU with a miss can time out.
+            coding.wait_until_idle().await?;
             let pair = Scenario::hit_and_floor(name, running(&coding.workload, &argv)).await?;
             all.extend(pair.map(Scenario::seldom));
         }

@@ -10,13 +10,14 @@ pub enum Stage {
     Gateway,
     Files,
     Load,
+    Storage,
     Peer,
     Memory,
 }
 
 impl Stage {
     /// In the order in which they run.
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::Single,
         Self::Counts,
         Self::Wakes,
@@ -25,6 +26,7 @@ impl Stage {
         Self::Gateway,
         Self::Files,
         Self::Load,
+        Self::Storage,
         Self::Peer,
         Self::Memory,
     ];
@@ -39,6 +41,7 @@ impl Stage {
             Self::Gateway => "gateway",
             Self::Files => "files",
             Self::Load => "load",
+            Self::Storage => "storage",
             Self::Peer => "peer",
             Self::Memory => "memory",
         }

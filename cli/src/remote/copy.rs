@@ -19,13 +19,14 @@ pub async fn run(client: &Client, CopyArgs { from, to, user }: &CopyArgs) -> Res
     match (remote(from), remote(to)) {
         (None, Some(place)) => upload(client, from, place).await,
         (Some(place), None) => download(client, place, to).await,
-        _ => bail!("exactly one of the two must be in a sandbox, as ID:PATH"),
+        _ => bail!("exactly one of the two must be ID:PATH, or volume:NAME:PATH"),
     }
 }
 
 fn place_in(text: &str) -> Option<Place<'_>> {
-    let (id, path) =
-        text.split_once(':').filter(|(id, _)| id.starts_with("sb-") && !id.contains('/'))?;
+    let start = ["sb-", "volume:"].into_iter().find(|start| text.starts_with(start))?.len();
+    let end = start + text[start..].find(':')?;
+    let (id, path) = Some((&text[..end], &text[end + 1..])).filter(|(id, _)| !id.contains('/'))?;
     Some(Place::new(id, if path.is_empty() { "." } else { path }))
 }
 

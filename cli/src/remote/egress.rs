@@ -88,7 +88,7 @@ fn describe(args: SecretArgs) -> Result<PutSecret> {
 
 /// Reads a secret's value. It is never an argument, which other users and the shell's history would
 /// see.
-fn read_value(file: Option<&Path>) -> Result<SecretValue> {
+pub fn read_value(file: Option<&Path>) -> Result<SecretValue> {
     let mut bytes = Vec::new();
     match file {
         Some(path) => File::open(path)
@@ -100,7 +100,7 @@ fn read_value(file: Option<&Path>) -> Result<SecretValue> {
     let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
     let text = text.ok_or_else(|| anyhow!("the value is not UTF-8; save it as UTF-8"))?;
     let value = text.trim_start_matches('\u{feff}').trim();
-    ensure!(!value.contains(['\r', '\n']), "the value has several lines, and a header has one");
+    ensure!(!value.contains(['\r', '\n']), "the value has several lines, and must have one");
     Ok(SecretValue(value.into()))
 }
 

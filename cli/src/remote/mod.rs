@@ -4,6 +4,7 @@ mod build;
 mod command;
 mod copy;
 mod credentials;
+mod customer_keys;
 mod egress;
 mod files;
 mod forward;
@@ -15,6 +16,7 @@ pub mod show;
 mod templates;
 mod tenants;
 mod terminal;
+mod volumes;
 
 use std::io::{self, Write};
 use std::net::IpAddr;
@@ -73,6 +75,10 @@ pub async fn run(state: &StateDir, remote: Remote) -> Result<u8> {
         Remote::Rm { ids } => return Ok(each(&ids, async |id| client.delete(id).await).await),
         Remote::Lifecycle(command) => {
             let (text, status) = lifecycle::run(&client, command).await?;
+            return print(&text).map(|()| status);
+        }
+        Remote::Volume { action, json } => {
+            let (text, status) = volumes::run(&client, action, json).await?;
             return print(&text).map(|()| status);
         }
         Remote::Create { sandbox, json } => {
@@ -168,6 +174,7 @@ fn describe(args: SandboxArgs) -> SandboxSpec {
         checkpoint_every_s: args.timers.checkpoint_every_s,
         network: Some(args.policy.into()).filter(|network| *network != Network::default()),
         secrets: Some(args.secrets).filter(|secrets| !secrets.is_empty()),
+        volumes: Some(args.volumes).filter(|volumes| !volumes.is_empty()),
     }
 }
 

@@ -4,6 +4,7 @@ use anyhow::Result;
 use kindling_client::Client;
 use kindling_client::model::{IssueKey, Key, Quota, Tenant};
 
+use super::customer_keys;
 use super::show::{json_or_text, table};
 use crate::egress_args::{KeyAction, TenantAction};
 
@@ -21,6 +22,7 @@ pub async fn key(client: &Client, action: Option<KeyAction>, json: bool) -> Resu
 pub async fn tenant(client: &Client, action: Option<TenantAction>, json: bool) -> Result<String> {
     let tenants = match action.unwrap_or(TenantAction::Ls) {
         TenantAction::Ls => client.tenants().await?,
+        TenantAction::Key { action } => return customer_keys::run(client, action, json).await,
         TenantAction::Quota { tenant, sandboxes, memory_mib, disk_mib } => {
             vec![client.set_quota(&tenant, &Quota { sandboxes, memory_mib, disk_mib }).await?]
         }

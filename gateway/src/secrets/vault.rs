@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
-use kindling_keys::SealingKey;
+use kindling_keys::{DataKey, SealingKey};
 use kindling_model as model;
 use kindling_snapfs::{Database, open_database};
 use parking_lot::RwLock;
@@ -27,6 +27,9 @@ const SCHEMA: &str = "
         PRIMARY KEY (scope, name)
     ) STRICT";
 
+/// Such a row is sealed with its tenant's data key, and not with the host's key.
+const CUSTOMER_KEYS: &str = "ALTER TABLE secrets ADD has_customer_key INTEGER NOT NULL DEFAULT 0";
+
 type Table = BTreeMap<Scope, BTreeMap<String, Arc<Secret>>>;
 
 pub enum RotationError {
@@ -36,19 +39,25 @@ pub enum RotationError {
 
 pub struct Vault {
     db: Database,
-    key: Arc<SealingKey>,
+    key: Arc<Keys>,
     table: Arc<RwLock<Table>>,
+}
+
+struct Keys {
+    host: SealingKey,
+    /// The tenants that have a key of their own. It is `None` while their secrets are locked.
+    tenants: RwLock<BTreeMap<String, Option<Arc<DataKey>>>>,
 }
 
 impl Vault {
     pub(crate) fn open(path: &Path, key_path: &Path) -> Result<Self> {
-        let db = open_database(path, &[SCHEMA])?;
+        let db = open_database(path, &[SCHEMA, CUSTOMER_KEYS])?;
         db.execute_batch("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")?;
         let is_empty = db.query_row("SELECT count(*) = 0 FROM secrets", [], |row| row.get(0))?;
         if is_empty {
             SealingKey::create_if_missing(key_path)?;
         }
-        let open = || SealingKey::read(key_path).and_then(|key| Ok((read(&db, &key)?, key)));
+        let open = || SealingKey::read(key_path).and_then(|key| Ok((read(&db, &key, None)?, key)));
         let (table, key) = open().with_context(|| {
             let (path, key) = (path.display(), key_path.display());
             format!(
@@ -56,7 +65,51 @@ impl Vault {
             )
         })?;
         let db = Database::start("secrets", db)?;
-        Ok(Self { db, key: key.into(), table: Arc::new(table.into()) })
+        let key = Arc::new(Keys { host: key, tenants: RwLock::default() });
+        Ok(Self { db, key, table: Arc::new(table.into()) })
+    }
+
+    /// The key in `secrets.key`.
+    pub fn host_key(&self) -> &SealingKey {
+        &self.key.host
+    }
+
+    /// Loads the secrets that are sealed with a tenant's key, and seals the tenant's others with it.
+    /// Returns whether there were such others.
+    pub async fn unlock(&self, tenant: String, key: Arc<DataKey>) -> Result<bool> {
+        let (keys, table) = (self.key.clone(), self.table.clone());
+        let unlock = move |db: &Connection| {
+            for (scope, secrets) in read(db, key.sealing(), Some(&tenant))? {
+                let mut table = table.write();
+                let loaded = table.entry(scope).or_default();
+                secrets
+                    .into_iter()
+                    .for_each(|(name, secret)| _ = loaded.entry(name).or_insert(secret));
+            }
+            keys.tenants.write().insert(tenant.clone(), Some(key));
+            let others = read(db, &keys.host, None)?.into_values().flat_map(BTreeMap::into_values);
+            let others: Vec<_> = others.filter(|it| it.tenant.as_ref() == Some(&tenant)).collect();
+            others
+                .iter()
+                .try_for_each(|secret| write(db, &keys, secret))
+                .map(|()| !others.is_empty())
+        };
+        self.db.run(unlock).await.context("cannot unlock the tenant's secrets")
+    }
+
+    /// Forgets a tenant's key and the values of its secrets, until [`Self::unlock`].
+    pub async fn lock(&self, tenant: String) -> Result<()> {
+        let (keys, table) = (self.key.clone(), self.table.clone());
+        let lock = move |_: &Connection| {
+            table.write().retain(|_, secrets| {
+                let own = secrets.extract_if(.., |_, it| it.tenant.as_ref() == Some(&tenant));
+                own.for_each(|(_, secret)| secret.revoked.cancel());
+                !secrets.is_empty()
+            });
+            keys.tenants.write().insert(tenant, None);
+            Ok(())
+        };
+        self.db.run(lock).await
     }
 
     /// Adds a secret, or replaces the one of its scope and name.
@@ -162,18 +215,23 @@ impl Vault {
     }
 }
 
-fn save(
-    db: &Connection,
-    key: &SealingKey,
-    table: &RwLock<Table>,
-    mut secret: Secret,
-) -> Result<()> {
+fn write(db: &Connection, keys: &Keys, secret: &Secret) -> Result<()> {
+    let own_key =
+        secret.tenant.as_ref().and_then(|tenant| keys.tenants.read().get(tenant).cloned());
+    let own_key =
+        own_key.map(|key| key.context("its tenant's key is not available")).transpose()?;
+    let key = own_key.as_deref().map_or(&keys.host, DataKey::sealing);
     // The description is authenticated with the value, so nobody can edit where the value may go.
     let about = serde_json::to_string(&secret.about)?;
     let sealed = key.seal(secret.value.as_bytes(), about.as_bytes())?;
     let model::Secret { scope, name, .. } = &secret.about;
-    let values = params![scope, name, secret.tenant, about, sealed];
-    db.execute("REPLACE INTO secrets VALUES (?, ?, ?, ?, ?)", values)?;
+    let values = params![scope, name, secret.tenant, about, sealed, own_key.is_some()];
+    Ok(db.execute("REPLACE INTO secrets VALUES (?, ?, ?, ?, ?, ?)", values).map(drop)?)
+}
+
+fn save(db: &Connection, keys: &Keys, table: &RwLock<Table>, mut secret: Secret) -> Result<()> {
+    write(db, keys, &secret)?;
+    let name = &secret.about.name;
     let mut table = table.write();
     let scope = table.entry(secret.scope.clone()).or_default();
     if let Some(old) = scope.get(name) {
@@ -183,7 +241,8 @@ fn save(
     Ok(())
 }
 
-fn read(db: &Connection, key: &SealingKey) -> Result<Table> {
+/// Reads the secrets that are sealed with this tenant's key, or with the host's.
+fn read(db: &Connection, key: &SealingKey, tenant: Option<&str>) -> Result<Table> {
     let unseal = |row: &Row| -> Result<Secret> {
         let (about, sealed): (String, Vec<u8>) = (row.get("about_json")?, row.get("sealed")?);
         let value = key.unseal(&sealed, about.as_bytes())?;
@@ -192,7 +251,8 @@ fn read(db: &Connection, key: &SealingKey) -> Result<Table> {
             .map_err(|e| anyhow!(e))
     };
     let mut table = Table::new();
-    for secret in db.prepare("SELECT * FROM secrets")?.query_and_then([], unseal)? {
+    let select = "SELECT * FROM secrets WHERE iif(has_customer_key, tenant, NULL) IS ?";
+    for secret in db.prepare(select)?.query_and_then([tenant], unseal)? {
         let secret = secret?;
         table
             .entry(secret.scope.clone())

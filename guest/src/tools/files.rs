@@ -1,9 +1,9 @@
 //! The tools for single files and directories.
 
 use std::collections::BinaryHeap;
-use std::fs::{self, File, Metadata};
+use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, BufWriter, Read, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -33,6 +33,17 @@ pub fn read(path: &Path, out: &mut File) -> Result<()> {
 
 pub fn stat(path: &Path, follow: bool, out: &mut impl Write) -> Result<()> {
     reply(out, &Reply::Entry(entry(path, follow)?))
+}
+
+pub fn set_attributes(
+    path: &Path,
+    (uid, gid): (Option<u32>, Option<u32>),
+    mode: Option<u32>,
+    out: &mut File,
+) -> Result<()> {
+    chown(path, uid, gid)?;
+    mode.map_or(Ok(()), |mode| fs::set_permissions(path, Permissions::from_mode(mode)))?;
+    stat(path, false, out)
 }
 
 pub fn entry(path: &Path, follow: bool) -> Result<Entry> {

@@ -84,6 +84,10 @@ fn run() -> Result<()> {
         Tool::Unpack { path, how: Unpacking::Layer } => {
             unpack(Unpacker::for_layer(path.as_ref())?, input)
         }
+        Tool::SetAttributes { path, uid, gid, mode } => {
+            files::set_attributes(&locate(&path), (uid, gid), mode, out)
+                .with_context(cannot("change", &path))
+        }
         Tool::Connect { port } => port::run(port, input, output),
         Tool::UserFileOp { user, path, op } => for_user::run(&user, &path, op, input, out),
         Tool::Build(tool) => build::run(tool, input, out),

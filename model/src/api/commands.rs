@@ -5,6 +5,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::VolumeMount;
 use super::{CreateSandbox, Network, Pairs, SandboxSpec, extensible};
 
 /// Give either `argv` or `shell`.
@@ -122,19 +123,29 @@ extensible! {
         pub memory_mib: Option<u32>,
         /// Cannot be less than the template's disk size.
         pub disk_mib: Option<u32>,
+        /// The volumes to mount, at most three.
+        pub volumes: Option<Vec<VolumeMount>>,
     }
 }
 
 impl RunSpec {
     pub fn join(create: SandboxSpec, command: RunCommand) -> Self {
         let SandboxSpec { vcpus, memory_mib, disk_mib, .. } = create;
-        Self { vcpus, memory_mib, disk_mib, ..RunOnce::join(create.into(), command).into() }
+        let volumes = create.volumes.clone();
+        Self {
+            vcpus,
+            memory_mib,
+            disk_mib,
+            volumes,
+            ..RunOnce::join(create.into(), command).into()
+        }
     }
 
     pub fn split(self) -> (SandboxSpec, RunCommand) {
         let Self { vcpus, memory_mib, disk_mib, .. } = self;
+        let volumes = self.volumes.clone();
         let (create, command) = RunOnce::from(self).split();
-        (SandboxSpec { vcpus, memory_mib, disk_mib, ..create.into() }, command)
+        (SandboxSpec { vcpus, memory_mib, disk_mib, volumes, ..create.into() }, command)
     }
 }
 

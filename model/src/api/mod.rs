@@ -1,6 +1,8 @@
 //! The API's request and reply types. The doc comments here become the API reference.
 
+mod backups;
 mod commands;
+mod customer_keys;
 mod egress;
 mod extensible;
 mod files;
@@ -8,6 +10,7 @@ mod lifecycle;
 mod store;
 mod templates;
 mod tenants;
+mod volumes;
 
 use std::collections::BTreeMap;
 
@@ -15,7 +18,9 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+pub use self::backups::*;
 pub use self::commands::*;
+pub use self::customer_keys::*;
 pub use self::egress::*;
 use self::extensible::extensible;
 pub use self::files::*;
@@ -23,6 +28,7 @@ pub use self::lifecycle::*;
 pub use self::store::*;
 pub use self::templates::*;
 pub use self::tenants::*;
+pub use self::volumes::*;
 
 pub type Pairs = BTreeMap<String, String>;
 
@@ -69,6 +75,8 @@ extensible! {
         pub memory_mib: Option<u32>,
         /// Cannot be less than the template's disk size.
         pub disk_mib: Option<u32>,
+        /// The volumes to mount, at most three.
+        pub volumes: Option<Vec<VolumeMount>>,
     }
 }
 

@@ -3,6 +3,7 @@
 //! The admin's templates are shared. A tenant's own template hides a shared one of the same name from
 //! that tenant.
 
+pub mod archive;
 mod berths;
 mod locks;
 mod pools;
@@ -12,24 +13,26 @@ mod template_pool;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 use kindling_model::{PoolDetails, PoolName, PoolSpec, Size, Template, TemplateKey};
 use kindling_pool::Bounds;
 use kindling_snapfs::{TemplateFile, TemplateVersion};
 use kindling_vmm::Shape;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 
 pub use self::locks::BuildTurn;
 use self::locks::{Locks, Subject};
 pub use self::pools::Pools;
 pub use self::sizes::Sizes;
 pub use self::template_pool::TemplatePool;
+use crate::artifacts::Artifacts;
 use crate::capacity::Capacity;
 use crate::error::{Error, Result, require};
 use crate::host::Host;
 use crate::journal::{Change, Journal};
 use crate::request::SizeRequest;
-use crate::template::{self, Loaded, Recipe};
+use crate::template::{self, ArchiveNote, Loaded, Recipe};
 use crate::tenants::{Caller, QuotaReservation, Tenants, disk_usage};
 
 pub struct Catalog {
@@ -40,6 +43,7 @@ pub struct Catalog {
     host: Arc<Host>,
     tenants: Arc<Tenants>,
     journal: Arc<dyn Journal>,
+    artifacts: Arc<Artifacts>,
 }
 
 #[derive(Default)]
@@ -48,8 +52,12 @@ struct Listings(BTreeMap<TemplateKey, Listing>);
 struct Listing {
     size: Size,
     version: u64,
-    /// An error while its snapshot is being rebuilt, or if that has failed.
+    /// An error while it is archived or its snapshot is being rebuilt, or if that has failed.
     pool: Result<Arc<TemplatePool>>,
+    /// Set while it is only in its artifact.
+    archived: Option<ArchiveNote>,
+    /// Kept only for a tenant's template.
+    used_at: Mutex<Instant>,
     _quota: Option<QuotaReservation>,
 }
 
@@ -75,7 +83,12 @@ impl Listings {
                 name: caller.template_name(key),
                 tenant: key.tenant.as_ref().map(ToString::to_string),
                 version: listing.version,
-                error: listing.pool.as_ref().err().map(Error::to_string),
+                error: listing
+                    .pool
+                    .as_ref()
+                    .err()
+                    .filter(|_| listing.archived.is_none())
+                    .map(Error::to_string),
                 vcpus,
                 memory_mib,
                 disk_mib,
@@ -95,6 +108,7 @@ impl Catalog {
         tenants: Arc<Tenants>,
         journal: Arc<dyn Journal>,
         pools: Arc<Pools>,
+        artifacts: Arc<Artifacts>,
     ) -> Self {
         let locks = Arc::new(Locks::new(host.config.limits.builds));
         let sizes =
@@ -107,6 +121,7 @@ impl Catalog {
             host,
             tenants,
             journal,
+            artifacts,
         }
     }
 
@@ -124,8 +139,14 @@ impl Catalog {
         Ok(self.listings.read().find(caller, name)?.0.clone())
     }
 
-    pub fn find_pool(&self, caller: &Caller, name: &str) -> Result<Arc<TemplatePool>> {
-        self.listings.read().find(caller, name)?.1.pool.clone()
+    /// Fails if the template is archived: see [`archive::open_pool`].
+    pub(crate) fn find_pool(&self, caller: &Caller, name: &str) -> Result<Arc<TemplatePool>> {
+        let listings = self.listings.read();
+        let (key, listing) = listings.find(caller, name)?;
+        if key.tenant.is_some() {
+            *listing.used_at.lock() = Instant::now();
+        }
+        listing.pool.clone()
     }
 
     pub fn list_pools(&self) -> Vec<PoolDetails> {
@@ -133,7 +154,11 @@ impl Catalog {
     }
 
     /// `name` is a template's, or a pool's as it is listed.
-    pub async fn resize_pool(&self, name: &str, request: PoolSpec) -> Result<PoolDetails> {
+    pub async fn resize_pool(
+        self: &Arc<Self>,
+        name: &str,
+        request: PoolSpec,
+    ) -> Result<PoolDetails> {
         let PoolSpec { size, max_size, vcpus, memory_mib, disk_mib } = request;
         let (max, most) = (max_size.unwrap_or(size), self.host.config.limits.sandboxes);
         self.check_pool_size(size)?;
@@ -143,7 +168,7 @@ impl Catalog {
         let (admin, parsed) = (self.tenants.admin(), name.parse::<PoolName>().ok());
         let template = parsed.as_ref().map_or(name.into(), |it| it.template.to_string());
         let (template, named_size) =
-            (self.find_pool(&admin, &template)?, parsed.and_then(|it| it.size));
+            (archive::open_pool(self, &admin, &template).await?, parsed.and_then(|it| it.size));
         let wanted = named_size.map_or(SizeRequest { vcpus, memory_mib, disk_mib }, Into::into);
         // A rebuild may have made a pool's size the template's own. That pool can still be emptied.
         let other_size = Some(wanted.apply_to(template.size)).filter(|it| *it != template.size);
@@ -202,6 +227,7 @@ impl Catalog {
                 this.journal.queue(Change::PoolResized(name, Bounds::default()));
             }
             drop(lock);
+            this.artifacts.note_work();
             this.sizes.evict_all_of(&key, None);
             match (pool, version) {
                 (Some(Ok(pool)), _) => pool.retire(),
@@ -245,19 +271,39 @@ impl Catalog {
         let Shape { vcpus, memory_mib } = Recipe::of(version)?.shape;
         let disk_mib: u32 =
             (version.file(TemplateFile::Root).metadata()?.len() >> 20).try_into()?;
+        self.set_listing(key, (Size { vcpus, memory_mib, disk_mib }, version.number()), pool, None);
+        Ok(())
+    }
+
+    /// Retires the pool that the template had.
+    fn set_listing(
+        &self,
+        key: &TemplateKey,
+        (size, version): (Size, u64),
+        pool: Result<Arc<TemplatePool>>,
+        archived: Option<ArchiveNote>,
+    ) {
         let owner = key.tenant.as_ref().and_then(|name| self.tenants.find(name));
-        let _quota = owner.map(|owner| owner.charge(disk_usage(disk_mib.into())));
-        let (size, version) = (Size { vcpus, memory_mib, disk_mib }, version.number());
-        let listing = Listing { size, version, pool, _quota };
+        let _quota = owner.map(|owner| owner.charge(disk_usage(size.disk_mib.into())));
+        let listing =
+            Listing { size, version, pool, archived, used_at: Instant::now().into(), _quota };
         let old = self.listings.write().0.insert(key.clone(), listing);
         old.iter().flat_map(|old| &old.pool).for_each(|old| old.retire());
-        Ok(())
+        self.artifacts.note_work();
+    }
+
+    /// The admin, for a shared template.
+    pub(crate) fn owner_of(&self, key: &TemplateKey) -> Caller {
+        key.tenant.as_ref().map_or_else(|| self.tenants.admin(), |name| self.tenants.owner(name))
     }
 
     /// Changes why a template cannot be used. Returns false if it has been rebuilt or deleted.
     fn update_error(&self, key: &TemplateKey, error: Error) -> bool {
         let mut listings = self.listings.write();
-        let unusable = listings.0.get_mut(key).filter(|listing| listing.pool.is_err());
+        let unusable = listings
+            .0
+            .get_mut(key)
+            .filter(|listing| listing.pool.is_err() && listing.archived.is_none());
         unusable.map(|listing| listing.pool = Err(error)).is_some()
     }
 }

@@ -9,11 +9,11 @@ use kindling_model::{PoolName, TemplateKey};
 use kindling_pool::Bounds;
 use tokio::time::sleep;
 
-use super::Catalog;
+use super::{Catalog, archive};
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::request::SizeRequest;
-use crate::template;
+use crate::template::{self, ArchiveNote};
 
 /// For `base`, if nothing sets it. Other templates have no warm VMs unless they are asked for.
 const DEFAULT_POOL: Bounds = Bounds { min: 4, max: 16 };
@@ -74,6 +74,14 @@ pub async fn load_all(catalog: &Arc<Catalog>, stored: Vec<PoolName>) -> anyhow::
 /// Only the default template's rebuild is waited for, and only if the store has room. The operator
 /// needs a running daemon to make room.
 async fn load(catalog: &Arc<Catalog>, key: &TemplateKey) -> anyhow::Result<()> {
+    if let Some((number, note)) = ArchiveNote::read(&catalog.host.store, &key.to_string())? {
+        archive::list(catalog, key, number, note);
+        // Any other comes back when it is first used, or if it has a pool.
+        if key.is_default() {
+            archive::unarchive(catalog.clone(), key.clone()).await?;
+        }
+        return Ok(());
+    }
     let stored = || catalog.host.store.template(&key.to_string()).context("it does not exist");
     if key.is_default() || template::is_current(&catalog.host, &stored()?)? {
         match load_and_install(catalog, key).await {

@@ -20,8 +20,13 @@ pub async fn start(
 ) -> Result<(Arc<Process>, Reader)> {
     let placeholders = vm.instance.egress.iter().flat_map(|egress| egress.placeholders());
     let defaults = &vm.spec.recipe.defaults;
-    let is_unset = |(name, _): &(String, _)| vm.env.iter().all(|(own, _)| own != name);
+    let env = vm.env()?;
+    let is_unset = |(name, _): &(String, _)| env.iter().all(|(own, _)| own != name);
     spawn.env.splice(..0, defaults.env.iter().cloned().chain(placeholders).filter(is_unset));
+    // The guest's last claim may have been sent while the key was not available.
+    if vm.has_sealed_env() {
+        spawn.env.splice(..0, env);
+    }
     spawn.cwd = spawn.cwd.map(|cwd| vm.resolve_path(&cwd)).or_else(|| defaults.workdir.clone());
     vm.instance.check_path(spawn.cwd.as_deref().unwrap_or_default()).await?;
     spawn.user = spawn.user.or_else(|| defaults.user.clone());

@@ -78,7 +78,7 @@ impl FileRequests {
         check("path", path)?;
         let tool = Tool::UserFileOp { user: self.user.clone(), path: path.into(), op };
         let mut run = self.access.vm.instance.tool_within(QUEUE_TIMEOUT, &tool, None).await?;
-        run.active = Some(self.access.active.clone());
+        run.held = Some(Box::new(self.access.active.clone()));
         Ok(run)
     }
 }

@@ -10,8 +10,7 @@ use kindling_wire::tool::{self, Change, Reply, Tool, Unpacking};
 use rustix::fs::FileType;
 
 use crate::error::{Result, require};
-use crate::lifecycle::Access;
-use crate::microvms::MicroVms;
+use crate::microvms::SandboxVm;
 use crate::store::StoreSpace;
 use crate::vm::{ToolRun, unexpected_reply};
 
@@ -20,11 +19,15 @@ const MAX_PATH_BYTES: usize = 4095;
 /// A page ends early once its paths and links are this long.
 const MAX_PAGE_BYTES: usize = 512 * 1024;
 
-/// A sandbox's files, as one of its accounts sees them.
+/// A sandbox's or a volume's files, as one account sees them.
 pub struct Files {
-    pub(super) access: Access<MicroVms>,
-    pub(super) user: Option<String>,
-    pub(super) space: Arc<StoreSpace>,
+    pub(crate) vm: Arc<SandboxVm>,
+    /// Whatever keeps the VM running.
+    pub(crate) held: Arc<dyn Send + Sync>,
+    /// For a volume, where it is mounted. Paths then begin there.
+    pub(crate) root: Option<&'static str>,
+    pub(crate) user: Option<String>,
+    pub(crate) space: Arc<StoreSpace>,
 }
 
 impl Files {
@@ -44,7 +47,7 @@ impl Files {
         self.space.check()?;
         let mut tool = self.start(Tool::Write { path: self.resolve(path)?, mode }).await?;
         tool.feed(pieces).await?;
-        tool.entry().await.map(describe)
+        tool.entry().await.map(|entry| self.describe(entry))
     }
 
     pub async fn pack(&self, path: &str) -> Result<ToolRun> {
@@ -77,7 +80,7 @@ impl Files {
     ) -> Result<List<FileInfo>> {
         cursor.as_deref().map_or(Ok(()), |cursor| check("cursor", cursor))?;
         let (path, after) = (self.resolve(path)?, cursor.unwrap_or_default());
-        let mut tool = self.start(Tool::List { path, after, limit: limit as u32 + 1 }).await?;
+        let mut tool = self.start(Tool::List { path, after, limit: limit as u32 + 2 }).await?;
         let (mut data, mut bytes) = (Vec::<FileInfo>::new(), 0);
         while let Some(reply) = tool.reply().await? {
             let Reply::Entry(entry) = reply else { return Err(unexpected_reply()) };
@@ -85,7 +88,8 @@ impl Files {
                 return Ok(List { next_cursor: data.last().map(|last| last.name.clone()), data });
             }
             bytes += entry.path.len() + entry.target.as_ref().map_or(0, String::len);
-            data.push(describe(entry));
+            let found = self.describe(entry);
+            data.extend(Some(found).filter(|it| self.root.is_none() || it.path != "/lost+found"));
         }
         Ok(data.into())
     }
@@ -99,7 +103,20 @@ impl Files {
     }
 
     pub async fn remove(&self, path: &str, recursive: bool) -> Result<()> {
-        self.start(Tool::Remove { path: self.resolve(path)?, recursive }).await?.finish().await
+        let path = self.resolve(path)?;
+        require(self.root != Some(path.trim_end_matches('/')), || {
+            "a volume's root cannot be removed".into()
+        })?;
+        self.start(Tool::Remove { path, recursive }).await?.finish().await
+    }
+
+    /// What is `None` stays as it is. Only a volume's guest is sure to be new enough for this.
+    pub async fn set_attributes(
+        &self,
+        path: &str,
+        [uid, gid, mode]: [Option<u32>; 3],
+    ) -> Result<FileInfo> {
+        self.query(Tool::SetAttributes { path: self.resolve(path)?, uid, gid, mode }).await
     }
 
     /// Every change after this returns is reported.
@@ -109,19 +126,40 @@ impl Files {
     }
 
     async fn query(&self, tool: Tool) -> Result<FileInfo> {
-        self.start(tool).await?.entry().await.map(describe)
+        self.start(tool).await?.entry().await.map(|entry| self.describe(entry))
+    }
+
+    fn describe(&self, mut entry: tool::Entry) -> FileInfo {
+        if let Some(inside) = self.root.and_then(|root| entry.path.strip_prefix(root)) {
+            entry.path = format!("/{}", inside.trim_start_matches('/'));
+        }
+        describe(entry)
     }
 
     async fn start(&self, tool: Tool) -> Result<ToolRun> {
-        let mut run = self.access.vm.instance.tool(&tool, self.user.clone()).await?;
-        run.active = Some(self.access.active.clone());
+        let mut run = self.vm.instance.tool(&tool, self.user.clone()).await?;
+        run.held = Some(Box::new(self.held.clone()));
         Ok(run)
     }
 
     fn resolve(&self, path: &str) -> Result<String> {
         check("path", path)?;
-        Ok(self.access.vm.resolve_path(path))
+        Ok(self.root.map_or_else(|| self.vm.resolve_path(path), |root| confine(root, path)))
     }
+}
+
+/// No `..` leads above `root`.
+fn confine(root: &str, path: &str) -> String {
+    let mut parts = Vec::new();
+    for part in path.split('/') {
+        match part {
+            "" | "." => {}
+            ".." => _ = parts.pop(),
+            name => parts.push(name),
+        }
+    }
+    parts.extend(path.ends_with('/').then_some(""));
+    format!("{root}/{}", parts.join("/"))
 }
 
 pub struct Watch(ToolRun);
@@ -166,5 +204,23 @@ fn describe(entry: tool::Entry) -> FileInfo {
         uid,
         gid,
         target,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn no_path_leaves_a_volume(path in "(a|\\.|/|~){1,12}") {
+            let confined = confine("/volume", &path);
+            prop_assert!(confined.starts_with("/volume/") && confined.split('/').all(|it| it != ".."));
+        }
     }
 }

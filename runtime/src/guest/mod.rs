@@ -87,7 +87,13 @@ impl Guests {
         user: Option<String>,
     ) -> Result<Files> {
         let (access, user) = self.access_as(caller, id, user).await?;
-        Ok(Files { access, user, space: self.space.clone() })
+        Ok(Files {
+            vm: access.vm,
+            held: Arc::new(access.active),
+            root: None,
+            user,
+            space: self.space.clone(),
+        })
     }
 
     /// The requests are for `user`, or else the template's user, or else `fallback`.
@@ -107,7 +113,7 @@ impl Guests {
     pub async fn connect(&self, caller: &Caller, id: SandboxId, port: u16) -> Result<ToolRun> {
         let Access { vm, active } = self.states.access(&self.directory.find(caller, id)?).await?;
         let mut tool = vm.instance.tool(&Tool::Connect { port }, None).await?;
-        tool.active = Some(active);
+        tool.held = Some(Box::new(active));
         tool.ready().await.map(|_| tool)
     }
 

@@ -3,6 +3,7 @@
 //! A commit survives a crash of the daemon, and needs no fsync. Whoever needs it to survive a crash
 //! of the host also calls [`Journal::sync`].
 
+mod env;
 mod records;
 mod run_timeout;
 mod sql;
@@ -11,6 +12,7 @@ mod sqlite;
 use async_trait::async_trait;
 use tokio::sync::oneshot;
 
+pub use self::env::{Env, Variables};
 pub use self::records::*;
 pub use self::run_timeout::{RunTimeout, TimeoutChange};
 pub use self::sqlite::SqliteJournal;

@@ -4,12 +4,12 @@
 use jiff::Timestamp;
 use kindling_model::{
     self as model, LifeEventKind, Pairs, PoolName, SandboxId, Size, SnapshotId, Source, State,
-    TenantName,
+    TenantName, VolumeId,
 };
 use kindling_pool::Bounds;
 use serde::{Deserialize, Serialize};
 
-use super::RunTimeout;
+use super::{Env, RunTimeout};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct SandboxRecord {
@@ -50,12 +50,64 @@ pub struct NetworkRules {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Details {
-    pub env: Vec<(String, String)>,
+    pub env: Env,
     pub size: Size,
+    /// In the order of the guest's drives.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<MountRecord>,
     /// The sandbox is for one request, and does not survive a daemon restart.
     pub is_disposable: bool,
     #[serde(rename = "lease", skip_serializing_if = "Option::is_none")]
     pub run_timeout: Option<RunTimeout>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MountRecord {
+    pub volume: VolumeId,
+    pub name: String,
+    pub path: String,
+    pub size_mib: u32,
+    pub access: MountAccess,
+}
+
+/// Every sandbox has its own copy of each volume. Only the writer's is saved back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MountAccess {
+    Writer,
+    ReadOnly,
+    /// Writable, but no longer the volume itself.
+    Private,
+}
+
+impl Details {
+    pub fn writes_volumes(&self) -> bool {
+        self.volumes.iter().any(|it| it.access == MountAccess::Writer)
+    }
+
+    /// Whether the VM outlives the daemon. That of a disposable sandbox does only if its volumes
+    /// have yet to be saved.
+    pub fn is_kept(&self) -> bool {
+        !self.is_disposable || self.writes_volumes()
+    }
+
+    /// The mounts of a sandbox that starts from a snapshot of this one.
+    pub fn private_volumes(&self) -> Vec<MountRecord> {
+        let copy = |it: &MountRecord| match it.access {
+            MountAccess::Writer => MountRecord { access: MountAccess::Private, ..it.clone() },
+            _ => it.clone(),
+        };
+        self.volumes.iter().map(copy).collect()
+    }
+}
+
+/// The disk that private copies count for in a quota.
+pub fn private_mib(volumes: &[MountRecord]) -> u64 {
+    volumes
+        .iter()
+        .filter(|it| it.access == MountAccess::Private)
+        .map(|it| u64::from(it.size_mib))
+        .sum()
 }
 
 /// What a state transition changes.
@@ -66,6 +118,9 @@ pub struct Status {
     pub checkpoint: Option<SnapshotId>,
     /// When it last went back to a checkpoint.
     pub rolled_back_at: Option<Timestamp>,
+    /// For a failed sandbox, the snapshot that has its disk. For one that has just been woken, the
+    /// snapshot that it came from, until its own disk is synced.
+    pub disk: Option<SnapshotId>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -90,8 +145,9 @@ pub struct CheckpointRecord {
     pub created_at: Timestamp,
     pub expires_at: Option<Timestamp>,
     pub paused_us: u64,
-    pub env: Vec<(String, String)>,
+    pub env: Env,
     pub size: Size,
+    pub volumes: Vec<MountRecord>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -120,8 +176,12 @@ pub enum Change {
     SettingsChanged(SandboxId, Settings),
     DetailsChanged(SandboxId, Details),
     StatusChanged(SandboxId, Status),
+    /// The sandbox's volumes become [`Details::private_volumes`].
+    VolumesDetached(SandboxId),
     SandboxDeleted(SandboxId),
     CheckpointCreated(Box<CheckpointRecord>),
+    /// Only its `env` can differ.
+    CheckpointChanged(Box<CheckpointRecord>),
     CheckpointDeleted(SnapshotId),
     PoolResized(PoolName, Bounds),
     ReplySaved(ReplyRecord),
@@ -175,11 +235,16 @@ impl Status {
     /// For a new sandbox. Its jail is filled in when it is committed.
     pub fn new(checkpoint: Option<SnapshotId>) -> Self {
         let state = StoredState::HasVm { jail: None, is_paused: false };
-        Self { state, checkpoint, rolled_back_at: None }
+        Self { state, checkpoint, rolled_back_at: None, disk: None }
     }
 }
 
 impl SandboxRecord {
+    /// The snapshots that the record refers to.
+    pub fn snapshots(&self) -> impl Iterator<Item = SnapshotId> + use<> {
+        self.status.state.snapshot().into_iter().chain(self.status.disk)
+    }
+
     pub fn describe(&self) -> model::Sandbox {
         let Settings { metadata, network, expires_at, idle_timeout_s, checkpoint_every_s } =
             self.settings.clone();

@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 use super::records::*;
 
 /// The journal's format is the number of these that have been applied.
-pub const MIGRATIONS: [&str; 5] = [SCHEMA, TENANTS, LIFECYCLE, REPLIES_AND_EVENTS, POOL_BOUNDS];
+pub const MIGRATIONS: [&str; 6] =
+    [SCHEMA, TENANTS, LIFECYCLE, REPLIES_AND_EVENTS, POOL_BOUNDS, DISKS];
 
 const SCHEMA: &str = "
     CREATE TABLE sandboxes (
@@ -63,6 +64,9 @@ const REPLIES_AND_EVENTS: &str = "
 const POOL_BOUNDS: &str = "
     ALTER TABLE pools ADD max_size INTEGER NOT NULL DEFAULT 0;
     UPDATE pools SET max_size = size";
+
+/// From this format on, `details_json` can also have volumes, and an `env` that is sealed.
+const DISKS: &str = "ALTER TABLE sandboxes ADD disk TEXT";
 
 /// The column `checkpoints.about_json`.
 #[derive(Serialize, Deserialize)]
@@ -143,13 +147,14 @@ fn read_sandbox(row: &Row) -> Result<SandboxRecord> {
             state,
             checkpoint: parse_optional(row.get("checkpoint")?)?,
             rolled_back_at: time("rewound_at_us")?,
+            disk: parse_optional(row.get("disk")?)?,
         },
     })
 }
 
 fn read_checkpoint(row: &Row) -> Result<CheckpointRecord> {
     let about: CheckpointJson = from_json(row, "about_json")?;
-    let Details { env, size, .. } = from_json(row, "details_json")?;
+    let Details { env, size, volumes, .. } = from_json(row, "details_json")?;
     Ok(CheckpointRecord {
         id: about.id.parse()?,
         sandbox_id: about.sandbox_id.parse()?,
@@ -162,6 +167,7 @@ fn read_checkpoint(row: &Row) -> Result<CheckpointRecord> {
         paused_us: about.paused_us,
         env,
         size,
+        volumes,
     })
 }
 
@@ -194,7 +200,7 @@ pub fn apply(db: &Connection, change: &Change) -> rusqlite::Result<()> {
     match change {
         Change::SandboxCreated(record) => run(
             "INSERT INTO sandboxes
-                VALUES (?, ?, ?, ?, ?, ?, NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL, 0, NULL)",
+                VALUES (?, ?, ?, ?, ?, ?, NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL, 0, NULL, NULL)",
             params![
                 record.id.to_string(),
                 record.template,
@@ -229,9 +235,9 @@ pub fn apply(db: &Connection, change: &Change) -> rusqlite::Result<()> {
             "UPDATE sandboxes SET details_json = ? WHERE id = ?",
             params![to_json(details), id.to_string()],
         ),
-        Change::StatusChanged(id, Status { state, checkpoint, rolled_back_at }) => run(
+        Change::StatusChanged(id, Status { state, checkpoint, rolled_back_at, disk }) => run(
             "UPDATE sandboxes SET is_paused = ?, jail = ?, snapshot = ?, failure = ?,
-                checkpoint = ?, rewound_at_us = ? WHERE id = ?",
+                checkpoint = ?, rewound_at_us = ?, disk = ? WHERE id = ?",
             params![
                 state.state() == State::Paused,
                 state.jail(),
@@ -239,18 +245,28 @@ pub fn apply(db: &Connection, change: &Change) -> rusqlite::Result<()> {
                 state.failure(),
                 to_text(*checkpoint),
                 rolled_back_at.map(Timestamp::as_microsecond),
+                to_text(*disk),
                 id.to_string(),
             ],
+        ),
+        Change::VolumesDetached(id) => run(
+            r#"UPDATE sandboxes SET details_json = json_replace(details_json, '$.volumes',
+                json(replace(details_json -> '$.volumes', '"access":"writer"', '"access":"private"')))
+                WHERE id = ?"#,
+            params![id.to_string()],
         ),
         Change::SandboxDeleted(id) => {
             run("DELETE FROM sandboxes WHERE id = ?", params![id.to_string()])
         }
         Change::CheckpointCreated(record) => {
-            let details =
-                Details { env: record.env.clone(), size: record.size, ..Details::default() };
-            let values = params![record.id.to_string(), checkpoint_json(record), to_json(&details)];
+            let values =
+                params![record.id.to_string(), checkpoint_json(record), details_json(record)];
             run("INSERT INTO checkpoints VALUES (?, ?, ?)", values)
         }
+        Change::CheckpointChanged(record) => run(
+            "UPDATE checkpoints SET details_json = ? WHERE id = ?",
+            params![details_json(record), record.id.to_string()],
+        ),
         Change::CheckpointDeleted(id) => {
             run("DELETE FROM checkpoints WHERE id = ?", params![id.to_string()])
         }
@@ -290,6 +306,11 @@ fn checkpoint_json(record: &CheckpointRecord) -> String {
         expires_at: record.expires_at,
         paused_us: record.paused_us,
     })
+}
+
+fn details_json(record: &CheckpointRecord) -> String {
+    let CheckpointRecord { env, size, volumes, .. } = record.clone();
+    to_json(&Details { env, size, volumes, ..Details::default() })
 }
 
 fn event_json(event: &EventRecord) -> String {

@@ -45,6 +45,11 @@ impl SqliteJournal {
         Ok((Self { queue, log: path.with_extension("db-wal") }, contents))
     }
 
+    /// Reads a journal that no daemon writes to.
+    pub fn read(path: &Path) -> Result<Contents> {
+        read(&connect(path)?)
+    }
+
     /// [`Journal::sync`], for a thread that may block.
     pub fn sync_blocking(&self) -> Result<()> {
         let (sender, outcome) = mpsc::channel();
@@ -138,7 +143,7 @@ fn checkpoint(db: &Connection) {
 #[cfg(test)]
 mod tests {
     use jiff::Timestamp;
-    use kindling_model::{LifeEventKind, SandboxId, Size, SnapshotId, TenantName};
+    use kindling_model::{LifeEventKind, SandboxId, Size, SnapshotId, TenantName, VolumeId};
     use kindling_pool::Bounds;
 
     use super::super::*;
@@ -166,7 +171,11 @@ mod tests {
                 idle_timeout_s: 5,
                 checkpoint_every_s: Some(60),
             },
-            details: Details { env: vec![("A".into(), "b".into())], size, ..Details::default() },
+            details: Details {
+                env: Env::Clear(vec![("A".into(), "b".into())]),
+                size,
+                ..Details::default()
+            },
             status: Status { state, ..Status::new(None) },
         }
     }
@@ -180,7 +189,13 @@ mod tests {
         let (mut changed, snapshot) = (example(2), SnapshotId::from_bytes([7; 8]));
         let (tenant, at) = (changed.tenant.clone(), changed.created_at);
         let state = StoredState::Suspended(snapshot);
-        changed.status = Status { state, checkpoint: Some(snapshot), rolled_back_at: Some(at) };
+        changed.status = Status {
+            state,
+            checkpoint: Some(snapshot),
+            rolled_back_at: Some(at),
+            disk: Some(snapshot),
+        };
+        changed.details.env = Env::Sealed("abc".into());
         changed.settings = Settings::default();
         changed.details.run_timeout = Some(RunTimeout { seconds: 9, ..RunTimeout::default() });
         let checkpoint = CheckpointRecord {
@@ -195,6 +210,13 @@ mod tests {
             paused_us: 1,
             env: changed.details.env.clone(),
             size: changed.details.size,
+            volumes: vec![MountRecord {
+                volume: VolumeId::from_bytes([1; 8]),
+                name: "data".into(),
+                path: "/data".into(),
+                size_mib: 16,
+                access: MountAccess::Private,
+            }],
         };
         let event = EventRecord::new(LifeEventKind::Paused, changed.id, tenant.clone());
         let reply = |key| ReplyRecord {

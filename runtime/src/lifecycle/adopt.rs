@@ -7,16 +7,21 @@ use kindling_model::{LifeEventKind as Kind, SandboxId, SnapshotId, State, Tenant
 use tokio::runtime::Handle;
 
 use super::checkpoints::Checkpoints;
+use super::delete::Deleter;
 use super::entry::{Current, Entry, Reservations};
 use super::operations::Operations;
 use super::phase::Phase;
 use super::registrar::Registrar;
 use super::vms::{Snapshot, Vm, Vms, claim_after_resume_later, open_network};
+use super::volume_saver::VolumeSaver;
 use crate::capacity::Capacity;
 use crate::events::Events;
-use crate::journal::{Change, CheckpointRecord, EventRecord, Journal, SandboxRecord, StoredState};
+use crate::journal::{
+    Change, CheckpointRecord, EventRecord, Journal, SandboxRecord, StoredState, private_mib,
+};
 use crate::metrics::Metrics;
-use crate::tenants::{Caller, sandbox_usage, vm_usage};
+use crate::tenants::{Caller, disk_usage, sandbox_usage, vm_usage};
+use crate::volume_claims::VolumeClaims;
 
 /// A VM with the shard that its task runs on, or else the reason why it cannot be adopted.
 type FoundVm<T> = Result<(Arc<T>, Handle), String>;
@@ -26,7 +31,9 @@ const VM_IS_GONE: &str = "its VM ended while no daemon ran, as when the host goe
 /// What the last daemon left outside the journal.
 pub struct Leftovers<V: Vms> {
     pub vms: HashMap<SandboxId, FoundVm<V::Vm>>,
-    /// All that are in the store.
+    /// The snapshots that have the disks of VMs which are gone.
+    pub disks: HashMap<SandboxId, SnapshotId>,
+    /// All that are stored, but for those of volumes.
     pub snapshots: Vec<SnapshotId>,
     /// The account of each tenant that the journal names.
     pub owners: HashMap<TenantName, Caller>,
@@ -37,6 +44,8 @@ pub struct Leftovers<V: Vms> {
 pub struct Adopter<'a, V: Vms> {
     pub registrar: &'a Registrar<V>,
     pub checkpoints: &'a Checkpoints<V>,
+    pub deleter: &'a Arc<Deleter<V>>,
+    pub volumes: &'a Arc<VolumeSaver<V>>,
     pub vms: &'a V,
     pub capacity: &'a Capacity,
     pub journal: &'a (dyn Journal + 'static),
@@ -53,13 +62,19 @@ impl<V: Vms> Adopter<'_, V> {
         mut leftovers: Leftovers<V>,
     ) {
         let (disposable, sandboxes): (Vec<_>, Vec<_>) =
-            sandboxes.into_iter().partition(|it| it.details.is_disposable);
+            sandboxes.into_iter().partition(|it| !it.details.is_kept());
         disposable.iter().for_each(|it| self.journal.queue(Change::SandboxDeleted(it.id)));
 
         let ids: HashSet<_> = sandboxes.iter().map(|it| it.id).collect();
         let stored: HashSet<_> = leftovers.snapshots.iter().collect();
-        let mut in_use: HashSet<_> =
-            sandboxes.iter().filter_map(|it| it.status.state.snapshot()).collect();
+        let disk_of = |record: &SandboxRecord| {
+            let disk = leftovers.disks.get(&record.id).copied().or(record.status.disk);
+            disk.filter(|id| stored.contains(id))
+        };
+        let disks: HashMap<_, _> =
+            sandboxes.iter().filter_map(|it| Some((it.id, disk_of(it)?))).collect();
+        let of_suspended = sandboxes.iter().filter_map(|it| it.status.state.snapshot());
+        let mut in_use: HashSet<_> = of_suspended.chain(disks.values().copied()).collect();
         for record in checkpoints {
             // A delete frees a checkpoint's files even if it cannot be committed.
             let is_freed = !stored.contains(&record.id);
@@ -72,14 +87,15 @@ impl<V: Vms> Adopter<'_, V> {
             }
         }
         for unused in leftovers.snapshots.iter().filter(|id| !in_use.contains(id)) {
-            self.vms.stored_snapshot(*unused).set_kept(false);
+            self.vms.stored_snapshot(*unused, &Caller::new(TenantName::admin())).set_kept(false);
         }
 
         for record in sandboxes {
             let vm = leftovers.vms.remove(&record.id).unwrap_or_else(|| Err(VM_IS_GONE.into()));
             let shard = vm.as_ref().map_or(&leftovers.shard, |(_, shard)| shard).clone();
             let (_on_the_shard, owner) = (shard.enter(), leftovers.owners[&record.tenant].clone());
-            self.adopt_sandbox(record, owner, vm.map(|(vm, _)| vm));
+            let disk = disks.get(&record.id).map(|id| self.vms.stored_snapshot(*id, &owner));
+            self.adopt_sandbox(record, owner, vm.map(|(vm, _)| vm), disk);
         }
     }
 
@@ -89,10 +105,13 @@ impl<V: Vms> Adopter<'_, V> {
         mut record: SandboxRecord,
         owner: Caller,
         vm: Result<Arc<V::Vm>, String>,
+        disk: Option<Arc<V::Snapshot>>,
     ) {
         let phase: Phase<V> = match (&record.status.state, vm) {
             (StoredState::Failed(reason), _) => Phase::Failed(reason.clone(), None),
-            (StoredState::Suspended(id), _) => Phase::Suspended(self.vms.stored_snapshot(*id)),
+            (StoredState::Suspended(id), _) => {
+                Phase::Suspended(self.vms.stored_snapshot(*id, &owner))
+            }
             (StoredState::HasVm { is_paused: true, .. }, Ok(vm)) => Phase::Paused(vm),
             (StoredState::HasVm { is_paused: false, .. }, Ok(vm)) => Phase::Running(vm),
             (StoredState::HasVm { .. }, Err(reason)) => Phase::Failed(reason, None),
@@ -102,15 +121,28 @@ impl<V: Vms> Adopter<'_, V> {
             std::mem::replace(&mut record.status.state, phase.stored()).state() != state;
         let charge_vm = |_| self.capacity.charge(owner.charge(vm_usage(size)), size.memory_mib);
         let (sandbox, vm) = (Some(owner.charge(sandbox_usage(size))), phase.vm().map(charge_vm));
-        let reservations = Reservations { sandbox, vm, _saved_memory: None };
-        let reservations = reservations.for_state(Reservations::default(), state, &owner, size);
+        let reservations = Reservations { sandbox, vm, _stored: None };
+        let reservations =
+            reservations.for_state(Reservations::default(), state, disk.is_some(), &owner, size);
         if let Some(vm) = phase.vm() {
             open_network(&**vm, &record);
         }
 
-        let status = record.status.clone();
-        let entry = Entry::new(owner, Current { record, phase, reservations });
-        if state == State::Suspended || !self.checkpoints.index.of(entry.id).is_empty() {
+        if state == State::Failed && disk.is_none() && record.details.writes_volumes() {
+            // It has nothing to save, so it need not keep others from its volumes.
+            record.details.volumes = record.details.private_volumes();
+            self.journal.queue(Change::DetailsChanged(record.id, record.details.clone()));
+        }
+        record.status.disk = disk.as_ref().map(|it| it.id());
+        let (status, is_disposable) = (record.status.clone(), record.details.is_disposable);
+        let quota = Some(owner.charge(disk_usage(private_mib(&record.details.volumes))));
+        let volumes = VolumeClaims { writers: self.vms.claim_volumes(&record), _quota: quota };
+        let entry = Entry::new(owner, Current { record, phase, disk, reservations, volumes });
+        if state == State::Suspended
+            || entry.disk().is_some()
+            || entry.writes_volumes()
+            || !self.checkpoints.index.of(entry.id).is_empty()
+        {
             entry.note_restorable();
         }
         let event = |kind| EventRecord { state: Some(state), ..entry.event(kind) };
@@ -134,6 +166,12 @@ impl<V: Vms> Adopter<'_, V> {
                 Ok(())
             }));
         }
-        self.registrar.insert(entry);
+        self.registrar.insert(entry.clone());
+        if is_disposable {
+            self.deleter.remove_or_retry(entry.id);
+        } else if state == State::Failed && entry.writes_volumes() {
+            let volumes = self.volumes.clone();
+            tokio::spawn(async move { volumes.save_latest(entry.id).await });
+        }
     }
 }

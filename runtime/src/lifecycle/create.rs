@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use kindling_model::{Sandbox, SandboxId, SandboxSpec, SnapshotId, Source};
+use kindling_model::{Sandbox, SandboxId, SandboxSpec, SnapshotId, Source, VolumeMount};
 use serde::{Deserialize, Serialize};
 
 use super::checkpoints::Checkpoints;
 use super::registrar::{PendingSandbox, Registrar};
 use super::vms::{RestoreKind, StartedVm, Vm, Vms};
+use super::volume_saver::VolumeSaver;
 use crate::config::Config;
 use crate::error::{Error, Result, require};
 use crate::ids::new_sandbox_id;
@@ -16,10 +17,12 @@ use crate::metrics::{Metrics, Phases};
 use crate::replies::{IdempotencyKey, Replies, ReplySlot};
 use crate::request::{self, CreateSpec, Lifetime, SizeRequest};
 use crate::tenants::Caller;
+use crate::volume_claims::VolumeClaims;
 
 pub struct Creator<V: Vms> {
     pub(super) registrar: Arc<Registrar<V>>,
     pub(super) checkpoints: Arc<Checkpoints<V>>,
+    pub(super) volumes: Arc<VolumeSaver<V>>,
     pub(super) vms: Arc<V>,
     pub(super) replies: Arc<Replies>,
     pub(super) metrics: Arc<Metrics>,
@@ -67,11 +70,19 @@ impl<V: Vms> Creator<V> {
         tracing::debug!("create began");
         let mut phases = Phases::default();
         let mut spec = request::create(request, lifetime, &self.config)?;
-        let policy = std::mem::take(&mut spec.policy);
+        let (policy, mounts) =
+            (std::mem::take(&mut spec.policy), std::mem::take(&mut spec.volumes));
+        if !mounts.is_empty() {
+            Box::pin(self.prepare_volumes(caller, &mounts)).await?;
+        }
         let mut new = [match spec.checkpoint {
             None => self.start_from_template(caller, spec, &mut phases).await?,
             Some(id) => Box::pin(self.start_from_checkpoint(caller, id, spec, &mut phases)).await?,
         }];
+        if let ([PendingSandbox { record, vm, volumes, .. }], [_, ..]) = (&mut new, &mounts[..]) {
+            volumes.writers = self.vms.attach_volumes(vm, record, &mounts).await?;
+            phases.end("volumes");
+        }
         self.registrar.commit_to_journal(&mut new, &slot).await?;
         phases.end("journal");
 
@@ -81,6 +92,15 @@ impl<V: Vms> Creator<V> {
         let (id, sandbox) = (new.record.id, [self.registrar.publish(caller, new)]);
         phases.end("claim");
         Ok((id, Created { sandbox, phases }))
+    }
+
+    /// Refuses volumes that cannot be attached, and brings up to date those that are to be read.
+    async fn prepare_volumes(&self, caller: &Caller, mounts: &[VolumeMount]) -> Result<()> {
+        caller.check_key()?;
+        for writer in self.vms.check_volumes(caller, mounts)? {
+            self.volumes.save_latest(writer).await?;
+        }
+        Ok(())
     }
 
     async fn start_from_template(
@@ -98,14 +118,14 @@ impl<V: Vms> Creator<V> {
         phases.end("admit");
 
         let StartedVm { id, source, vm } =
-            self.vms.start(&template, spec.env.clone(), phases).await?;
+            self.vms.start(&template, caller, spec.env.clone(), phases).await?;
         let is_from_pool = source == Source::Pool;
-        let record = SandboxRecord { is_from_pool, ..spec.into_record(id, caller, size) };
-        Ok(PendingSandbox { record, vm, reservations })
+        let record = SandboxRecord { is_from_pool, ..spec.into_record(id, caller, size)? };
+        Ok(PendingSandbox { record, vm, reservations, volumes: VolumeClaims::default() })
     }
 
-    /// The checkpoint gives the template, the size, and defaults for the variables. All else comes
-    /// from the request alone.
+    /// The checkpoint gives the template, the size, defaults for the variables, and private copies
+    /// of its volumes. All else comes from the request alone.
     async fn start_from_checkpoint(
         &self,
         caller: &Caller,
@@ -120,15 +140,22 @@ impl<V: Vms> Creator<V> {
             "a sandbox from a checkpoint has that checkpoint's size".into()
         })?;
         spec.template = checkpoint.record.template.clone();
-        spec.env = request::merge_env(&checkpoint.record.env, spec.env, &self.config.limits)?;
+        checkpoint.owner.check_key()?;
+        spec.env = request::merge_env(
+            &checkpoint.record.env.open(&checkpoint.owner)?,
+            spec.env,
+            &self.config.limits,
+        )?;
         let reservations = self.registrar.admit(caller, size, 1)?;
+        let volumes = VolumeClaims::for_copies(caller, &checkpoint.record.volumes)?;
         phases.end("admit");
 
-        let from =
-            self.vms.inspect(&checkpoint.snapshot, RestoreKind::of_one(spec.disk_only)).await?;
-        let record = spec.into_record(new_sandbox_id(), caller, size);
+        let kind = RestoreKind::of_one(spec.disk_only);
+        let from = self.vms.inspect(&checkpoint.snapshot, kind, &spec.template, size).await?;
+        let mut record = spec.into_record(new_sandbox_id(), caller, size)?;
+        record.details.volumes = checkpoint.record.volumes.clone();
         let vm = self.vms.restore(&from, &record, None).await?;
         phases.end("restore");
-        Ok(PendingSandbox { record, vm, reservations })
+        Ok(PendingSandbox { record, vm, reservations, volumes })
     }
 }

@@ -2,23 +2,30 @@
 //!
 //! A delete frees the VM and the snapshot even if the journal cannot be written, as on a full disk.
 //! It then returns an error, and the sandbox is listed as failed until a retry is committed.
+//!
+//! A sandbox that writes to volumes first waits for its turn, and saves them. If that fails, it
+//! stays as it was.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use futures_util::future::Either;
 use kindling_model::{LifeEventKind as Kind, SandboxId, State};
 use parking_lot::Mutex;
 
 use super::checkpoints::Checkpoints;
 use super::directory::Directory;
-use super::entry::Reservations;
+use super::entry::{Entry, Reservations};
 use super::operations::Operations;
 use super::phase::Phase;
-use super::vms::Vms;
+use super::states::resume_after_error;
+use super::vms::{Snapshot, Vms};
+use super::volume_saver::VolumeSaver;
 use crate::error::{Error, Result};
 use crate::events::Events;
 use crate::journal::{Change, Journal};
 use crate::tenants::Caller;
+use crate::volume_claims::Writer;
 
 const DELETED: &str = "it was deleted";
 
@@ -27,6 +34,7 @@ pub struct Deleter<V: Vms> {
     pub(super) failed: Mutex<BTreeSet<SandboxId>>,
     pub(super) directory: Arc<Directory<V>>,
     pub(super) checkpoints: Arc<Checkpoints<V>>,
+    pub(super) volumes: Arc<VolumeSaver<V>>,
     pub(super) vms: Arc<V>,
     pub(super) journal: Arc<dyn Journal>,
     pub(super) events: Arc<Events>,
@@ -49,8 +57,43 @@ impl<V: Vms> Deleter<V> {
         self: &Arc<Self>,
         id: SandboxId,
     ) -> Result<impl Future<Output = Result<()>> + use<V>> {
-        let entry = self.directory.get(id)?;
+        let (entry, this) = (self.directory.get(id)?, self.clone());
         tracing::debug!(sandbox = %id, "delete began");
+        if !entry.writes_volumes() || entry.deleted.is_cancelled() {
+            return self.remove_now(entry).map(Either::Left);
+        }
+        entry.current.lock().volumes.set_writer(Writer::Brief);
+        Ok(Either::Right(self.operations.spawn(this.save_and_remove(entry))))
+    }
+
+    /// For a delete whose failure no client would hear of.
+    pub fn remove_or_retry(self: &Arc<Self>, id: SandboxId) {
+        let (Ok(removal), this) = (self.remove(id), self.clone()) else { return };
+        tokio::spawn(
+            async move { removal.await.inspect_err(|_| _ = this.failed.lock().insert(id)) },
+        );
+    }
+
+    async fn save_and_remove(self: Arc<Self>, entry: Arc<Entry<V>>) -> Result<()> {
+        let save = async {
+            let turn = entry.turn().await?;
+            match (self.volumes.save(&turn, true).await, entry.phase()) {
+                (failed @ Err(_), Phase::Running(vm)) => resume_after_error(&vm, failed).await,
+                (outcome, _) => outcome,
+            }
+            .map(|()| turn)
+        };
+        let saved = save.await;
+        let _turn = saved
+            .inspect_err(|_| entry.current.lock().volumes.set_writer(Writer::Sandbox(entry.id)))?;
+        self.remove_now(entry.clone())?.await
+    }
+
+    fn remove_now(
+        self: &Arc<Self>,
+        entry: Arc<Entry<V>>,
+    ) -> Result<impl Future<Output = Result<()>> + use<V>> {
+        let id = entry.id;
         let mut current = entry.current.lock();
         // One whose delete has failed stays listed, since a restart would bring it back.
         let is_retry = entry.deleted.is_cancelled();
@@ -63,7 +106,11 @@ impl<V: Vms> Deleter<V> {
         let rolling = self.checkpoints.remove_rolling(id);
         let changes =
             Checkpoints::deletions(&rolling).chain([Change::SandboxDeleted(id)]).collect();
-        let release = move || last.release(None, Error::SandboxLost(DELETED.into()));
+        let disk = current.disk.take();
+        let release = move || {
+            last.release(None, Error::SandboxLost(DELETED.into()));
+            disk.iter().for_each(|it| it.set_kept(false));
+        };
         let commit = self.journal.commit_then(changes, release);
         drop(current);
 
@@ -84,9 +131,9 @@ impl<V: Vms> Deleter<V> {
                 this.events.publish(entry.event(Kind::Deleted));
             }
             // The sync comes first, so that no power cut brings the sandbox back without its secrets.
-            if entry.is_restorable() {
-                this.journal.sync().await?;
-            }
+            let synced = if entry.is_restorable() { this.journal.sync().await } else { Ok(()) };
+            drop(std::mem::take(&mut entry.current.lock().volumes));
+            synced?;
             // The next daemon deletes any secrets that are left.
             let _ = this.vms.delete_secrets(id).await;
             Ok(())
@@ -95,15 +142,17 @@ impl<V: Vms> Deleter<V> {
 
     pub(super) fn retry_failed(self: &Arc<Self>) {
         let failed = std::mem::take(&mut *self.failed.lock());
-        failed.into_iter().for_each(|id| drop(self.remove(id)));
+        failed.into_iter().for_each(|id| self.remove_or_retry(id));
     }
 
-    /// Of the failed sandboxes that have no checkpoint to go back to, keeps only the newest `keep`.
+    /// Of the failed sandboxes that have no disk and no checkpoint, keeps only the newest `keep`.
     pub(super) fn delete_old_failures(self: &Arc<Self>, keep: usize) {
         if self.directory.count() > keep {
             let mut failed = self.directory.all();
             failed.retain(|it| {
-                it.state() == State::Failed && self.checkpoints.index.of(it.id).is_empty()
+                it.state() == State::Failed
+                    && it.disk().is_none()
+                    && self.checkpoints.index.of(it.id).is_empty()
             });
             failed.iter().rev().skip(keep).for_each(|entry| drop(self.remove(entry.id)));
         }

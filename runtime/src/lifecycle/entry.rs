@@ -19,6 +19,7 @@ use crate::capacity::CapacityReservation;
 use crate::error::Result;
 use crate::journal::{EventRecord, SandboxRecord};
 use crate::tenants::{Caller, QuotaReservation, disk_usage};
+use crate::volume_claims::VolumeClaims;
 
 pub struct Entry<V: Vms> {
     pub id: SandboxId,
@@ -39,6 +40,9 @@ pub struct Entry<V: Vms> {
 pub struct Current<V: Vms> {
     pub record: SandboxRecord,
     pub phase: Phase<V>,
+    /// The snapshot that [`Status::disk`](crate::journal::Status::disk) names.
+    pub disk: Option<Arc<V::Snapshot>>,
+    pub volumes: VolumeClaims,
     pub reservations: Reservations,
 }
 
@@ -49,22 +53,33 @@ pub struct Reservations {
     pub sandbox: Option<QuotaReservation>,
     /// While it has a VM.
     pub vm: Option<CapacityReservation>,
-    /// The disk that its saved memory takes, while it is suspended.
-    pub _saved_memory: Option<QuotaReservation>,
+    /// The disk that its saved memory takes while it is suspended, or that it keeps once it has
+    /// failed.
+    pub _stored: Option<QuotaReservation>,
 }
 
 impl Reservations {
     /// Keeps what a sandbox in `state` needs, and takes from `more` what is lacking.
-    pub fn for_state(self, more: Self, state: State, owner: &Caller, size: Size) -> Self {
+    pub fn for_state(
+        self,
+        more: Self,
+        state: State,
+        has_disk: bool,
+        owner: &Caller,
+        size: Size,
+    ) -> Self {
         let (sandbox, vm) = (self.sandbox.or(more.sandbox), self.vm.or(more.vm));
         match state {
-            State::Running | State::Paused => Self { sandbox, vm, _saved_memory: None },
+            State::Running | State::Paused => Self { sandbox, vm, _stored: None },
             // A full quota refuses no suspend, since a drain must be able to save every sandbox.
             State::Suspended => {
-                let _saved_memory = Some(owner.charge(disk_usage(size.memory_mib.into())));
-                Self { sandbox, vm: None, _saved_memory }
+                let _stored = Some(owner.charge(disk_usage(size.memory_mib.into())));
+                Self { sandbox, vm: None, _stored }
             }
-            State::Failed => Self::default(),
+            State::Failed => {
+                let _stored = has_disk.then(|| owner.charge(disk_usage(size.disk_mib.into())));
+                Self { _stored, ..Self::default() }
+            }
         }
     }
 }
@@ -116,7 +131,8 @@ impl<V: Vms> Entry<V> {
         Ok(Turn { entry: self.clone(), _guard })
     }
 
-    /// Call it before submitting a change that gives the sandbox a snapshot.
+    /// Call it before submitting a change that gives the sandbox a snapshot, or before a sync that
+    /// makes its record durable.
     pub fn note_restorable(&self) {
         self.is_restorable.store(true, SeqCst);
     }
@@ -124,6 +140,14 @@ impl<V: Vms> Entry<V> {
     /// Whether the sandbox may be woken after a crash of the host. Changes to it must then be synced.
     pub fn is_restorable(&self) -> bool {
         self.is_restorable.load(SeqCst)
+    }
+
+    pub fn disk(&self) -> Option<Arc<V::Snapshot>> {
+        self.current.lock().disk.clone()
+    }
+
+    pub fn writes_volumes(&self) -> bool {
+        self.current.lock().record.details.writes_volumes()
     }
 
     /// The turn of an entry that is not in the directory yet.

@@ -20,6 +20,7 @@ use crate::journal::{Details, RunTimeout, SandboxRecord, Settings, Status};
 use crate::replies::{IdempotencyKey, Replies, ReplySlot};
 use crate::request;
 use crate::tenants::Caller;
+use crate::volume_claims::VolumeClaims;
 
 pub struct Forker<V: Vms> {
     pub(super) directory: Arc<Directory<V>>,
@@ -33,7 +34,7 @@ pub struct Forker<V: Vms> {
 }
 
 /// A child that has been admitted, and has no VM yet.
-type Child = (SandboxRecord, Reservations);
+type Child = (SandboxRecord, Reservations, VolumeClaims);
 
 impl<V: Vms> Forker<V> {
     /// The parent stays in the state that it is in, and the children run. They get `timeout`, or else
@@ -68,18 +69,24 @@ impl<V: Vms> Forker<V> {
     ) -> Result<Vec<Child>> {
         let parent = entry.record();
         let (count, metadata) = request::fork(request, &parent.settings, &self.config.limits)?;
+        let volumes = parent.details.private_volumes();
         let run_timeout = timeout.or(parent.details.run_timeout);
         let model = SandboxRecord {
             is_from_pool: false,
             parent_id: Some(parent.id),
             settings: Settings { metadata, ..parent.settings },
-            details: Details { is_disposable: false, run_timeout, ..parent.details },
+            details: Details { is_disposable: false, run_timeout, volumes, ..parent.details },
             status: Status::new(None),
             ..parent
         };
         let admit = |_| {
             let record = SandboxRecord { id: new_sandbox_id(), created_at: now(), ..model.clone() };
-            Ok((record, self.registrar.admit(&entry.owner, entry.size, count)?))
+            let reservations = self.registrar.admit(&entry.owner, entry.size, count)?;
+            Ok((
+                record,
+                reservations,
+                VolumeClaims::for_copies(&entry.owner, &model.details.volumes)?,
+            ))
         };
         (0..count).map(admit).collect()
     }
@@ -90,7 +97,7 @@ impl<V: Vms> Forker<V> {
         children: Vec<Child>,
         slot: ReplySlot,
     ) -> Result<Vec<Sandbox>> {
-        let ids: Vec<_> = children.iter().map(|(record, _)| record.id).collect();
+        let ids: Vec<_> = children.iter().map(|(record, ..)| record.id).collect();
         let outcome = self.run_steps(turn, children, &ids, &slot).await;
         if outcome.is_err() {
             for id in ids {
@@ -115,7 +122,8 @@ impl<V: Vms> Forker<V> {
         drop(turn);
 
         let kind = if children.len() > 1 { RestoreKind::Shared } else { RestoreKind::Single };
-        let from = self.vms.inspect(&snapshot, kind).await?;
+        let from =
+            self.vms.inspect(&snapshot, kind, &parent.record().template, parent.size).await?;
         let restores: Vec<_> = children.into_iter().map(|it| self.restore(&from, it)).collect();
         let mut children: Vec<_> = stream::iter(restores)
             .buffer_unordered(self.capacity.max_restores)
@@ -127,8 +135,8 @@ impl<V: Vms> Forker<V> {
     }
 
     async fn restore(&self, from: &V::Restorable, child: Child) -> Result<PendingSandbox<V>> {
-        let (record, reservations) = child;
+        let (record, reservations, volumes) = child;
         let vm = self.vms.restore(from, &record, None).await?;
-        Ok(PendingSandbox { record, vm, reservations })
+        Ok(PendingSandbox { record, vm, reservations, volumes })
     }
 }

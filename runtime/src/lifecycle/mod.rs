@@ -4,8 +4,8 @@
 //! its tests run in simulated time.
 //!
 //! An operation on a sandbox waits for its turn, in order of arrival. It then runs in a task of its
-//! own, so a client that disconnects cuts nothing short. Only a delete does not wait: it stops the VM,
-//! and the operation under way fails.
+//! own, so a client that disconnects cuts nothing short. Only a delete does not wait, unless it has
+//! volumes to save: it stops the VM, and the operation under way fails.
 
 mod adopt;
 mod checkpoints;
@@ -21,12 +21,15 @@ mod registrar;
 mod sandboxes;
 mod state_machine;
 mod states;
+mod tenant_data;
 #[cfg(test)]
 mod tests;
 mod timers;
 mod vms;
+mod volume_saver;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 pub(crate) use self::adopt::Leftovers;
 pub use self::checkpoints::{CheckpointFilter, Checkpoints};
@@ -42,10 +45,13 @@ pub use self::sandboxes::{SandboxDetails, SandboxFilter, Sandboxes};
 use self::state_machine::StateMachine;
 pub(crate) use self::states::Access;
 pub use self::states::States;
+pub(crate) use self::tenant_data::TenantData;
 use self::timers::Timers;
 pub(crate) use self::vms::{
-    Problem, RestoreKind, Snapshot, StartedVm, Vm, Vms, claim_after_resume_later, open_network,
+    Problem, RestoreKind, Snapshot, StartedVm, Vm, Vms, VolumeSource, claim_after_resume_later,
+    open_network,
 };
+pub(crate) use self::volume_saver::VolumeSaver;
 pub use crate::age_index::{Page, cursor};
 use crate::capacity::Capacity;
 use crate::config::Config;
@@ -65,6 +71,9 @@ pub struct Lifecycle<V: Vms> {
     pub drainer: Arc<Drainer<V>>,
     pub events: Arc<Events>,
     pub(crate) directory: Arc<Directory<V>>,
+    pub(crate) volumes: Arc<VolumeSaver<V>>,
+    pub(crate) tenant_data: Arc<TenantData<V>>,
+    timers: Arc<Timers<V>>,
     operations: Arc<Operations>,
     journal: Arc<dyn Journal>,
 }
@@ -96,20 +105,30 @@ impl<V: Vms> Lifecycle<V> {
                 Arc::new($part { $($field: $field.clone(),)* $($($own: Default::default(),)*)? })
             };
         }
-        let machine = part!(StateMachine { journal, events, metrics });
+        let machine = part!(StateMachine { vms, journal, events, metrics });
+        let volumes = part!(VolumeSaver { directory, machine, vms, operations });
         let checkpoints = part!(Checkpoints {
             directory, vms, journal, events, replies, operations, config; index, unrecorded
         });
         let sandboxes = part!(Sandboxes { directory, checkpoints, journal, events, config });
         let deleter = part!(Deleter {
-            directory, checkpoints, vms, journal, events, operations; failed
+            directory, checkpoints, volumes, vms, journal, events, operations; failed
         });
-        let states =
-            part!(States { directory, sandboxes, checkpoints, machine, vms, capacity, operations });
-        let timers = part!(Timers { states, deleter, checkpoints, machine, events, operations });
+        let states = part!(States {
+            directory,
+            sandboxes,
+            checkpoints,
+            machine,
+            volumes,
+            vms,
+            capacity,
+            operations
+        });
+        let timers = part!(Timers { states, deleter, checkpoints, machine, volumes, events, config, operations; needs_sync });
         let registrar =
             part!(Registrar { directory, timers, vms, capacity, journal, events, config });
-        let creator = part!(Creator { registrar, checkpoints, vms, replies, metrics, config });
+        let creator =
+            part!(Creator { registrar, checkpoints, volumes, vms, replies, metrics, config });
         let forker = part!(Forker {
             directory,
             registrar,
@@ -121,9 +140,13 @@ impl<V: Vms> Lifecycle<V> {
             config
         });
         let drainer = part!(Drainer { directory, states, capacity, journal });
+        let tenant_data =
+            part!(TenantData { directory, checkpoints, states, volumes, capacity, journal });
         let adopter = adopt::Adopter {
             registrar: &registrar,
             checkpoints: &checkpoints,
+            deleter: &deleter,
+            volumes: &volumes,
             vms: &*vms,
             capacity: &capacity,
             journal: &*journal,
@@ -142,6 +165,9 @@ impl<V: Vms> Lifecycle<V> {
             drainer,
             events,
             directory,
+            volumes,
+            tenant_data,
+            timers,
             operations,
             journal,
         }
@@ -153,6 +179,10 @@ impl<V: Vms> Lifecycle<V> {
         self.deleter.delete_old_failures(max_failed);
         self.checkpoints.delete_expired();
         self.events.save();
+        if self.timers.needs_sync.swap(false, Relaxed) {
+            let journal = self.journal.clone();
+            tokio::spawn(async move { journal.sync().await });
+        }
     }
 
     /// Lets the operations under way finish, and starts no more. The VMs keep running.

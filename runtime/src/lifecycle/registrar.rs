@@ -17,6 +17,7 @@ use crate::events::Events;
 use crate::journal::{Change, EventRecord, Journal, SandboxRecord};
 use crate::replies::ReplySlot;
 use crate::tenants::Caller;
+use crate::volume_claims::VolumeClaims;
 
 pub struct Registrar<V: Vms> {
     pub(super) directory: Arc<Directory<V>>,
@@ -33,12 +34,14 @@ pub struct PendingSandbox<V: Vms> {
     pub record: SandboxRecord,
     pub vm: Arc<V::Vm>,
     pub reservations: Reservations,
+    pub volumes: VolumeClaims,
 }
 
 impl<V: Vms> Registrar<V> {
     /// Admits one of `count` new sandboxes.
     pub fn admit(&self, owner: &Caller, size: Size, count: usize) -> Result<Reservations> {
         self.capacity.check_not_drained()?;
+        owner.check_key()?;
         let most = self.config.limits.all_sandboxes;
         if self.directory.count() + count > most {
             return Err(Error::Limit(format!(
@@ -47,7 +50,7 @@ impl<V: Vms> Registrar<V> {
         }
         let mut quota = self.vms.reserve_quota(owner, size)?;
         let vm = self.capacity.reserve(quota.split_off_memory(), size.memory_mib)?;
-        Ok(Reservations { sandbox: Some(quota), vm: Some(vm), _saved_memory: None })
+        Ok(Reservations { sandbox: Some(quota), vm: Some(vm), _stored: None })
     }
 
     /// Commits all of them or none. If this fails or is cancelled, the commit is undone.
@@ -62,21 +65,28 @@ impl<V: Vms> Registrar<V> {
             record.details.run_timeout.iter_mut().for_each(|it| it.restart(it.seconds));
         }
         let undo = Undo { journal: &*self.journal, all, slot };
-        // A disposable sandbox ends with its request, and so with the daemon.
-        let mut persistent = all.iter().filter(|new| !new.record.details.is_disposable);
+        let mut persistent = all.iter().filter(|new| new.record.details.is_kept());
         persistent.try_for_each(|new| new.vm.keep())?;
         let created = all.iter().map(|new| Change::SandboxCreated(new.record.clone().into()));
         let reply = slot.save(|| all.iter().map(|new| new.record.describe()).collect::<Vec<_>>());
         self.journal.commit(created.chain(reply).collect()).await?;
+        // Otherwise a power cut could lose the record, and with it what the guest has synced there.
+        if all.iter().any(|new| new.record.details.writes_volumes()) {
+            self.journal.sync().await?;
+        }
         self.capacity.check_not_drained().map(|()| std::mem::forget(undo))
     }
 
     /// Makes a committed sandbox visible.
     pub fn publish(&self, owner: &Caller, new: PendingSandbox<V>) -> Sandbox {
-        let PendingSandbox { record, vm, reservations } = new;
+        let PendingSandbox { record, vm, reservations, volumes } = new;
         let (sandbox, checkpoint) = (record.describe(), record.status.checkpoint);
-        let current = Current { record, phase: Phase::Running(vm), reservations };
+        let current =
+            Current { record, phase: Phase::Running(vm), disk: None, reservations, volumes };
         let (entry, state) = (Entry::new(owner.clone(), current), Some(State::Running));
+        if entry.writes_volumes() {
+            entry.note_restorable();
+        }
         self.events.publish(EventRecord { state, checkpoint, ..entry.event(Kind::Created) });
         self.insert(entry);
         sandbox

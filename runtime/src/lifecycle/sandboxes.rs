@@ -14,7 +14,7 @@ use crate::age_index::Page;
 use crate::config::Config;
 use crate::error::Result;
 use crate::events::Events;
-use crate::journal::{Change, Journal, RunTimeout, TimeoutChange};
+use crate::journal::{Change, Journal, MountRecord, RunTimeout, TimeoutChange};
 use crate::request;
 use crate::tenants::Caller;
 
@@ -39,7 +39,9 @@ pub struct SandboxDetails {
     pub sandbox: Sandbox,
     pub run_timeout: Option<RunTimeout>,
     pub size: Size,
+    /// Empty while its tenant's key is not available.
     pub env: Vec<(String, String)>,
+    pub volumes: Vec<MountRecord>,
     /// The cursor of the page that follows it.
     pub cursor: String,
 }
@@ -90,7 +92,8 @@ impl<V: Vms> Sandboxes<V> {
             sandbox,
             run_timeout: details.run_timeout,
             size,
-            env: details.env,
+            env: details.env.open(&entry.owner).unwrap_or_default(),
+            volumes: details.volumes,
             cursor,
         }
     }

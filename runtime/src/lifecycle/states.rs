@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kindling_model::{LifeEventKind as Kind, Rollback, Sandbox, SandboxId, State};
+use kindling_model::{LifeEventKind as Kind, Rollback, Sandbox, SandboxId, State, Usage};
 
 use super::checkpoints::Checkpoints;
 use super::directory::Directory;
@@ -11,18 +11,20 @@ use super::operations::Operations;
 use super::phase::Phase;
 use super::sandboxes::Sandboxes;
 use super::state_machine::{StateMachine, Transition};
-use super::vms::{RestoreKind, Snapshot, Vm, Vms, claim_after_resume_later};
+use super::vms::{RestoreKind, Snapshot, Vm, Vms, VolumeSource, claim_after_resume_later};
+use super::volume_saver::VolumeSaver;
 use crate::activity::ActivityGuard;
 use crate::capacity::Capacity;
 use crate::error::{Error, Result};
 use crate::journal::RunTimeout;
-use crate::tenants::{Caller, sandbox_usage, vm_usage};
+use crate::tenants::{Caller, disk_usage, sandbox_usage, vm_usage};
 
 pub struct States<V: Vms> {
     pub(super) directory: Arc<Directory<V>>,
     pub(super) sandboxes: Arc<Sandboxes<V>>,
     pub(super) checkpoints: Arc<Checkpoints<V>>,
-    pub(super) machine: Arc<StateMachine>,
+    pub(super) machine: Arc<StateMachine<V>>,
+    pub(super) volumes: Arc<VolumeSaver<V>>,
     pub(super) vms: Arc<V>,
     pub(super) capacity: Arc<Capacity>,
     pub(super) operations: Arc<Operations>,
@@ -63,7 +65,7 @@ impl<V: Vms> States<V> {
         self.suspend_in(self.directory.find(caller, id)?.turn().await?, Requester::Client).await
     }
 
-    /// A failed sandbox goes back to its last checkpoint.
+    /// A failed sandbox goes back to its last checkpoint, or with `disk_only` boots from its own disk.
     pub async fn wake(
         self: &Arc<Self>,
         caller: &Caller,
@@ -101,6 +103,7 @@ impl<V: Vms> States<V> {
     /// Wakes the sandbox if it is paused or suspended. A failed one is an error.
     pub(crate) async fn access(self: &Arc<Self>, entry: &Arc<Entry<V>>) -> Result<Access<V>> {
         let active = entry.activity.enter();
+        entry.owner.check_key_not_revoked()?;
         entry.phase().vm().map_or(Ok(()), |vm| vm.check_room())?;
         let mut turn = entry.turn().await?;
         loop {
@@ -137,11 +140,14 @@ impl<V: Vms> States<V> {
         })
     }
 
-    async fn pause_now(&self, turn: &Turn<V>) -> Result<()> {
+    pub(super) async fn pause_now(&self, turn: &Turn<V>) -> Result<()> {
         match turn.entry.phase() {
             Phase::Running(vm) => {
                 vm.set_paused(true).await?;
-                let paused = Transition::to(Phase::Paused(vm.clone()), Kind::Paused);
+                let paused = Transition {
+                    disk: turn.entry.disk(),
+                    ..Transition::to(Phase::Paused(vm.clone()), Kind::Paused)
+                };
                 resume_after_error(&vm, self.machine.transition(turn, paused).await).await
             }
             Phase::Paused(_) => Ok(()),
@@ -163,6 +169,7 @@ impl<V: Vms> States<V> {
         let suspend = async {
             let (snapshot, _) = self.vms.snapshot(&vm, false).await?;
             snapshot.clone().sync().await?;
+            self.vms.save_volumes(&entry.record(), VolumeSource::Snapshot(&snapshot)).await?;
             entry.note_restorable();
             let is_by_host = was_running && requester == Requester::Host;
             self.edit_timeout(entry, |timeout| timeout.note_suspend(is_by_host)).await?;
@@ -197,10 +204,13 @@ impl<V: Vms> States<V> {
             Phase::Running(_) => Ok(()),
             Phase::Paused(vm) => {
                 vm.check_room()?;
+                entry.owner.check_key()?;
                 self.renew_timeout(entry).await?;
-                self.machine
-                    .transition(turn, Transition::to(Phase::Running(vm.clone()), kind))
-                    .await?;
+                let running = Transition {
+                    disk: entry.disk(),
+                    ..Transition::to(Phase::Running(vm.clone()), kind)
+                };
+                self.machine.transition(turn, running).await?;
                 vm.set_paused(false).await?;
                 vm.claim_after_resume().await
             }
@@ -210,8 +220,14 @@ impl<V: Vms> States<V> {
                     .await
             }
             Phase::Failed(reason, _) => {
-                let point =
-                    self.checkpoints.recovery_point(entry).ok_or(Error::SandboxLost(reason))?;
+                self.machine.record_failure(turn).await;
+                if let Some(snapshot) = &entry.disk().filter(|_| disk_only) {
+                    return self
+                        .restart(turn, Restart { snapshot, is_checkpoint: false, disk_only, kind })
+                        .await;
+                }
+                let lost = || self.checkpoints.failure_error(entry, reason);
+                let point = self.checkpoints.recovery_point(entry).ok_or_else(lost)?;
                 let snapshot = &point.snapshot;
                 self.restart(turn, Restart { snapshot, is_checkpoint: true, disk_only, kind }).await
             }
@@ -220,12 +236,18 @@ impl<V: Vms> States<V> {
 
     /// Gives the sandbox a new VM. An old one is kept, paused, until the new one has answered.
     async fn restart(&self, turn: &Turn<V>, from: Restart<'_, V>) -> Result<()> {
+        let (entry, template) = (&turn.entry, turn.entry.record().template);
         self.capacity.check_not_drained()?;
-        let restorable =
-            self.vms.inspect(from.snapshot, RestoreKind::of_one(from.disk_only)).await?;
+        entry.owner.check_key()?;
+        let kind = RestoreKind::of_one(from.disk_only);
+        let restorable = self.vms.inspect(from.snapshot, kind, &template, entry.size).await?;
         self.machine.record_failure(turn).await;
-        let (entry, last) = (&turn.entry, turn.entry.phase());
+        let (last, detaches_volumes) =
+            (entry.phase(), from.is_checkpoint && entry.writes_volumes());
         let replace = async {
+            if detaches_volumes {
+                self.volumes.save(turn, true).await?;
+            }
             let reservations = match last.vm() {
                 Some(old) => old.set_paused(true).await.map(|()| Reservations::default())?,
                 None => self.reserve_for_restart(entry)?,
@@ -240,7 +262,11 @@ impl<V: Vms> States<V> {
             }
             let (next, kind) = (Phase::Running(vm), from.kind);
             let checkpoint = from.is_checkpoint.then(|| from.snapshot.id());
-            self.machine.transition(turn, Transition { next, kind, checkpoint, reservations }).await
+            let disk = (!from.is_checkpoint).then(|| from.snapshot.clone());
+            entry.owner.check_key_not_revoked()?;
+            let restarted =
+                Transition { next, kind, checkpoint, reservations, disk, detaches_volumes };
+            self.machine.transition(turn, restarted).await
         };
         match (&last, replace.await) {
             (Phase::Running(old), outcome) => resume_after_error(old, outcome).await,
@@ -252,9 +278,19 @@ impl<V: Vms> States<V> {
     fn reserve_for_restart(&self, entry: &Entry<V>) -> Result<Reservations> {
         let (owner, size) = (&entry.owner, entry.size);
         let is_counted = entry.current.lock().reservations.sandbox.is_some();
-        let sandbox = (!is_counted).then(|| owner.reserve(sandbox_usage(size))).transpose()?;
+        // A failed sandbox's disk counts already, if it has one.
+        let counted_mib = if entry.disk().is_some() { size.disk_mib.into() } else { 0 };
+        let reserve = || {
+            let mut quota = owner.reserve(Usage {
+                disk_mib: u64::from(size.disk_mib) - counted_mib,
+                ..sandbox_usage(size)
+            })?;
+            quota.merge(owner.charge(disk_usage(counted_mib)));
+            Ok::<_, Error>(quota)
+        };
+        let sandbox = (!is_counted).then(reserve).transpose()?;
         let vm = Some(self.capacity.reserve(owner.reserve(vm_usage(size))?, size.memory_mib)?);
-        Ok(Reservations { sandbox, vm, _saved_memory: None })
+        Ok(Reservations { sandbox, vm, _stored: None })
     }
 
     /// It comes before the wake, so that no crash leaves a sandbox running past its deadline.
@@ -277,7 +313,7 @@ impl<V: Vms> States<V> {
     }
 }
 
-async fn resume_after_error(vm: &Arc<impl Vm>, outcome: Result<()>) -> Result<()> {
+pub(super) async fn resume_after_error(vm: &Arc<impl Vm>, outcome: Result<()>) -> Result<()> {
     if outcome.is_err() && vm.set_paused(false).await.is_ok() {
         claim_after_resume_later(vm);
     }

@@ -3,11 +3,13 @@
 
 use std::future::pending;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use jiff::Timestamp;
 use kindling_model::State;
 use tokio::sync::watch::Receiver;
+use tokio::time::sleep;
 
 use super::checkpoints::{Checkpoints, rolling};
 use super::delete::Deleter;
@@ -16,7 +18,9 @@ use super::operations::Operations;
 use super::state_machine::StateMachine;
 use super::states::{Requester, States};
 use super::vms::{Problem, Vm, Vms};
+use super::volume_saver::VolumeSaver;
 use crate::clock::now;
+use crate::config::Config;
 use crate::events::Events;
 
 /// Deadlines go by the wall clock. That can be set at any time, so it is read this often.
@@ -28,12 +32,18 @@ const RETRY: Duration = Duration::from_secs(60);
 /// How often a timeout that is due checks whether the store has room again.
 const ROOM_CHECK: Duration = Duration::from_secs(1);
 
+const SYNC_DELAY: Duration = Duration::from_secs(1);
+
 pub struct Timers<V: Vms> {
     pub(super) states: Arc<States<V>>,
     pub(super) deleter: Arc<Deleter<V>>,
     pub(super) checkpoints: Arc<Checkpoints<V>>,
-    pub(super) machine: Arc<StateMachine>,
+    pub(super) machine: Arc<StateMachine<V>>,
+    pub(super) volumes: Arc<VolumeSaver<V>>,
+    /// Set when the journal has a record that is due to be synced.
+    pub(super) needs_sync: AtomicBool,
     pub(super) events: Arc<Events>,
+    pub(super) config: Arc<Config>,
     pub(super) operations: Arc<Operations>,
 }
 
@@ -43,6 +53,7 @@ impl<V: Vms> Timers<V> {
         let all = async {
             tokio::join!(
                 self.watch_vm(&entry),
+                self.make_durable(&entry),
                 self.expire(&entry),
                 self.time_out(&entry),
                 self.suspend_when_idle(&entry),
@@ -78,7 +89,47 @@ impl<V: Vms> Timers<V> {
                 return;
             };
             // A transition must not be cancelled, as this task is by a delete.
-            let _ = tokio::spawn(async move { machine.record_failure(&turn).await }).await;
+            let _ = self
+                .operations
+                .spawn(async move {
+                    machine.record_failure(&turn).await;
+                    Ok(())
+                })
+                .await;
+            if entry.writes_volumes() {
+                // Whoever next needs the volumes tries again.
+                let _ = self.volumes.save_latest(entry.id).await;
+            }
+        }
+    }
+
+    /// Syncs what a create or a wake has left unsynced, once the first command has had its chance.
+    /// A sandbox that lives no longer than that costs no sync.
+    async fn make_durable(&self, entry: &Arc<Entry<V>>) {
+        let mut changes = entry.changed.subscribe();
+        sleep(self.config.after_first_command(SYNC_DELAY)).await;
+        if entry.current.lock().record.details.is_kept() {
+            entry.note_restorable();
+            self.needs_sync.store(true, Relaxed);
+        }
+        loop {
+            if entry.vm().is_none() || entry.disk().is_none() {
+                wait_for_change(&mut changes, None).await;
+                continue;
+            }
+            sleep(self.config.after_first_command(SYNC_DELAY)).await;
+            let (Ok(turn), machine) = (entry.turn_even_if_store_full().await, self.machine.clone())
+            else {
+                return;
+            };
+            if self
+                .operations
+                .spawn(async move { machine.release_old_disk(&turn).await })
+                .await
+                .is_err()
+            {
+                sleep(RETRY).await;
+            }
         }
     }
 
@@ -87,7 +138,7 @@ impl<V: Vms> Timers<V> {
         loop {
             let left = entry.current.lock().record.settings.expires_at.map(time_until);
             if left == Some(Duration::ZERO) {
-                return drop(self.deleter.remove(entry.id));
+                return self.deleter.remove_or_retry(entry.id);
             }
             wait_for_change(&mut changes, left.map(|left| left.min(CLOCK_CHECK))).await;
         }
@@ -104,7 +155,9 @@ impl<V: Vms> Timers<V> {
             // A suspend or a wake that is under way changes which deadline applies.
             match (entry.turn().await, self.time_to_timeout(entry)) {
                 // A full store does not delay the delete, which may be what frees room.
-                (_, Some((Duration::ZERO, false))) => return drop(self.deleter.remove(entry.id)),
+                (_, Some((Duration::ZERO, false))) => {
+                    return self.deleter.remove_or_retry(entry.id);
+                }
                 (Ok(turn), Some((Duration::ZERO, true))) => {
                     self.suspend(turn, Requester::Client, &mut changes).await
                 }

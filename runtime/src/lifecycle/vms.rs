@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use kindling_gateway::Policy;
-use kindling_model::{SandboxId, Size, SnapshotId, Source};
+use kindling_model::{SandboxId, Size, SnapshotId, Source, VolumeMount};
 
 use crate::error::{Error, Result};
 use crate::journal::SandboxRecord;
 use crate::metrics::Phases;
 use crate::request::SizeRequest;
 use crate::tenants::{Caller, QuotaReservation};
+use crate::volume_claims::WriterClaim;
 
 /// Starts VMs, takes their snapshots, and keeps the secrets that are added to their traffic.
 #[async_trait]
@@ -37,6 +38,7 @@ pub trait Vms: Send + Sync + 'static {
     async fn start(
         &self,
         template: &Self::Template,
+        owner: &Caller,
         env: Vec<(String, String)>,
         phases: &mut Phases,
     ) -> Result<StartedVm<Self::Vm>>;
@@ -50,13 +52,43 @@ pub trait Vms: Send + Sync + 'static {
     ) -> Result<(Arc<Self::Snapshot>, Duration)>;
 
     /// A snapshot that an earlier daemon left in the store. It starts out [kept](Snapshot::set_kept).
-    fn stored_snapshot(&self, id: SnapshotId) -> Arc<Self::Snapshot>;
+    fn stored_snapshot(&self, id: SnapshotId, owner: &Caller) -> Arc<Self::Snapshot>;
 
-    /// Checks a snapshot, and changes nothing.
+    /// Waits for a failed VM's teardown, and returns its disks as a snapshot with no memory.
+    async fn rescued_disk(&self, vm: &Self::Vm) -> Option<Arc<Self::Snapshot>>;
+
+    /// Returns once the VM's disks would survive a crash of the host.
+    async fn sync_disks(&self, vm: &Self::Vm) -> Result<()>;
+
+    /// Fails if one of these volumes does not exist, or if its writer is wanted and taken. Returns
+    /// the sandboxes that write to the others.
+    fn check_volumes(&self, owner: &Caller, mounts: &[VolumeMount]) -> Result<Vec<SandboxId>>;
+
+    /// Mounts the volumes in a new sandbox's guest, and adds them to its record.
+    async fn attach_volumes(
+        &self,
+        vm: &Self::Vm,
+        record: &mut SandboxRecord,
+        mounts: &[VolumeMount],
+    ) -> Result<Vec<WriterClaim>>;
+
+    /// For a sandbox that an earlier daemon made.
+    fn claim_volumes(&self, record: &SandboxRecord) -> Vec<WriterClaim>;
+
+    /// Makes a writer's copies the contents of its volumes, durably.
+    async fn save_volumes(
+        &self,
+        record: &SandboxRecord,
+        from: VolumeSource<'_, Self>,
+    ) -> Result<()>;
+
+    /// Checks a snapshot, and brings it into the store. `template` and `size` are its sandbox's.
     async fn inspect(
         &self,
         snapshot: &Arc<Self::Snapshot>,
         kind: RestoreKind,
+        template: &str,
+        size: Size,
     ) -> Result<Self::Restorable>;
 
     /// Returns once the guest has answered as the sandbox of `record`. A VM that `replaces` another
@@ -75,6 +107,14 @@ pub trait Vms: Send + Sync + 'static {
     async fn copy_secrets(&self, parent: &SandboxRecord, children: &[SandboxId]) -> Result<()>;
 
     async fn delete_secrets(&self, sandbox: SandboxId) -> Result<()>;
+}
+
+pub enum VolumeSource<'a, V: Vms + ?Sized> {
+    /// The guest goes on.
+    Running(&'a Arc<V::Vm>),
+    /// The guest is left paused, with its file systems clean, and frozen until its next claim.
+    Ending(&'a Arc<V::Vm>),
+    Snapshot(&'a Arc<V::Snapshot>),
 }
 
 /// What a snapshot is about to be used for.
@@ -154,7 +194,8 @@ pub trait Snapshot: Send + Sync + 'static {
     /// change that forgets it.
     fn set_kept(&self, is_kept: bool);
 
-    /// Returns once the snapshot would survive a crash of the host.
+    /// Returns once the snapshot would survive a crash of the host, and is an artifact if it should
+    /// be one.
     async fn sync(self: Arc<Self>) -> Result<()>;
 
     async fn copy(self: Arc<Self>) -> Result<Arc<Self>>;

@@ -8,7 +8,8 @@ use kindling_pool::PromotionSignal;
 use kindling_snapfs::Snapshot as SnapshotFiles;
 use kindling_snapfs::pages::{Paging, WorkingSet};
 use kindling_vmm::{
-    Kind, Memory, Origin, Priority, Program, Purpose, Shape, Shortage, split_qemu_state,
+    Kind, Memory, Origin, Priority, Program, Purpose, RESCUED_MANIFEST, Shape, Shortage,
+    split_qemu_state,
 };
 use tempfile::TempDir;
 use tokio::runtime::Handle;
@@ -16,6 +17,7 @@ use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::sandbox_vm::SandboxVm;
+use super::volume_drives::to_mounts;
 use crate::capacity::{Capacity, with_max_wait};
 use crate::catalog::Pools;
 use crate::error::{Error, Result};
@@ -23,8 +25,11 @@ use crate::host::Host;
 use crate::journal::SandboxRecord;
 use crate::lifecycle::{RestoreKind, Snapshot, Vm, open_network};
 use crate::machine::Berth;
-use crate::snapshot::{Manifest, Requirements, SnapshotHandle, VmSpec};
-use crate::template::{BOOT_TIMEOUT, BootSpec, boot_files};
+use crate::snapshot::{
+    LocalFiles, Manifest, Need, Requirements, SnapshotHandle, SnapshotStore, VmSpec, fetch,
+};
+use crate::template::{BOOT_TIMEOUT, BootSpec, Recipe, boot_files};
+use crate::tenants::Tenants;
 use crate::vm::Instance;
 use crate::workers::Deferred;
 
@@ -37,6 +42,8 @@ pub struct Restorer {
     host: Arc<Host>,
     capacity: Arc<Capacity>,
     pools: Arc<Pools>,
+    snapshots: Arc<SnapshotStore>,
+    tenants: Arc<Tenants>,
     shards: Vec<Handle>,
     next_shard: AtomicUsize,
 }
@@ -44,7 +51,7 @@ pub struct Restorer {
 /// A snapshot that is intact, and that this host can start from.
 pub struct Restorable {
     pub is_shared: bool,
-    snapshot: Arc<SnapshotHandle>,
+    snapshot: LocalFiles,
     spec: Arc<VmSpec>,
     /// The VMM that loads it and what that loads, or `None` if the guest is to boot from its disk.
     load: Option<(Program, Origin)>,
@@ -57,20 +64,54 @@ impl Restorer {
         host: Arc<Host>,
         capacity: Arc<Capacity>,
         pools: Arc<Pools>,
+        snapshots: Arc<SnapshotStore>,
+        tenants: Arc<Tenants>,
         shards: &[Handle],
     ) -> Arc<Self> {
-        Arc::new(Self { host, capacity, pools, shards: shards.into(), next_shard: 0.into() })
+        Arc::new(Self {
+            host,
+            capacity,
+            pools,
+            snapshots,
+            tenants,
+            shards: shards.into(),
+            next_shard: 0.into(),
+        })
     }
 
+    /// `fallback` is for a failed sandbox's disk whose own recipe a crash of the host has lost.
     pub async fn inspect(
         &self,
-        snapshot: Arc<SnapshotHandle>,
+        snapshot: &Arc<SnapshotHandle>,
         kind: RestoreKind,
+        fallback: Option<Recipe>,
     ) -> Result<Arc<Restorable>> {
         let host = self.host.clone();
+        let can_wait =
+            kind == RestoreKind::DiskOnly || (kind == RestoreKind::Single && host.is_paged());
+        let snapshot =
+            fetch(snapshot, if can_wait { Need::AllButMemory } else { Need::All }).await?;
+        if kind == RestoreKind::Single && snapshot.partial().is_some_and(|it| !it.can_be_paged()) {
+            fetch(&snapshot, Need::All).await?;
+        }
         let inspect = move || {
             let (own, files) = (host.program(), &snapshot.files);
             let unusable = |why| Error::Unusable(format!("the snapshot {} {why}", snapshot.id()));
+            if let Some(recipe) = fallback.filter(|_| is_rescued_disk(files)) {
+                let platform = Requirements::of(own, &host.cpu);
+                let spec = match VmSpec::read(&snapshot.directory().join(RESCUED_MANIFEST)) {
+                    Ok(spec) => VmSpec { platform, ..spec },
+                    Err(_) => VmSpec { recipe, platform, template_id: None },
+                };
+                return Ok(Restorable {
+                    is_shared: false,
+                    snapshot,
+                    spec: spec.into(),
+                    load: None,
+                    _scratch: None,
+                }
+                .into());
+            }
             let manifest = Manifest::read(files)
                 .map_err(|error| unusable(format!("cannot be used: {error:#}")))?;
             let (mut spec, is_shared) = (manifest.spec.clone(), kind == RestoreKind::Shared);
@@ -109,7 +150,11 @@ impl Restorer {
         record: &SandboxRecord,
         replaces: Option<&SandboxVm>,
     ) -> Result<Arc<SandboxVm>> {
-        let recipe = &from.spec.recipe;
+        let (recipe, owner) = (&from.spec.recipe, self.tenants.owner(&record.tenant));
+        let is_own = from.snapshot.owner.tenant() == owner.tenant();
+        if !is_own {
+            fetch(&from.snapshot, Need::All).await?;
+        }
         let turn = self.capacity.restore_turn().await?;
         let memory = match replaces {
             Some(old) => old.instance.berth()?.memory.lock().clone(),
@@ -124,13 +169,28 @@ impl Restorer {
             None => (self.berth_to_boot(from).await?, BOOT_TIMEOUT),
         };
         *berth.memory.lock() = memory;
+        let needs_parent =
+            self.snapshots.artifacts.takes_data_of(&owner) || from.snapshot.partial().is_some();
+        let (berth, parent) = (Arc::new(berth), from.snapshot.clone());
+        let mut bases = Vec::new();
+        if is_own && needs_parent {
+            let berth = berth.clone();
+            let keep_parent =
+                move || berth.vm.set_parent(&parent.artifact()).map(|()| parent.as_bases());
+            bases = self.host.workers.call(keep_parent).await?;
+        }
         let stream = berth.vm.start().await.map_err(|error| match Shortage::of(&error) {
             // After a shortage the host is at fault, and not the snapshot.
             None if from.load.is_some() => Error::Unusable(format!("{error:#}; {DISK_REMEDY}")),
             _ => error.into(),
         })?;
-        let instance = Instance::attach(&self.host, berth.into(), record.id, stream, agent_timeout);
-        let vm = SandboxVm::with_history(instance, from.spec.clone(), record.details.env.clone());
+        let instance = Instance::attach(&self.host, berth, record.id, stream, agent_timeout);
+        let vm = SandboxVm::with_history(
+            instance,
+            from.spec.clone(),
+            (owner, record.details.env.clone()),
+            bases,
+        );
         open_network(&*vm, record);
         let mut answer = vm.claim_after_resume();
         let early = timeout(MAX_PERMIT_HOLD, &mut answer).await;
@@ -141,6 +201,9 @@ impl Restorer {
         };
         drop(answer);
         answered.map_err(Error::at_start)?;
+        if from.load.is_none() && !record.details.volumes.is_empty() {
+            vm.instance.mount(to_mounts(0, &record.details.volumes)).await?;
+        }
         if let Some(script) = recipe.service.start.as_ref().filter(|_| from.load.is_none()) {
             // The user is after the files, so a server that does not start again is no error.
             drop(vm.instance.start_command(recipe.spawn(script), Default::default()));
@@ -186,6 +249,11 @@ impl Restorer {
     }
 }
 
+/// This blocks.
+fn is_rescued_disk(files: &SnapshotFiles) -> bool {
+    files.disk.exists() && !files.manifest.exists() && !files.vm_state.exists()
+}
+
 /// Chooses how a snapshot's memory gets into its VMs. Also returns the folder of any files that it
 /// has made for that. This blocks.
 ///
@@ -197,6 +265,10 @@ fn origin(
     spec: &VmSpec,
     is_shared: bool,
 ) -> anyhow::Result<(Origin, Option<TempDir>)> {
+    let files = &match spec.platform.has_volume_drives() {
+        true => files.clone(),
+        false => SnapshotFiles { volumes: Vec::new(), ..SnapshotFiles::clone(files) }.into(),
+    };
     if is_shared && host.choice.kind == Kind::Qemu {
         let _room = host.space.reserve(files.vm_state.metadata()?.len())?;
         let scratch = host.store.scratch("fork")?;

@@ -5,33 +5,76 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use kindling_gateway::{Owner, Policy};
+use parking_lot::Mutex;
 
 use crate::error::{Error, Result};
 use crate::history::History;
-use crate::journal::SandboxRecord;
-use crate::lifecycle::{Problem, Vm};
-use crate::snapshot::VmSpec;
+use crate::journal::{Env, SandboxRecord, Variables};
+use crate::lifecycle::{Problem, Snapshot, Vm};
+use crate::snapshot::{Base, VmSpec};
+use crate::tenants::Caller;
 use crate::vm::Instance;
-
-type Env = Vec<(String, String)>;
 
 pub struct SandboxVm {
     pub(crate) instance: Instance,
     pub(crate) spec: Arc<VmSpec>,
+    pub(crate) owner: Caller,
     /// The create's `env`, which overrides the template's variables and the secrets' placeholders.
-    pub(crate) env: Env,
+    env: Env,
     pub(crate) history: Arc<History>,
+    /// The snapshots that its files derive from, if it needs them: so that its next snapshot
+    /// uploads only what has changed, or because its memory is still being downloaded.
+    pub(super) bases: Mutex<Vec<Base>>,
 }
 
 impl SandboxVm {
     /// For a guest from a template.
-    pub(super) fn new(instance: Instance, spec: Arc<VmSpec>, env: Env) -> Arc<Self> {
-        Arc::new(Self { history: History::empty(), instance, spec, env })
+    pub(super) fn new(instance: Instance, spec: Arc<VmSpec>, owner: Caller, env: Env) -> Arc<Self> {
+        Arc::new(Self {
+            history: History::empty(),
+            bases: Mutex::default(),
+            instance,
+            spec,
+            owner,
+            env,
+        })
     }
 
     /// For a guest that has been a sandbox before, and so may have commands.
-    pub(super) fn with_history(instance: Instance, spec: Arc<VmSpec>, env: Env) -> Arc<Self> {
-        Arc::new(Self { history: History::recall(&instance), instance, spec, env })
+    pub(super) fn with_history(
+        instance: Instance,
+        spec: Arc<VmSpec>,
+        (owner, env): (Caller, Env),
+        bases: Vec<Base>,
+    ) -> Arc<Self> {
+        if let Some(partial) = bases.first().and_then(|base| base.from.partial()) {
+            // The guest stands still for as long as a page that it needs does not arrive.
+            let (excuse, finished) = (instance.excuse_silence(), partial.finished.clone());
+            tokio::spawn(async move { (finished.cancelled().await, drop(excuse)) });
+        }
+        Arc::new(Self {
+            history: History::recall(&instance),
+            bases: bases.into(),
+            instance,
+            spec,
+            owner,
+            env,
+        })
+    }
+
+    /// Fails if they are sealed, and the key is not available.
+    pub(crate) fn env(&self) -> Result<Variables> {
+        self.env.open(&self.owner)
+    }
+
+    pub(crate) fn has_sealed_env(&self) -> bool {
+        matches!(self.env, Env::Sealed(_))
+    }
+
+    /// Keeps its bases, and its disks if it has failed and that is not recorded yet.
+    pub(crate) fn leave_to_next_daemon(&self) {
+        self.instance.rescued.claim();
+        self.bases.lock().iter().for_each(|base| base.from.set_kept(true));
     }
 
     /// A relative path starts at the template's `WORKDIR`. With none, or after `~`, it is left
@@ -59,6 +102,7 @@ impl Vm for SandboxVm {
 
     fn stop(&self, reason: Error) {
         self.instance.stop(reason);
+        drop(std::mem::take(&mut *self.bases.lock()));
     }
 
     async fn gone(&self) {
@@ -94,7 +138,7 @@ impl Vm for SandboxVm {
     }
 
     fn claim(&self) {
-        self.instance.claim(self.env.clone());
+        self.instance.claim(self.env().unwrap_or_default());
     }
 
     /// The guest may be slow to read the first claim, so the second one sets its clock again.

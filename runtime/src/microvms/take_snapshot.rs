@@ -10,7 +10,9 @@ use super::sandbox_vm::SandboxVm;
 use crate::error::Result;
 use crate::lifecycle::{Vm, claim_after_resume_later};
 use crate::machine::Berth;
-use crate::snapshot::{Manifest, SnapshotHandle, SnapshotStore};
+use crate::snapshot::{
+    Base, LocalFiles, Manifest, Need, SnapshotHandle, SnapshotStore, fetch, make_room,
+};
 
 /// A guest gets this many times `agent_timeout_s` to sync its disk.
 const SYNC_TIMEOUTS: u32 = 4;
@@ -41,14 +43,20 @@ impl SnapshotWriter {
         resume: bool,
     ) -> Result<(Arc<SnapshotHandle>, Duration)> {
         vm.check_room()?;
-        let (workers, space) = (&self.snapshots.workers, self.snapshots.space.clone());
+        let (workers, snapshots, bases) =
+            (&self.snapshots.workers, self.snapshots.clone(), vm.bases.lock().clone());
+        // The VMM writes its diff into a copy of the memory that it started from.
+        if let Some(base) = bases.first() {
+            fetch(&base.from, Need::All).await?;
+        }
         let (berth, spec, snapshot) =
-            (vm.instance.berth()?, vm.spec.clone(), self.snapshots.draft());
+            (vm.instance.berth()?, vm.spec.clone(), self.snapshots.draft(&vm.owner));
+        *snapshot.bases.lock() = bases.iter().filter_map(Base::resolve).collect();
         // Room is checked before the guest syncs its disk, which may need some.
         let prepare = move || {
             let capture =
                 berth.vm.plan_capture(spec.recipe.shape.memory_mib, &spec.platform.vmm_version);
-            space.check_room(berth.vm.measure_capture(&capture))?;
+            make_room(&snapshots, berth.vm.measure_capture(&capture))?;
             snapshot.make_directory()?;
             berth.vm.prepare_capture(&capture)?;
             Ok(Arc::new(Draft { berth, capture, snapshot }))
@@ -56,11 +64,20 @@ impl SnapshotWriter {
         let draft = workers.call(prepare).await?;
         let paused = self.write(vm, &draft, resume).await;
         // Dropping the draft blocks, so this runs after an error too.
-        let spec = (*vm.spec).clone();
+        let (vm, is_uploaded) = (vm.clone(), self.snapshots.artifacts.takes_data_of(&vm.owner));
         let finish = move || {
             let (paused, Draft { berth, capture, snapshot }) = (paused?, &*draft);
             berth.vm.finish_capture(capture, &snapshot.files)?;
-            Manifest::write(spec, &snapshot.files).map(|()| (snapshot.clone(), paused))
+            Manifest::write((*vm.spec).clone(), &snapshot.files)?;
+            let mut next = Vec::new();
+            if is_uploaded {
+                berth.vm.set_parent(&snapshot.artifact())?;
+                next = LocalFiles::hold(snapshot).as_bases();
+            }
+            // A VM that has been stopped meanwhile must hold nothing.
+            let mut bases = vm.bases.lock();
+            *bases = if vm.instance.liveness.has_ended() { Vec::new() } else { next };
+            Ok((snapshot.clone(), paused))
         };
         workers.call(finish).await
     }
@@ -101,7 +118,7 @@ impl SnapshotWriter {
             let written = instance.while_alive(draft.berth.vm.capture(&draft.capture)).await;
             instance.note_snapshot();
             written?;
-            self.on_worker(draft, |it| it.berth.vm.export_disk(&it.snapshot.files.disk)).await
+            self.on_worker(draft, |it| it.berth.vm.export_disks(&it.snapshot.files)).await
         };
         let written = write.await;
         if resume {

@@ -6,20 +6,23 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use kindling_snapfs::Snapshot;
-use kindling_vmm::{Kind, MACHINE_VERSION, OLDEST_QEMU_MACHINE, Program};
+use kindling_vmm::{Kind, MACHINE_VERSION, OLDEST_QEMU_MACHINE, Program, VOLUMES_MACHINE};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::template::{Recipe, host_kernel};
 
-/// Format 1 has no disk of modules, and does not record the host's kernel.
-const FORMAT: u32 = 2;
+/// Format 1 has no disk of modules, and does not record the host's kernel. Format 2 has no volumes.
+const FORMAT: u32 = 3;
 
 /// What a VM passes on to its snapshots. A template's manifest holds one too.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct VmSpec {
     pub recipe: Recipe,
     pub platform: Requirements,
+    /// The id of the template's version that the guest first started from.
+    #[serde(default)]
+    pub template_id: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -66,6 +69,10 @@ impl Requirements {
         let (vmm, vmm_version) = (program.kind, program.version.clone());
         let (machine_version, host_kernel) = (MACHINE_VERSION, host_kernel(vmm));
         Self { vmm, vmm_version, machine_version, cpu: cpu.into(), host_kernel }
+    }
+
+    pub fn has_volume_drives(&self) -> bool {
+        self.machine_version >= VOLUMES_MACHINE
     }
 
     /// The VMM that can load the snapshot, if this host has one.
@@ -132,9 +139,11 @@ impl Manifest {
 }
 
 /// The files other than the disk, each with whether its contents are checksummed.
-fn others(files: &Snapshot) -> [(&Path, bool); 4] {
-    let Snapshot { vm_state, working_set, memory, modules, .. } = files;
-    [(vm_state, true), (working_set, true), (memory, false), (modules, false)]
+fn others(files: &Snapshot) -> Vec<(&Path, bool)> {
+    let Snapshot { vm_state, working_set, memory, modules, volumes, .. } = files;
+    let fixed = [(vm_state, true), (working_set, true), (memory, false), (modules, false)];
+    let all = fixed.into_iter().chain(volumes.iter().map(|volume| (volume, false)));
+    all.map(|(path, is_summed)| (path.as_path(), is_summed)).collect()
 }
 
 fn name(path: &Path) -> String {
@@ -188,7 +197,7 @@ mod tests {
     #[test]
     fn the_first_format_opens_and_a_later_one_is_refused() {
         assert_eq!(Manifest::parse(FIRST.as_bytes()).unwrap().spec.recipe.warm_up, ["ls"]);
-        let later = Manifest::parse(FIRST.replacen('1', "3", 1).as_bytes());
+        let later = Manifest::parse(FIRST.replacen('1', "4", 1).as_bytes());
         assert!(later.is_err_and(|error| error.to_string().contains("newer")));
     }
 

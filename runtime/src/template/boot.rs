@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use kindling_image::Defaults;
+use kindling_snapfs::Snapshot;
 use kindling_vmm::{BootFiles, Origin, Purpose, Shape};
 use kindling_wire::tool::Tool;
 use kindling_wire::{REPAIR_FOLDER, ToGuest};
@@ -24,6 +25,7 @@ pub struct Booted {
 }
 
 pub struct BootSpec<'a> {
+    /// The guest's volumes, if it has any, are beside it as in a snapshot.
     pub disk: &'a Path,
     pub purpose: Purpose,
     /// If `None`, the guest stays in its initramfs, and can only put files on its disk.
@@ -41,6 +43,10 @@ pub fn boot_files(host: &Host, spec: BootSpec) -> Result<(BootFiles, TempDir)> {
         // A build gets no modules, since their mount point would become part of the image.
         modules: kernel.modules_disk().filter(|_| !matches!(spec.purpose, Purpose::Build)),
         extra_disks: spec.extra_disks,
+        volumes: match spec.purpose {
+            Purpose::Build => Vec::new(),
+            _ => Snapshot::in_folder(spec.disk.parent().unwrap_or(scratch.path())).volumes,
+        },
         purpose: spec.purpose,
     };
     let certificate = spec.defaults.map(|_| host.gateway.certificate());

@@ -42,7 +42,7 @@ pub async fn build(
     take_snapshot(host, &recipe, stage.draft()).await?;
     let recorded = record_working_set(host, &recipe, stage.draft()).await;
     recorded.and(host.store.unshare(stage.draft()))?;
-    Manifest::new(recipe, Platform::of(host)?).write(stage.draft())?;
+    Manifest::new(name, recipe, Platform::of(host)?).write(stage.draft())?;
     stage.seal()
 }
 

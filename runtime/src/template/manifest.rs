@@ -4,6 +4,8 @@ use std::fs;
 
 use anyhow::{Context, Result, ensure};
 use kindling_image::{BuildSettings, Defaults};
+use kindling_keys::random_hex;
+use kindling_model::PoolName;
 use kindling_snapfs::{TemplateFile, TemplateVersion};
 use kindling_vmm::{Kind, Shape};
 use kindling_wire::{Program, Spawn};
@@ -13,8 +15,9 @@ use sha2::{Digest, Sha256};
 use super::{Kernel, Service};
 use crate::host::Host;
 
-/// Format 1 lacks a recipe's defaults and service, and format 2 the fields after those.
-const FORMAT: u32 = 3;
+/// Format 1 lacks a recipe's defaults and service, format 2 the fields after those, and format 3
+/// the id.
+const FORMAT: u32 = 4;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Recipe {
@@ -36,6 +39,11 @@ pub struct Recipe {
 }
 
 impl Recipe {
+    pub(crate) fn empty(shape: Shape) -> Self {
+        let (preload, warm_up, defaults, service, for_builds, resized_from) = Default::default();
+        Self { shape, preload, warm_up, defaults, service, for_builds, resized_from }
+    }
+
     /// The request that runs one of the template's own shell commands.
     pub(crate) fn spawn(&self, script: &str) -> Spawn {
         let Defaults { env, workdir, user } = self.defaults.clone();
@@ -93,13 +101,17 @@ pub fn host_kernel(vmm: Kind) -> Option<String> {
 #[derive(Serialize, Deserialize)]
 pub struct Manifest {
     format: u32,
+    /// Differs for each snapshot that is built, and names its artifact.
+    #[serde(default)]
+    pub template_id: Option<String>,
     pub recipe: Recipe,
     pub platform: Platform,
 }
 
 impl Manifest {
-    pub fn new(recipe: Recipe, platform: Platform) -> Self {
-        Self { format: FORMAT, recipe, platform }
+    pub fn new(name: &PoolName, recipe: Recipe, platform: Platform) -> Self {
+        let template_id = Some(format!("{name}={}", random_hex::<8>()));
+        Self { format: FORMAT, template_id, recipe, platform }
     }
 
     pub fn read(version: &TemplateVersion) -> Result<Self> {
@@ -138,7 +150,7 @@ mod tests {
     fn the_first_format_opens_and_a_later_one_is_refused() {
         let recipe = Manifest::parse(FIRST.as_bytes()).unwrap().recipe;
         assert_eq!((recipe.warm_up, recipe.defaults), (vec!["ls /".into()], Defaults::default()));
-        let later = Manifest::parse(FIRST.replacen('1', "4", 1).as_bytes());
+        let later = Manifest::parse(FIRST.replacen('1', "5", 1).as_bytes());
         assert!(later.is_err_and(|error| error.to_string().contains("newer")));
     }
 }

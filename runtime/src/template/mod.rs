@@ -2,6 +2,7 @@
 //!
 //! Building and loading block, so they must not run on a shard.
 
+mod artifact;
 mod boot;
 mod build;
 pub(crate) mod initramfs;
@@ -14,6 +15,7 @@ mod start;
 mod trust;
 mod warm_up;
 
+pub(crate) use artifact::{ArchiveNote, StoredTemplate, template_artifact, template_id_of};
 pub(crate) use boot::{BOOT_TIMEOUT, boot_files};
 pub use boot::{BootSpec, Booted};
 pub(crate) use build::{Loaded, load, open};

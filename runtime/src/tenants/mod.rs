@@ -3,6 +3,7 @@
 //! A change is synced to disk before it takes effect. The database is not the journal, so no create
 //! waits for that sync.
 
+mod key_lease;
 mod quota;
 
 use std::collections::{BTreeMap, HashMap};
@@ -16,6 +17,7 @@ use kindling_snapfs::{Database, open_database};
 use parking_lot::RwLock;
 use rusqlite::{Connection, params};
 
+pub use self::key_lease::KeyLease;
 pub use self::quota::{Caller, QuotaReservation, disk_usage, sandbox_usage, vm_usage};
 use crate::clock::now;
 use crate::error::{Error, Result, require};
@@ -108,9 +110,7 @@ impl Tenants {
             let values = params![id, hash, tenant.as_str(), label, created_at.as_microsecond()];
             db.execute("INSERT INTO keys VALUES (?, ?, ?, ?, ?)", values)?;
             let mut table = table.write();
-            if !table.accounts.contains_key(tenant) {
-                table.set_quota(tenant.clone(), Quota::default());
-            }
+            table.find_or_add(tenant);
             table.keys.insert(hash, record);
             Ok(())
         };
@@ -151,6 +151,20 @@ impl Tenants {
         admin.or_else(|| self.table.read().accounts.get(name).cloned())
     }
 
+    pub(crate) fn with_own_keys(&self) -> Vec<Caller> {
+        self.table.read().accounts.values().filter(|it| it.has_own_key()).cloned().collect()
+    }
+
+    /// Creates the tenant if it is new.
+    pub(crate) async fn find_or_add(&self, name: &str) -> Result<Caller> {
+        let (name, table) = (parse_ordinary_tenant(name)?, self.table.clone());
+        let save = move |db: &Connection| {
+            db.execute("INSERT OR IGNORE INTO tenants (name) VALUES (?)", [name.as_str()])?;
+            Ok(table.write().find_or_add(&name))
+        };
+        Ok(self.db.run(save).await?)
+    }
+
     /// The account for something stored. If its tenant no longer exists, this is a new account that
     /// has no key.
     pub(crate) fn owner(&self, name: &TenantName) -> Caller {
@@ -175,6 +189,11 @@ impl Table {
         Ok(())
     }
 
+    fn find_or_add(&mut self, name: &TenantName) -> Caller {
+        let found = self.accounts.get(name).cloned();
+        found.unwrap_or_else(|| self.set_quota(name.clone(), Quota::default()).clone())
+    }
+
     fn set_quota(&mut self, name: TenantName, own: Quota) -> &Caller {
         let default = self.default_quota;
         let account = self.accounts.entry(name).or_insert_with_key(|it| Caller::new(it.clone()));
@@ -187,7 +206,7 @@ impl Table {
     }
 }
 
-fn parse_ordinary_tenant(text: &str) -> Result<TenantName> {
+pub(crate) fn parse_ordinary_tenant(text: &str) -> Result<TenantName> {
     let name: TenantName = text.parse()?;
     require(!name.is_admin(), || format!("the tenant {name} is the admin key's own")).map(|()| name)
 }

@@ -1,10 +1,12 @@
 //! A tenant's account: who a request comes from, and how much of its quota is in use.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
+use kindling_keys::DataKey;
 use kindling_model::{self as model, Quota, Size, TemplateKey, TemplateName, TenantName, Usage};
 use parking_lot::Mutex;
 
+use super::key_lease::KeyLease;
 use crate::error::{Error, Result};
 
 /// Who a request comes from. Clones share one account.
@@ -16,6 +18,8 @@ struct Account {
     /// With the configuration's defaults filled in.
     quota: Mutex<Quota>,
     usage: Mutex<Usage>,
+    /// Set once the tenant has a key of its own.
+    key_lease: OnceLock<Arc<KeyLease>>,
 }
 
 /// A part of a tenant's quota. Dropping it gives that part back.
@@ -38,7 +42,8 @@ pub fn disk_usage(disk_mib: u64) -> Usage {
 impl Caller {
     /// A new account, with no quota.
     pub(crate) fn new(name: TenantName) -> Self {
-        Self(Arc::new(Account { name, quota: Mutex::default(), usage: Mutex::default() }))
+        let (quota, usage, key_lease) = Default::default();
+        Self(Arc::new(Account { name, quota, usage, key_lease }))
     }
 
     pub fn tenant(&self) -> &TenantName {
@@ -66,6 +71,42 @@ impl Caller {
     /// What this caller calls a template. Only the admin is shown its tenant.
     pub fn template_name(&self, key: &TemplateKey) -> String {
         if self.is_admin() { key.to_string() } else { key.name.to_string() }
+    }
+
+    pub(crate) fn key_lease(&self) -> Option<&Arc<KeyLease>> {
+        self.0.key_lease.get()
+    }
+
+    /// From now on all that the tenant stores is sealed.
+    pub(crate) fn set_key_lease(&self, lease: Arc<KeyLease>) {
+        self.0.key_lease.get_or_init(|| lease);
+    }
+
+    pub fn has_own_key(&self) -> bool {
+        self.key_lease().is_some()
+    }
+
+    /// Fails if the tenant has a key of its own, and that allows no new work now.
+    pub fn check_key(&self) -> Result<()> {
+        self.key_lease().map_or(Ok(()), |lease| lease.check())
+    }
+
+    pub(crate) fn check_key_not_revoked(&self) -> Result<()> {
+        self.key_lease().map_or(Ok(()), |lease| lease.check_not_revoked())
+    }
+
+    /// `None` if the tenant has no key of its own.
+    pub(crate) fn data_key(&self) -> Result<Option<Arc<DataKey>>> {
+        self.key_lease().map(|lease| lease.key()).transpose()
+    }
+
+    /// Runs `work`, but fails if the tenant's key is revoked first.
+    pub async fn unless_key_revoked<T>(&self, work: impl Future<Output = T>) -> Result<T> {
+        let Some(lease) = self.key_lease() else { return Ok(work.await) };
+        let done = lease.revocation().run_until_cancelled_owned(work).await;
+        done.ok_or_else(|| {
+            Error::KeyRevoked(format!("the key of the tenant {} was revoked", self.tenant()))
+        })
     }
 
     pub(crate) fn describe(&self) -> model::Tenant {
@@ -115,6 +156,10 @@ fn add(usage: &mut Usage, amount: Usage) {
 }
 
 impl QuotaReservation {
+    pub(crate) fn merge(&mut self, mut other: Self) {
+        add(&mut self.1, std::mem::take(&mut other.1));
+    }
+
     /// Moves the memory into a reservation of its own.
     pub(crate) fn split_off_memory(&mut self) -> Self {
         let memory_mib = std::mem::take(&mut self.1.memory_mib);

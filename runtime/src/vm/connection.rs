@@ -1,6 +1,8 @@
 //! The connection to the agent, which carries a session's bytes and reconnects when it breaks.
 
 use std::io::ErrorKind::WouldBlock;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -33,13 +35,31 @@ pub fn guest_round_trips() -> u64 {
     ROUND_TRIPS.load(Relaxed)
 }
 
+/// While this exists, a silent agent does not fail its VM.
+pub struct Excuse(Arc<ConnectionState>);
+
+impl Excuse {
+    pub(super) fn new(connection: &Arc<ConnectionState>) -> Self {
+        connection.excuses.fetch_add(1, Relaxed);
+        Self(connection.clone())
+    }
+}
+
+impl Drop for Excuse {
+    fn drop(&mut self) {
+        self.0.excuses.fetch_sub(1, Relaxed);
+    }
+}
+
 /// The state of the agent's connection, shared with the rest of the daemon.
 #[derive(Default)]
 pub struct ConnectionState {
     /// While the guest is paused, the daemon neither connects to it nor expects answers.
     pub is_paused: watch::Sender<bool>,
-    /// The agent does not answer while it syncs its disk.
-    pub is_syncing: AtomicBool,
+    /// How many reasons the agent has not to answer, such as that it is syncing its disk.
+    pub excuses: AtomicUsize,
+    /// Held from a `BeginTrim` until its `EndTrim`.
+    pub trim_turn: tokio::sync::Mutex<()>,
     /// Set whenever a command or a tool is started.
     pub has_new_work: AtomicBool,
     /// Signals that the connection is dead, even if the socket reports no error.

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use kindling_gateway::Egress;
 use kindling_model::SandboxId;
+use kindling_wire::disks::{Disk, Mount};
 use kindling_wire::tool::{self, Tool};
 use kindling_wire::{FREEZE_VERSION, Mode, Program, Recalled, Spawn, ToGuest, path};
 use tokio::net::UnixStream;
@@ -15,14 +16,15 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::claim::Claims;
-use super::connection::ConnectionState;
+use super::connection::{ConnectionState, Excuse};
 use super::session::Request;
 use super::supervisor::Supervisor;
+use super::trim::Trimmer;
 use super::{Command, Liveness, ToolRun};
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::ids::new_sandbox_id;
-use crate::machine::{Berth, DiskState};
+use crate::machine::{Berth, DiskState, RescuedDisks};
 
 /// Concurrency limits: one for commands, and one for transfers, watches and connections together.
 const MAX_COMMANDS: usize = 128;
@@ -41,6 +43,8 @@ pub struct Instance {
     pub jail_id: String,
     /// Cancelled once the VM has been torn down.
     pub gone: CancellationToken,
+    pub(crate) rescued: Arc<RescuedDisks>,
+    host: Arc<Host>,
     claims: Arc<Claims>,
     connection: Arc<ConnectionState>,
     disk_state: watch::Receiver<DiskState>,
@@ -112,6 +116,8 @@ impl Instance {
             egress: berth.vm.take_ports().map(|ports| host.gateway.attach(ports)),
             jail_id: berth.vm.jail_id().into(),
             gone: berth.gone.clone(),
+            rescued: berth.rescued.clone(),
+            host: host.clone(),
             connection: Arc::new(ConnectionState {
                 is_paused: watch::Sender::new(is_paused),
                 ..ConnectionState::default()
@@ -158,13 +164,41 @@ impl Instance {
         Ok(())
     }
 
-    /// Returns whether the guest synced its disk in time. Must not be cancelled.
+    /// Returns whether the guest synced its disk in time.
     pub(crate) async fn sync_disk(&self, most: Duration) -> Result<bool> {
-        self.connection.is_syncing.store(true, Relaxed);
+        let _excuse = self.excuse_silence();
         self.send(ToGuest::Sync);
         let answer = timeout(most, self.ping()).await;
-        self.connection.is_syncing.store(false, Relaxed);
         answer.map_or(Ok(false), |answer| answer.map(|()| true))
+    }
+
+    pub(crate) fn excuse_silence(&self) -> Excuse {
+        Excuse::new(&self.connection)
+    }
+
+    /// The drives must have their files. Later commands see the mounts.
+    pub(crate) async fn mount(&self, mounts: Vec<Mount>) -> Result<()> {
+        let (_excuse, (answer, outcome)) = (self.excuse_silence(), oneshot::channel());
+        let _ = self.requests.send(Request::Mount(mounts, answer));
+        let late = |_| Error::Guest("the agent did not mount the volumes in time".into());
+        let failure = timeout(4 * self.agent_timeout, outcome).await.map_err(late)?;
+        failure
+            .map_err(|_| self.liveness.error())?
+            .map_or(Ok(()), |why| Err(Error::NotStarted(why)))
+    }
+
+    /// Frees in the store what the guest has deleted from a volume, if it answers in time.
+    pub(crate) async fn trim(&self, disk: Disk) -> Result<()> {
+        let (workers, berth) = (self.host.workers.clone(), self.berth()?);
+        let trimmer = Trimmer {
+            workers,
+            berth,
+            connection: self.connection.clone(),
+            requests: self.requests.clone(),
+        };
+        timeout(self.agent_timeout, trimmer.trim(disk, u64::MAX))
+            .await
+            .map_or(Ok(()), |done| Ok(done.map(drop)?))
     }
 
     /// Freezes the guest's processes until its next claim, if its agent can. A snapshot follows
@@ -221,6 +255,10 @@ impl Instance {
         self.apply_pause_state(is_paused, berth.vm.set_paused(is_paused)).await
     }
 
+    pub(crate) fn is_paused(&self) -> bool {
+        *self.connection.is_paused.borrow()
+    }
+
     /// Brings an adopted VM to a known state.
     pub(crate) async fn force_pause_state(&self, is_paused: bool) -> Result<()> {
         self.apply_pause_state(is_paused, self.berth()?.vm.force_pause_state(is_paused)).await
@@ -234,7 +272,10 @@ impl Instance {
         match self.while_alive(order).await {
             Ok(()) => _ = self.connection.is_paused.send_replace(is_paused),
             Err(_) if self.liveness.has_ended() => {}
-            Err(error) => self.stop(Error::SandboxLost(error.to_string())),
+            Err(error) => {
+                self.berth()?.rescue_disks_if_kept(&self.host.store);
+                self.stop(Error::SandboxLost(error.to_string()));
+            }
         }
         self.berth().map(drop)
     }

@@ -12,6 +12,7 @@ mod reclaim;
 mod session;
 mod supervisor;
 mod tool;
+mod trim;
 
 pub use command::Command;
 pub(crate) use connection::guest_round_trips;

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use kindling_keys::random;
+use kindling_wire::disks::{Disk, FreeBlocks, Mount};
 use kindling_wire::{
     HostLink, MAX_REMEMBERED, Mode, Program, Recalled, Spawn, ToGuest, ToHost, WINDOW_BYTES,
     chunk_cost,
@@ -25,6 +26,13 @@ pub enum Request {
     Ping(oneshot::Sender<()>),
     Recall(oneshot::Sender<RecalledCommands>),
     MeasureMemory(oneshot::Sender<u64>),
+    /// Gets the reason if a mount fails.
+    Mount(Vec<Mount>, oneshot::Sender<Option<String>>),
+    BeginTrim {
+        disk: Disk,
+        max_used_bytes: u64,
+        answer: oneshot::Sender<FreeBlocks>,
+    },
     Spawn {
         command: u64,
         spawn: Spawn,
@@ -116,6 +124,8 @@ pub struct Session<'a> {
     routes: HashMap<u64, Route>,
     pings: HashMap<u64, oneshot::Sender<()>>,
     free_memory: Option<oneshot::Sender<u64>>,
+    mounted: Option<oneshot::Sender<Option<String>>>,
+    free_blocks: Option<oneshot::Sender<FreeBlocks>>,
     /// Input waits here for room in the link, so that other messages need not queue behind it.
     inputs: VecDeque<(u64, Option<Vec<u8>>)>,
     /// The recall in progress: its token, and the commands so far. A pong with that token ends it.
@@ -128,8 +138,20 @@ impl<'a> Session<'a> {
     /// `heard` is set whenever a message arrives.
     pub fn new(heard: &'a AtomicBool) -> Self {
         let link = HostLink::new(u64::from_ne_bytes(random()));
-        let (routes, pings, inputs) = Default::default();
-        Self { link, heard, routes, pings, inputs, free_memory: None, recall: None, deferred: None }
+        let (routes, pings, inputs, free_memory, mounted, free_blocks, recall, deferred) =
+            Default::default();
+        Self {
+            link,
+            heard,
+            routes,
+            pings,
+            inputs,
+            free_memory,
+            mounted,
+            free_blocks,
+            recall,
+            deferred,
+        }
     }
 
     pub fn handle(&mut self, request: Request) -> std::result::Result<(), Violation> {
@@ -161,6 +183,14 @@ impl<'a> Session<'a> {
             Request::MeasureMemory(answer) => {
                 self.free_memory = Some(answer);
                 ToGuest::MeasureMemory
+            }
+            Request::Mount(mounts, answer) => {
+                self.mounted = Some(answer);
+                ToGuest::Mount(mounts)
+            }
+            Request::BeginTrim { disk, max_used_bytes, answer } => {
+                self.free_blocks = Some(answer);
+                ToGuest::BeginTrim { disk, max_used_bytes }
             }
             Request::Recall(answer) => {
                 let token = fastrand::u64(1..);
@@ -263,6 +293,10 @@ impl<'a> Session<'a> {
                 }
             }
             ToHost::FreeMemory(bytes) => _ = self.free_memory.take().map(|it| it.send(bytes)),
+            ToHost::Mounted(failure) => {
+                _ = self.mounted.take().map(|it| it.send(failure.as_deref().map(escape_controls)))
+            }
+            ToHost::FreeBlocks(blocks) => _ = self.free_blocks.take().map(|it| it.send(blocks)),
             ToHost::Recalled(token, recalled) => self.note_recalled(token, recalled),
             ToHost::Ended { command, exit } => {
                 if let Some(route) = self.routes.get_mut(&command) {

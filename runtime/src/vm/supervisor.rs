@@ -15,6 +15,7 @@ use super::Liveness;
 use super::connection::{self, ConnectionState};
 use super::reclaim::Reclaimer;
 use super::session::{Request, Session};
+use super::trim::Trimmer;
 use crate::error::Error;
 use crate::host::Host;
 use crate::machine::{Berth, DiskState};
@@ -54,8 +55,10 @@ impl Supervisor {
             ))),
             () = self.host.closing.cancelled() => None,
             never = self.limit_firecracker() => never,
+            never = self.trim_disks() => never,
         };
         if let Some(failure) = failure {
+            self.berth.rescue_disks_if_kept(&self.host.store);
             self.liveness.end(failure);
             self.host.has_failed_vm.store(true, Relaxed);
             vm.keep(false);
@@ -102,7 +105,7 @@ impl Supervisor {
     /// Limits the VM's timer thread and disk, and takes back its free memory. It never returns.
     async fn limit_firecracker<T>(&self) -> T {
         if self.host.choice.kind == Kind::Firecracker {
-            tokio::time::sleep(LIMITS_DELAY).await;
+            tokio::time::sleep(self.host.config.after_first_command(LIMITS_DELAY)).await;
             let berth = self.berth.clone();
             let confine = move || berth.vm.confine_timer_thread();
             if let Err(error) = self.host.workers.run(Priority::Background, confine).await {
@@ -119,6 +122,21 @@ impl Supervisor {
         std::future::pending().await
     }
 
+    /// It never returns.
+    async fn trim_disks<T>(&self) -> T {
+        let (workers, berth) = (self.host.workers.clone(), self.berth.clone());
+        let trimmer = Trimmer {
+            workers,
+            berth,
+            connection: self.connection.clone(),
+            requests: self.requests.clone(),
+        };
+        if let Err(error) = trimmer.run().await {
+            tracing::warn!("what a guest deletes keeps its room in the store: {error:#}");
+        }
+        std::future::pending().await
+    }
+
     /// Returns when the agent stops answering. Counts ticks rather than time, so that suspending
     /// the host does not fail its guests.
     async fn wait_until_unresponsive(&self, heard: &AtomicBool) {
@@ -131,7 +149,7 @@ impl Supervisor {
             let is_paused = *self.connection.is_paused.borrow();
             let is_excused = heard.swap(false, Relaxed)
                 || is_paused
-                || self.connection.is_syncing.load(Relaxed)
+                || self.connection.excuses.load(Relaxed) > 0
                 || self.berth.vm.was_held_within(self.agent_timeout / PINGS)
                 || (unanswered > 0 && self.retry_write().await);
             unanswered = if is_excused { 0 } else { unanswered + 1 };

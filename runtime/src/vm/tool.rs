@@ -11,13 +11,13 @@ use rustix::io::Errno;
 
 use super::session::escape_controls;
 use super::{Command, Control, Output};
-use crate::activity::ActivityGuard;
 use crate::error::{Error, Result};
 
 const MAX_STDERR_BYTES: usize = 4096;
 
 pub struct ToolRun {
-    pub(crate) active: Option<ActivityGuard>,
+    /// Whatever keeps the tool's VM running.
+    pub(crate) held: Option<Box<dyn Send + Sync>>,
     command: Command,
     unread: Bytes,
     stderr: Vec<u8>,
@@ -26,7 +26,7 @@ pub struct ToolRun {
 
 impl ToolRun {
     pub(super) fn new(command: Command) -> Self {
-        Self { active: None, command, unread: Bytes::new(), stderr: Vec::new(), exit: None }
+        Self { held: None, command, unread: Bytes::new(), stderr: Vec::new(), exit: None }
     }
 
     pub fn control(&self) -> Arc<Control> {

@@ -17,7 +17,10 @@ use rustix::net::{
     AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
 
-use super::{PREFETCH, PREFETCH_ONCE, PageCounts, RECORD, REQUEST_FDS, Service, counters};
+use super::{
+    DOWNLOADING, PREFETCH, PREFETCH_ONCE, PageCounts, RECORD, REQUEST_FDS, Service, counters,
+    download,
+};
 use crate::Snapshot;
 
 const SEND_TIMEOUT: Duration = Duration::from_secs(10);
@@ -69,6 +72,9 @@ impl PageServer {
     ) -> Result<Service> {
         let (mode, pages) = match paging {
             Paging::Prefetch => (PREFETCH, File::open(&snapshot.working_set)),
+            Paging::PrefetchOnce if download::is_unfinished(&snapshot.download) => {
+                (DOWNLOADING, File::open(&snapshot.download))
+            }
             Paging::PrefetchOnce => (PREFETCH_ONCE, File::open(&snapshot.working_set)),
             Paging::Record(log) => (RECORD, File::create(log)),
         };

@@ -10,15 +10,11 @@ use anyhow::{Context, Result};
 use io_uring::{IoUring, opcode, types};
 use memmap2::{Advice, Mmap};
 
-use super::working_set::join;
-use super::{PAGE_BYTES, WorkingSet};
-use crate::files::data_extents;
+use super::WorkingSet;
+use super::working_set::{MAX_GAP_BYTES, join};
+use crate::extents::data_extents;
 
 const RING_ENTRIES: usize = 128;
-
-/// When a request waits for the prefetch, runs at most this far apart are copied as one: a few
-/// unused pages cost less than another call.
-const MAX_GAP_BYTES: u64 = 2 * PAGE_BYTES;
 
 pub struct Image {
     mapping: Mmap,
@@ -46,8 +42,14 @@ impl Image {
         Ok(image)
     }
 
+    /// These parts of the file are yet to be written, so a hole there is not zeros.
+    pub fn expecting(self, missing: &[Range<u64>]) -> Self {
+        Self { extents: join(self.extents.into_iter().chain(missing.iter().cloned()), 0), ..self }
+    }
+
     fn open(memory: &File, working_set: Option<&File>) -> Result<Self> {
-        // SAFETY: a snapshot's memory file is read-only and never changes.
+        // SAFETY: a snapshot's memory file keeps its length, and no part of it is read before it
+        // has its final contents.
         let mapping = unsafe { Mmap::map(memory) }.context("cannot map the memory file")?;
         let set = working_set.map(|file| WorkingSet::load(file, mapping.len() as u64));
         let set = set.transpose().context("the working set is damaged")?;

@@ -8,6 +8,7 @@
 mod client;
 mod counters;
 mod descriptors;
+pub mod download;
 mod image;
 mod removed;
 mod server;
@@ -27,7 +28,8 @@ pub const PAGE_BYTES: u64 = 4096;
 const PREFETCH: u8 = 0;
 const RECORD: u8 = 1;
 const PREFETCH_ONCE: u8 = 2;
+const DOWNLOADING: u8 = 3;
 
 /// A request's descriptors: the session's FIFO, the listener, the memory file, the working set or
-/// log, and the VMM's pidfd.
+/// log or download directory, and the VMM's pidfd.
 const REQUEST_FDS: usize = 5;

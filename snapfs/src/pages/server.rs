@@ -12,8 +12,11 @@ use parking_lot::Mutex;
 
 use super::counters::Counters;
 use super::descriptors::receive;
+use super::download::{Fetcher, path_in};
 use super::image::Image;
-use super::{PREFETCH, RECORD, REQUEST_FDS, session};
+use super::session::{self, Extra};
+use super::{DOWNLOADING, PREFETCH, RECORD, REQUEST_FDS};
+use crate::TemplateFile;
 
 /// Serves the requests on `control`. Returns once the daemon and the last VM are gone.
 pub fn serve(control: BorrowedFd, counters: BorrowedFd) -> Result<()> {
@@ -37,13 +40,25 @@ pub fn serve(control: BorrowedFd, counters: BorrowedFd) -> Result<()> {
 fn serve_one(images: &Images, counters: &Counters, mode: u8, fds: [OwnedFd; REQUEST_FDS]) {
     let [fifo, listener, memory, pages, vmm] = fds;
     let (mut fifo, memory, pages) = (File::from(fifo), File::from(memory), File::from(pages));
-    let (image, log) = match mode {
-        RECORD => (Image::load(&memory, None).map(Arc::new), Some(pages)),
-        PREFETCH => (images.get(memory, pages), None),
-        _ => (Image::map(&memory, &pages).map(Arc::new), None),
+    let open = || -> Result<_> {
+        Ok(match mode {
+            RECORD => (Image::load(&memory, None)?.into(), Extra::Log(pages)),
+            PREFETCH => (images.get(memory, pages)?, Extra::None),
+            DOWNLOADING => {
+                let set = File::open(path_in(&pages, "..").join(TemplateFile::WorkingSet.name()))?;
+                let fetcher = Fetcher::open(pages)?;
+                (
+                    Image::map(&memory, &set)?.expecting(&fetcher.missing).into(),
+                    Extra::Fetcher(fetcher),
+                )
+            }
+            _ => (Image::map(&memory, &pages)?.into(), Extra::None),
+        })
     };
-    let run = |image: Arc<Image>| session::run(&image, counters, listener.into(), vmm, &fifo, log);
-    if let Err(error) = image.and_then(run) {
+    let run = |(image, extra): (Arc<Image>, _)| {
+        session::run(&image, counters, listener.into(), vmm, &fifo, extra)
+    };
+    if let Err(error) = open().and_then(run) {
         let _ = fifo.write_all(format!("{error:#}").as_bytes());
     }
 }

@@ -15,6 +15,7 @@ use userfaultfd::{Error, Event, EventBuffer, Uffd};
 use super::PAGE_BYTES;
 use super::counters::Counters;
 use super::descriptors::receive;
+use super::download::Fetcher;
 use super::image::Image;
 use super::removed::Removed;
 
@@ -45,23 +46,31 @@ impl Region {
     }
 }
 
+pub enum Extra {
+    None,
+    /// Each fault loads a single page, and is recorded in this file.
+    Log(File),
+    Fetcher(Fetcher),
+}
+
 struct Session<'a> {
     image: &'a Image,
     uffd: Uffd,
     regions: Vec<Region>,
-    log: Option<File>,
+    extra: Extra,
+    vmm: &'a OwnedFd,
     removed: Removed,
     last_block: Range<u64>,
 }
 
-/// Serves one VM. With a `log`, each fault loads a single page and is recorded there.
+/// Serves one VM.
 pub fn run(
     image: &Image,
     counters: &Counters,
     listener: UnixListener,
     vmm: OwnedFd,
     fifo: &File,
-    log: Option<File>,
+    extra: Extra,
 ) -> Result<()> {
     // Until the VMM connects, the daemon may cancel the session by closing the FIFO.
     let mut fds = [
@@ -84,7 +93,7 @@ pub fn run(
     // SAFETY: the descriptor is ours alone, and each ioctl fails cleanly if it is no userfaultfd.
     let uffd = unsafe { Uffd::from_raw_fd(uffd.into_raw_fd()) };
     let (removed, last_block) = Default::default();
-    let mut session = Session { image, uffd, regions, log, removed, last_block };
+    let mut session = Session { image, uffd, regions, extra, vmm: &vmm, removed, last_block };
     session.prefetch()?;
     counters.prefetched(image.working_set().map(|(_, bytes)| bytes.len() as u64).sum());
     let mut buffer = EventBuffer::new(EVENTS_PER_READ);
@@ -130,11 +139,18 @@ fn handshake(stream: &UnixStream, vmm: &OwnedFd) -> Result<Option<(Vec<Region>, 
     Ok(None)
 }
 
+impl Extra {
+    fn fetch(&mut self, range: &Range<u64>, vmm: &OwnedFd) -> Result<()> {
+        if let Self::Fetcher(fetcher) = self { fetcher.fetch(range, vmm) } else { Ok(()) }
+    }
+}
+
 impl Session<'_> {
     /// Loads the working set while faults wait. Most faults are for these pages, and copying a
     /// whole run is cheaper than serving each.
-    fn prefetch(&self) -> Result<()> {
+    fn prefetch(&mut self) -> Result<()> {
         for (offset, bytes) in self.image.working_set() {
+            self.extra.fetch(&(offset..offset + bytes.len() as u64), self.vmm)?;
             for region in &self.regions {
                 let start = offset.max(region.offset);
                 let end = (offset + bytes.len() as u64).min(region.offset + region.size);
@@ -158,16 +174,19 @@ impl Session<'_> {
         let holds = |r: &&Region| address.wrapping_sub(r.base_host_virt_addr) < r.size;
         let region = self.regions.iter().find(holds).context("a fault lies outside the guest")?;
         let page = region.offset + (address - region.base_host_virt_addr) / PAGE_BYTES * PAGE_BYTES;
-        let block = match &mut self.log {
-            Some(log) => {
+        let block = match &mut self.extra {
+            Extra::Log(log) => {
                 log.write_all(&page.to_le_bytes()).context("cannot record a fault")?;
                 page..page + PAGE_BYTES
             }
-            None => block_for(page, &self.last_block),
+            _ => block_for(page, &self.last_block),
         };
         let block = block.start.max(region.offset)..block.end.min(region.offset + region.size);
         let block = self.removed.uniform_part(block, page);
-        let bytes = if self.removed.has(page) { None } else { self.image.data(block.clone()) };
+        let bytes = match self.removed.has(page) {
+            true => None,
+            false => self.extra.fetch(&block, self.vmm).map(|()| self.image.data(block.clone()))?,
+        };
         self.fill(region, block.clone(), bytes)?;
         self.last_block = block.clone();
         self.wake(region, block)

@@ -22,6 +22,10 @@ const MAX_USED_BYTES: u64 = 32 << 20;
 /// Runs this close together are read from the disk as one.
 const READ_GAP_BYTES: u64 = 8 * PAGE_BYTES;
 
+/// When a request waits for the prefetch, runs at most this far apart are copied as one: a few
+/// unused pages cost less than another call.
+pub(super) const MAX_GAP_BYTES: u64 = 2 * PAGE_BYTES;
+
 /// Byte ranges of a memory file, in order.
 pub type Runs = Vec<Range<u64>>;
 
@@ -91,6 +95,11 @@ impl WorkingSet {
             let len = (run.end - run.start).try_into().ok();
             let _ = rustix::fs::fadvise(&memory, run.start, len, Advice::WillNeed);
         }
+    }
+
+    /// What the page server reads of a sandbox's snapshot before the guest's first fault.
+    pub fn prefetched(self) -> Runs {
+        join(self.runs, MAX_GAP_BYTES)
     }
 
     pub fn save(&self, path: &Path) -> Result<()> {

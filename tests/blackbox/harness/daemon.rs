@@ -14,7 +14,7 @@ use tempfile::TempDir;
 use super::program::{outcome, printed};
 use super::{DEADLINE, eventually, host, setting};
 
-/// Dropping it deletes its sandboxes and checkpoints, stops it, and checks that nothing is left.
+/// Dropping it deletes its sandboxes, checkpoints and volumes, stops it, and checks that nothing is left.
 pub struct Daemon {
     /// A command that ends by becoming the daemon, which its further arguments start.
     pub wrapper: Vec<String>,
@@ -44,6 +44,16 @@ impl Daemon {
 
     pub fn stopped() -> Self {
         Self::stopped_on(Path::new(&setting("KINDLING_STATE_DIR")).parent().unwrap())
+    }
+
+    /// On an empty state folder.
+    pub fn not_set_up() -> Self {
+        let state = TempDir::with_prefix_in(
+            "test-",
+            Path::new(&setting("KINDLING_STATE_DIR")).parent().unwrap(),
+        )
+        .unwrap();
+        Self { wrapper: vec!["env".into()], program: Self::PROGRAM.into(), running: None, state }
     }
 
     pub fn stopped_on(volume: &Path) -> Self {
@@ -106,9 +116,11 @@ impl Daemon {
     }
 
     fn delete_all(&self) {
-        for (list, delete) in
-            [(&["ls"][..], &["rm"][..]), (&["checkpoint", "ls"], &["checkpoint", "rm"])]
-        {
+        for (list, delete) in [
+            (&["ls"][..], &["rm"][..]),
+            (&["checkpoint", "ls"], &["checkpoint", "rm"]),
+            (&["volume", "ls"], &["volume", "rm"]),
+        ] {
             let table = printed(&mut self.kindling(list));
             let mut ids = table.lines().skip(1).filter_map(|row| row.split(' ').next()).peekable();
             if ids.peek().is_some() {
@@ -149,6 +161,18 @@ impl Daemon {
         let result = self.exec(id, &RunCommand::shell(script)).await.unwrap();
         assert_eq!(result.exit.exit_code, 0, "{script}: {result:?}");
         result.stdout.trim().into()
+    }
+
+    /// The sum of the series that have this name, after `kindling_`.
+    pub async fn metric(&self, name: &str) -> u64 {
+        let text = self.send("GET", "/metrics", &[], "").await.unwrap().bytes().await.unwrap();
+        let (text, name) = (String::from_utf8(text).unwrap(), format!("kindling_{name}"));
+        let series = text.lines().filter_map(|line| line.rsplit_once(' '));
+        let values = series.filter(|(series, _)| series.split('{').next() == Some(&name));
+        values
+            .map(|(_, value)| value.parse::<f64>().unwrap() as u64)
+            .reduce(|a, b| a + b)
+            .expect(&name)
     }
 
     pub async fn pool(&self) -> Pool {

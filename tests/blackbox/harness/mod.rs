@@ -1,6 +1,7 @@
 //! What the tests share.
 
 mod daemon;
+pub mod engines;
 pub mod host;
 pub mod internet;
 pub mod program;

@@ -59,7 +59,7 @@ impl Counter {
     }
 }
 
-fn is_firecracker() -> bool {
+pub fn is_firecracker() -> bool {
     setting("KINDLING_TEST_VMM") == "firecracker"
 }
 
@@ -89,7 +89,7 @@ impl Daemon {
         children.into_iter().map(|child| child.id).collect()
     }
 
-    async fn saved(&self, id: &str) -> String {
+    pub async fn saved(&self, id: &str) -> String {
         self.checkpoint(id, &CreateCheckpoint::default()).await.unwrap().id
     }
 
@@ -101,7 +101,7 @@ impl Daemon {
         assert!((before - 1.0..now() + 1.0).contains(&guest), "it is {} s off", guest - before);
     }
 
-    fn snapshots(&self) -> Vec<PathBuf> {
+    pub fn snapshots(&self) -> Vec<PathBuf> {
         let folders = fs::read_dir(self.state().join("store/snapshots")).unwrap();
         folders.map(|folder| folder.unwrap().path()).collect()
     }

@@ -39,7 +39,8 @@ fn text(value: &Value) -> String {
 
 impl Daemon {
     /// The port changes with each start, so a client lasts only as long as one daemon.
-    fn client_with(&self, key: &str) -> Client {
+    /// A restart changes the daemon's address, so a client lasts only until then.
+    pub fn client_with(&self, key: &str) -> Client {
         Client::new(&self.url(), key).unwrap()
     }
 

@@ -12,6 +12,7 @@ use kindling_model::{
     BuildSpec, BuildState, DEFAULT_TEMPLATE, Network, RegistryAuth, SecretValue, TemplateName,
 };
 use kindling_runtime::Record;
+use kindling_runtime::catalog::archive::open_pool;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -140,7 +141,8 @@ pub async fn start(
             return Err(unsupported("a build from the template that it replaces"));
         }
         (None, Some(name)) => {
-            let user = app.runtime.catalog.find_pool(&caller, &name)?.recipe.defaults.user.clone();
+            let user =
+                open_pool(&app.runtime.catalog, &caller, &name).await?.recipe.defaults.user.clone();
             (name, user)
         }
         _ => return Err(ApiError::invalid("give exactly one of fromImage and fromTemplate")),

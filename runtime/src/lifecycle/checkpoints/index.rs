@@ -9,10 +9,11 @@ use parking_lot::Mutex;
 use super::super::vms::Vms;
 use crate::age_index::{AgeIndex, Page, cursor};
 use crate::journal::CheckpointRecord;
-use crate::tenants::QuotaReservation;
+use crate::tenants::{Caller, QuotaReservation};
 
 pub struct Checkpoint<V: Vms> {
     pub record: CheckpointRecord,
+    pub owner: Caller,
     pub snapshot: Arc<V::Snapshot>,
     /// A delete takes it, so that a restore which is under way does not keep the quota used.
     pub quota: Mutex<Option<QuotaReservation>>,

@@ -27,7 +27,7 @@ use crate::clock::now;
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::events::Events;
-use crate::journal::{Change, CheckpointRecord, EventRecord, Journal};
+use crate::journal::{Change, CheckpointRecord, EventRecord, Journal, MountRecord, private_mib};
 use crate::replies::{IdempotencyKey, Replies, ReplySlot};
 use crate::request::{self, CheckpointSpec};
 use crate::tenants::{Caller, QuotaReservation, disk_usage};
@@ -54,8 +54,12 @@ pub struct CheckpointFilter {
 }
 
 /// What a checkpoint counts for in its tenant's quota.
-fn usage(size: Size) -> Usage {
-    disk_usage(u64::from(size.disk_mib) + u64::from(size.memory_mib))
+fn usage(size: Size, volumes: &[MountRecord]) -> Usage {
+    disk_usage(u64::from(size.disk_mib) + u64::from(size.memory_mib) + private_mib(volumes))
+}
+
+fn usage_of_next<V: Vms>(entry: &Entry<V>) -> Usage {
+    usage(entry.size, &entry.current.lock().record.details.private_volumes())
 }
 
 impl<V: Vms> Checkpoints<V> {
@@ -72,9 +76,10 @@ impl<V: Vms> Checkpoints<V> {
             let entry = this.directory.find(&owner, id)?;
             let spec = request::checkpoint(request, &this.config.limits)?;
             let (_active, turn) = (entry.activity.enter(), entry.turn().await?);
+            entry.owner.check_key_not_revoked()?;
             this.check_count(&entry.owner)?;
             let (quota, operations) =
-                (entry.owner.reserve(usage(entry.size))?, this.operations.clone());
+                (entry.owner.reserve(usage_of_next(&entry))?, this.operations.clone());
             let take = async move { this.take(turn, quota, Some(spec), slot).await };
             operations.run("checkpoint", id, take).await
         };
@@ -139,6 +144,7 @@ impl<V: Vms> Checkpoints<V> {
             metadata: spec.metadata,
             expires_at: request::expiry(created_at, spec.ttl),
             paused_us: paused.as_micros() as u64,
+            volumes: sandbox.details.private_volumes(),
             env: sandbox.details.env,
             size: entry.size,
             is_rolling,
@@ -163,7 +169,8 @@ impl<V: Vms> Checkpoints<V> {
             snapshot.set_kept(false);
             return Err(error);
         }
-        self.index.insert(Checkpoint { record, snapshot, quota: Some(quota).into() }.into());
+        let owner = entry.owner.clone();
+        self.index.insert(Checkpoint { record, owner, snapshot, quota: Some(quota).into() }.into());
         self.events
             .publish(EventRecord { checkpoint: Some(id), ..entry.event(Kind::Checkpointed) });
         Ok(reply)
@@ -191,7 +198,10 @@ impl<V: Vms> Checkpoints<V> {
     }
 
     /// Adds to the reason for a failure what a wake would do about it.
-    pub(super) fn explain_failure(&self, entry: &Entry<V>, reason: String) -> String {
+    pub(super) fn explain_failure(&self, entry: &Entry<V>, mut reason: String) -> String {
+        if entry.disk().is_some() {
+            reason += "; a wake with disk_only boots it from its disk";
+        }
         let point = self.recovery_point(entry).filter(|_| !entry.deleted.is_cancelled());
         let Some(point) = point else { return reason };
         let (id, time) = (point.record.id, point.record.created_at);
@@ -206,8 +216,12 @@ impl<V: Vms> Checkpoints<V> {
 
     /// For a checkpoint that an earlier daemon took.
     pub(super) fn adopt(&self, record: CheckpointRecord, owner: &Caller) {
-        let (quota, snapshot) =
-            (owner.charge(usage(record.size)), self.vms.stored_snapshot(record.id));
-        self.index.insert(Checkpoint { record, snapshot, quota: Some(quota).into() }.into());
+        let (quota, snapshot) = (
+            owner.charge(usage(record.size, &record.volumes)),
+            self.vms.stored_snapshot(record.id, owner),
+        );
+        self.index.insert(
+            Checkpoint { record, owner: owner.clone(), snapshot, quota: Some(quota).into() }.into(),
+        );
     }
 }

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::super::entry::{Entry, Turn, wait_for_change};
 use super::super::vms::Vms;
-use super::{Checkpoints, usage};
+use super::{Checkpoints, usage_of_next};
 use crate::clock::now;
 use crate::error::{Error, Result};
 use crate::replies::ReplySlot;
@@ -62,7 +62,7 @@ async fn take_and_thin<V: Vms>(
     let quota = loop {
         let needed = checkpoints.recovery_point(&entry).map(|it| it.record.id);
         let spare = index.rolling_of(entry.id).into_iter().find(|id| Some(*id) != needed);
-        match (entry.owner.reserve(usage(entry.size)), spare) {
+        match (entry.owner.reserve(usage_of_next(&entry)), spare) {
             (Err(_), Some(oldest)) => ignore_absent(checkpoints.discard(oldest).await)?,
             (quota, _) => break quota?,
         }

@@ -17,7 +17,7 @@ use crate::capacity::Capacity;
 use crate::clock;
 use crate::config::{Config, Limits};
 use crate::error::Result;
-use crate::journal::Journal;
+use crate::journal::{Journal, SandboxRecord};
 use crate::request::Lifetime;
 use crate::tenants::Caller;
 
@@ -74,6 +74,7 @@ impl Daemon {
         };
         let leftovers = Leftovers {
             vms: state.vms.iter_mut().map(adopt).collect(),
+            disks: Default::default(),
             snapshots: state.snapshots.keys().copied().collect(),
             owners: [(caller.tenant().clone(), caller.clone())].into(),
             shard: Handle::current(),
@@ -135,7 +136,7 @@ impl Daemon {
         }
         assert!(world.vms.keys().eq(&jails), "a VM has leaked: {:?}", world.vms);
 
-        let of_sandboxes = records.iter().filter_map(|it| it.status.state.snapshot());
+        let of_sandboxes = records.iter().flat_map(|it| it.snapshots());
         let needed: BTreeSet<_> =
             of_sandboxes.chain(checkpoints.iter().map(|it| it.record.id)).collect();
         assert!(world.snapshots.keys().all(|id| needed.contains(id)), "a snapshot has leaked");
@@ -147,10 +148,13 @@ impl Daemon {
         let (with_vm, suspended) =
             (count(&[State::Running, State::Paused]), count(&[State::Suspended]));
         let (memory, disk) = (u64::from(SIZE.memory_mib), u64::from(SIZE.disk_mib));
+        let has_disk =
+            |it: &&SandboxRecord| it.status.state.failure().and(it.status.disk).is_some();
+        let disks = with_vm + records.iter().filter(has_disk).count() as u64;
         let usage = Usage {
             sandboxes: with_vm + suspended,
             memory_mib: with_vm * memory,
-            disk_mib: with_vm * disk + (suspended + checkpoints.len() as u64) * (disk + memory),
+            disk_mib: disks * disk + (suspended + checkpoints.len() as u64) * (disk + memory),
         };
         assert_eq!(self.caller.describe().usage, usage, "the quota's count");
         assert_eq!(self.capacity.sandboxes() as u64, with_vm, "the host's count");

@@ -59,6 +59,10 @@ fn apply(contents: &mut Contents, change: Change) {
         Change::SettingsChanged(id, new) => edit(id, &|it| it.settings = new.clone()),
         Change::DetailsChanged(id, new) => edit(id, &|it| it.details = new.clone()),
         Change::StatusChanged(id, new) => edit(id, &|it| it.status = new.clone()),
+        Change::VolumesDetached(id) => {
+            edit(id, &|it| it.details.volumes = it.details.private_volumes())
+        }
+        Change::CheckpointChanged(_) => unreachable!("no tenant has a key"),
         Change::SandboxCreated(record) => contents.sandboxes.push(*record),
         Change::SandboxDeleted(id) => contents.sandboxes.retain(|it| it.id != id),
         Change::CheckpointCreated(record) => contents.checkpoints.push(*record),

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use kindling_gateway::Policy;
-use kindling_model::{SandboxId, Size, SnapshotId, Source};
+use kindling_model::{SandboxId, Size, SnapshotId, Source, VolumeMount};
 
-use super::super::{Problem, RestoreKind, Snapshot, StartedVm, Vm, Vms};
+use super::super::{Problem, RestoreKind, Snapshot, StartedVm, Vm, Vms, VolumeSource};
 use super::world::{SnapshotState, VmState, World, delay};
 use crate::error::{Error, Result};
 use crate::ids::{new_sandbox_id, new_snapshot_id};
@@ -18,6 +18,7 @@ use crate::metrics::Phases;
 use crate::request::SizeRequest;
 use crate::tenants::{Caller, QuotaReservation};
 use crate::vm::Liveness;
+use crate::volume_claims::WriterClaim;
 
 pub const SIZE: Size = Size { vcpus: 1, memory_mib: 100, disk_mib: 1000 };
 
@@ -100,6 +101,7 @@ impl Vms for FakeVms {
     async fn start(
         &self,
         _: &(),
+        _: &Caller,
         _: Vec<(String, String)>,
         _: &mut Phases,
     ) -> Result<StartedVm<FakeVm>> {
@@ -123,16 +125,49 @@ impl Vms for FakeVms {
         written.map(|()| (snapshot, Duration::ZERO))
     }
 
-    fn stored_snapshot(&self, id: SnapshotId) -> Arc<FakeSnapshot> {
+    fn stored_snapshot(&self, id: SnapshotId, _: &Caller) -> Arc<FakeSnapshot> {
         let snapshot = FakeSnapshot::new(&self.world, &self.journal, id);
         snapshot.set_kept(true);
         snapshot
+    }
+
+    /// A fake VM has no disk but its memory.
+    async fn rescued_disk(&self, vm: &FakeVm) -> Option<Arc<FakeSnapshot>> {
+        vm.gone().await;
+        None
+    }
+
+    async fn sync_disks(&self, vm: &FakeVm) -> Result<()> {
+        self.world.step().await.and_then(|()| vm.with(|_| ()))
+    }
+
+    fn check_volumes(&self, _: &Caller, _: &[VolumeMount]) -> Result<Vec<SandboxId>> {
+        Err(Error::NotFound("the simulation has no volumes".into()))
+    }
+
+    async fn attach_volumes(
+        &self,
+        _: &FakeVm,
+        _: &mut SandboxRecord,
+        _: &[VolumeMount],
+    ) -> Result<Vec<WriterClaim>> {
+        unreachable!("no volume passes the check")
+    }
+
+    fn claim_volumes(&self, _: &SandboxRecord) -> Vec<WriterClaim> {
+        Vec::new()
+    }
+
+    async fn save_volumes(&self, _: &SandboxRecord, _: VolumeSource<'_, Self>) -> Result<()> {
+        Ok(())
     }
 
     async fn inspect(
         &self,
         snapshot: &Arc<FakeSnapshot>,
         _: RestoreKind,
+        _: &str,
+        _: Size,
     ) -> Result<Arc<FakeSnapshot>> {
         delay().await;
         snapshot.read().map(|_| snapshot.clone())

@@ -303,7 +303,9 @@ impl Client {
 
     async fn delete(&self, id: SandboxId) -> Result<()> {
         self.expect(id, |it| it.may_vanish = true);
-        self.daemon.delete(id).await?;
+        // One that cannot be recorded still ends the VM, and the next daemon finds a failed sandbox.
+        let note_failure = |_: &_| self.expect(id, |it| it.may_have_gone_back = true);
+        self.daemon.delete(id).await.inspect_err(note_failure)?;
         self.expect(id, |it| it.is_deleted = true);
         assert!(self.daemon.world.state().committed.sandboxes.iter().all(|it| it.id != id));
         Ok(())
