@@ -158,7 +158,9 @@ impl Backups {
                 (None, Some(archived)) => archived,
                 (None, None) if !self.catalog.keys().contains(key) => return Ok(None),
                 (None, None) => {
-                    bail!(Error::Busy(format!("the snapshot of {name} has yet to be made again")))
+                    bail!(Error::Busy(format!(
+                        "{name} has no usable snapshot yet; wait, or build or delete it"
+                    )))
                 }
             };
         self.copy_artifact(to, &template_artifact(&note.template_id), &owner)?;

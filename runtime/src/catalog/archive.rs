@@ -75,7 +75,7 @@ pub(crate) async fn upload(
         }
         let stored = StoredTemplate::named(&this.host.store, &name);
         let stored = stored.ok_or_else(|| {
-            Error::Busy(format!("the snapshot of {name} has yet to be made again"))
+            Error::Busy(format!("{name} has no usable snapshot yet; wait, or build or delete it"))
         })?;
         stored.upload(&this.artifacts.repository, &owner).map(|()| Some(stored))
     };
