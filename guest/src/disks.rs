@@ -3,11 +3,13 @@
 use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom};
 use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
 use kindling_wire::REPAIR_FOLDER;
+use kindling_wire::disks::BLOCK_BYTES;
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
 use crate::sys;
@@ -58,6 +60,14 @@ pub fn mount_at(device: &Path, at: &Path, flags: MountFlags) -> Result<()> {
 
 pub fn length(device: &Path) -> Result<u64> {
     Ok(File::open(device)?.seek(SeekFrom::End(0))?)
+}
+
+/// From the low half of the superblock's count of blocks, so it is too small from 16 TiB on.
+pub fn file_system_length(device: &Path) -> Result<u64> {
+    const BLOCK_COUNT_AT: u64 = 1024 + 4;
+    let mut blocks = [0; 4];
+    File::open(device)?.read_exact_at(&mut blocks, BLOCK_COUNT_AT)?;
+    Ok(u64::from(u32::from_le_bytes(blocks)) * BLOCK_BYTES)
 }
 
 pub fn grow(root: &File, bytes: u64) -> Result<()> {

@@ -35,8 +35,11 @@ impl Volumes {
         disks::mount_at(&device, at, access)?;
         if !mount.is_read_only {
             let root = File::open(at)?;
-            // A file system with errors cannot grow, and its files are still wanted.
-            if let Err(error) = disks::grow(&root, mount.bytes) {
+            // A resize to the same size is slow too. A file system with errors cannot grow, and its
+            // files are still wanted.
+            if disks::file_system_length(&device)? < mount.bytes
+                && let Err(error) = disks::grow(&root, mount.bytes)
+            {
                 eprintln!("the volume at {at:?} keeps its size: {error:#}");
             }
             self.writable.insert(mount.drive, root);

@@ -62,6 +62,13 @@ async fn a_new_size_is_made_once_for_all_who_wait_and_can_have_a_pool() {
 }
 
 #[tokio::test]
+async fn a_guest_of_exactly_2_gib_boots() {
+    let daemon = Daemon::start(BARE).await;
+    let id = create(&daemon, 2048).await.unwrap().id;
+    assert_eq!(daemon.sh(&id, MEASURE).await, "1 16 4G");
+}
+
+#[tokio::test]
 async fn sizes_stay_within_limits_and_quotas_and_unused_ones_are_evicted() {
     let mut daemon =
         Daemon::start(&format!("{BARE}limits.sizes = 1\nlimits.sandbox_vcpus = 2")).await;

@@ -75,7 +75,8 @@ impl Kernel {
         self.0.join("modules.ext4")
     }
 
-    /// Firecracker before 1.17 boots only an ELF, which is then unpacked into `scratch`.
+    /// The image as the VMM needs it, which may be a file in `scratch`. Firecracker before 1.17
+    /// boots only an ELF.
     pub(super) fn image_for(&self, vmm: Kind, scratch: &Path) -> Result<PathBuf> {
         let (image, elf) = (self.0.join("image"), scratch.join("vmlinux"));
         let bytes = fs::read(&image).context("cannot read the guest kernel")?;
@@ -86,9 +87,22 @@ impl Kernel {
                 Ok(elf)
             }
             (Kind::Qemu, None) => bail!("QEMU needs the guest kernel as a bzImage, not an ELF"),
-            _ => Ok(image),
+            (Kind::Qemu, Some(_)) => {
+                let copy = scratch.join("bzImage");
+                fs::write(&copy, without_initramfs_limit(bytes))?;
+                Ok(copy)
+            }
+            (Kind::Firecracker, None) => Ok(image),
         }
     }
+}
+
+/// QEMU puts the initramfs at the end of memory, and its firmware then moves it off the ACPI tables,
+/// unless it ends at the header's `initrd_addr_max`. That is 2 GiB, so a guest of exactly that size
+/// would not boot.
+fn without_initramfs_limit(mut bz_image: Vec<u8>) -> Vec<u8> {
+    bz_image[0x22c..0x230].fill(0xff);
+    bz_image
 }
 
 /// What `uname -r` gives. A bzImage's header points to it, and an ELF has it in its banner.
