@@ -1,6 +1,7 @@
 //! A VM, an agent, a page server or a template that breaks harms nothing else.
 
 use std::fs;
+use std::time::Duration;
 
 use kindling_client::Error;
 use kindling_client::model::{CreateSandbox, RunCommand};
@@ -15,7 +16,9 @@ async fn a_vm_that_dies_or_hangs_fails_with_its_reason() {
         let id = daemon.new_sandbox().await;
         let mut events = daemon.stream(&id, &RunCommand::shell("sleep 1000")).await.unwrap();
         host::signal(host::vmms(daemon.state())[0], signal);
-        let Err(Error::SandboxLost(problem)) = drain(&mut events).await else { panic!("no error") };
+        // The disk's first trim falls within the agent's timeout, and must not extend it.
+        let ended = tokio::time::timeout(Duration::from_secs(120), drain(&mut events)).await;
+        let Ok(Err(Error::SandboxLost(problem))) = ended else { panic!("no error") };
         assert!(problem.message.contains(reason), "{problem:?}");
         assert!(daemon.await_failure(&id).await.contains(reason));
         assert_refused(daemon.exec(&id, &RunCommand::shell("true")).await, 409, reason);

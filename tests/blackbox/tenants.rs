@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use kindling_client::Client;
-use kindling_client::model::{CreateSandbox, IssueKey, Key, Quota, RunCommand};
+use kindling_client::model::{CreateSandbox, CreateVolume, IssueKey, Key, Quota, RunCommand};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -41,6 +41,8 @@ async fn every_route_treats_another_tenants_things_as_absent() {
     let checkpoint = owner.checkpoint(&id, &Default::default()).await.unwrap().id;
     let command = owner.commands(&id).await.unwrap().remove(0).id;
     build(&owner, json!({"name": "acmes", "dockerfile": "FROM scratch"})).await.unwrap();
+    let volume = CreateVolume { name: "acmes".into(), size_mib: Some(16), from: None };
+    owner.create_volume(&volume).await.unwrap();
     let reply_to_upload = reply(&owner, "POST", "/v1/uploads", &json!({})).await.1;
     let upload = serde_json::from_str::<Value>(&reply_to_upload).unwrap()["id"].take();
     let (upload, built) = (upload.as_str().unwrap(), owner.builds().await.unwrap().remove(0).id);
@@ -54,13 +56,14 @@ async fn every_route_treats_another_tenants_things_as_absent() {
             let mut probe = |path: String, body| probes.push((method.clone(), path, body));
             match (&*method, path.split('/').nth(2).unwrap_or(path)) {
                 (_, "/healthz") => {}
-                (_, "/metrics" | "pools" | "keys" | "store" | "drain") | ("PUT", "tenants") => {
+                (_, "/metrics" | "pools" | "keys" | "store" | "drain" | "backups")
+                | ("PUT" | "POST", "tenants") => {
                     assert_eq!(
                         reply(&other, &method, &path.replace(['{', '}'], ""), &json!({})).await.0,
                         403
                     );
                 }
-                (_, "sandboxes") if path.contains("{id}") => {
+                (_, "sandboxes" | "volumes") if path.contains('{') => {
                     let body = match path.rsplit('/').next().unwrap() {
                         "commands" => json!({"shell": "true"}),
                         "signal" => json!({"signal": "KILL"}),
@@ -72,6 +75,7 @@ async fn every_route_treats_another_tenants_things_as_absent() {
                         _ => json!({}),
                     };
                     let path = path.replace("{id}", "ID").replace("{command}", &command);
+                    let path = path.replace("{name}", "SECRET@TENANT");
                     probe(path.replace("{port}", "80").replace("{path}", ""), body);
                 }
                 (_, "builds") if path.contains("{id}") => {
@@ -79,6 +83,13 @@ async fn every_route_treats_another_tenants_things_as_absent() {
                 }
                 ("DELETE", "templates") => {
                     probe(path.replace("{name}", "SECRET@TENANT"), json!({}))
+                }
+                ("GET", "tenants") if path.contains("{name}") => {
+                    probe(path.replace("{name}", "TENANT"), json!({}))
+                }
+                ("POST", "volumes") => {
+                    probe(path.clone(), json!({"name": "a", "from": "SECRET"}));
+                    probe(path.clone(), json!({"name": "a", "from": "SECRET@TENANT"}));
                 }
                 ("POST", "templates") => probe(path.clone(), json!({"name": "a", "tar": "UPLOAD"})),
                 // The end of this test has events.
@@ -102,7 +113,7 @@ async fn every_route_treats_another_tenants_things_as_absent() {
                 (
                     "GET",
                     "sandboxes" | "secrets" | "audit" | "tenants" | "templates" | "builds"
-                    | "status" | "checkpoints",
+                    | "status" | "checkpoints" | "volumes",
                 ) => {
                     let (status, text) = reply(&other, "GET", path, &json!({})).await;
                     assert!(
@@ -149,7 +160,7 @@ async fn every_route_treats_another_tenants_things_as_absent() {
         [names(&owner).await, names(&daemon).await],
         [["acmes", "base"], ["acmes@acme", "base"]]
     );
-    assert_eq!(owner.tenants().await.unwrap()[0].usage.disk_mib, 3 * 4096 + 512);
+    assert_eq!(owner.tenants().await.unwrap()[0].usage.disk_mib, 3 * 4096 + 512 + 16);
     let mut events = other.life_events(None).await.unwrap();
     owner.pause(&id).await.unwrap();
     let own = create(&other).await;

@@ -82,6 +82,10 @@ impl Trimmer {
     async fn run_steps(&self, disk: Disk, max_used_bytes: u64) -> Result<Option<u64>> {
         let (_turn, (answer, mut blocks)) =
             (self.connection.trim_turn.lock().await, oneshot::channel());
+        // An agent that hangs already gets no excuse.
+        let (pong, answered) = oneshot::channel();
+        let _ = self.requests.send(Request::Ping(pong));
+        answered.await.context("the VM has ended")?;
         let _ = self.requests.send(Request::BeginTrim { disk, max_used_bytes, answer });
         let mut excuse = Some(Excuse::new(&self.connection));
         let blocks = match timeout(MAX_EXCUSED_TIME, &mut blocks).await {
