@@ -39,7 +39,10 @@ pub async fn run(state: &StateDir, args: SetupArgs) -> Result<()> {
     if let Some(warning) = host.program().warning() {
         eprintln!("Note: {warning}.");
     }
-    let result = build_base(&host, &args).await;
+    let result = match host.store.archived_template(DEFAULT_TEMPLATE) {
+        Some(_) if !args.rebuild => keep_restored_base(&args),
+        _ => build_base(&host, &args).await,
+    };
     host.close().await;
     result.inspect(|()| eprintln!("Ready. Start the daemon with `kindling serve`."))
 }
@@ -99,6 +102,17 @@ pub fn complete_kernel(store: &Store) {
     if let Err(error) = fetch() {
         tracing::warn!("guests load no kernel modules until you run `kindling setup`: {error:#}");
     }
+}
+
+/// After a restore, `base` is an artifact until the daemon has started.
+fn keep_restored_base(args: &SetupArgs) -> Result<()> {
+    let SetupArgs { vcpus, memory_mib, disk_mib, warm_up, .. } = args;
+    ensure!(
+        vcpus.is_none() && memory_mib.is_none() && disk_mib.is_none() && warm_up.is_none(),
+        "`base` is restored from the backup when the daemon first starts; change it after that"
+    );
+    eprintln!("Keeping the backup's `base`.");
+    Ok(())
 }
 
 async fn build_base(host: &Arc<Host>, args: &SetupArgs) -> Result<()> {

@@ -6,7 +6,7 @@ use serde_json::json;
 use super::{new_volume, read, sh, writer};
 use crate::harness::engines::Minio;
 use crate::harness::program::{assert_fails, printed};
-use crate::harness::{BARE, Daemon};
+use crate::harness::{BARE, Daemon, setting};
 use crate::lifecycle::Counter;
 
 const URL: &str = "s3://test/backups";
@@ -77,6 +77,9 @@ async fn take_over(minio: &Minio, settings: &str, url: &str) {
     assert_fails(&mut restore(&new, "s3://test/nothing", &admin_key), 1, "there is no backup");
     printed(&mut restore(&new, url, &admin_key));
     assert_fails(&mut restore(&new, url, &admin_key), 1, "empty state directory");
+    let setup = ["setup", "--vmm", &setting("KINDLING_TEST_VMM")];
+    printed(&mut new.kindling(&setup));
+    assert_fails(new.kindling(&setup).arg("--vcpus=2"), 1, "restored from the backup");
     new.serve(settings).await;
 
     let acme = new.client_with(&key);
