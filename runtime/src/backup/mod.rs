@@ -19,6 +19,7 @@ use kindling_snapfs::{copy_database, entries};
 use self::index::{Index, STATE, SYSTEM, Target};
 pub use self::restore::restore;
 use crate::catalog::Catalog;
+use crate::catalog::archive::no_usable_snapshot;
 use crate::error::{Error, Result, require};
 use crate::host::Host;
 use crate::journal::SqliteJournal;
@@ -157,11 +158,7 @@ impl Backups {
                 }
                 (None, Some(archived)) => archived,
                 (None, None) if !self.catalog.keys().contains(key) => return Ok(None),
-                (None, None) => {
-                    bail!(Error::Busy(format!(
-                        "{name} has no usable snapshot yet; wait, or build or delete it"
-                    )))
-                }
+                (None, None) => bail!(no_usable_snapshot(&name)),
             };
         self.copy_artifact(to, &template_artifact(&note.template_id), &owner)?;
         Ok(Some((number, note)))

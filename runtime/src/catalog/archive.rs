@@ -63,6 +63,10 @@ pub(crate) async fn unarchive(catalog: Arc<Catalog>, key: TemplateKey) -> Result
     Ok(workers.build(work).await?)
 }
 
+pub(crate) fn no_usable_snapshot(name: &str) -> Error {
+    Error::Busy(format!("{name} has no usable snapshot yet; wait, or build or delete it"))
+}
+
 /// Uploads a template's own snapshot, unless it is archived.
 pub(crate) async fn upload(
     catalog: &Arc<Catalog>,
@@ -74,9 +78,7 @@ pub(crate) async fn upload(
             return Ok(None);
         }
         let stored = StoredTemplate::named(&this.host.store, &name);
-        let stored = stored.ok_or_else(|| {
-            Error::Busy(format!("{name} has no usable snapshot yet; wait, or build or delete it"))
-        })?;
+        let stored = stored.ok_or_else(|| no_usable_snapshot(&name))?;
         stored.upload(&this.artifacts.repository, &owner).map(|()| Some(stored))
     };
     catalog.host.workers.call(upload).await

@@ -7,7 +7,7 @@ use rustix::process::Signal;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::{Mutex, Semaphore};
 
-use super::session::Request;
+use super::session::{self, Request};
 use crate::error::{Error, Result};
 
 pub struct Control {
@@ -75,9 +75,7 @@ impl Control {
     /// Returns once the guest has handled all earlier messages except input. This also paces a
     /// client that floods.
     pub(crate) async fn round_trip(&self) -> Result<()> {
-        let (pong, answered) = tokio::sync::oneshot::channel();
-        self.send(Request::Ping(pong));
-        answered.await.map_err(|_| ended())
+        session::ping(&self.requests).await.map_err(|_| ended())
     }
 
     pub(crate) fn kill(&self) {

@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::claim::Claims;
 use super::connection::{ConnectionState, Excuse};
-use super::session::Request;
+use super::session::{self, Request};
 use super::supervisor::Supervisor;
 use super::trim::Trimmer;
 use super::{Command, Liveness, ToolRun};
@@ -338,9 +338,7 @@ impl Instance {
 
     /// Returns once all earlier messages have taken effect.
     pub async fn ping(&self) -> Result<()> {
-        let (pong, answered) = oneshot::channel();
-        let _ = self.requests.send(Request::Ping(pong));
-        answered.await.map_err(|_| self.liveness.error())
+        session::ping(&self.requests).await.map_err(|_| self.liveness.error())
     }
 
     /// Returns once the program has started.

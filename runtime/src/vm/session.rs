@@ -53,6 +53,13 @@ pub enum Request {
     },
 }
 
+/// The receiver completes once the guest has answered, and fails if the VM ends first.
+pub fn ping(requests: &UnboundedSender<Request>) -> oneshot::Receiver<()> {
+    let (pong, answered) = oneshot::channel();
+    let _ = requests.send(Request::Ping(pong));
+    answered
+}
+
 /// The commands that a guest had before this session, oldest first.
 pub type RecalledCommands = Vec<(Recalled, RouteEnd)>;
 

@@ -13,7 +13,7 @@ use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
 use super::connection::{ConnectionState, Excuse};
-use super::session::Request;
+use super::session::{self, Request};
 use crate::machine::Berth;
 use crate::workers::Workers;
 
@@ -83,9 +83,7 @@ impl Trimmer {
         let (_turn, (answer, mut blocks)) =
             (self.connection.trim_turn.lock().await, oneshot::channel());
         // An agent that hangs already gets no excuse.
-        let (pong, answered) = oneshot::channel();
-        let _ = self.requests.send(Request::Ping(pong));
-        answered.await.context("the VM has ended")?;
+        session::ping(&self.requests).await.context("the VM has ended")?;
         let _ = self.requests.send(Request::BeginTrim { disk, max_used_bytes, answer });
         let mut excuse = Some(Excuse::new(&self.connection));
         let blocks = match timeout(MAX_EXCUSED_TIME, &mut blocks).await {
