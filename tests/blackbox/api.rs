@@ -75,6 +75,8 @@ async fn bad_requests_get_clear_errors_and_leak_nothing() {
         ("PUT /v1/pools/base", "", 400, "size"),
         ("PUT /v1/pools/base", r#"{"size": 99999}"#, 400, "limits.sandboxes"),
         ("PUT /v1/pools/other", r#"{"size": 1}"#, 404, "other"),
+        ("POST /v1/nodes/absent/drain", "", 404, "absent"),
+        ("DELETE /v1/nodes/absent/drain", "", 404, "absent"),
         ("PUT /v1/status", "", 405, "PUT"),
         ("GET /v0/status", "", 404, "/openapi.json"),
     ] {
@@ -84,6 +86,9 @@ async fn bad_requests_get_clear_errors_and_leak_nothing() {
     }
     assert_eq!(daemon.sandboxes(&[]).await.unwrap(), []);
     daemon.await_vms(0).await;
+    let nodes: Value =
+        daemon.send("GET", "/v1/nodes", &[], "").await.unwrap().json().await.unwrap();
+    assert_eq!(nodes["data"].as_array().unwrap().len(), if daemon.controls > 0 { 2 } else { 0 });
 }
 
 #[tokio::test]
@@ -134,7 +139,7 @@ async fn every_documented_route_but_health_needs_the_key() {
             routes += 1;
         }
     }
-    assert_eq!(routes, 82);
+    assert_eq!(routes, 85);
     for reference in document.to_string().split("\"$ref\":\"#").skip(1) {
         let pointer = reference.split('"').next().unwrap();
         assert!(document.pointer(pointer).is_some(), "{pointer} is not in the document");

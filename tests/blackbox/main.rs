@@ -12,6 +12,7 @@ mod density;
 mod e2b;
 mod egress;
 mod failures;
+mod fleet;
 mod guest;
 mod harness;
 mod isolation;

@@ -56,7 +56,7 @@ async fn every_route_treats_another_tenants_things_as_absent() {
             let mut probe = |path: String, body| probes.push((method.clone(), path, body));
             match (&*method, path.split('/').nth(2).unwrap_or(path)) {
                 (_, "/healthz") => {}
-                (_, "/metrics" | "pools" | "keys" | "store" | "drain" | "backups")
+                (_, "/metrics" | "pools" | "keys" | "store" | "drain" | "backups" | "nodes")
                 | ("PUT" | "POST", "tenants") => {
                     assert_eq!(
                         reply(&other, &method, &path.replace(['{', '}'], ""), &json!({})).await.0,

@@ -1,4 +1,5 @@
-//! A daemon of the test's own, on a copy of the state folder.
+//! A daemon of the test's own, on a copy of the state folder. With `KINDLING_TEST_FLEET=1` it
+//! is a control with two nodes behind it, which stop and start together.
 
 use std::fs;
 use std::ops::Deref;
@@ -11,6 +12,7 @@ use kindling_client::tls::Trust;
 use rustix::process::Signal;
 use tempfile::TempDir;
 
+use super::fleet::{CONTROLS, Fleet, NODES};
 use super::program::{outcome, printed};
 use super::{DEADLINE, eventually, host, setting};
 
@@ -20,7 +22,11 @@ pub struct Daemon {
     pub wrapper: Vec<String>,
     /// What `serve` and the command line run.
     pub program: String,
-    running: Option<(Child, Client)>,
+    /// How many controls `serve` starts. With none, it starts one host.
+    pub controls: usize,
+    /// A fleet holds its own processes.
+    running: Option<(Option<Child>, Client)>,
+    fleet: Option<Fleet>,
     state: TempDir,
 }
 
@@ -42,18 +48,32 @@ impl Daemon {
         daemon
     }
 
+    /// Two controls and two nodes, whatever the environment says.
+    pub async fn start_fleet(settings: &str) -> Self {
+        let mut daemon = Self::stopped();
+        daemon.controls = CONTROLS.len();
+        daemon.serve(settings).await;
+        daemon
+    }
+
     pub fn stopped() -> Self {
         Self::stopped_on(Path::new(&setting("KINDLING_STATE_DIR")).parent().unwrap())
     }
 
     /// On an empty state folder.
     pub fn not_set_up() -> Self {
-        let state = TempDir::with_prefix_in(
-            "test-",
-            Path::new(&setting("KINDLING_STATE_DIR")).parent().unwrap(),
-        )
-        .unwrap();
-        Self { wrapper: vec!["env".into()], program: Self::PROGRAM.into(), running: None, state }
+        Self::empty_on(Path::new(&setting("KINDLING_STATE_DIR")).parent().unwrap())
+    }
+
+    fn empty_on(volume: &Path) -> Self {
+        Self {
+            wrapper: vec!["env".into()],
+            program: Self::PROGRAM.into(),
+            controls: std::env::var_os("KINDLING_TEST_FLEET").is_some_and(|it| it == "1").into(),
+            running: None,
+            fleet: None,
+            state: TempDir::with_prefix_in("test-", volume).unwrap(),
+        }
     }
 
     pub fn stopped_on(volume: &Path) -> Self {
@@ -66,19 +86,26 @@ impl Daemon {
     }
 
     fn copy(original: &Path, volume: &Path) -> Self {
-        let state = TempDir::with_prefix_in("test-", volume).unwrap();
-        let mut copy = Command::new("cp");
-        copy.args(["-a", "--reflink=auto"]).arg(original.join("store")).arg(state.path());
-        assert!(copy.status().unwrap().success());
-        Self { wrapper: vec!["env".into()], program: Self::PROGRAM.into(), running: None, state }
+        let this = Self::empty_on(volume);
+        copy_store(original, this.state());
+        this
     }
 
     pub async fn serve(&mut self, settings: &str) {
-        let (config, url) = (self.state().join("config.toml"), self.state().join("url"));
         // The tests' guests touch little of their memory, so a small host can hold them all.
         let roomy =
             if settings.contains("overcommit") { "" } else { "limits.memory_overcommit = 50" };
-        fs::write(&config, format!("{settings}\n{roomy}")).unwrap();
+        let settings = format!("{settings}\n{roomy}");
+        match self.controls {
+            0 => self.serve_one_host(&settings).await,
+            _ => self.serve_fleet(settings).await,
+        }
+        assert_eq!(self.status().await.unwrap().vmm, setting("KINDLING_TEST_VMM"));
+    }
+
+    async fn serve_one_host(&mut self, settings: &str) {
+        let (config, url) = (self.state().join("config.toml"), self.state().join("url"));
+        fs::write(&config, settings).unwrap();
         let _ = fs::remove_file(&url);
         let mut serve = Command::new(&self.wrapper[0]);
         serve.args(&self.wrapper[1..]).env("KINDLING_STATE_DIR", self.state());
@@ -93,13 +120,35 @@ impl Daemon {
         let key = self.key();
         let trust =
             || Trust::in_one_server(fs::read(self.state().join("listener.der")).unwrap().into());
-        self.running = Some((child, Client::trusting(&self.url(), &key, trust).unwrap()));
-        assert_eq!(self.status().await.unwrap().vmm, setting("KINDLING_TEST_VMM"));
+        self.running = Some((Some(child), Client::trusting(&self.url(), &key, trust).unwrap()));
+    }
+
+    async fn serve_fleet(&mut self, settings: String) {
+        if self.fleet.is_none() {
+            self.fleet = Some(Fleet::new(self.state(), self.controls).await);
+        }
+        let fleet = self.fleet.as_mut().unwrap();
+        (fleet.settings, fleet.wrapper) = (settings, self.wrapper.clone());
+        fleet.start_all().await;
+        // The command line finds a daemon by these.
+        fs::write(self.state.path().join("url"), fleet.url(CONTROLS[0])).unwrap();
+        fs::write(self.state.path().join("api-key"), Fleet::API_KEY).unwrap();
+        self.running = Some((None, fleet.client(CONTROLS[0])));
+    }
+
+    pub fn fleet(&self) -> &Fleet {
+        self.fleet.as_ref().expect("it is a fleet")
+    }
+
+    pub fn fleet_mut(&mut self) -> &mut Fleet {
+        self.fleet.as_mut().expect("it is a fleet")
     }
 
     /// Signals the daemon, and waits for its end.
     pub fn end(&mut self, signal: Signal) -> bool {
-        let (mut child, _) = self.running.take().expect("the daemon runs");
+        let (Some(mut child), _) = self.running.take().expect("the daemon runs") else {
+            return self.fleet_mut().end_all(signal);
+        };
         host::signal(child.id(), signal);
         if !host::ends_within(child.id(), DEADLINE) {
             child.kill().unwrap();
@@ -110,9 +159,7 @@ impl Daemon {
     /// Kills the daemon and all of its VMs.
     pub async fn crash_host(&mut self) {
         self.end(Signal::KILL);
-        let vmms = host::vmms(self.state());
-        vmms.iter().for_each(|vmm| host::signal(*vmm, Signal::KILL));
-        eventually(false, async || vmms.iter().any(|vmm| host::is_alive(*vmm))).await;
+        host::kill_vmms(self.state()).await;
     }
 
     fn delete_all(&self) {
@@ -148,8 +195,10 @@ impl Daemon {
         fs::read_to_string(self.state().join("api-key")).unwrap().trim().into()
     }
 
+    /// In a fleet, that of the first control.
     pub fn pid(&self) -> u32 {
-        self.running.as_ref().expect("the daemon runs").0.id()
+        let (child, _) = self.running.as_ref().expect("the daemon runs");
+        child.as_ref().map_or_else(|| self.fleet().pid(CONTROLS[0]), Child::id)
     }
 
     pub async fn new_sandbox(&self) -> String {
@@ -163,9 +212,13 @@ impl Daemon {
         result.stdout.trim().into()
     }
 
-    /// The sum of the series that have this name, after `kindling_`.
+    /// The sum of the series that have this name, after `kindling_`. A fleet's nodes count too.
     pub async fn metric(&self, name: &str) -> u64 {
-        let text = self.send("GET", "/metrics", &[], "").await.unwrap().bytes().await.unwrap();
+        let nodes = self.fleet.iter().flat_map(|_| NODES).map(|id| format!("/metrics?node={id}"));
+        let mut text = Vec::new();
+        for path in nodes.chain(["/metrics".into()]) {
+            text.extend(self.send("GET", &path, &[], "").await.unwrap().bytes().await.unwrap());
+        }
         let (text, name) = (String::from_utf8(text).unwrap(), format!("kindling_{name}"));
         let series = text.lines().filter_map(|line| line.rsplit_once(' '));
         let values = series.filter(|(series, _)| series.split('{').next() == Some(&name));
@@ -201,28 +254,39 @@ impl Daemon {
     }
 }
 
+pub(super) fn copy_store(from: &Path, to: &Path) {
+    printed(Command::new("cp").args(["-a", "--reflink=auto"]).arg(from.join("store")).arg(to));
+}
+
+/// Removes what the state folder's own removal would leave: VMs, cgroups, and built templates,
+/// which are read-only subvolumes.
+pub(super) fn sweep(state: &Path) {
+    let _ = kindling_vmm::sweep(&state.join("store/jails"));
+    let delete =
+        r#"btrfs subvolume delete "$0"/store/templates/*/* "$0"/store/templates/*/.[0-9]*"#;
+    let _ = Command::new("sh").args(["-c", delete]).arg(state).output();
+}
+
 impl Drop for Daemon {
     fn drop(&mut self) {
-        let helpers = self.running.as_ref().map(|(child, _)| host::children(child.id()));
+        let helpers =
+            self.running.as_ref().and_then(|it| Some(host::children(it.0.as_ref()?.id())));
         if self.running.is_some() && !std::thread::panicking() {
             self.delete_all();
+        }
+        if self.fleet.is_some() {
+            // It makes its own checks when it is dropped.
+            return;
         }
         let stopped = self.running.is_none() || self.end(Signal::TERM);
         let (jails, groups) = (host::jails(self.state()), host::cgroup_parents(self.state()));
         let has_groups = groups.iter().any(|group| group.exists());
-        let _ = kindling_vmm::sweep(&self.state().join("store/jails"));
-        // A built template is a read-only subvolume, which the folder's own removal would leave.
-        let delete =
-            r#"btrfs subvolume delete "$0"/store/templates/*/* "$0"/store/templates/*/.[0-9]*"#;
-        let _ = Command::new("sh").args(["-c", delete]).arg(self.state()).output();
+        sweep(self.state());
         if !std::thread::panicking() {
             assert!(stopped, "the daemon did not stop cleanly");
             assert_eq!(jails, [] as [PathBuf; 0]);
             assert!(!has_groups);
-            assert_eq!(
-                fs::read_dir(self.state().join("store/snapshots")).into_iter().flatten().count(),
-                0
-            );
+            assert_eq!(host::snapshots(self.state()), [] as [PathBuf; 0]);
             assert!(helpers.into_iter().flatten().all(|pid| !host::is_alive(pid)));
         }
     }

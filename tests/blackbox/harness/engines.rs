@@ -17,7 +17,7 @@ use tempfile::TempDir;
 use super::program::Running;
 use super::{Daemon, eventually, host, setting};
 
-fn free_address() -> String {
+pub fn free_address() -> String {
     TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string()
 }
 
@@ -64,6 +64,10 @@ impl Minio {
         command.envs([("MINIO_UPDATE", "off"), ("MINIO_BROWSER", "off"), ("MINIO_CI_CD", "1")]);
         let server = self.server.insert(Running(command.spawn().unwrap()));
         await_health(server, &self.address, "/minio/health/cluster").await;
+    }
+
+    pub fn port(&self) -> u16 {
+        self.address.rsplit(':').next().unwrap().parse().unwrap()
     }
 
     pub fn signal(&self, signal: Signal) {

@@ -27,6 +27,12 @@ pub fn signal(pid: u32, signal: Signal) {
     rustix::process::pidfd_send_signal(pidfd(pid), signal).unwrap();
 }
 
+pub fn signal_if_alive(pid: u32, signal: Signal) {
+    if let Ok(process) = pidfd_open(Pid::from_raw(pid as i32).unwrap(), PidfdFlags::empty()) {
+        let _ = rustix::process::pidfd_send_signal(process, signal);
+    }
+}
+
 pub fn ends_within(pid: u32, time: Duration) -> bool {
     has_ended(&pidfd(pid), time)
 }
@@ -74,11 +80,29 @@ pub fn page_servers(state: &Path) -> usize {
     numbers_in("/proc").into_iter().filter(is_ours).count()
 }
 
+/// The state folder, or those of the nodes if it is a fleet's.
+fn states(state: &Path) -> Vec<PathBuf> {
+    let nodes: Vec<_> = entries(state).into_iter().filter(|it| it.join("store").exists()).collect();
+    if nodes.is_empty() { vec![state.into()] } else { nodes }
+}
+
+/// What a folder of the store holds, on all nodes of a fleet.
+pub fn stored(state: &Path, folder: &str) -> Vec<PathBuf> {
+    states(state).iter().flat_map(|state| entries(state.join("store").join(folder))).collect()
+}
+
 pub fn jails(state: &Path) -> Vec<PathBuf> {
-    ["qemu", "firecracker"]
-        .iter()
-        .flat_map(|vmm| entries(state.join("store/jails").join(vmm)))
-        .collect()
+    ["jails/qemu", "jails/firecracker"].iter().flat_map(|folder| stored(state, folder)).collect()
+}
+
+pub fn snapshots(state: &Path) -> Vec<PathBuf> {
+    stored(state, "snapshots")
+}
+
+pub async fn kill_vmms(state: &Path) {
+    let vmms = vmms(state);
+    vmms.iter().for_each(|vmm| signal_if_alive(*vmm, Signal::KILL));
+    super::eventually(false, async || vmms.iter().any(|vmm| is_alive(*vmm))).await;
 }
 
 /// The processes whose root is one of the state folder's jails.
@@ -99,7 +123,8 @@ pub fn cgroup_parents(state: &Path) -> Vec<PathBuf> {
 
 pub fn cgroups(state: &Path) -> usize {
     let groups = |parent| entries(parent).iter().filter(|path| path.is_dir()).count();
-    cgroup_parents(state).into_iter().map(groups).max().unwrap()
+    let of_host = |state: &PathBuf| cgroup_parents(state).into_iter().map(groups).max().unwrap();
+    states(state).iter().map(of_host).sum()
 }
 
 /// Open descriptors, other than clients' connections and the one that each worker thread keeps.

@@ -2,6 +2,7 @@
 
 mod daemon;
 pub mod engines;
+pub mod fleet;
 pub mod host;
 pub mod internet;
 pub mod program;

@@ -9,7 +9,6 @@ mod full_store;
 mod restarts;
 mod sleep;
 
-use std::fs;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
@@ -18,7 +17,7 @@ use kindling_client::model::{
 };
 use kindling_client::{Client, LifeEvents};
 
-use crate::harness::{Daemon, eventually, setting};
+use crate::harness::{Daemon, eventually, host, setting};
 
 /// A command whose count is only in its memory.
 #[derive(Clone)]
@@ -67,7 +66,7 @@ pub fn to(checkpoint: &str) -> Rollback {
     Rollback { checkpoint: checkpoint.into(), disk_only: None }
 }
 
-async fn kinds(events: &mut LifeEvents, count: usize) -> Vec<LifeEventKind> {
+pub async fn kinds(events: &mut LifeEvents, count: usize) -> Vec<LifeEventKind> {
     let mut kinds = Vec::new();
     while kinds.len() < count {
         kinds.push(events.next().await.unwrap().unwrap().kind);
@@ -102,8 +101,7 @@ impl Daemon {
     }
 
     pub fn snapshots(&self) -> Vec<PathBuf> {
-        let folders = fs::read_dir(self.state().join("store/snapshots")).unwrap();
-        folders.map(|folder| folder.unwrap().path()).collect()
+        host::snapshots(self.state())
     }
 
     pub async fn await_snapshots(&self, count: usize) {

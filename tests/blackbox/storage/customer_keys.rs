@@ -18,12 +18,12 @@ use crate::lifecycle::Counter;
 
 const PLACES: [&str; 5] = ["memory", "disk", "volume", "env", "secret"];
 
-fn markers(tenant: &str) -> [String; 5] {
+pub fn markers(tenant: &str) -> [String; 5] {
     PLACES.map(|place| format!("marker-of-{tenant}-in-{place}"))
 }
 
 /// Returns a counter in a running sandbox that has the tenant's markers in all places.
-async fn plant_markers(client: &Client, tenant: &str) -> Counter {
+pub async fn plant_markers(client: &Client, tenant: &str) -> Counter {
     let [memory, disk, volume, env, secret] = markers(tenant);
     let secret = json!({"value": secret, "hosts": ["a.test"]});
     client.put_secret("api", &serde_json::from_value(secret).unwrap()).await.unwrap();
@@ -51,7 +51,7 @@ fn files_in(folder: &Path) -> Vec<PathBuf> {
 
 /// For each of the tenant's markers, the files and the objects that hold it, as they are or
 /// decompressed.
-async fn search(daemon: &Daemon, minio: Option<&Minio>, tenant: &str) -> [Vec<String>; 5] {
+pub async fn search(daemon: &Daemon, minio: Option<&Minio>, tenant: &str) -> [Vec<String>; 5] {
     let (markers, mut found) = (markers(tenant), <[Vec<String>; 5]>::default());
     let needles = markers.each_ref().map(String::as_str);
     let mut note = |name: &str, holds: [bool; 5]| {

@@ -2,7 +2,7 @@
 
 mod artifacts;
 mod backups;
-mod customer_keys;
+pub mod customer_keys;
 mod disks;
 mod faults;
 mod volumes;
@@ -15,7 +15,7 @@ use crate::harness::{Daemon, eventually, host};
 
 const DISK_ONLY: Wake = Wake { disk_only: Some(true) };
 
-async fn new_volume(client: &Client, name: &str) {
+pub async fn new_volume(client: &Client, name: &str) {
     client
         .create_volume(&CreateVolume { name: name.into(), size_mib: Some(128), from: None })
         .await
@@ -23,28 +23,28 @@ async fn new_volume(client: &Client, name: &str) {
 }
 
 /// A sandbox with the volume at `/data`.
-fn mounting(name: &str, read_only: bool) -> SandboxSpec {
+pub fn mounting(name: &str, read_only: bool) -> SandboxSpec {
     let mount = VolumeMount { name: name.into(), path: "/data".into(), read_only };
     SandboxSpec { volumes: Some(vec![mount]), ..SandboxSpec::default() }
 }
 
-async fn writer(client: &Client, volume: &str) -> String {
+pub async fn writer(client: &Client, volume: &str) -> String {
     client.create_with(&mounting(volume, false)).await.unwrap().id
 }
 
-async fn sh(client: &Client, id: &str, script: &str) -> String {
+pub async fn sh(client: &Client, id: &str, script: &str) -> String {
     let result = client.exec(id, &RunCommand::shell(script)).await.unwrap();
     assert_eq!(result.exit.exit_code, 0, "{script}: {result:?}");
     result.stdout.trim().into()
 }
 
-async fn read(client: &Client, volume: &str, path: &str) -> String {
+pub async fn read(client: &Client, volume: &str, path: &str) -> String {
     let reply = client.read_file(Place::new(&format!("volume:{volume}"), path)).await.unwrap();
     String::from_utf8(reply.bytes().await.unwrap()).unwrap().trim().into()
 }
 
 impl Daemon {
-    async fn key_for(&self, tenant: &str) -> String {
+    pub async fn key_for(&self, tenant: &str) -> String {
         self.issue_key(&IssueKey { tenant: tenant.into(), name: None }).await.unwrap().key.unwrap()
     }
 

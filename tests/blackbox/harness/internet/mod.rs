@@ -46,10 +46,13 @@ ip link set sites up
 ip route add 203.0.113.0/24 via 192.0.2.2
 ip route add 2001:db8:1::/64 via 2001:db8::2";
 
+/// The last two routes lead back to a fleet's nodes.
 const FAR_SIDE: &str = "ip address add 192.0.2.2/24 dev host
 for last in 10 20 30 53; do ip address add 203.0.113.$last/32 dev host; done
 for address in 2001:db8::2/64 2001:db8:1::40/128; do ip address add $address dev host nodad; done
-ip link set host up";
+ip link set host up
+ip route add 198.51.100.0/24 via 192.0.2.1
+ip route add 2001:db8:2::/48 via 2001:db8::1";
 
 /// Runs the daemon with this mock internet's DNS and trusted certificates, and saves its log.
 const AS_ITS_HOST: &str = r#"for file in hosts resolv.conf; do
