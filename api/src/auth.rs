@@ -58,9 +58,9 @@ fn refuse(message: &str) -> ApiError {
 pub async fn require_admin(Who(caller): Who, request: Request, next: Next) -> Result<Response> {
     match caller.is_admin() {
         true => Ok(next.run(request).await),
-        false => {
-            Err(Error::admin_only("pools, keys, quotas, metrics, the store, backups and drains")
-                .into())
-        }
+        false => Err(Error::admin_only(
+            "pools, keys, quotas, metrics, the store, backups, nodes and drains",
+        )
+        .into()),
     }
 }

@@ -18,7 +18,7 @@ use crate::error::{ApiError, Result};
 
 /// A body this small is outside the budget, so that clients which stall in large ones cannot hold up
 /// ordinary requests. `limits.connections` bounds how many there are.
-const SMALL_BYTES: usize = 16 * 1024;
+pub const SMALL_BYTES: usize = 16 * 1024;
 
 const BUDGET_TIMEOUT: Duration = Duration::from_secs(10);
 const BURST_CHECK: Duration = Duration::from_secs(2);

@@ -17,11 +17,22 @@ pub struct ApiError {
     pub status: StatusCode,
     pub code: ErrorCode,
     pub message: String,
+    pub reroute: Reroute,
+}
+
+/// Whether a fleet's control should send the request elsewhere. The reply for any error has it as an
+/// extension.
+#[derive(Clone, Debug)]
+pub enum Reroute {
+    No,
+    AnyOther,
+    To(String),
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, code: ErrorCode, message: impl AsRef<str>) -> Self {
-        Self { status, code, message: message.as_ref().chars().take(MAX_MESSAGE_LEN).collect() }
+        let message = message.as_ref().chars().take(MAX_MESSAGE_LEN).collect();
+        Self { status, code, message, reroute: Reroute::No }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -48,8 +59,10 @@ impl From<Error> for ApiError {
             | Error::Interrupted(_)
             | Error::Unusable(_) => StatusCode::CONFLICT,
             Error::NotStarted(_) => StatusCode::UNPROCESSABLE_ENTITY,
-            Error::Limit(_) => StatusCode::TOO_MANY_REQUESTS,
-            Error::Busy(_) | Error::KeyUnreachable(_) => StatusCode::SERVICE_UNAVAILABLE,
+            Error::Limit(_) | Error::HostFull(_) => StatusCode::TOO_MANY_REQUESTS,
+            Error::Busy(_) | Error::Elsewhere(_) | Error::KeyUnreachable(_) => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
             Error::StoreFull(_) | Error::DiskFull(_) => StatusCode::INSUFFICIENT_STORAGE,
             Error::Guest(_) => StatusCode::BAD_GATEWAY,
             Error::Host(message) => {
@@ -57,7 +70,12 @@ impl From<Error> for ApiError {
                 StatusCode::INTERNAL_SERVER_ERROR
             }
         };
-        Self::new(status, error.code(), error.to_string())
+        let reroute = match &error {
+            Error::HostFull(_) | Error::StoreFull(_) => Reroute::AnyOther,
+            Error::Elsewhere(node) => Reroute::To(node.clone()),
+            _ => Reroute::No,
+        };
+        Self { reroute, ..Self::new(status, error.code(), error.to_string()) }
     }
 }
 
@@ -83,6 +101,7 @@ impl IntoResponse for ApiError {
             _ => None,
         };
         // The extension lets middleware convert the error to another format.
-        (self.status, header, Extension(self.clone()), Json(self.body())).into_response()
+        let extensions = (Extension(self.clone()), Extension(self.reroute.clone()));
+        (self.status, header, extensions, Json(self.body())).into_response()
     }
 }

@@ -1,15 +1,18 @@
 //! The HTTP API. It turns requests into calls on the runtime, and holds no lifecycle logic.
 //!
-//! Every shard accepts and serves its own connections.
+//! Every shard accepts and serves its own connections. In a fleet, a control relays each request to
+//! a node, which runs the same routes.
 
 #![deny(unsafe_code)]
 
 mod auth;
 mod body;
 mod buffered;
+mod dispatch;
 mod e2b;
 mod error;
 mod extract;
+mod fleet;
 mod ports;
 mod query;
 mod routes;
@@ -20,6 +23,7 @@ mod tls;
 
 use std::sync::Arc;
 
+pub use fleet::Traces;
 use kindling_builder::Builder;
 use kindling_runtime::Runtime;
 pub use server::{Listeners, Server};

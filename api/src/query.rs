@@ -120,20 +120,24 @@ impl TryFrom<String> for Flag {
     }
 }
 
-/// All items from `cursor` on. Pages are fetched only as the iterator reaches them.
-pub fn all_pages<T>(
-    cursor: Option<String>,
-    is_newest_first: bool,
-    fetch: impl Fn(&Page) -> List<T>,
-) -> impl Iterator<Item = T> {
-    let mut page = Some(Page { cursor, limit: DEFAULT_PAGE, is_newest_first });
-    let next = move || {
-        let current = page.take()?;
-        let List { data, next_cursor } = fetch(&current);
-        page = next_cursor.map(|cursor| Page { cursor: Some(cursor), ..current });
-        Some(data)
-    };
-    std::iter::from_fn(next).flatten()
+/// Up to `most` of the items from `cursor` on that `select` gives. It fetches no more pages than it
+/// needs for those.
+pub async fn collect_pages<T, U, F: Future<Output = kindling_runtime::Result<List<T>>>>(
+    (cursor, is_newest_first): (Option<String>, bool),
+    most: usize,
+    fetch: impl Fn(Page) -> F,
+    select: impl Fn(T) -> Option<U>,
+) -> Result<Vec<U>> {
+    let (mut page, mut found) =
+        (Page { cursor, limit: most.clamp(DEFAULT_PAGE, MAX_PAGE), is_newest_first }, Vec::new());
+    loop {
+        let List { data, next_cursor } = fetch(page.clone()).await?;
+        found.extend(data.into_iter().filter_map(&select).take(most - found.len()));
+        if next_cursor.is_none() || found.len() == most {
+            return Ok(found);
+        }
+        page.cursor = next_cursor;
+    }
 }
 
 #[cfg(test)]

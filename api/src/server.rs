@@ -5,17 +5,19 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Router;
+use anyhow::Context;
 use axum::body::Body;
-use axum::response::IntoResponse;
-use futures_util::future::Either;
+use axum::response::Response;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Either};
 use hyper::server::conn::http1;
-use hyper::service::{Service, service_fn};
+use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
 use kindling_builder::Builder;
+use kindling_control::Control;
 use kindling_gateway::DrainOnDrop;
-use kindling_runtime::{Error, Runtime, Shards};
+use kindling_peer::Credential;
+use kindling_runtime::{Error, Limits, Runtime, Shards};
 use socket2::{Domain, Socket, Type};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -25,11 +27,14 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::body::BodyBudget;
+use crate::dispatch::Routes;
 use crate::error::ApiError;
-use crate::ports::{self, Previews};
-use crate::{App, Tls, e2b, routes};
+use crate::fleet::{Gate, Relay};
+use crate::ports::Previews;
+use crate::{App, Tls, e2b};
 
 const BACKLOG: i32 = 4096;
+const PROBE: &[u8; 13] = b"GET /healthz ";
 
 /// How long a connection may be idle, or take to send a request's headers.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
@@ -78,51 +83,105 @@ impl Listeners {
 
 #[derive(Clone)]
 pub struct Server {
-    app: Arc<App>,
-    router: Router,
-    e2b: Arc<e2b::Routers>,
+    role: Role,
     tls: Option<TlsAcceptor>,
+    connections: TaskTracker,
     max_connections: usize,
     stopping: CancellationToken,
 }
 
+#[derive(Clone)]
+enum Role {
+    Host(Arc<Routes>),
+    Node(Arc<Gate>),
+    Control(Arc<Relay>),
+}
+
+type Daemon = (Arc<Runtime>, Arc<Builder>);
+
+fn new_app(
+    (runtime, builder): Daemon,
+    admin_key: String,
+    port: u16,
+    has_tls: bool,
+) -> anyhow::Result<Arc<App>> {
+    let limits = &runtime.config().limits;
+    let output_budget = Arc::new(Semaphore::new((limits.buffered_output_mib as usize) << 20));
+    let own = || format!("{}://localhost:{port}", if has_tls { "https" } else { "http" });
+    let base = runtime.config().preview_url.clone().unwrap_or_else(own);
+    let key = kindling_keys::signing_key(&runtime.host.store.state().preview_key())?;
+    let previews = Previews::new(&base, &key)?;
+    let e2b = e2b::Surface::new(&key, previews.domain().into(), has_tls);
+    let (body_budget, connections) = (BodyBudget::new(limits), TaskTracker::new());
+    Ok(Arc::new(App {
+        runtime,
+        builder,
+        admin_key,
+        body_budget,
+        output_budget,
+        previews,
+        e2b,
+        connections,
+    }))
+}
+
 impl Server {
-    pub fn start(
+    pub fn for_host(
         listeners: Listeners,
         shards: &Shards,
-        runtime: Arc<Runtime>,
-        builder: Arc<Builder>,
+        daemon: Daemon,
         admin_key: String,
         tls: Option<Tls>,
     ) -> anyhow::Result<Self> {
-        let limits = runtime.config().limits.clone();
-        let output_budget = Arc::new(Semaphore::new((limits.buffered_output_mib as usize) << 20));
-        let (scheme, port) =
-            (if tls.is_some() { "https" } else { "http" }, listeners.address.port());
-        let own = || format!("{scheme}://localhost:{port}");
-        let base = runtime.config().preview_url.clone().unwrap_or_else(own);
-        let key = kindling_keys::signing_key(&runtime.host.store.state().preview_key())?;
-        let previews = Previews::new(&base, &key)?;
-        let e2b = e2b::Surface::new(&key, previews.domain().into(), tls.is_some());
-        let (body_budget, connections) = (BodyBudget::new(&limits), TaskTracker::new());
-        let app = Arc::new(App {
-            runtime,
-            builder,
-            admin_key,
-            body_budget,
-            output_budget,
-            previews,
-            e2b,
-            connections,
-        });
-        let server = Self {
-            router: routes::router(app.clone()),
-            e2b: e2b::Routers::new(&app).into(),
-            app,
-            tls: tls.map(|tls| tls.acceptor),
-            max_connections: limits.connections,
-            stopping: CancellationToken::new(),
-        };
+        let app = new_app(daemon, admin_key, listeners.address.port(), tls.is_some())?;
+        let (role, most) =
+            (Role::Host(Routes::new(app.clone()).into()), app.runtime.config().limits.connections);
+        Self::start(
+            listeners,
+            shards,
+            role,
+            tls.map(|it| it.acceptor),
+            (app.connections.clone(), most),
+        )
+    }
+
+    /// It serves only the members of its fleet.
+    pub fn for_node(
+        listeners: Listeners,
+        shards: &Shards,
+        daemon: Daemon,
+        admin_key: String,
+        credential: &Credential,
+    ) -> anyhow::Result<Self> {
+        let app = new_app(daemon, admin_key, listeners.address.port(), false)?;
+        let node = app.runtime.node.clone().context("the host is in no fleet")?;
+        let connections = (app.connections.clone(), app.runtime.config().limits.connections);
+        let role = Role::Node(Gate { routes: Routes::new(app.clone()), app, node }.into());
+        Self::start(listeners, shards, role, Some(credential.server().into()), connections)
+    }
+
+    pub fn for_control(
+        listeners: Listeners,
+        shards: &Shards,
+        control: Arc<Control>,
+        admin_key: String,
+        limits: &Limits,
+        tls: Option<Tls>,
+    ) -> anyhow::Result<Self> {
+        let relay = Arc::new(Relay::new(control, admin_key, limits, tls.is_some()));
+        let connections = (relay.connections.clone(), limits.connections);
+        Self::start(listeners, shards, Role::Control(relay), tls.map(|it| it.acceptor), connections)
+    }
+
+    fn start(
+        listeners: Listeners,
+        shards: &Shards,
+        role: Role,
+        tls: Option<TlsAcceptor>,
+        (connections, max_connections): (TaskTracker, usize),
+    ) -> anyhow::Result<Self> {
+        let server =
+            Self { role, tls, connections, max_connections, stopping: CancellationToken::new() };
         for (socket, shard) in listeners.sockets.into_iter().zip(shards.handles()) {
             let _on_the_shard = shard.enter();
             shard.spawn(server.clone().accept(TcpListener::from_std(socket.into())?));
@@ -134,18 +193,18 @@ impl Server {
     /// completes.
     pub async fn stop(&self, ending: impl Future<Output = ()>) {
         self.stopping.cancel();
-        self.app.connections.close();
+        self.connections.close();
         ending.await;
-        let _ = tokio::time::timeout(DRAIN_TIMEOUT, self.app.connections.wait()).await;
+        let _ = tokio::time::timeout(DRAIN_TIMEOUT, self.connections.wait()).await;
     }
 
     async fn accept(self, listener: TcpListener) {
         while let Some(accepted) = self.stopping.run_until_cancelled(listener.accept()).await {
             match accepted {
-                Ok((stream, _)) if self.app.connections.len() >= self.max_connections => {
+                Ok((stream, _)) if self.connections.len() >= self.max_connections => {
                     let _ = self.refuse_connection(stream);
                 }
-                Ok((stream, _)) => drop(self.app.connections.spawn(self.clone().serve(stream))),
+                Ok((stream, _)) => drop(self.connections.spawn(self.clone().serve(stream))),
                 // Most likely out of file descriptors. Retrying at once would spin.
                 Err(error) => {
                     tracing::warn!("cannot accept a connection: {error}");
@@ -161,8 +220,7 @@ impl Server {
             let mut first = [0];
             stream.peek(&mut first).await?;
             if first[0].is_ascii_uppercase() {
-                let error = Error::Invalid("this port serves TLS; use https".into());
-                return refuse_plain(stream, error).await.map(|()| None);
+                return self.answer_plain(stream).await.map(|()| None);
             }
             tls.accept(stream).await.map(Some)
         };
@@ -174,19 +232,16 @@ impl Server {
     async fn serve_http(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
         let service = service_fn(|request| {
             let request = DrainOnDrop::wrap(request);
-            match ports::preview_target(request.headers()) {
-                None => {
-                    let router = self.e2b.pick(request.uri(), request.headers());
-                    let router = router.unwrap_or(&self.router).clone();
-                    Either::Left(TowerToHyperService::new(router).call(request))
+            let fleet: BoxFuture<Response> = match self.role.clone() {
+                Role::Host(routes) => return Either::Left(routes.call(request)),
+                Role::Node(gate) => {
+                    Box::pin(async move { gate.handle(request.map(Body::new)).await })
                 }
-                Some(preview) => {
-                    let (app, request) = (self.app.clone(), request.map(Body::new));
-                    Either::Right(Box::pin(async move {
-                        Ok(app.preview(preview, request).await.into_response())
-                    }))
+                Role::Control(relay) => {
+                    Box::pin(async move { relay.handle(request.map(Body::new)).await })
                 }
-            }
+            };
+            Either::Right(fleet.map(Ok))
         });
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
@@ -201,6 +256,29 @@ impl Server {
         }
     }
 
+    /// Answers a request in the clear on a port that serves TLS. A probe has no certificate, so a node
+    /// tells it that it is alive.
+    async fn answer_plain(&self, mut stream: TcpStream) -> io::Result<()> {
+        let mut start = [0; PROBE.len()];
+        stream.peek(&mut start).await?;
+        let reply = match self.role {
+            Role::Node(_) if start == *PROBE => {
+                "HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: 0\r\n\r\n".into()
+            }
+            Role::Node(_) => last_reply(
+                "400 Bad Request",
+                Error::Invalid("this is a node; use a control".into()),
+            )?,
+            _ => last_reply(
+                "400 Bad Request",
+                Error::Invalid("this port serves TLS; use https".into()),
+            )?,
+        };
+        stream.write_all(reply.as_bytes()).await?;
+        // Closing with unread data sends a reset, which can discard the reply.
+        tokio::io::copy(&mut stream, &mut tokio::io::sink()).await.map(drop)
+    }
+
     /// Replies without reading the request, so that a refusal is cheap. A TLS connection is just
     /// closed.
     fn refuse_connection(&self, stream: TcpStream) -> io::Result<()> {
@@ -213,12 +291,6 @@ impl Server {
         let reply = last_reply("503 Service Unavailable\r\nretry-after: 1", error)?;
         stream.into_std()?.write_all(reply.as_bytes())
     }
-}
-
-/// Reads to the end, since closing with unread data sends a reset, which can discard the reply.
-async fn refuse_plain(mut stream: TcpStream, error: Error) -> io::Result<()> {
-    stream.write_all(last_reply("400 Bad Request", error)?.as_bytes()).await?;
-    tokio::io::copy(&mut stream, &mut tokio::io::sink()).await.map(drop)
 }
 
 fn last_reply(start: &str, error: Error) -> io::Result<String> {

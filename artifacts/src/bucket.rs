@@ -244,6 +244,12 @@ impl Bucket {
         Ok(())
     }
 
+    /// Fails unless the bucket exists and can be listed.
+    pub fn check(&self) -> Result<()> {
+        let (store, root) = (self.store.clone(), self.root.clone());
+        self.run("list", async move { store.list_with_delimiter(Some(&root)).await.map(drop) })
+    }
+
     pub fn traffic(&self) -> Traffic {
         Traffic {
             uploaded_bytes: self.uploaded_bytes.load(Relaxed),

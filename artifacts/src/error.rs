@@ -8,4 +8,7 @@ pub enum Fault {
     /// A chunk or a manifest is missing, cut or altered.
     #[error("{0}")]
     Damaged(String),
+    /// Only in a fleet. A retry may succeed.
+    #[error("a garbage collection has deleted a part of the artifact meanwhile")]
+    Collected,
 }

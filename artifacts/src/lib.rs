@@ -1,7 +1,8 @@
 //! Artifacts: a template, a snapshot or a volume in a form that can leave the host.
 //!
 //! An artifact is a [`Manifest`] that maps its files' bytes to content-addressed chunks. A
-//! [`Repository`] keeps both in a folder or an S3 bucket, and has one owner. Every call blocks.
+//! [`Repository`] keeps both in a folder or an S3 bucket. It has one owner, unless it has a
+//! [`FleetIndex`]. Every call blocks.
 
 #![forbid(unsafe_code)]
 
@@ -10,6 +11,7 @@ mod chunk;
 mod collector;
 mod download;
 mod error;
+mod fleet;
 mod manifest;
 mod parallel;
 mod repository;
@@ -21,6 +23,7 @@ pub use bucket::{Bucket, Location, Traffic, Variables};
 pub use chunk::Digest;
 pub use download::{Download, LocalCopy};
 pub use error::Fault;
-pub use manifest::Manifest;
+pub use fleet::FleetIndex;
+pub use manifest::{Manifest, split_name};
 pub use repository::Repository;
 pub use upload::{Protection, Source, Upload};

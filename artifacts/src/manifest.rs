@@ -10,10 +10,11 @@ use std::path::{Component, Path};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::chunk::{Chunk, MAX_CHUNK_BYTES};
+use crate::chunk::{Chunk, Digest, MAX_CHUNK_BYTES};
 
 const MAGIC: &[u8] = b"kindling";
 const FORMAT: u8 = 1;
+pub const MAX_MANIFEST_BYTES: u64 = 256 << 20;
 
 /// Enough to tell whether an artifact is sealed.
 pub const HEADER_BYTES: usize = MAGIC.len() + 2;
@@ -106,6 +107,12 @@ impl Manifest {
             is_in_chunk && follows && end <= file.len && end < u64::MAX
         })
     }
+}
+
+/// Takes `NAME.DIGEST`, as which a manifest is stored.
+pub fn split_name(manifest: &str) -> Result<(&str, Digest)> {
+    let parts = manifest.rsplit_once('.').map(|(name, _)| name).zip(Digest::in_name(manifest));
+    parts.with_context(|| format!("{manifest:?} names no manifest"))
 }
 
 fn is_inside(name: &str) -> bool {

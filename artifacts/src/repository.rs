@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, File};
 use std::io::{ErrorKind, Read, Write};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -18,10 +19,10 @@ use tempfile::NamedTempFile;
 
 use crate::chunk::{Chunk, Kind};
 use crate::collector::{Collector, Pins};
-use crate::manifest::HEADER_BYTES;
+use crate::fleet::{FleetIndex, Ticket};
+use crate::manifest::{HEADER_BYTES, MAX_MANIFEST_BYTES, split_name};
 use crate::{Bucket, Digest, Fault, Manifest, parallel};
 
-const MAX_MANIFEST_BYTES: u64 = 256 << 20;
 const DELETES_PER_REQUEST: usize = 1000;
 
 pub struct Repository {
@@ -33,12 +34,14 @@ pub struct Repository {
     present: Mutex<Option<HashSet<Digest>>>,
     collector: Collector,
     may_have_garbage: AtomicBool,
+    fleet: Option<Arc<FleetIndex>>,
 }
 
 /// An artifact that is being written. Unless it is committed, its chunks become garbage.
 pub(crate) struct Draft<'a> {
     pub pins: Pins<'a>,
     repository: &'a Repository,
+    ticket: Option<Ticket>,
     is_committed: bool,
 }
 
@@ -59,7 +62,28 @@ impl Repository {
             }
         }
         let (artifacts, (present, collector)) = (artifacts.into(), Default::default());
-        Ok(Self { bucket, index, artifacts, present, collector, may_have_garbage: true.into() })
+        Ok(Self {
+            bucket,
+            index,
+            artifacts,
+            present,
+            collector,
+            may_have_garbage: true.into(),
+            fleet: None,
+        })
+    }
+
+    /// Shares the bucket with the other nodes of a fleet. Call it before any write.
+    pub fn share(&mut self, fleet: Arc<FleetIndex>) {
+        self.fleet = Some(fleet);
+    }
+
+    /// For a node that starts: forgets the artifacts that the fleet has not kept for it.
+    pub fn check_against_fleet(&self) -> Result<()> {
+        let Some(fleet) = &self.fleet else { return Ok(()) };
+        let digest = |name: String| (self.digest(&name).ok().flatten(), name);
+        let own = self.names().into_iter().map(digest).map(|(digest, name)| (name, digest));
+        fleet.load(own.collect())?.iter().try_for_each(|name| self.remove(name))
     }
 
     /// Call it once before the first write.
@@ -70,7 +94,10 @@ impl Repository {
     /// Lists the bucket, so that nothing that is there is written again. No write may
     /// follow a collection until [`Self::end_survey`].
     pub fn survey(&self) -> Result<()> {
-        *self.present.lock() = Some(self.bucket.list(Digest::in_name)?.into_iter().collect());
+        // In a fleet, another node may be about to delete what is there.
+        let listed =
+            if self.fleet.is_none() { self.bucket.list(Digest::in_name)? } else { Vec::new() };
+        *self.present.lock() = Some(listed.into_iter().collect());
         Ok(())
     }
 
@@ -110,7 +137,7 @@ impl Repository {
 
     /// Adds to the index an artifact that is in the bucket.
     pub fn import(&self, name: &str, digest: Digest) -> Result<()> {
-        let object = manifest_name(name, digest);
+        let (object, ticket) = (manifest_name(name, digest), self.ticket()?);
         let bytes =
             self.bucket.get(&object, MAX_MANIFEST_BYTES)?.filter(|it| Digest::of(it) == digest);
         let Some(bytes) = bytes else {
@@ -121,7 +148,7 @@ impl Repository {
         };
         let manifest = Manifest::decode(&bytes)
             .with_context(|| format!("cannot use the manifest of {name}"))?;
-        self.add_to_index(name, &bytes, manifest.is_sealed)
+        self.add(ticket, name, &bytes, &manifest)
     }
 
     /// Whether [`Self::survey`] found all of an artifact's chunks.
@@ -135,6 +162,7 @@ impl Repository {
             fs::remove_file(self.index.join(name))?;
             // After a crash the index must not lead to what a collection has deleted.
             File::open(&self.index)?.sync_all()?;
+            self.fleet.iter().for_each(|fleet| fleet.remove(name));
             self.may_have_garbage.store(true, SeqCst);
         }
         Ok(())
@@ -142,7 +170,7 @@ impl Repository {
 
     /// Copies an artifact as it is. Its sealed chunks are verified only if `key` is given.
     pub fn copy_from(&self, source: &Self, name: &str, key: Option<&DataKey>) -> Result<()> {
-        let (mut draft, mut of_source) = (self.draft(), source.collector.pins());
+        let (mut draft, mut of_source) = (self.draft()?, source.collector.pins());
         let manifest = source
             .load_and_pin(name, &mut of_source)?
             .with_context(|| format!("{name} has been deleted"))?;
@@ -160,7 +188,7 @@ impl Repository {
 
     /// Replaces an artifact that is in the clear with a sealed one.
     pub fn seal(&self, name: &str, key: &DataKey) -> Result<()> {
-        let mut draft = self.draft();
+        let mut draft = self.draft()?;
         let Some(mut manifest) = self.load_and_pin(name, &mut draft.pins)? else { return Ok(()) };
         let (clear, pins) = (
             manifest.chunks.iter_mut().filter(|it| it.kind == Kind::Clear),
@@ -180,11 +208,25 @@ impl Repository {
         self.may_have_garbage.load(SeqCst)
     }
 
+    /// Collects if there may be garbage and, in a fleet, if it is this node's turn.
+    pub fn collect_if_due(&self) -> Result<()> {
+        let has_garbage = self.may_have_garbage();
+        let is_due =
+            self.fleet.as_ref().map_or(Ok(has_garbage), |it| it.claim_collection(has_garbage))?;
+        if is_due { self.collect() } else { Ok(()) }
+    }
+
     /// Deletes each chunk and manifest that no artifact and no upload in progress needs.
     pub fn collect(&self) -> Result<()> {
         let collection = self.collector.begin();
         self.may_have_garbage.store(false, SeqCst);
         let collect = || {
+            if let Some(fleet) = &self.fleet {
+                return fleet.collect(&self.bucket, |manifest| {
+                    let (name, digest) = split_name(manifest).ok()?;
+                    self.read(name).ok()?.filter(|it| it.0 == digest).map(|it| it.1)
+                });
+            }
             let (mut chunks, mut manifests) = (HashSet::new(), HashSet::new());
             for name in self.names() {
                 let Some((digest, manifest)) = self.read(&name)? else { continue };
@@ -211,8 +253,27 @@ impl Repository {
         outcome.map(drop)
     }
 
-    pub(crate) fn draft(&self) -> Draft<'_> {
-        Draft { pins: self.collector.pins(), repository: self, is_committed: false }
+    pub(crate) fn draft(&self) -> Result<Draft<'_>> {
+        let ticket = self.ticket()?;
+        Ok(Draft { pins: self.collector.pins(), repository: self, ticket, is_committed: false })
+    }
+
+    fn ticket(&self) -> Result<Option<Ticket>> {
+        self.fleet.as_ref().map(FleetIndex::begin).transpose()
+    }
+
+    fn add(
+        &self,
+        ticket: Option<Ticket>,
+        name: &str,
+        bytes: &[u8],
+        manifest: &Manifest,
+    ) -> Result<()> {
+        let add = || self.add_to_index(name, bytes, manifest.is_sealed);
+        match ticket {
+            Some(ticket) => ticket.commit((name, Digest::of(bytes)), manifest, add),
+            None => add(),
+        }
     }
 
     /// `None` if the artifact does not exist. Otherwise its chunks do for as long as `pins`.
@@ -278,7 +339,7 @@ impl Draft<'_> {
         let bytes = manifest.encode();
         self.pins.add(Digest::of(&bytes));
         self.repository.bucket.put(&manifest_name(name, Digest::of(&bytes)), bytes.clone())?;
-        self.repository.add_to_index(name, &bytes, manifest.is_sealed)?;
+        self.repository.add(self.ticket.take(), name, &bytes, manifest)?;
         self.is_committed = true;
         Ok(())
     }

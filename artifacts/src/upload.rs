@@ -9,6 +9,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::mpsc::{SyncSender, sync_channel};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use kindling_keys::DataKey;
@@ -17,9 +18,13 @@ use kindling_snapfs::extents::{data_extents, overlapping, shared_extents};
 use crate::chunk::{Chunk, Kind, MAX_CHUNK_BYTES};
 use crate::collector::Pins;
 use crate::manifest::{Extent, FileMap};
-use crate::{Digest, LocalCopy, Manifest, Repository, parallel};
+use crate::{Digest, Fault, LocalCopy, Manifest, Repository, parallel};
 
 const PAGE: usize = 4096;
+
+/// In a fleet, an upload starts over if another node has just deleted a chunk that is the same.
+const ATTEMPTS: usize = 3;
+const ATTEMPT_PAUSE: Duration = Duration::from_secs(1);
 
 /// A file is read in aligned windows of this size. One that is mostly new becomes a chunk of its
 /// own, so the same data gives the same chunk whatever else has changed.
@@ -63,13 +68,25 @@ impl Source {
 impl Upload<'_> {
     /// The artifact exists once this has succeeded, and not before.
     pub fn run(self, repository: &Repository) -> Result<()> {
+        for _ in 1..ATTEMPTS {
+            match self.attempt(repository) {
+                Err(error) if matches!(error.downcast_ref(), Some(Fault::Collected)) => {
+                    std::thread::sleep(ATTEMPT_PAUSE);
+                }
+                outcome => return outcome,
+            }
+        }
+        self.attempt(repository)
+    }
+
+    fn attempt(&self, repository: &Repository) -> Result<()> {
         let (kind, key) = match self.protection {
             Protection::Shared => (Kind::Shared, None),
             Protection::Clear => (Kind::Clear, None),
             Protection::Sealed(key) => (Kind::Sealed, Some(key)),
         };
         let (mut draft, (sender, chunks)) =
-            (repository.draft(), sync_channel::<(Chunk, Vec<u8>)>(0));
+            (repository.draft()?, sync_channel::<(Chunk, Vec<u8>)>(0));
         let put =
             |(chunk, data): (Chunk, Vec<u8>)| repository.put(&chunk, chunk.encode(&data, key)?);
         let manifest = std::thread::scope(|scope| {
@@ -92,7 +109,7 @@ impl Upload<'_> {
         })?;
         draft.commit(
             self.name,
-            &Manifest { is_sealed: key.is_some(), template: self.template, ..manifest },
+            &Manifest { is_sealed: key.is_some(), template: self.template.clone(), ..manifest },
         )
     }
 }

@@ -58,18 +58,15 @@ async fn run_steps(job: &BuildContext) -> Result<()> {
 
     // A build counts as a sandbox for as long as it runs.
     let Shape { vcpus, memory_mib } = recipe.shape;
-    let _reservation = catalog.sizes.reserve_vm(caller, Size { vcpus, memory_mib, disk_mib })?;
+    let _reservation = caller
+        .within_quota(|| catalog.sizes.reserve_vm(caller, Size { vcpus, memory_mib, disk_mib }))
+        .await?;
     let _memory = catalog.pools.free_memory(memory_mib).await;
     let disk = stages.build(&mut bases).await?;
 
     job.build.log_line("Booting it and taking its snapshot");
     let version = template::build(host, &key.clone().into(), &disk, recipe).await?;
-    catalog.install_built(key, version)?;
-    if let Some(size) = spec.pool_size {
-        // This is not awaited: the build has taken effect, so a cancel must not fail it any more.
-        drop(catalog.set_pool_size(key.clone().into(), size.into()));
-    }
-    Ok(())
+    catalog.install_built(key, version, spec.pool_size)
 }
 
 /// Also returns the size of the disk.

@@ -10,8 +10,9 @@ use crate::bench_args::{BenchArgs, TuneArgs};
 use crate::egress_args::{
     AuditArgs, KeyAction, NetworkAction, PolicyArgs, SecretAction, TenantAction,
 };
+use crate::fleet_args::{ControlArgs, DoctorArgs, NodeAction, NodeArgs};
 use crate::lifecycle_args::{Lifecycle, StoreAction, TimerArgs};
-use crate::shared_args::{HostArgs, pair};
+use crate::shared_args::{HostArgs, TlsArgs, pair};
 use crate::storage_args::{BackupArgs, RestoreArgs, VolumeAction, mount};
 use crate::template_args::TemplateAction;
 use crate::workspace_args::{CommandAction, CopyArgs, FileAction, ForwardArgs};
@@ -33,9 +34,13 @@ pub enum Command {
     /// Prepare the store, the VMM, the guest kernel and the `base` template; safe to repeat
     Setup(Box<SetupArgs>),
     /// Check that this host can run sandboxes
-    Doctor(HostArgs),
+    Doctor(DoctorArgs),
     /// Run the daemon
     Serve(ServeArgs),
+    /// Serve a fleet's API, and pass each request to a node
+    Control(ControlArgs),
+    /// Run this host's sandboxes as a node of a fleet
+    Node(NodeArgs),
     #[command(flatten)]
     Remote(Box<Remote>),
     /// Show what fills the store, free some of it, or grow it
@@ -212,6 +217,14 @@ pub enum Remote {
         #[arg(long, global = true)]
         json: bool,
     },
+    /// List a fleet's nodes, or drain one
+    Nodes {
+        #[command(subcommand)]
+        action: Option<NodeAction>,
+        /// Print JSON
+        #[arg(long, global = true)]
+        json: bool,
+    },
     /// Show the VMM and the host's capacity
     Status {
         /// Print JSON
@@ -262,12 +275,8 @@ pub struct ServeArgs {
     /// For the benchmark lab: a pool refills only after its size is set
     #[arg(long, hide = true)]
     pub refill_on_resize: bool,
-    /// Serve HTTPS with this certificate, followed by its chain, in PEM
-    #[arg(long, value_name = "FILE", requires = "tls_key")]
-    pub tls_certificate: Option<PathBuf>,
-    /// The certificate's private key, in PEM
-    #[arg(long, value_name = "FILE", requires = "tls_certificate")]
-    pub tls_key: Option<PathBuf>,
+    #[command(flatten)]
+    pub tls: TlsArgs,
 }
 
 #[derive(Args)]

@@ -7,10 +7,16 @@ mod backup;
 mod bench;
 mod bench_args;
 mod config;
+mod control;
+mod daemon;
 mod doctor;
 mod egress_args;
+mod fleet_args;
 mod key;
 mod lifecycle_args;
+mod log;
+mod member;
+mod node;
 mod progress;
 mod remote;
 mod serve;
@@ -55,8 +61,12 @@ fn run(cli: Cli) -> Result<u8> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     match cli.command {
         Command::Setup(args) => runtime.block_on(setup::run(&state, *args)).map(|()| 0),
-        Command::Doctor(args) => doctor::run(&state, &config::load(&args)?),
+        Command::Doctor(args) => {
+            runtime.block_on(doctor::run(&state, &config::load(&args.host)?, args.role))
+        }
         Command::Serve(args) => runtime.block_on(serve::run(&state, args)).map(|()| 0),
+        Command::Control(args) => runtime.block_on(control::run(args)).map(|()| 0),
+        Command::Node(args) => runtime.block_on(node::run(&state, args)).map(|()| 0),
         Command::Bench(args) => runtime.block_on(bench::run(&state, *args)),
         Command::Remote(command) => runtime.block_on(remote::run(&state, *command)),
         Command::Store { action, json } => {
@@ -84,6 +94,10 @@ fn run(cli: Cli) -> Result<u8> {
 
 fn is_broken_pipe(error: &anyhow::Error) -> bool {
     error.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe)
+}
+
+fn cannot_listen(address: &str) -> String {
+    format!("cannot listen on {address} (--listen picks another address)")
 }
 
 fn require_root(command: &str) -> Result<()> {

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
+use kindling_runtime::TlsFiles;
 
 #[derive(Args)]
 pub struct HostArgs {
@@ -12,6 +13,24 @@ pub struct HostArgs {
     /// Settings in TOML; flags take precedence
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct TlsArgs {
+    /// Serve HTTPS with this certificate, followed by its chain, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    pub tls_certificate: Option<PathBuf>,
+    /// The certificate's private key, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_certificate")]
+    pub tls_key: Option<PathBuf>,
+}
+
+impl TlsArgs {
+    pub fn files(self) -> Option<TlsFiles> {
+        self.tls_certificate
+            .zip(self.tls_key)
+            .map(|(certificate, key)| TlsFiles { certificate, key })
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -5,8 +5,8 @@ use serde::de::DeserializeOwned;
 
 use crate::client::{STREAM, sandbox_path, segment};
 use crate::model::{
-    Checkpoint, CreateCheckpoint, Drained, Fork, List, Pruned, Rollback, Sandbox, SandboxUsage,
-    StoreDetails, StoreUsage, UpdateSandbox, Wake,
+    Checkpoint, CreateCheckpoint, Drained, Fork, List, Node, Pruned, Rollback, Sandbox,
+    SandboxUsage, StoreDetails, StoreUsage, UpdateSandbox, Wake,
 };
 use crate::{Client, LifeEvents, Result};
 
@@ -66,6 +66,20 @@ impl Client {
 
     pub async fn end_drain(&self) -> Result<()> {
         self.remove("/v1/drain").await
+    }
+
+    /// Empty unless the server is a fleet's control.
+    pub async fn nodes(&self) -> Result<Vec<Node>> {
+        self.list("/v1/nodes", &[], usize::MAX).await
+    }
+
+    /// Returns once the node's sandboxes have moved to other nodes.
+    pub async fn drain_node(&self, id: &str) -> Result<Drained> {
+        self.post_empty(&format!("/v1/nodes/{}/drain", segment(id))).await
+    }
+
+    pub async fn end_node_drain(&self, id: &str) -> Result<()> {
+        self.remove(&format!("/v1/nodes/{}/drain", segment(id))).await
     }
 
     pub async fn store_usage(&self) -> Result<StoreUsage> {

@@ -103,7 +103,8 @@ pub struct AuditFilter {
 
 enum Job {
     Write(AuditRecord),
-    Read(AuditFilter, oneshot::Sender<Result<List<AuditRecord>>>),
+    /// It runs after the writes that were queued before it.
+    Read(Box<dyn FnOnce(&Log) + Send>),
 }
 
 pub struct Audit {
@@ -137,9 +138,33 @@ impl Audit {
     /// Lists records newest first, including every decision made before the call. A page may be
     /// short or empty and still have a next page.
     pub async fn list(&self, filter: AuditFilter) -> Result<List<AuditRecord>> {
-        let (_turn, (done, page)) = (self.reader.lock().await, oneshot::channel());
-        let _ = self.jobs.send(Job::Read(filter, done)).await;
-        page.await.context("the audit log has stopped")?
+        self.read(move |log| log.read(&filter)).await
+    }
+
+    /// Up to `most` records that follow the one with the id `after`, oldest first, each with its id.
+    pub async fn following(&self, after: i64, most: usize) -> Result<Vec<(i64, AuditRecord)>> {
+        let read = move |log: &Log| {
+            let sql = "SELECT id, record_json FROM records WHERE id > ? ORDER BY id LIMIT ?";
+            let parse = |row: &rusqlite::Row| {
+                Ok((row.get(0)?, serde_json::from_str(row.get_ref(1)?.as_str()?)?))
+            };
+            log.db.prepare_cached(sql)?.query_and_then([after, most as i64], parse)?.collect()
+        };
+        self.read(read).await
+    }
+
+    async fn read<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&Log) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (_turn, (done, outcome)) = (self.reader.lock().await, oneshot::channel());
+        let job = move |log: &Log| {
+            if !done.is_closed() {
+                let _ = done.send(read(log).context("cannot read the audit log"));
+            }
+        };
+        let _ = self.jobs.send(Job::Read(Box::new(job))).await;
+        outcome.await.context("the audit log has stopped")?
     }
 
     /// Returns once all that is queued has been written.
@@ -172,7 +197,7 @@ impl Log {
         for job in jobs {
             match job {
                 Job::Write(record) => records.push(record),
-                Job::Read(filter, done) => reads.push((filter, done)),
+                Job::Read(read) => reads.push(read),
             }
         }
         if !records.is_empty() {
@@ -182,9 +207,7 @@ impl Log {
             }
             self.is_failing = error.is_some();
         }
-        for (filter, done) in reads.into_iter().filter(|(_, done)| !done.is_closed()) {
-            let _ = done.send(self.read(&filter).context("cannot read the audit log"));
-        }
+        reads.into_iter().for_each(|read| read(self));
     }
 
     fn write(&mut self, records: &[AuditRecord]) -> Result<()> {
@@ -277,7 +300,8 @@ impl EvictionTarget {
 }
 
 impl AuditFilter {
-    fn passes(&self, record: &AuditRecord) -> bool {
+    /// By all but its tenant and its sandbox.
+    pub fn passes(&self, record: &AuditRecord) -> bool {
         self.host.as_ref().is_none_or(|host| host.eq_ignore_ascii_case(&record.host))
             && self.decision.is_none_or(|decision| decision == record.decision)
             && self.secret.as_ref().is_none_or(|secret| record.secrets.contains(secret))

@@ -48,7 +48,7 @@ pub use crate::http::{DrainOnDrop, remove_hop_headers};
 pub use crate::owner::Owner;
 pub use crate::policy::Policy;
 use crate::policy::{Host, Perimeter};
-pub use crate::secrets::{RotationError, Scope, Secret, Vault};
+pub use crate::secrets::{RotationError, Scope, Secret, SharedSecret, Vault};
 pub use crate::settings::Settings;
 use crate::upstream_proxy::UpstreamProxy;
 
@@ -56,6 +56,11 @@ use crate::upstream_proxy::UpstreamProxy;
 const LOOKUP_THREADS: usize = 512;
 
 const NICE: i32 = 5;
+
+/// Creates the CA's file if it is missing. This blocks.
+pub fn ensure_authority(path: &std::path::Path) -> Result<()> {
+    Authority::open(path).map(drop)
+}
 
 pub struct Gateway {
     shared: Arc<Shared>,

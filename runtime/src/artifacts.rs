@@ -1,14 +1,14 @@
 //! This host's repository of artifacts: in the configured bucket, or else in the store.
 //!
 //! Each host has a directory of its own under the configured URL, named by a random id, so hosts
-//! that share a URL never collect each other's chunks.
+//! that share a URL never collect each other's chunks. The nodes of a fleet share one directory.
 
 use std::fs;
 use std::io::ErrorKind;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use kindling_artifacts::{Bucket, Location, Repository};
+use kindling_artifacts::{Bucket, FleetIndex, Location, Repository};
 use kindling_keys::random_hex;
 use kindling_snapfs::{StateDir, write_private};
 use serde::{Deserialize, Serialize};
@@ -42,30 +42,43 @@ pub struct Artifacts {
     /// For the memory of guests that are running already.
     pub background_downloads: Arc<Semaphore>,
     pub work: watch::Sender<()>,
+    pub fleet: Option<Arc<FleetIndex>>,
 }
 
 impl Artifacts {
     /// If the configured URL has changed, this first moves the artifacts there. With none, they stay
-    /// where they are. This blocks.
-    pub fn open(state: &StateDir, settings: Option<ArtifactSettings>) -> Result<Self> {
+    /// where they are. A node passes its fleet's id and index. This blocks.
+    pub fn open(
+        state: &StateDir,
+        settings: Option<ArtifactSettings>,
+        fleet: Option<(&str, Arc<FleetIndex>)>,
+    ) -> Result<Self> {
         let (path, index) = (
             state.artifact_index().join("location.json"),
             state.artifact_index().join("manifests"),
         );
         let mut stored = read(&path).with_context(|| format!("cannot use {}", path.display()))?;
+        let (id, fleet) = fleet.map(|(id, index)| (format!("fleet-{id}"), index)).unzip();
+        let id = id.unwrap_or_else(|| stored.id.clone());
         let open = |stored: &Stored, index| {
             let in_store = || Location::of_folder(&state.local_artifacts());
             let location =
                 stored.url.as_ref().map_or_else(in_store, |url| Ok(url.join(&stored.id)))?;
-            let repository =
+            let mut repository =
                 Repository::open(Bucket::open(location, &Bucket::own_variables())?, index)?;
+            if let Some(fleet) = fleet.clone().filter(|_| stored.id == id) {
+                repository.share(fleet);
+            }
             repository.prepare_for_writes().map(|()| repository)
         };
         let mut repository = open(&stored, index.clone())?;
-        if let Some(url) =
-            settings.as_ref().map(|it| &it.url).filter(|url| stored.url.as_ref() != Some(url))
+        repository.check_against_fleet()?;
+        if let Some(url) = settings
+            .as_ref()
+            .map(|it| &it.url)
+            .filter(|url| stored.url.as_ref() != Some(url) || stored.id != id)
         {
-            stored.url = Some(url.clone());
+            (stored.url, stored.id) = (Some(url.clone()), id.clone());
             // Both have the same index, since a copy has the same manifests.
             let new = open(&stored, index)?;
             let (from, to) = (&repository.bucket.location, &new.bucket.location);
@@ -93,6 +106,7 @@ impl Artifacts {
             downloads,
             background_downloads,
             work: watch::Sender::new(()),
+            fleet,
         })
     }
 

@@ -67,10 +67,10 @@ impl Capacity {
     pub fn reserve(&self, quota: QuotaReservation, memory_mib: u32) -> Result<CapacityReservation> {
         let count = self.sandboxes.clone().try_acquire_owned().map_err(|_| {
             let most = self.limits.sandboxes;
-            Error::Limit(format!("the host has {most} sandboxes, which is limits.sandboxes"))
+            Error::HostFull(format!("the host has {most} sandboxes, which is limits.sandboxes"))
         })?;
         let memory = self.reserved.clone().try_acquire_many_owned(memory_mib).map_err(|_| {
-            Error::Limit(format!(
+            Error::HostFull(format!(
                 "a sandbox needs {memory_mib} MiB, and {} are left of the {} that \
                  limits.memory_mib and limits.memory_overcommit allow",
                 self.reserved.available_permits(),
@@ -125,6 +125,15 @@ impl Capacity {
 
     pub fn sandboxes(&self) -> usize {
         self.limits.sandboxes - self.sandboxes.available_permits()
+    }
+
+    pub fn has_room(&self, memory_mib: u32) -> bool {
+        self.sandboxes.available_permits() > 0
+            && self.reserved.available_permits() >= memory_mib as usize
+    }
+
+    pub fn reserved_mib(&self) -> usize {
+        self.memory_mib - self.reserved.available_permits()
     }
 
     pub fn resident_mib(&self) -> usize {

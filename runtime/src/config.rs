@@ -51,6 +51,26 @@ pub struct Config {
     pub gateway: kindling_gateway::Settings,
     pub tls: Option<TlsFiles>,
     pub artifacts: Option<ArtifactSettings>,
+    pub fleet: FleetSettings,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct FleetSettings {
+    /// A node that is silent for this long is lost.
+    pub lease_s: u32,
+}
+
+impl Default for FleetSettings {
+    fn default() -> Self {
+        Self { lease_s: 15 }
+    }
+}
+
+impl FleetSettings {
+    pub fn lease(&self) -> Duration {
+        Duration::from_secs(self.lease_s.into())
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -111,6 +131,7 @@ impl Default for Config {
             gateway: Default::default(),
             tls: None,
             artifacts: None,
+            fleet: FleetSettings::default(),
         }
     }
 }
@@ -249,6 +270,7 @@ impl Config {
             ("berths", self.berths, 0..=MAX_VMS),
             ("spare_slots", self.spare_slots, 0..=MAX_VMS),
             ("first_uid", self.first_uid.get() as usize, 1..=2_000_000_000),
+            ("fleet.lease_s", self.fleet.lease_s as usize, 3..=600),
             ("limits.sandboxes", limits.sandboxes, 1..=MAX_VMS),
             ("limits.all_sandboxes", limits.all_sandboxes, 1..=1 << 20),
             ("limits.fork_count", limits.fork_count, 1..=MAX_VMS),

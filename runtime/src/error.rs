@@ -31,6 +31,12 @@ pub enum Error {
     /// A limit or quota is reached, and waiting will not help until something is deleted.
     #[error("{0}")]
     Limit(String),
+    /// Like `Limit`, for the room of this host alone.
+    #[error("{0}")]
+    HostFull(String),
+    /// In a fleet: the request has had no effect, and belongs to the node with this id.
+    #[error("the request belongs to the node {0}")]
+    Elsewhere(String),
     /// A retry may succeed.
     #[error("{0}")]
     Busy(String),
@@ -79,8 +85,8 @@ impl Error {
             Self::Interrupted(_) => ErrorCode::Interrupted,
             Self::Unusable(_) => ErrorCode::SnapshotUnusable,
             Self::NotStarted(_) => ErrorCode::NotStarted,
-            Self::Limit(_) => ErrorCode::LimitReached,
-            Self::Busy(_) => ErrorCode::Busy,
+            Self::Limit(_) | Self::HostFull(_) => ErrorCode::LimitReached,
+            Self::Busy(_) | Self::Elsewhere(_) => ErrorCode::Busy,
             Self::StoreFull(_) => ErrorCode::StoreFull,
             Self::DiskFull(_) => ErrorCode::DiskFull,
             Self::KeyRevoked(_) => ErrorCode::KeyRevoked,
@@ -102,8 +108,12 @@ impl From<anyhow::Error> for Error {
     fn from(error: anyhow::Error) -> Self {
         match error.downcast_ref() {
             Some(Fault::Unavailable(why)) => return Self::Busy(why.clone()),
+            Some(fault @ Fault::Collected) => return Self::Busy(fault.to_string()),
             Some(Fault::Damaged(why)) => return Self::Unusable(why.clone()),
             None => {}
+        }
+        if let Some(error) = error.downcast_ref::<kindling_metastore::Error>() {
+            return error.clone().into();
         }
         match error.downcast() {
             Ok(error) => error,
@@ -112,6 +122,36 @@ impl From<anyhow::Error> for Error {
             }
             Err(error) => Self::Host(format!("{error:#}")),
         }
+    }
+}
+
+impl From<kindling_metastore::Error> for Error {
+    fn from(error: kindling_metastore::Error) -> Self {
+        Self::Busy(error.to_string())
+    }
+}
+
+impl From<kindling_peer::Error> for Error {
+    fn from(error: kindling_peer::Error) -> Self {
+        let kindling_peer::Error::Refused(problem) = &error else {
+            return Self::Busy(error.to_string());
+        };
+        let kinds = [
+            Self::Invalid,
+            Self::Forbidden,
+            Self::NotFound,
+            Self::Conflict,
+            Self::Unusable,
+            Self::Limit,
+            Self::StoreFull,
+            Self::KeyRevoked,
+            Self::KeyUnreachable,
+            Self::Host,
+        ];
+        let mut errors = kinds.into_iter().map(|kind| kind(problem.message.clone()));
+        errors
+            .find(|it| it.code().as_str() == problem.code)
+            .unwrap_or_else(|| Self::Busy(error.to_string()))
     }
 }
 

@@ -16,10 +16,17 @@ use crate::clock::now;
 use crate::journal::{Change, EventRecord, Journal};
 use crate::tenants::Caller;
 
-const MAX_KEPT: usize = 8192;
+pub const MAX_KEPT: usize = 8192;
 
+/// This host's events.
 pub struct Events {
+    pub feed: Arc<Feed>,
     journal: Arc<dyn Journal>,
+    first_unsaved_id: Mutex<u64>,
+}
+
+/// The events that can be subscribed to: this host's, or a fleet's.
+pub struct Feed {
     recent: Mutex<Recent>,
     published: Notify,
     closed: CancellationToken,
@@ -29,7 +36,6 @@ struct Recent {
     /// With their ids, oldest first.
     events: VecDeque<(u64, EventRecord)>,
     next_id: u64,
-    first_unsaved_id: u64,
 }
 
 pub enum Notice {
@@ -39,7 +45,7 @@ pub enum Notice {
 }
 
 pub struct Subscription {
-    events: Arc<Events>,
+    feed: Arc<Feed>,
     caller: Caller,
     sandbox: Option<String>,
     next_id: u64,
@@ -57,42 +63,61 @@ impl Events {
         let after_gap = || (now().as_microsecond() as u64).max(after_saved + 1);
         let next_id = next_id.map_or_else(after_gap, |id| id.max(after_saved));
         journal.queue(Change::EventsClosed(None));
-        let recent = Recent { events: saved.into(), next_id, first_unsaved_id: next_id }.into();
-        Self { journal, recent, published: Notify::new(), closed: CancellationToken::new() }
+        Self { journal, feed: Feed::new(saved, next_id).into(), first_unsaved_id: next_id.into() }
     }
 
     pub(crate) fn publish(&self, event: EventRecord) {
         // A create does not pay for a second commit. Its event waits for the next `save`.
         let can_wait = event.kind == LifeEventKind::Created;
-        let mut recent = self.recent.lock();
-        if recent.events.len() >= MAX_KEPT {
-            recent.events.pop_front();
-        }
-        let id = recent.next_id;
-        recent.events.push_back((id, event));
-        recent.next_id += 1;
-        drop(recent);
-        self.published.notify_waiters();
+        self.feed.add(None, event);
         if !can_wait {
             self.save();
         }
     }
 
-    /// Submits the events that the journal does not have yet.
-    pub(crate) fn save(&self) {
-        let mut recent = self.recent.lock();
-        let events: Vec<_> = recent.since(recent.first_unsaved_id).cloned().collect();
-        if !events.is_empty() {
-            recent.first_unsaved_id = recent.next_id;
+    /// Submits the events that the journal does not have yet. Returns whether there were any.
+    pub(crate) fn save(&self) -> bool {
+        let (mut first_unsaved_id, recent) =
+            (self.first_unsaved_id.lock(), self.feed.recent.lock());
+        let events: Vec<_> = recent.since(*first_unsaved_id).cloned().collect();
+        let has_any = !events.is_empty();
+        if has_any {
+            *first_unsaved_id = recent.next_id;
             self.journal.queue(Change::EventsSaved { events, first_kept: recent.events[0].0 });
         }
+        has_any
     }
 
     /// Ends all subscriptions, and records that no event is missing.
     pub(crate) fn close(&self) {
-        self.closed.cancel();
+        self.feed.close();
         self.save();
-        self.journal.queue(Change::EventsClosed(Some(self.recent.lock().next_id)));
+        self.journal.queue(Change::EventsClosed(Some(self.feed.recent.lock().next_id)));
+    }
+}
+
+impl Feed {
+    pub(crate) fn new(events: Vec<(u64, EventRecord)>, next_id: u64) -> Self {
+        let recent = Recent { events: events.into(), next_id }.into();
+        Self { recent, published: Notify::new(), closed: CancellationToken::new() }
+    }
+
+    /// With no `id`, it gets the next.
+    pub(crate) fn add(&self, id: Option<u64>, event: EventRecord) {
+        let mut recent = self.recent.lock();
+        if recent.events.len() >= MAX_KEPT {
+            recent.events.pop_front();
+        }
+        let id = id.unwrap_or(recent.next_id);
+        recent.events.push_back((id, event));
+        recent.next_id = id + 1;
+        drop(recent);
+        self.published.notify_waiters();
+    }
+
+    /// Ends all subscriptions.
+    pub(crate) fn close(&self) {
+        self.closed.cancel();
     }
 
     /// The events that follow the one with the id `after`, or if that is 0, those from now on.
@@ -104,7 +129,7 @@ impl Events {
     ) -> Subscription {
         let end = self.recent.lock().next_id;
         let next_id = if after == 0 { end } else { after.saturating_add(1).min(end) };
-        Subscription { events: self.clone(), caller, sandbox, next_id }
+        Subscription { feed: self.clone(), caller, sandbox, next_id }
     }
 }
 
@@ -117,13 +142,13 @@ impl Recent {
 impl Subscription {
     /// Returns a notice and its id, or `None` once the daemon stops. Cancelling it loses nothing.
     pub async fn next(&mut self) -> Option<(u64, Notice)> {
-        let events = self.events.clone();
+        let feed = self.feed.clone();
         loop {
-            let published = events.published.notified();
-            if let Some(notice) = self.try_next(&events.recent.lock()) {
+            let published = feed.published.notified();
+            if let Some(notice) = self.try_next(&feed.recent.lock()) {
                 return Some((self.next_id - 1, notice));
             }
-            events.closed.run_until_cancelled(published).await?;
+            feed.closed.run_until_cancelled(published).await?;
         }
     }
 

@@ -54,6 +54,13 @@ pub struct Host {
     pub(crate) has_failed_vm: AtomicBool,
 }
 
+/// Lets this process have as many descriptors as it may.
+pub fn raise_file_limit() -> Result<()> {
+    let mut files = getrlimit(Resource::Nofile);
+    files.current = files.maximum;
+    Ok(setrlimit(Resource::Nofile, files)?)
+}
+
 impl Host {
     /// Takes over a store, and ends the VMs in it that belong to no sandbox. This blocks.
     pub fn open(
@@ -65,9 +72,7 @@ impl Host {
         let is_restoring = store.state().unfinished_restore().exists();
         ensure!(!is_restoring, "a restore was interrupted; run `kindling restore` again");
         // Each VM holds about ten descriptors.
-        let mut files = getrlimit(Resource::Nofile);
-        files.current = files.maximum;
-        setrlimit(Resource::Nofile, files)?;
+        raise_file_limit()?;
 
         let choice = VmmChoice::new(config.vmm.kind());
         let program = Program::find(choice.kind, &store.vmm_dir())?;

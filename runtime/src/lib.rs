@@ -17,6 +17,7 @@ mod config;
 mod customer_keys;
 mod error;
 mod events;
+pub mod fleet;
 pub mod guest;
 mod history;
 mod host;
@@ -24,6 +25,7 @@ mod ids;
 pub mod journal;
 pub mod lab;
 pub mod lifecycle;
+mod listings;
 mod log;
 mod machine;
 mod maintenance;
@@ -34,6 +36,7 @@ pub mod request;
 mod runtime;
 mod secrets;
 mod shard;
+mod shared_settings;
 mod snapshot;
 mod storage;
 mod store;
@@ -49,14 +52,14 @@ mod workers;
 pub use activity::ActivityGuard;
 pub use clock::now;
 pub use config::{
-    ArtifactSettings, Config, Limits, LogFormat, LogLevel, MAX_VMS, MemoryBackend, PoolSetting,
-    TlsFiles, VmmSetting,
+    ArtifactSettings, Config, FleetSettings, Limits, LogFormat, LogLevel, MAX_VMS, MemoryBackend,
+    PoolSetting, TlsFiles, VmmSetting,
 };
 pub use customer_keys::CustomerKeys;
 pub use error::{Error, Result, require};
 pub use events::{Notice, Subscription};
 pub use history::{Process, describe_exit};
-pub use host::{Host, RecoveredState};
+pub use host::{Host, RecoveredState, raise_file_limit};
 pub use kindling_gateway::AuditFilter;
 pub use log::{Log, Reader, Record};
 pub use metrics::Phases;

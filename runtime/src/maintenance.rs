@@ -139,7 +139,7 @@ impl Maintenance {
             (self.catalog.clone(), self.snapshots.artifacts.repository.clone());
         let collect = move || {
             archive::remove_outdated_artifacts(&catalog)?;
-            if repository.may_have_garbage() { repository.collect() } else { Ok(()) }
+            repository.collect_if_due()
         };
         self.snapshots.workers.call(collect).await
     }

@@ -110,12 +110,22 @@ impl Replies {
         let entry = self.find_or_add(&tenant, key)?;
         // A retry waits here, so nothing is left of it if its client disconnects.
         let mut saved = entry.json.clone().lock_owned().await;
-        if let Some(json) = &*saved {
+        let IdempotencyKey { key: key_sha256, request: request_sha256 } = key;
+        let wanted =
+            ReplyRecord { tenant: tenant.clone(), key_sha256, request_sha256, json: String::new() };
+        let earlier = match saved.clone() {
+            None => self.journal.claim_key(&wanted).await?,
+            own => own,
+        };
+        if let Some(json) = earlier {
             let unreadable = |error| Error::Host(format!("a saved reply is unreadable: {error}"));
-            return serde_json::from_str(json).map_err(unreadable);
+            return serde_json::from_str(&json).map_err(unreadable);
         }
         let task = tokio::spawn(async move {
-            let reply = operation(ReplySlot(Some((tenant.clone(), key)))).await?;
+            let reply = operation(ReplySlot(Some((tenant.clone(), key)))).await;
+            // In a fleet, another node may then try.
+            let forget = || this.journal.queue(Change::ReplyForgotten(tenant.clone(), key.key));
+            let reply = reply.inspect_err(|_| forget())?;
             this.charge(&tenant, key.key, saved.insert(to_json(&reply)).len());
             Ok(reply)
         });

@@ -1,6 +1,6 @@
 //! Holds the runtime's parts together: their start, their housekeeping, their status and their stop.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -16,16 +16,18 @@ use crate::capacity::Capacity;
 use crate::catalog::{Catalog, Pools, startup};
 use crate::config::Config;
 use crate::customer_keys::{CustomerKeys, Sealer, StoredKeys};
+use crate::fleet::{self, Membership, Mirror, Node, NodeParts};
 use crate::guest::Guests;
 use crate::host::{Host, RecoveredState};
-use crate::journal::{Contents, SandboxRecord};
+use crate::journal::{Contents, Journal, SandboxRecord};
 use crate::lifecycle::{Dependencies, Leftovers, Lifecycle, Snapshot};
+use crate::listings::Listings;
 use crate::maintenance::Maintenance;
 use crate::metrics::{Metrics, StoreLevels};
 use crate::microvms::MicroVms;
 use crate::secrets::Secrets;
 use crate::shard::Shards;
-use crate::snapshot::SnapshotStore;
+use crate::snapshot::{Requirements, SnapshotStore};
 use crate::storage::Storage;
 use crate::tenants::{Caller, Tenants};
 use crate::volume_store::VolumeStore;
@@ -47,6 +49,9 @@ pub struct Runtime {
     pub volumes: Arc<Volumes>,
     pub customer_keys: Arc<CustomerKeys>,
     pub backups: Arc<Backups>,
+    pub listings: Listings,
+    /// Set if the host is a node of a fleet.
+    pub node: Option<Arc<Node>>,
     capacity: Arc<Capacity>,
     metrics: Arc<Metrics>,
     shards: usize,
@@ -59,6 +64,7 @@ impl Runtime {
         host: Arc<Host>,
         RecoveredState { journal, mut contents, vms: survivors }: RecoveredState,
         shards: &Shards,
+        membership: Option<Membership>,
     ) -> anyhow::Result<Arc<Self>> {
         let (config, count, journal) =
             (host.config.clone(), shards.handles().len(), Arc::new(journal));
@@ -66,10 +72,28 @@ impl Runtime {
         // promises the same as a first request.
         let _ = journal.sync_blocking();
         let templates = startup::stored_names(&host)?;
-        let sizes = startup::pool_sizes(&host, &templates, std::mem::take(&mut contents.pools))?;
-        let tenants = Arc::new(Tenants::open(&host.store.state().tenants(), config.quota)?);
+        let (saved_sizes, fleet) = (std::mem::take(&mut contents.pools), membership.as_ref());
+        // A node gets its parts of the pools once it is ready.
+        let sizes = match fleet {
+            Some(_) => BTreeMap::new(),
+            None => startup::pool_sizes(&host, &templates, saved_sizes.clone())?,
+        };
+        let (state, shared) = (host.store.state(), fleet.map(|it| it.settings.clone()));
+        let ledger = fleet.map(|it| it.ledger.clone());
+        let tenants =
+            Arc::new(Tenants::open(&state.tenants(), config.quota, shared.clone().zip(ledger))?);
         let stored_keys = StoredKeys::open(&host, &tenants).await?;
-        let artifacts = Arc::new(Artifacts::open(host.store.state(), config.artifacts.clone())?);
+        let index = fleet.map(|it| (&*it.fleet_id, it.index.clone()));
+        let artifacts = Arc::new(Artifacts::open(state, config.artifacts.clone(), index)?);
+        let mirror = match fleet {
+            Some(fleet) => {
+                fleet::share_secrets(host.gateway.vault(), fleet).await?;
+                let stored = (&contents, VolumeStore::records_in(&state.volumes())?);
+                let platform = Requirements::of(host.program(), &host.cpu).platform();
+                Some(Mirror::new(journal.clone(), stored, fleet, tenants.clone(), platform))
+            }
+            None => None,
+        };
         let (capacity, metrics) =
             (Arc::new(Capacity::new(&config.limits, count)), Arc::<Metrics>::default());
         let pools =
@@ -81,6 +105,7 @@ impl Runtime {
             journal.clone(),
             pools.into(),
             artifacts.clone(),
+            shared.clone(),
         );
         let catalog = Arc::new(catalog);
         let first_shard = shards.handles()[0].clone();
@@ -92,6 +117,7 @@ impl Runtime {
             &host.store.state().volumes(),
             snapshots.clone(),
             &tenants,
+            mirror.clone().map(|it| it as _),
         )?);
         let vms = Arc::new(MicroVms::new(
             host.clone(),
@@ -104,7 +130,7 @@ impl Runtime {
         let leftovers = leftovers(&contents, survivors, &vms, &tenants, shards)?;
         let dependencies = Dependencies {
             vms: vms.clone(),
-            journal,
+            journal: mirror.clone().map_or(journal as Arc<dyn Journal>, |it| it),
             capacity: capacity.clone(),
             metrics: metrics.clone(),
             config: config.clone(),
@@ -128,8 +154,22 @@ impl Runtime {
             host.clone(),
             tenants.clone(),
             first_shard.clone(),
+            shared,
         )
         .await;
+        let node = membership.zip(mirror).map(|(membership, mirror)| {
+            let parts = NodeParts {
+                lifecycle: &lifecycle,
+                host: host.clone(),
+                tenants: tenants.clone(),
+                customer_keys: customer_keys.clone(),
+                catalog: catalog.clone(),
+                snapshots: snapshots.clone(),
+                volumes: volumes.clone(),
+                capacity: capacity.clone(),
+            };
+            Node::new(membership, mirror, parts)
+        });
         let volumes = Arc::new(Volumes {
             store: volumes,
             saver: lifecycle.volumes.clone(),
@@ -146,6 +186,15 @@ impl Runtime {
                 volumes: volumes.clone(),
                 turn: Arc::default(),
             }),
+            listings: Listings {
+                node: node.clone(),
+                sandboxes: lifecycle.sandboxes.clone(),
+                checkpoints: lifecycle.checkpoints.clone(),
+                volumes: volumes.store.clone(),
+                events: lifecycle.events.clone(),
+                tenants: tenants.clone(),
+                gateway: host.gateway.clone(),
+            },
             guests: Guests {
                 directory: lifecycle.directory.clone(),
                 states: lifecycle.states.clone(),
@@ -156,6 +205,7 @@ impl Runtime {
                 gateway: host.gateway.clone(),
                 directory: lifecycle.directory.clone(),
                 tenants: tenants.clone(),
+                is_in_fleet: node.is_some(),
                 config,
             },
             storage: Arc::new(Storage {
@@ -167,6 +217,7 @@ impl Runtime {
                 turns: Semaphore::new(2 * count),
             }),
             shards: count,
+            node,
             volumes,
             customer_keys,
             host,
@@ -179,6 +230,13 @@ impl Runtime {
         first_shard.spawn(runtime.clone().housekeeping());
         first_shard
             .spawn(runtime.host.closing.clone().run_until_cancelled_owned(maintenance.run()));
+        if let Some(node) = runtime.node.clone() {
+            let closing = runtime.host.closing.clone();
+            first_shard
+                .spawn(closing.clone().run_until_cancelled_owned(fleet::fence(node.clone())));
+            node.catch_up(&saved_sizes).await?;
+            first_shard.spawn(closing.run_until_cancelled_owned(fleet::run_upkeep(node)));
+        }
         // On a full disk this fails, and the daemon is needed to make room.
         if let Err(error) = runtime.secrets.delete_orphans().await {
             tracing::warn!("the secrets of deleted sandboxes stay until the next start: {error}");
@@ -214,10 +272,20 @@ impl Runtime {
     pub async fn stop(&self) {
         self.catalog.pools.close();
         self.lifecycle.stop().await;
+        if let Some(node) = &self.node {
+            node.announce_stop().await;
+        }
         for vm in self.lifecycle.directory.all().iter().filter_map(|entry| entry.vm()) {
             vm.leave_to_next_daemon();
         }
         self.host.close().await;
+    }
+
+    /// On a node, this fails with [`Error::Elsewhere`](crate::error::Error::Elsewhere) if another node
+    /// has the sandbox, the checkpoint or the volume. Otherwise that stays here while the result is held.
+    pub async fn keep_here(&self, id: &str) -> crate::error::Result<Option<fleet::Stay>> {
+        let Some(node) = &self.node else { return Ok(None) };
+        node.routing.keep_here(id).await
     }
 
     pub fn config(&self) -> &Config {
@@ -249,12 +317,14 @@ impl Runtime {
     }
 
     /// A tenant learns nothing of what the others use.
-    pub fn status_for(&self, caller: &Caller) -> Status {
+    pub async fn status_for(&self, caller: &Caller) -> crate::error::Result<Status> {
         let host = self.status();
         if caller.is_admin() {
-            return host;
+            return Ok(host);
         }
-        let Tenant { quota, usage, .. } = caller.describe();
+        let mut own = [caller.describe()];
+        self.listings.complete_usage(&mut own).await?;
+        let [Tenant { quota, usage, .. }] = own;
         let capacity = model::Capacity {
             sandboxes: usage.sandboxes as usize,
             max_sandboxes: quota
@@ -267,7 +337,7 @@ impl Runtime {
             }),
             waiting: 0,
         };
-        Status { slots: Slots { in_use: capacity.sandboxes, free: 0 }, capacity, ..host }
+        Ok(Status { slots: Slots { in_use: capacity.sandboxes, free: 0 }, capacity, ..host })
     }
 
     /// In the OpenMetrics text format, which Prometheus reads.

@@ -1,9 +1,9 @@
-//! Secrets and the audit log, as far as a caller may see them.
+//! Secrets, as far as a caller may see them.
 
 use std::sync::Arc;
 
-use kindling_gateway::{AuditFilter, Gateway, RotationError, Scope, Secret};
-use kindling_model::{self as model, AuditRecord, List, PutSecret, SecretValue, TenantName};
+use kindling_gateway::{Gateway, RotationError, Scope, Secret};
+use kindling_model::{self as model, PutSecret, SecretValue, TenantName};
 
 use crate::config::Config;
 use crate::error::{Error, Result};
@@ -16,6 +16,8 @@ pub struct Secrets {
     pub(crate) directory: Arc<Directory<MicroVms>>,
     pub(crate) tenants: Arc<Tenants>,
     pub(crate) config: Arc<Config>,
+    /// A node has the secrets of the other nodes' sandboxes too.
+    pub(crate) is_in_fleet: bool,
 }
 
 impl Secrets {
@@ -61,19 +63,6 @@ impl Secrets {
         all.iter().map(|secret| secret.about.clone()).collect()
     }
 
-    pub async fn audit(
-        &self,
-        caller: &Caller,
-        mut filter: AuditFilter,
-    ) -> Result<List<AuditRecord>> {
-        if let Some(own) = caller.visible_tenant()
-            && *filter.tenant.get_or_insert_with(|| own.to_string()) != own.as_str()
-        {
-            return Ok(Vec::new().into());
-        }
-        Ok(self.gateway.audit().list(filter).await?)
-    }
-
     /// Deletes the secrets of sandboxes that no longer exist.
     pub(crate) async fn delete_orphans(&self) -> Result<()> {
         for scope in self.gateway.vault().scopes() {
@@ -84,6 +73,7 @@ impl Secrets {
 
     async fn delete_if_orphaned(&self, scope: Scope) -> Result<()> {
         if let Scope::Sandbox(id) = &scope
+            && !self.is_in_fleet
             && !id.parse().is_ok_and(|id| self.directory.contains(id))
         {
             self.gateway.vault().delete(scope, None).await?;

@@ -8,11 +8,13 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use async_trait::async_trait;
 use jiff::Timestamp;
 use kindling_model::{self as model, List, SnapshotId, TenantName, VolumeId};
 use kindling_snapfs::{Database, allocated_bytes, open_database};
 use parking_lot::{Mutex, RwLock};
 use rusqlite::{Connection, Row, params};
+use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
 use crate::age_index::{AgeIndex, Page, cursor};
@@ -37,6 +39,8 @@ const SCHEMA: &str = "
         UNIQUE (tenant, name)
     ) STRICT";
 
+const DELETE: &str = "DELETE FROM volumes WHERE id = ?";
+
 /// How long a writer waits for one that is about to end.
 const MAX_WAIT: Duration = Duration::from_secs(120);
 
@@ -44,6 +48,33 @@ pub struct VolumeStore {
     db: Database,
     table: Arc<Table>,
     snapshots: Arc<SnapshotStore>,
+    fleet: Option<Arc<dyn SharedVolumes>>,
+}
+
+/// How a node tells its fleet of its volumes.
+#[async_trait]
+pub trait SharedVolumes: Send + Sync {
+    /// For a new volume. Returns false if its name is taken. This blocks.
+    fn reserve_name(&self, record: &VolumeRecord) -> Result<bool>;
+
+    /// `None` if the volume is gone.
+    fn note(&self, id: VolumeId, record: Option<VolumeRecord>);
+
+    /// Returns once the fleet has all that has been noted.
+    async fn share(&self) -> Result<()>;
+}
+
+/// A row of the table. A fleet stores it as JSON.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct VolumeRecord {
+    pub id: VolumeId,
+    pub tenant: TenantName,
+    pub name: String,
+    pub created_at: Timestamp,
+    pub size_mib: u32,
+    pub used_mib: u32,
+    pub snapshot: SnapshotId,
+    pub saved_from: Option<SnapshotId>,
 }
 
 /// Only the database's thread changes it.
@@ -81,49 +112,30 @@ impl VolumeStore {
         path: &Path,
         snapshots: Arc<SnapshotStore>,
         tenants: &Tenants,
+        fleet: Option<Arc<dyn SharedVolumes>>,
     ) -> anyhow::Result<Self> {
         let (db, table) = (open_database(path, &[SCHEMA])?, Arc::<Table>::default());
         db.execute_batch("PRAGMA synchronous = FULL")?;
-        let read = |row: &Row| -> anyhow::Result<_> {
-            let (id, tenant, name, created_at_us, size_mib, used_mib, snapshot, saved_from): (
-                String,
-                String,
-                _,
-                _,
-                u32,
-                _,
-                String,
-                Option<String>,
-            ) = row.try_into()?;
-            let owner = tenants.owner(&tenant.parse()?);
-            let (snapshot, saved_from) = (
-                snapshots.handle(snapshot.parse()?, &owner),
-                saved_from.map(|it| it.parse()).transpose()?,
+        for record in read(&db)? {
+            let owner = tenants.owner(&record.tenant);
+            let (snapshot, quota) = (
+                snapshots.handle(record.snapshot, &owner),
+                owner.charge(disk_usage(record.size_mib.into())),
             );
-            snapshot.set_kept(true);
-            Ok(Volume {
-                id: id.parse()?,
-                created_at: Timestamp::from_microsecond(created_at_us)?,
-                writer: WriterSlot::default(),
-                contents: Contents { snapshot, size_mib, used_mib, saved_from }.into(),
-                quota: Some(owner.charge(disk_usage(size_mib.into()))).into(),
-                owner,
-                name,
-            })
-        };
-        for volume in db.prepare("SELECT * FROM volumes")?.query_and_then([], read)? {
-            table.insert(&volume?.into());
+            table.insert(record, snapshot, quota);
         }
-        Ok(Self { db: Database::start("volumes", db)?, table, snapshots })
+        Ok(Self { db: Database::start("volumes", db)?, table, snapshots, fleet })
     }
 
-    /// The snapshots that a copy of the database refers to. This blocks.
-    pub fn snapshots_in(path: &Path) -> anyhow::Result<Vec<SnapshotId>> {
-        let read = |row: &Row| Ok(row.get::<_, String>(0)?.parse()?);
-        open_database(path, &[SCHEMA])?
-            .prepare("SELECT snapshot FROM volumes")?
-            .query_and_then([], read)?
-            .collect()
+    /// Reads a database that no daemon writes to. This blocks.
+    pub fn records_in(path: &Path) -> anyhow::Result<Vec<VolumeRecord>> {
+        read(&open_database(path, &[SCHEMA])?)
+    }
+
+    /// Deletes from a database that no daemon writes to. This blocks.
+    pub fn delete_in(path: &Path, ids: &[VolumeId]) -> anyhow::Result<()> {
+        let db = open_database(path, &[SCHEMA])?;
+        ids.iter().try_for_each(|id| Ok(db.execute(DELETE, [id.to_string()]).map(drop)?))
     }
 
     pub fn all(&self) -> Vec<Arc<Volume>> {
@@ -171,30 +183,41 @@ impl VolumeStore {
         quota: QuotaReservation,
         most: usize,
     ) -> Result<Arc<Volume>> {
-        let (table, artifacts) = (self.table.clone(), self.snapshots.artifacts.clone());
+        let (table, fleet) = (self.table.clone(), self.fleet.clone());
         let add = move |db: &Connection| {
-            let (owner, used_mib) = (snapshot.owner.clone(), used_mib(&snapshot));
-            table.check_new(&owner, &name, most)?;
-            let (id, created_at) = (new_volume_id(), now());
-            let values = params![
-                id.to_string(),
-                owner.tenant().as_str(),
+            table.check_new(&snapshot.owner, &name, most)?;
+            let record = VolumeRecord {
+                id: new_volume_id(),
+                tenant: snapshot.owner.tenant().clone(),
+                created_at: now(),
+                used_mib: used_mib(&snapshot),
+                snapshot: snapshot.id(),
+                saved_from: None,
                 name,
-                created_at.as_microsecond(),
                 size_mib,
-                used_mib,
-                snapshot.artifact()
-            ];
-            db.execute("INSERT INTO volumes VALUES (?, ?, ?, ?, ?, ?, ?, NULL)", values)?;
-            snapshot.set_kept(true);
-            let contents = Contents { snapshot, size_mib, used_mib, saved_from: None }.into();
-            let (writer, quota) = (WriterSlot::default(), Some(quota).into());
-            let volume = Arc::new(Volume { id, owner, name, created_at, writer, contents, quota });
-            table.insert(&volume);
-            artifacts.note_work();
-            Ok(volume)
+            };
+            let is_free = fleet.as_ref().map_or(Ok(true), |it| it.reserve_name(&record))?;
+            anyhow::ensure!(is_free, exists(&record.name));
+            let inserted = insert(db, &record);
+            fleet.inspect(|it| it.note(record.id, inserted.is_ok().then(|| record.clone())));
+            inserted.map(|()| table.insert(record, snapshot, quota))
         };
-        Ok(self.db.run(add).await?)
+        self.change(add).await
+    }
+
+    /// Takes over a volume from another node.
+    pub async fn adopt(&self, record: VolumeRecord, snapshot: Arc<SnapshotHandle>) -> Result<()> {
+        let (table, fleet) = (self.table.clone(), self.fleet.clone());
+        let adopt = move |db: &Connection| {
+            if !table.by_id.read().contains_key(&record.id) {
+                insert(db, &record)?;
+                let quota = snapshot.owner.charge(disk_usage(record.size_mib.into()));
+                table.insert(record.clone(), snapshot, quota);
+            }
+            fleet.inspect(|it| it.note(record.id, Some(record)));
+            Ok(())
+        };
+        Ok(self.db.run(adopt).await?)
     }
 
     /// Only the volume's writer may call this. `snapshot` must be new, and synced.
@@ -204,7 +227,7 @@ impl VolumeStore {
         snapshot: Arc<SnapshotHandle>,
         saved_from: Option<SnapshotId>,
     ) -> Result<()> {
-        let artifacts = self.snapshots.artifacts.clone();
+        let fleet = self.fleet.clone();
         let replace = move |db: &Connection| {
             let used_mib = used_mib(&snapshot);
             let values = params![
@@ -219,19 +242,26 @@ impl VolumeStore {
             let mut contents = volume.contents.lock();
             contents.snapshot.set_kept(false);
             *contents = Contents { snapshot, used_mib, saved_from, size_mib: contents.size_mib };
-            artifacts.note_work();
+            drop(contents);
+            fleet.inspect(|it| it.note(volume.id, Some(volume.record())));
             Ok(())
         };
-        Ok(self.db.run(replace).await?)
+        self.change(replace).await
     }
 
     pub async fn grow(&self, volume: Arc<Volume>, size_mib: u32) -> Result<()> {
+        let fleet = self.fleet.clone();
+        let more = size_mib.saturating_sub(volume.contents().size_mib);
+        let reserved =
+            volume.owner.within_quota(|| volume.owner.reserve(disk_usage(more.into()))).await?;
         let grow = move |db: &Connection| {
             let old = volume.contents().size_mib;
             require(size_mib >= old, || {
                 format!("size_mib is less than the volume's {old}; a volume cannot shrink")
             })?;
-            let more = volume.owner.reserve(disk_usage((size_mib - old).into()))?;
+            // Another request may have grown it meanwhile, so that it needs less.
+            let more = volume.owner.charge(disk_usage((size_mib - old).into()));
+            drop(reserved);
             let changed = db.execute(
                 "UPDATE volumes SET size_mib = ? WHERE id = ?",
                 params![size_mib, volume.id.to_string()],
@@ -241,41 +271,129 @@ impl VolumeStore {
             if let Some(quota) = &mut *volume.quota.lock() {
                 quota.merge(more);
             }
+            fleet.inspect(|it| it.note(volume.id, Some(volume.record())));
             Ok(())
         };
-        Ok(self.db.run(grow).await?)
+        self.change(grow).await
     }
 
     /// Sandboxes that have a copy of it are not affected.
     pub async fn remove(&self, volume: Arc<Volume>) -> Result<()> {
-        let (claim, table) = (volume.claim(Writer::Brief).await?, self.table.clone());
+        let claim = volume.claim(Writer::Brief).await?;
+        self.forget(volume, Some(claim)).await?;
+        self.share().await
+    }
+
+    /// Removes a volume whose writer the caller holds, or has ended.
+    pub async fn forget(&self, volume: Arc<Volume>, claim: Option<WriterClaim>) -> Result<()> {
+        let (table, fleet) = (self.table.clone(), self.fleet.clone());
         let remove = move |db: &Connection| {
-            db.execute("DELETE FROM volumes WHERE id = ?", [volume.id.to_string()])?;
+            db.execute(DELETE, [volume.id.to_string()])?;
             table.by_name.write().remove(&(volume.owner.tenant().clone(), volume.name.clone()));
             table.by_id.write().remove(&volume.id);
             table.by_age.remove(&cursor(volume.created_at, volume.id));
             volume.contents().snapshot.set_kept(false);
             volume.quota.lock().take();
+            fleet.inspect(|it| it.note(volume.id, None));
             drop(claim);
             Ok(())
         };
         Ok(self.db.run(remove).await?)
     }
+
+    async fn change<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&Connection) -> anyhow::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let outcome = self.db.run(job).await?;
+        self.snapshots.artifacts.note_work();
+        self.share().await.map(|()| outcome)
+    }
+
+    async fn share(&self) -> Result<()> {
+        let Some(fleet) = &self.fleet else { return Ok(()) };
+        fleet.share().await
+    }
+}
+
+fn read(db: &Connection) -> anyhow::Result<Vec<VolumeRecord>> {
+    let read = |row: &Row| {
+        let text = |column| row.get::<_, String>(column);
+        Ok(VolumeRecord {
+            id: text("id")?.parse()?,
+            tenant: text("tenant")?.parse()?,
+            name: text("name")?,
+            created_at: Timestamp::from_microsecond(row.get("created_at_us")?)?,
+            size_mib: row.get("size_mib")?,
+            used_mib: row.get("used_mib")?,
+            snapshot: text("snapshot")?.parse()?,
+            saved_from: row
+                .get::<_, Option<String>>("saved_from")?
+                .map(|it| it.parse())
+                .transpose()?,
+        })
+    };
+    db.prepare("SELECT * FROM volumes")?.query_and_then([], read)?.collect()
+}
+
+fn insert(db: &Connection, record: &VolumeRecord) -> anyhow::Result<()> {
+    let values = params![
+        record.id.to_string(),
+        record.tenant.as_str(),
+        record.name,
+        record.created_at.as_microsecond(),
+        record.size_mib,
+        record.used_mib,
+        record.snapshot.to_string(),
+        record.saved_from.map(|id| id.to_string()),
+    ];
+    Ok(db.execute("INSERT INTO volumes VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values).map(drop)?)
+}
+
+impl VolumeRecord {
+    pub fn describe(&self, caller: &Caller, writer: Option<String>) -> model::Volume {
+        let Self { id, tenant, name, created_at, size_mib, used_mib, .. } = self.clone();
+        model::Volume {
+            id: id.to_string(),
+            name: if tenant == *caller.tenant() { name } else { format!("{name}@{tenant}") },
+            tenant: tenant.to_string(),
+            attached_to: writer,
+            created_at,
+            size_mib,
+            used_mib,
+        }
+    }
 }
 
 impl Table {
-    fn insert(&self, volume: &Arc<Volume>) {
-        self.by_id.write().insert(volume.id, volume.clone());
-        self.by_name
-            .write()
-            .insert((volume.owner.tenant().clone(), volume.name.clone()), volume.clone());
-        self.by_age.insert(&cursor(volume.created_at, volume.id), volume.clone());
+    fn insert(
+        &self,
+        record: VolumeRecord,
+        snapshot: Arc<SnapshotHandle>,
+        quota: QuotaReservation,
+    ) -> Arc<Volume> {
+        let VolumeRecord { id, tenant, name, created_at, size_mib, used_mib, saved_from, .. } =
+            record;
+        snapshot.set_kept(true);
+        let volume = Arc::new(Volume {
+            owner: snapshot.owner.clone(),
+            name: name.clone(),
+            writer: WriterSlot::default(),
+            contents: Contents { snapshot, size_mib, used_mib, saved_from }.into(),
+            quota: Some(quota).into(),
+            id,
+            created_at,
+        });
+        self.by_id.write().insert(id, volume.clone());
+        self.by_name.write().insert((tenant, name), volume.clone());
+        self.by_age.insert(&cursor(created_at, id), volume.clone());
+        volume
     }
 
     fn check_new(&self, owner: &Caller, name: &str, most: usize) -> Result<()> {
         let (all, tenant) = (self.by_name.read(), owner.tenant());
         if all.contains_key(&(tenant.clone(), name.into())) {
-            return Err(Error::Conflict(format!("the volume {name} exists already")));
+            return Err(exists(name));
         }
         if all
             .range((tenant.clone(), String::new())..)
@@ -330,21 +448,19 @@ impl Volume {
     }
 
     pub fn describe(&self, caller: &Caller) -> model::Volume {
-        let (Contents { size_mib, used_mib, .. }, tenant) = (self.contents(), self.owner.tenant());
-        model::Volume {
-            id: self.id.to_string(),
-            name: if tenant == caller.tenant() {
-                self.name.clone()
-            } else {
-                format!("{}@{tenant}", self.name)
-            },
-            tenant: tenant.to_string(),
-            attached_to: self.attached_to().map(|id| id.to_string()),
-            created_at: self.created_at,
-            size_mib,
-            used_mib,
-        }
+        self.record().describe(caller, self.attached_to().map(|id| id.to_string()))
     }
+
+    fn record(&self) -> VolumeRecord {
+        let Contents { snapshot, size_mib, used_mib, saved_from } = self.contents();
+        let (tenant, name) = (self.owner.tenant().clone(), self.name.clone());
+        let (id, created_at, snapshot) = (self.id, self.created_at, snapshot.id());
+        VolumeRecord { id, tenant, name, created_at, size_mib, used_mib, snapshot, saved_from }
+    }
+}
+
+fn exists(name: &str) -> Error {
+    Error::Conflict(format!("the volume {name} exists already"))
 }
 
 fn used_mib(snapshot: &SnapshotHandle) -> u32 {

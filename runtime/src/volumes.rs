@@ -3,12 +3,11 @@
 
 use std::sync::Arc;
 
-use kindling_model::{self as model, CreateVolume, DEFAULT_TEMPLATE, List, UpdateVolume, VolumeId};
+use kindling_model::{self as model, CreateVolume, DEFAULT_TEMPLATE, UpdateVolume, VolumeId};
 use kindling_snapfs::{TemplateFile, clone_file, make_volume_disk};
 use kindling_wire::disks::Mount;
 use tokio_util::sync::CancellationToken;
 
-use crate::age_index::Page;
 use crate::capacity::Capacity;
 use crate::error::{Error, Result, require};
 use crate::guest::Files;
@@ -56,7 +55,10 @@ impl Volumes {
         let size_mib =
             size_mib.or(least).ok_or_else(|| Error::Invalid("give size_mib, or from".into()))?;
         self.check_size(size_mib, least.unwrap_or(MIN_SIZE_MIB))?;
-        let (quota, drives) = (caller.reserve(disk_usage(size_mib.into()))?, &self.vms.drives);
+        let (quota, drives) = (
+            caller.within_quota(|| caller.reserve(disk_usage(size_mib.into()))).await?,
+            &self.vms.drives,
+        );
         self.host.space.check()?;
         let snapshot = match original {
             None => {
@@ -81,11 +83,6 @@ impl Volumes {
             }
         };
         Ok(self.store.add(name, (snapshot, size_mib), quota, most).await?.describe(caller))
-    }
-
-    /// Oldest first.
-    pub fn list(&self, caller: &Caller, page: &Page) -> List<model::Volume> {
-        self.store.list(caller, page)
     }
 
     pub fn get(&self, caller: &Caller, name: &str) -> Result<model::Volume> {
@@ -167,7 +164,8 @@ impl Volumes {
         let (pool, size) =
             self.vms.find_template(&self.admin, DEFAULT_TEMPLATE, SizeRequest::default()).await?;
         let owner = volume.owner.clone();
-        let reservation = self.capacity.reserve(owner.reserve(vm_usage(size))?, size.memory_mib)?;
+        let reserve = || self.capacity.reserve(owner.reserve(vm_usage(size))?, size.memory_mib);
+        let reservation = owner.within_quota(reserve).await?;
         let vm = self.vms.start(&pool, &owner, Vec::new(), &mut Default::default()).await?.vm;
         let (released, own) = (CancellationToken::new(), vm.clone());
         let held = Arc::new(released.clone().drop_guard());

@@ -74,6 +74,16 @@ impl StateDir {
         self.0.join("restore-unfinished")
     }
 
+    /// Exists once the directory is a node's, and says of which fleet.
+    pub fn membership(&self) -> PathBuf {
+        self.0.join("fleet.json")
+    }
+
+    /// Says which of its fleet's builds each of a node's templates comes from.
+    pub fn template_origins(&self) -> PathBuf {
+        self.0.join("template-origins.json")
+    }
+
     pub fn builds(&self) -> PathBuf {
         self.0.join("builds.db")
     }

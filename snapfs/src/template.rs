@@ -115,7 +115,7 @@ impl Store {
     /// `remove_version` or `collect`.
     pub fn delete_template(&self, name: &str) -> Result<Option<TemplateVersion>> {
         let (last, folder) = (self.template(name), self.templates_dir().join(name));
-        let mark = folder.join((self.newest(name).unwrap_or(0) + 1).to_string());
+        let mark = folder.join(self.next_version(name).to_string());
         let delete = || File::create_new(mark).and_then(|_| File::open(folder)?.sync_all());
         delete().map(|()| last).context("cannot delete the template")
     }
@@ -141,7 +141,11 @@ impl Store {
     }
 
     pub fn stage(&self, name: &str) -> Result<TemplateDraft> {
-        self.stage_version(name, self.newest(name).unwrap_or(0) + 1)
+        self.stage_version(name, self.next_version(name))
+    }
+
+    pub fn next_version(&self, name: &str) -> u64 {
+        self.newest(name).unwrap_or(0) + 1
     }
 
     pub fn stage_version(&self, name: &str, number: u64) -> Result<TemplateDraft> {

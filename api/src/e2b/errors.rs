@@ -13,7 +13,9 @@ use kindling_model::ErrorCode;
 use serde_json::{Value, json};
 
 use super::envd;
+use super::names::Plane;
 use crate::error::{ApiError, Result};
+use crate::ports::preview_target;
 
 /// No SDK retries this status.
 pub fn unsupported(what: impl Display) -> ApiError {
@@ -45,24 +47,68 @@ pub fn not_running(why: impl Display) -> ApiError {
 
 /// To an SDK, 409 means that the sandbox is paused already.
 pub async fn as_control(mut response: Response) -> Response {
-    let Some(mut error) = response.extensions_mut().remove::<ApiError>() else { return response };
-    match error.code {
-        ErrorCode::SandboxLost => error.status = StatusCode::NOT_FOUND,
-        ErrorCode::Interrupted => error.status = StatusCode::SERVICE_UNAVAILABLE,
-        _ => {}
+    match response.extensions_mut().remove() {
+        Some(error) => ErrorForm::Control.reply(error),
+        None => response,
     }
-    plain(error)
 }
 
 pub async fn as_envd(request: Request, next: Next) -> Response {
-    let is_stream = request.headers().get(CONTENT_TYPE).is_some_and(|it| it == envd::STREAM);
-    let is_call = envd::is_call(request.uri().path());
-    let mut response = next.run(request).await;
-    match response.extensions_mut().remove::<ApiError>().map(for_envd) {
+    let (form, mut response) = (ErrorForm::of_envd(&request), next.run(request).await);
+    match response.extensions_mut().remove() {
+        Some(error) => form.reply(error),
         None => response,
-        Some(error) if is_call && is_stream => envd::refuse_stream(error),
-        Some(error) if is_call => (error.status, Json(in_connect(error))).into_response(),
-        Some(error) => plain(error),
+    }
+}
+
+/// The form in which a request's client expects an error.
+#[derive(Clone, Copy)]
+pub enum ErrorForm {
+    Native,
+    Control,
+    Envd,
+    Call,
+    Stream,
+}
+
+impl ErrorForm {
+    pub fn of(request: &Request) -> Self {
+        match Plane::of(request.uri(), request.headers())
+            .filter(|_| preview_target(request.headers()).is_none())
+        {
+            None => Self::Native,
+            Some(Plane::Control) => Self::Control,
+            Some(Plane::Envd | Plane::Ports) => Self::of_envd(request),
+        }
+    }
+
+    fn of_envd(request: &Request) -> Self {
+        let is_stream = request.headers().get(CONTENT_TYPE).is_some_and(|it| it == envd::STREAM);
+        match envd::is_call(request.uri().path()) {
+            true if is_stream => Self::Stream,
+            true => Self::Call,
+            false => Self::Envd,
+        }
+    }
+
+    pub fn reply(self, mut error: ApiError) -> Response {
+        let reroute = error.reroute.clone();
+        match (self, error.code) {
+            (Self::Control, ErrorCode::SandboxLost) => error.status = StatusCode::NOT_FOUND,
+            (Self::Control, ErrorCode::Interrupted) => {
+                error.status = StatusCode::SERVICE_UNAVAILABLE
+            }
+            (Self::Native | Self::Control, _) => {}
+            _ => error = for_envd(error),
+        }
+        let mut response = match self {
+            Self::Native => error.into_response(),
+            Self::Control | Self::Envd => plain(error),
+            Self::Call => (error.status, Json(in_connect(error))).into_response(),
+            Self::Stream => envd::refuse_stream(error),
+        };
+        response.extensions_mut().insert(reroute);
+        response
     }
 }
 
@@ -84,7 +130,7 @@ fn for_envd(error: ApiError) -> ApiError {
 
 /// Formats an error for the Connect protocol.
 pub fn in_connect(error: ApiError) -> Value {
-    let ApiError { status, code, message } = for_envd(error);
+    let ApiError { status, code, message, .. } = for_envd(error);
     let code = match status.as_u16() {
         _ if matches!(
             code,

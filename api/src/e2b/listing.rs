@@ -13,7 +13,7 @@ use super::templates;
 use super::view::View;
 use crate::auth::Who;
 use crate::error::{ApiError, Result};
-use crate::query::{Limit, Parameters, all_pages};
+use crate::query::{Limit, Parameters, collect_pages};
 use crate::{App, State};
 
 #[derive(Default, Deserialize)]
@@ -40,26 +40,30 @@ enum Order {
 }
 
 pub async fn all(app: State, Who(caller): Who, parameters: Parameters) -> Result<Response> {
-    Ok(list(&app, &caller, Filter::parse(parameters)?))
+    list(&app, &caller, Filter::parse(parameters)?).await
 }
 
 /// Version 1 of the route, which is not paginated.
 pub async fn running(app: State, Who(caller): Who, parameters: Parameters) -> Result<Response> {
     let (states, limit) = (vec!["running".into()], Limit(usize::MAX));
-    Ok(list(&app, &caller, Filter { states, limit, ..Filter::parse(parameters)? }))
+    list(&app, &caller, Filter { states, limit, ..Filter::parse(parameters)? }).await
 }
 
-fn list(app: &App, caller: &Caller, filter: Filter) -> Response {
-    let native = SandboxFilter { state: None, metadata: filter.metadata.clone() };
-    let all = all_pages(filter.next_token.clone(), filter.order == Order::Desc, |page| {
-        app.runtime.lifecycle.sandboxes.list_details(caller, &native, page)
-    });
-    let found = all.filter_map(View::of).filter(|view| filter.passes(view));
-    page(found.map(|view| (view.listed(), view.details.cursor)), filter.limit.0)
+async fn list(app: &App, caller: &Caller, filter: Filter) -> Result<Response> {
+    let native = &SandboxFilter { state: None, metadata: filter.metadata.clone() };
+    let fetch = |page| async move { app.runtime.listings.sandboxes(caller, native, &page).await };
+    let select = |details| {
+        let view = View::of(details).filter(|view| filter.passes(view))?;
+        Some((view.listed(), view.details.cursor))
+    };
+    let (start, Limit(limit)) =
+        ((filter.next_token.clone(), filter.order == Order::Desc), filter.limit);
+    Ok(page(collect_pages(start, limit.saturating_add(1), fetch, select).await?, limit))
 }
 
 /// Each item comes with the token of the page that would follow it.
-pub fn page(mut items: impl Iterator<Item = (Value, String)>, limit: usize) -> Response {
+pub fn page(items: Vec<(Value, String)>, limit: usize) -> Response {
+    let mut items = items.into_iter();
     let (page, mut tokens): (Vec<_>, Vec<_>) = items.by_ref().take(limit).unzip();
     let next = items.next().and(tokens.pop()).map(|token| [("x-next-token", token)]);
     (next, Json(page)).into_response()

@@ -24,23 +24,13 @@ use axum::response::Response;
 use axum::routing::{delete, get, post, put};
 use kindling_model::ErrorCode;
 
+pub use self::envd::has_signer;
+pub use self::errors::ErrorForm;
 use self::errors::unsupported;
+pub use self::names::{Plane, named_sandbox, parse_id};
+pub use self::templates::key as template_key;
 use crate::error::{ApiError, Result};
 use crate::{App, State, auth};
-
-/// The first segments of the paths of each plane.
-const CONTROL: [&str; 9] = [
-    "sandboxes",
-    "v2",
-    "v3",
-    "templates",
-    "snapshots",
-    "volumes",
-    "volumecontent",
-    "secrets",
-    "default-templates",
-];
-const ENVD: [&str; 5] = ["process.Process", "filesystem.Filesystem", "files", "health", "envs"];
 
 /// The state of the E2B API. Only the tokens survive a daemon restart.
 pub struct Surface {
@@ -79,19 +69,13 @@ impl Routers {
         Self { control: control.with_state(app.clone()), envd, ports }
     }
 
-    /// Returns the router for an E2B request. A request to a sandbox's host name never reaches an
-    /// API.
+    /// Returns the router for an E2B request.
     pub fn pick(&self, uri: &Uri, headers: &HeaderMap) -> Option<&Router> {
-        let first = uri.path().split('/').nth(1).unwrap_or_default();
-        match names::addressed(headers) {
-            Some((port, _)) if port != envd::PORT => Some(&self.ports),
-            _ if names::by_host_name(headers).is_some() || ENVD.contains(&first) => {
-                Some(&self.envd)
-            }
-            // An old SDK names envd's port in some calls to the control plane too.
-            _ if CONTROL.contains(&first) => Some(&self.control),
-            named => named.map(|_| &self.envd),
-        }
+        Some(match Plane::of(uri, headers)? {
+            Plane::Control => &self.control,
+            Plane::Envd => &self.envd,
+            Plane::Ports => &self.ports,
+        })
     }
 }
 

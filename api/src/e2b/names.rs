@@ -2,14 +2,57 @@
 
 use aws_lc_rs::hmac;
 use axum::extract::FromRequestParts;
-use axum::http::HeaderMap;
 use axum::http::header::HOST;
 use axum::http::request::Parts;
+use axum::http::{HeaderMap, Uri};
 use kindling_model::{SandboxId, UnknownId, VolumeId};
 use subtle::ConstantTimeEq;
 
 use crate::error::{ApiError, Result};
 use crate::extract::Name;
+
+/// The first segments of the paths of each plane.
+const CONTROL: [&str; 9] = [
+    "sandboxes",
+    "v2",
+    "v3",
+    "templates",
+    "snapshots",
+    "volumes",
+    "volumecontent",
+    "secrets",
+    "default-templates",
+];
+const ENVD: [&str; 5] = ["process.Process", "filesystem.Filesystem", "files", "health", "envs"];
+
+const ENVD_PORT: u16 = 49983;
+
+/// The parts of E2B's API.
+pub enum Plane {
+    Control,
+    Envd,
+    Ports,
+}
+
+impl Plane {
+    /// `None` for the native API. A request to a sandbox's host name never reaches an API.
+    pub fn of(uri: &Uri, headers: &HeaderMap) -> Option<Self> {
+        let first = uri.path().split('/').nth(1).unwrap_or_default();
+        match addressed(headers) {
+            Some((port, _)) if port != ENVD_PORT => Some(Self::Ports),
+            _ if by_host_name(headers).is_some() || ENVD.contains(&first) => Some(Self::Envd),
+            // An old SDK names envd's port in some calls to the control plane too.
+            _ if CONTROL.contains(&first) => Some(Self::Control),
+            named => named.map(|_| Self::Envd),
+        }
+    }
+}
+
+/// The sandbox that a request to `envd` or to a port says that it is for. It checks no token.
+pub fn named_sandbox(headers: &HeaderMap) -> Option<SandboxId> {
+    let in_token = || Some(header(headers, Purpose::Access.header())?.split_once('.')?.0.into());
+    parse_id(&addressed(headers).map(|(_, id)| id).or_else(in_token)?).ok()
+}
 
 /// E2B's ids hold only letters and digits.
 pub fn e2b_id(id: impl ToString) -> String {

@@ -21,7 +21,7 @@ use crate::auth::Who;
 use crate::error::Result;
 use crate::extract::{Body, Key};
 use crate::query::Query;
-use crate::routes::server_timing;
+use crate::routes::{Created, server_timing};
 
 pub const DEFAULT_TIMEOUT_S: u32 = 300;
 
@@ -78,7 +78,7 @@ pub async fn create(
     refuse_if_given([("mcp", &new.mcp), ("iam", &new.iam)])?;
     refuse_if_off("autoPauseMemory", new.auto_pause_memory)?;
     let name = new.template.as_deref().unwrap_or(DEFAULT_TEMPLATE);
-    let (template, checkpoint) = match snapshots::find(&app, &caller, name) {
+    let (template, checkpoint) = match snapshots::find(&app, &caller, name).await? {
         Some(checkpoint) => (None, Some(checkpoint.to_string())),
         None => (Some(templates::key(name)), None),
     };
@@ -109,9 +109,10 @@ pub async fn create(
     };
     let (creator, lifetime) = (&app.runtime.lifecycle.creator, Lifetime::WithTimeout(timeout));
     let (sandbox, phases) = creator.create(&caller, request, lifetime, key).await?;
+    let created = Created::note(&app, &sandbox);
     let mut handle = Handle::new(&app, sandbox, notes.is_public)?;
     (handle.cpu_count, handle.memory_mb) = (new.cpu_count, new.memory_mb);
-    Ok((StatusCode::CREATED, server_timing(&phases), Json(handle)))
+    Ok((StatusCode::CREATED, server_timing(&phases), created, Json(handle)))
 }
 
 /// A sandbox keeps the size that it was created with.

@@ -16,7 +16,7 @@ use super::{listing, templates};
 use crate::auth::Who;
 use crate::error::{ApiError, Result};
 use crate::extract::Body;
-use crate::query::{Limit, Query, all_pages};
+use crate::query::{Limit, Query, collect_pages};
 use crate::{App, State};
 
 const LABEL: &str = "e2b.name";
@@ -61,51 +61,64 @@ pub async fn create(
     let (checkpoints, request) =
         (&app.runtime.lifecycle.checkpoints, CreateCheckpoint { ttl_s: None, metadata });
     let made = checkpoints.create(&caller, id, request, None).await?;
-    let namesakes = name.map(|name| named(&app, &caller, &tenant, name)).unwrap_or_default();
+    let namesakes = match name {
+        Some(name) => named(&app, &caller, &tenant, name).await?,
+        None => Vec::new(),
+    };
     for old in namesakes.iter().filter(|old| old.created_at < made.created_at) {
-        let _ = checkpoints.delete(&caller, old.id.parse()?).await;
+        let _ = match &app.runtime.node {
+            Some(node) => node.delete(&old.id).await,
+            None => checkpoints.delete(&caller, old.id.parse()?).await,
+        };
     }
     Ok((StatusCode::CREATED, Json(show(&made))))
 }
 
 /// Newest first.
-pub async fn list(app: State, Who(caller): Who, Query(query): Query<ListQuery>) -> Response {
+pub async fn list(
+    app: State,
+    Who(caller): Who,
+    Query(query): Query<ListQuery>,
+) -> Result<Response> {
     let Ok(sandbox) = query.sandbox_id.as_deref().map(parse_id).transpose() else {
-        return listing::page(std::iter::empty(), 0);
+        return Ok(listing::page(Vec::new(), 0));
     };
-    let filter = CheckpointFilter { sandbox, metadata: None };
-    let all = all_pages(query.next_token, true, |page| {
-        app.runtime.lifecycle.checkpoints.list(&caller, &filter, page)
-    });
+    let (listings, caller, filter) =
+        (&app.runtime.listings, &caller, &CheckpointFilter { sandbox, metadata: None });
     let is_named = |it: &Checkpoint, name: &String| {
         let own = name_of(it).into_iter().flat_map(|own| [Some(&**own), own.split(':').next()]);
         own.flatten().chain([&*it.id]).any(|own| own == name)
     };
+    let select = |it: Checkpoint| {
+        let is_wanted = !it.rolling && query.name.as_ref().is_none_or(|name| is_named(&it, name));
+        is_wanted.then(|| (show(&it), cursor(it.created_at, &it.id)))
+    };
+    let fetch = |page| async move { listings.checkpoints(caller, filter, &page).await };
     let found =
-        all.filter(|it| !it.rolling && query.name.as_ref().is_none_or(|name| is_named(it, name)));
-    listing::page(found.map(|it| (show(&it), cursor(it.created_at, &it.id))), query.limit.0)
+        collect_pages((query.next_token.clone(), true), query.limit.0 + 1, fetch, select).await?;
+    Ok(listing::page(found, query.limit.0))
 }
 
 /// Finds the checkpoint that a template name refers to. A real template of that name takes
 /// precedence.
-pub fn find(app: &App, caller: &Caller, name: &str) -> Option<SnapshotId> {
+pub async fn find(app: &App, caller: &Caller, name: &str) -> Result<Option<SnapshotId>> {
     if name == DEFAULT_TEMPLATE
         || app.runtime.catalog.resolve(caller, &templates::key(name)).is_ok()
     {
-        return None;
+        return Ok(None);
     }
-    as_id(name).or_else(|| {
-        named(app, caller, caller.tenant().as_str(), tagged(name)).pop()?.id.parse().ok()
-    })
+    if let Some(id) = as_id(name) {
+        return Ok(Some(id));
+    }
+    let newest = Box::pin(named(app, caller, caller.tenant().as_str(), tagged(name))).await?.pop();
+    Ok(newest.and_then(|it| it.id.parse().ok()))
 }
 
 /// A tenant's snapshots that have this name, oldest first.
-fn named(app: &App, caller: &Caller, tenant: &str, name: String) -> Vec<Checkpoint> {
-    let filter = CheckpointFilter { sandbox: None, metadata: Some((LABEL.into(), name)) };
-    let all = all_pages(None, false, |page| {
-        app.runtime.lifecycle.checkpoints.list(caller, &filter, page)
-    });
-    all.filter(|it| it.tenant == tenant).collect()
+async fn named(app: &App, caller: &Caller, tenant: &str, name: String) -> Result<Vec<Checkpoint>> {
+    let filter = &CheckpointFilter { sandbox: None, metadata: Some((LABEL.into(), name)) };
+    let fetch = |page| async move { app.runtime.listings.checkpoints(caller, filter, &page).await };
+    collect_pages((None, false), usize::MAX, fetch, |it| (it.tenant == tenant).then_some(it)).await
 }
 
 fn as_id(name: &str) -> Option<SnapshotId> {

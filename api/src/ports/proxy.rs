@@ -118,20 +118,28 @@ pub fn join(
     lifetime: Option<Duration>,
 ) {
     let carry = async move {
-        let (client, mut guest) = (TokioIo::new(client.await.ok()?), guest.await?);
-        let (mut from_client, mut to_client) = tokio::io::split(client);
-        let (mut from_guest, mut to_guest) = tokio::io::split(&mut guest.stream);
-        let mut up = std::pin::pin!(relay(&mut from_client, &mut to_guest));
-        let mut down = std::pin::pin!(relay(&mut from_guest, &mut to_client));
-        tokio::select! {
-            result = &mut up => {
-                result.ok()?;
-                timeout(HALF_OPEN, down).await.ok()?.ok()
-            }
-            _ = &mut down => timeout(LINGER, up).await.ok()?.ok(),
-        }
+        let mut guest = guest.await?;
+        splice(client, &mut guest.stream).await
     };
     app.connections.spawn(timeout(lifetime.unwrap_or(Duration::MAX), carry));
+}
+
+/// Copies bytes in both directions, until both sides have closed or one has waited for the other.
+pub async fn splice(
+    client: OnUpgrade,
+    server: &mut (impl AsyncRead + AsyncWrite + Unpin),
+) -> Option<()> {
+    let (mut from_client, mut to_client) = tokio::io::split(TokioIo::new(client.await.ok()?));
+    let (mut from_server, mut to_server) = tokio::io::split(server);
+    let mut up = std::pin::pin!(relay(&mut from_client, &mut to_server));
+    let mut down = std::pin::pin!(relay(&mut from_server, &mut to_client));
+    tokio::select! {
+        result = &mut up => {
+            result.ok()?;
+            timeout(HALF_OPEN, down).await.ok()?.ok()
+        }
+        _ = &mut down => timeout(LINGER, up).await.ok()?.ok(),
+    }
 }
 
 async fn relay(

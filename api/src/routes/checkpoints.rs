@@ -8,6 +8,7 @@ use kindling_model::{
 use kindling_runtime::lifecycle::CheckpointFilter;
 use serde::Deserialize;
 
+use super::sandboxes::Placed;
 use crate::State;
 use crate::auth::Who;
 use crate::error::Result;
@@ -57,7 +58,7 @@ pub async fn checkpoints_of(
 ) -> Result<Json<List<Checkpoint>>> {
     app.runtime.lifecycle.sandboxes.get(&caller, id)?;
     let filter = CheckpointFilter { sandbox: Some(id), metadata: None };
-    Ok(Json(app.runtime.lifecycle.checkpoints.list(&caller, &filter, &limit.page_after(cursor))))
+    Ok(Json(app.runtime.listings.checkpoints(&caller, &filter, &limit.page_after(cursor)).await?))
 }
 
 /// List checkpoints, oldest first
@@ -73,12 +74,12 @@ pub async fn checkpoints(
     app: State,
     Who(caller): Who,
     Query(ListQuery { sandbox, limit, cursor }): Query<ListQuery>,
-) -> Json<List<Checkpoint>> {
+) -> Result<Json<List<Checkpoint>>> {
     let Ok(sandbox) = sandbox.map(|id| id.parse()).transpose() else {
-        return Json(Vec::new().into());
+        return Ok(Json(Vec::new().into()));
     };
     let filter = CheckpointFilter { sandbox, metadata: None };
-    Json(app.runtime.lifecycle.checkpoints.list(&caller, &filter, &limit.page_after(cursor)))
+    Ok(Json(app.runtime.listings.checkpoints(&caller, &filter, &limit.page_after(cursor)).await?))
 }
 
 /// Delete a checkpoint
@@ -106,6 +107,10 @@ pub async fn rollback(
     Who(caller): Who,
     Id(id): Id,
     Body(request, _): Body<Rollback>,
-) -> Result<Json<Sandbox>> {
-    Ok(Json(app.runtime.lifecycle.states.roll_back(&caller, id, request).await?))
+) -> Result<Json<Placed>> {
+    Ok(Placed::here(
+        &app,
+        &caller,
+        app.runtime.lifecycle.states.roll_back(&caller, id, request).await?,
+    ))
 }

@@ -3,8 +3,11 @@
 use axum::Json;
 use axum::http::StatusCode;
 use jiff::Timestamp;
-use kindling_model::{AuditRecord, Decision, ErrorBody, List, Network, PutSecret, Secret};
+use kindling_model::{
+    AuditRecord, Decision, ErrorBody, List, Network, PutSecret, SandboxId, Secret,
+};
 use kindling_runtime::AuditFilter;
+use kindling_runtime::fleet::Stay;
 use serde::Deserialize;
 
 use crate::State;
@@ -74,6 +77,7 @@ pub async fn put_secret(
     Query(PutQuery { rotate }): Query<PutQuery>,
     Body(secret, _): Body<PutSecret>,
 ) -> Result<StatusCode> {
+    let _stay = keep_sandbox_here(&app, secret.scope.as_deref()).await?;
     if rotate.0 {
         let PutSecret { value, scope, .. } = secret.clone();
         let only_these =
@@ -102,8 +106,17 @@ pub async fn delete_secret(
     Name(name): Name,
     Query(ScopeQuery { scope }): Query<ScopeQuery>,
 ) -> Result<StatusCode> {
+    let _stay = keep_sandbox_here(&app, scope.as_deref()).await?;
     app.runtime.secrets.delete(&caller, &name, scope.as_deref()).await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+/// In a fleet, a sandbox's own secrets are changed on its node.
+async fn keep_sandbox_here(app: &State, scope: Option<&str>) -> Result<Option<Stay>> {
+    match scope.and_then(|it| it.strip_prefix("sandbox:")?.parse::<SandboxId>().ok()) {
+        Some(id) => Ok(app.runtime.keep_here(&id.to_string()).await?),
+        None => Ok(None),
+    }
 }
 
 /// List secrets, without their values
@@ -139,5 +152,5 @@ pub async fn audit(
     let AuditQuery { sandbox, tenant, host, decision, secret, since, limit: Limit(limit), cursor } =
         query;
     let filter = AuditFilter { sandbox, tenant, host, decision, secret, since, limit, cursor };
-    Ok(Json(app.runtime.secrets.audit(&caller, filter).await?))
+    Ok(Json(app.runtime.listings.audit(&caller, filter).await?))
 }

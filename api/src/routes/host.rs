@@ -14,6 +14,8 @@ use crate::auth::Who;
 use crate::error::Result;
 use crate::extract::{Body, Name, Nothing};
 
+pub const METRICS_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
 /// Check that the daemon answers
 #[utoipa::path(get, path = "/healthz", security(()), responses(
     (status = 200, description = "It does", content_type = "application/json"),
@@ -27,8 +29,8 @@ pub async fn health() -> Json<serde_json::Value> {
     (status = 200, description = "The status", body = Status),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
-pub async fn status(app: State, Who(caller): Who) -> Json<Status> {
-    Json(app.runtime.status_for(&caller))
+pub async fn status(app: State, Who(caller): Who) -> Result<Json<Status>> {
+    Ok(Json(app.runtime.status_for(&caller).await?))
 }
 
 /// Get metrics for Prometheus
@@ -37,8 +39,7 @@ pub async fn status(app: State, Who(caller): Who) -> Json<Status> {
     (status = "default", description = "An error", body = ErrorBody),
 ))]
 pub async fn metrics(app: State) -> impl IntoResponse {
-    let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-    ([(CONTENT_TYPE, kind)], app.runtime.metrics())
+    ([(CONTENT_TYPE, METRICS_TYPE)], app.runtime.metrics())
 }
 
 /// List the warm pools

@@ -6,6 +6,7 @@ use axum::response::Response;
 use kindling_model::{ErrorBody, Fork, List, Sandbox, Wake};
 use serde::Deserialize;
 
+use super::sandboxes::Placed;
 use crate::auth::Who;
 use crate::error::Result;
 use crate::extract::{Body, Id, Key, LastEventId, Nothing};
@@ -28,8 +29,8 @@ pub async fn pause(
     Who(caller): Who,
     Id(id): Id,
     _: Body<Nothing>,
-) -> Result<Json<Sandbox>> {
-    Ok(Json(app.runtime.lifecycle.states.pause(&caller, id).await?))
+) -> Result<Json<Placed>> {
+    Ok(Placed::here(&app, &caller, app.runtime.lifecycle.states.pause(&caller, id).await?))
 }
 
 /// Save a sandbox's memory and disk in the store, and end its VM
@@ -42,8 +43,8 @@ pub async fn suspend(
     Who(caller): Who,
     Id(id): Id,
     _: Body<Nothing>,
-) -> Result<Json<Sandbox>> {
-    Ok(Json(app.runtime.lifecycle.states.suspend(&caller, id).await?))
+) -> Result<Json<Placed>> {
+    Ok(Placed::here(&app, &caller, app.runtime.lifecycle.states.suspend(&caller, id).await?))
 }
 
 /// Wake a paused or suspended sandbox
@@ -60,8 +61,12 @@ pub async fn wake(
     Who(caller): Who,
     Id(id): Id,
     Body(request, _): Body<Wake>,
-) -> Result<Json<Sandbox>> {
-    Ok(Json(app.runtime.lifecycle.states.wake(&caller, id, request.disk_only == Some(true)).await?))
+) -> Result<Json<Placed>> {
+    Ok(Placed::here(
+        &app,
+        &caller,
+        app.runtime.lifecycle.states.wake(&caller, id, request.disk_only == Some(true)).await?,
+    ))
 }
 
 /// Make live copies of a sandbox, memory included
@@ -76,10 +81,18 @@ pub async fn fork(
     Id(id): Id,
     key: Key,
     Body(request, _): Body<Fork>,
-) -> Result<(StatusCode, Json<List<Sandbox>>)> {
+) -> Result<(StatusCode, Json<List<Placed>>)> {
     let key = key.for_request(&("fork", id.to_string(), &request));
     let children = app.runtime.lifecycle.forker.fork(&caller, id, request, None, key).await?;
-    Ok((StatusCode::CREATED, Json(children.into())))
+    let mut placed = Vec::new();
+    for sandbox in children {
+        let node = match app.runtime.node.as_ref().filter(|_| caller.is_admin()) {
+            Some(node) => node.routing.node_of(&sandbox.id).await,
+            None => None,
+        };
+        placed.push(Placed { sandbox, node });
+    }
+    Ok((StatusCode::CREATED, Json(placed.into())))
 }
 
 /// Hear of changes in sandboxes' lives, from now on or behind `Last-Event-ID`
@@ -97,6 +110,6 @@ pub async fn life_events(
     Who(caller): Who,
     LastEventId(after): LastEventId,
     Query(EventsQuery { sandbox }): Query<EventsQuery>,
-) -> Response {
-    sse::life(app.runtime.lifecycle.events.subscribe(caller, sandbox, after))
+) -> Result<Response> {
+    Ok(sse::life(app.runtime.listings.events(caller, sandbox, after).await?))
 }

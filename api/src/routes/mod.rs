@@ -8,6 +8,7 @@ mod file_system;
 mod files;
 mod host;
 mod lifecycle;
+mod nodes;
 mod sandboxes;
 mod templates;
 mod tenants;
@@ -28,7 +29,8 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 pub use self::files::download;
-pub use self::sandboxes::server_timing;
+pub use self::host::{METRICS_TYPE, health};
+pub use self::sandboxes::{Created, server_timing};
 use crate::error::ApiError;
 use crate::ports::{self, by_path::by_path};
 use crate::{App, auth};
@@ -56,6 +58,8 @@ pub fn router(app: Arc<App>) -> Router {
         .routes(routes!(customer_keys::set_customer_key))
         .routes(routes!(customer_keys::rotate_customer_key))
         .routes(routes!(host::back_up))
+        .routes(routes!(nodes::nodes))
+        .routes(routes!(nodes::drain_node, nodes::end_node_drain))
         // A layer applies only to the routes added before it.
         .route_layer(middleware::from_fn(auth::require_admin))
         .routes(routes!(sandboxes::create, sandboxes::list))

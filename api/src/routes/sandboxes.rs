@@ -1,21 +1,21 @@
 //! Creating, listing, showing, changing and deleting sandboxes.
 
-use axum::Json;
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
+use axum::{Extension, Json};
 use kindling_model::{
     self as model, ErrorBody, List, Sandbox, SandboxSpec, SandboxUsage, UpdateSandbox,
 };
-use kindling_runtime::Phases;
-use kindling_runtime::lifecycle::SandboxFilter;
+use kindling_runtime::lifecycle::{SandboxDetails, SandboxFilter};
 use kindling_runtime::request::Lifetime;
-use serde::Deserialize;
+use kindling_runtime::{Caller, Phases};
+use serde::{Deserialize, Serialize};
 
-use crate::State;
 use crate::auth::Who;
 use crate::error::Result;
 use crate::extract::{Body, Id, Key};
 use crate::query::{Limit, Parameters};
+use crate::{App, State};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -23,6 +23,35 @@ struct ListQuery {
     state: Option<model::State>,
     limit: Limit,
     cursor: Option<String>,
+}
+
+/// A sandbox as the routes show it.
+#[derive(Serialize)]
+pub struct Placed {
+    #[serde(flatten)]
+    pub sandbox: Sandbox,
+    /// Only in a fleet, and for the admin key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+}
+
+impl Placed {
+    pub fn here(app: &App, caller: &Caller, sandbox: Sandbox) -> Json<Self> {
+        let node = app.runtime.node.as_ref().filter(|_| caller.is_admin());
+        // The saved reply to a retry may be that of another node.
+        let node = node.filter(|it| it.routing.has(&sandbox.id)).map(|it| it.id().into());
+        Json(Self { sandbox, node })
+    }
+}
+
+/// The extension by which a node tells the control the id of a new sandbox.
+#[derive(Clone)]
+pub struct Created(pub String);
+
+impl Created {
+    pub fn note(app: &App, sandbox: &Sandbox) -> Option<Extension<Self>> {
+        app.runtime.node.as_ref().map(|_| Extension(Self(sandbox.id.clone())))
+    }
 }
 
 /// Create a sandbox
@@ -41,7 +70,8 @@ pub async fn create(
 ) -> Result<impl IntoResponse> {
     let (creator, key) = (&app.runtime.lifecycle.creator, key.for_request(&request));
     let (sandbox, phases) = creator.create(&caller, request, Lifetime::Persistent, key).await?;
-    Ok((StatusCode::CREATED, server_timing(&phases), Json(sandbox)))
+    let created = Created::note(&app, &sandbox);
+    Ok((StatusCode::CREATED, server_timing(&phases), created, Placed::here(&app, &caller, sandbox)))
 }
 
 pub fn server_timing(phases: &Phases) -> [(&'static str, String); 1] {
@@ -67,11 +97,17 @@ pub async fn list(
     app: State,
     Who(caller): Who,
     mut parameters: Parameters,
-) -> Result<Json<List<Sandbox>>> {
+) -> Result<Json<List<Placed>>> {
     let metadata = parameters.take_prefixed("metadata.");
     let ListQuery { state, limit, cursor } = parameters.parse()?;
     let (filter, page) = (SandboxFilter { state, metadata }, limit.page_after(cursor));
-    Ok(Json(app.runtime.lifecycle.sandboxes.list(&caller, &filter, &page)))
+    let List { data, next_cursor } =
+        app.runtime.listings.sandboxes(&caller, &filter, &page).await?;
+    let place = |it: SandboxDetails| Placed {
+        sandbox: it.sandbox,
+        node: it.node.filter(|_| caller.is_admin()),
+    };
+    Ok(Json(List { data: data.into_iter().map(place).collect(), next_cursor }))
 }
 
 /// Show a sandbox
@@ -80,8 +116,8 @@ pub async fn list(
     (status = 200, description = "The sandbox", body = Sandbox),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
-pub async fn get(app: State, Who(caller): Who, Id(id): Id) -> Result<Json<Sandbox>> {
-    Ok(Json(app.runtime.lifecycle.sandboxes.get(&caller, id)?))
+pub async fn get(app: State, Who(caller): Who, Id(id): Id) -> Result<Json<Placed>> {
+    Ok(Placed::here(&app, &caller, app.runtime.lifecycle.sandboxes.get(&caller, id)?))
 }
 
 /// Change a sandbox's timers or labels, without waking it
@@ -95,8 +131,12 @@ pub async fn update(
     Who(caller): Who,
     Id(id): Id,
     Body(request, _): Body<UpdateSandbox>,
-) -> Result<Json<Sandbox>> {
-    Ok(Json(app.runtime.lifecycle.sandboxes.update(&caller, id, request).await?))
+) -> Result<Json<Placed>> {
+    Ok(Placed::here(
+        &app,
+        &caller,
+        app.runtime.lifecycle.sandboxes.update(&caller, id, request).await?,
+    ))
 }
 
 /// Show what a sandbox costs the host, without waking it

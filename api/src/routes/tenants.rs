@@ -47,8 +47,8 @@ pub async fn revoke_key(app: State, Name(id): Name) -> Result<StatusCode> {
     (status = 200, description = "The caller's own, or all for the admin key", body = List<Tenant>),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
-pub async fn tenants(app: State, Who(caller): Who) -> Json<List<Tenant>> {
-    Json(app.runtime.tenants.list(&caller).into())
+pub async fn tenants(app: State, Who(caller): Who) -> Result<Json<List<Tenant>>> {
+    Ok(Json(app.runtime.listings.tenants(&caller).await?.into()))
 }
 
 /// Replace a tenant's quota
@@ -64,5 +64,8 @@ pub async fn set_quota(
     Name(name): Name,
     Body(quota, _): Body<Quota>,
 ) -> Result<Json<Tenant>> {
-    Ok(Json(app.runtime.tenants.set_quota(&name, quota).await?))
+    let mut tenant = [app.runtime.tenants.set_quota(&name, quota).await?];
+    app.runtime.listings.complete_usage(&mut tenant).await?;
+    let [tenant] = tenant;
+    Ok(Json(tenant))
 }

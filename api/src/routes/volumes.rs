@@ -35,8 +35,8 @@ pub async fn volumes(
     app: State,
     Who(caller): Who,
     Query(query): Query<PageQuery>,
-) -> Json<List<Volume>> {
-    Json(app.runtime.volumes.list(&caller, &query.limit.page_after(query.cursor)))
+) -> Result<Json<List<Volume>>> {
+    Ok(Json(app.runtime.listings.volumes(&caller, &query.limit.page_after(query.cursor)).await?))
 }
 
 /// Show a volume

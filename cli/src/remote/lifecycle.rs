@@ -4,8 +4,8 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use kindling_client::model::{
-    Checkpoint, CreateCheckpoint, Fork, LifeEvent, Rollback, SandboxUsage, State, UpdateSandbox,
-    Wake,
+    Checkpoint, CreateCheckpoint, Drained, Fork, LifeEvent, Rollback, SandboxUsage, State,
+    UpdateSandbox, Wake,
 };
 use kindling_client::{Client, Error};
 
@@ -48,15 +48,19 @@ pub async fn run(client: &Client, command: Lifecycle) -> Result<(String, u8)> {
         }
         Lifecycle::Drain { undo: true } => client.end_drain().await.map(|()| 0)?,
         Lifecycle::Drain { undo: false } => {
-            let drained = client.drain().await?;
-            for (id, reason) in &drained.failures {
-                eprintln!("kindling: {id} is not suspended: {}", escape_controls(reason));
-            }
-            let (count, left) = (drained.suspended, drained.failures.len());
-            return Ok((format!("Suspended: {count}. Left: {left}."), u8::from(left > 0)));
+            return Ok(report_drain(&client.drain().await?, "Suspended"));
         }
     };
     Ok((String::new(), status))
+}
+
+/// Prints the failures, and returns a summary and the exit status.
+pub fn report_drain(drained: &Drained, done: &str) -> (String, u8) {
+    for (id, reason) in &drained.failures {
+        eprintln!("kindling: {id} is left: {}", escape_controls(reason));
+    }
+    let (count, left) = (drained.suspended, drained.failures.len());
+    (format!("{done}: {count}. Left: {left}."), u8::from(left > 0))
 }
 
 async fn wake(client: &Client, id: &str, disk_only: bool) -> kindling_client::Result<()> {

@@ -9,6 +9,7 @@ mod egress;
 mod files;
 mod forward;
 mod lifecycle;
+mod nodes;
 mod pieces;
 mod presets;
 mod secret_changes;
@@ -79,6 +80,10 @@ pub async fn run(state: &StateDir, remote: Remote) -> Result<u8> {
         }
         Remote::Volume { action, json } => {
             let (text, status) = volumes::run(&client, action, json).await?;
+            return print(&text).map(|()| status);
+        }
+        Remote::Nodes { action, json } => {
+            let (text, status) = nodes::run(&client, action, json).await?;
             return print(&text).map(|()| status);
         }
         Remote::Create { sandbox, json } => {

@@ -9,7 +9,7 @@ use std::str::FromStr;
 
 pub use redact::{Needle, Redactor, needle};
 pub use secret::Secret;
-pub use vault::{RotationError, Vault};
+pub use vault::{RotationError, SharedSecret, Vault};
 
 /// Who can use a secret. The order is from narrow to wide.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, anyhow};
 use kindling_keys::{DataKey, SealingKey};
@@ -13,6 +13,7 @@ use kindling_model as model;
 use kindling_snapfs::{Database, open_database};
 use parking_lot::RwLock;
 use rusqlite::{Connection, Row, params};
+use serde::{Deserialize, Serialize};
 
 use super::{Scope, Secret};
 use crate::Owner;
@@ -30,6 +31,11 @@ const SCHEMA: &str = "
 /// Such a row is sealed with its tenant's data key, and not with the host's key.
 const CUSTOMER_KEYS: &str = "ALTER TABLE secrets ADD has_customer_key INTEGER NOT NULL DEFAULT 0";
 
+const REPLACE: &str = "REPLACE INTO secrets VALUES (?, ?, ?, ?, ?, ?)";
+
+/// It takes a scope, and a name or NULL.
+const MATCHING: &str = "FROM secrets WHERE scope = ? AND coalesce(name = ?, true)";
+
 type Table = BTreeMap<Scope, BTreeMap<String, Arc<Secret>>>;
 
 pub enum RotationError {
@@ -43,7 +49,21 @@ pub struct Vault {
     table: Arc<RwLock<Table>>,
 }
 
+/// A secret in the form in which a fleet's nodes share it.
+#[derive(Serialize, Deserialize)]
+pub struct SharedSecret {
+    tenant: Option<String>,
+    about_json: String,
+    /// In the clear, unless it is sealed with its tenant's own key.
+    value: Vec<u8>,
+    has_customer_key: bool,
+}
+
+/// Stores a secret for the other nodes, or deletes it, before this node does. It may block.
+pub type Share = Box<dyn Fn(&str, Option<SharedSecret>) -> Result<()> + Send + Sync>;
+
 struct Keys {
+    share: OnceLock<Share>,
     host: SealingKey,
     /// The tenants that have a key of their own. It is `None` while their secrets are locked.
     tenants: RwLock<BTreeMap<String, Option<Arc<DataKey>>>>,
@@ -65,7 +85,7 @@ impl Vault {
             )
         })?;
         let db = Database::start("secrets", db)?;
-        let key = Arc::new(Keys { host: key, tenants: RwLock::default() });
+        let key = Arc::new(Keys { share: OnceLock::new(), host: key, tenants: RwLock::default() });
         Ok(Self { db, key, table: Arc::new(table.into()) })
     }
 
@@ -155,21 +175,87 @@ impl Vault {
     /// Deletes the scope's secret of that name, or with no name all of them. Returns whether there
     /// were any.
     pub async fn delete(&self, scope: Scope, name: Option<String>) -> Result<bool> {
-        let table = self.table.clone();
+        let (keys, table) = (self.key.clone(), self.table.clone());
         let delete = move |db: &Connection| {
-            let sql = "DELETE FROM secrets WHERE scope = ? AND coalesce(name = ?, true)";
-            let count = db.execute(sql, params![scope.to_string(), name])?;
-            let mut table = table.write();
-            let secrets = table.entry(scope.clone()).or_default();
-            let deleted =
-                secrets.extract_if(.., |own, _| name.as_ref().is_none_or(|name| name == own));
-            deleted.for_each(|(_, secret)| secret.revoked.cancel());
-            if secrets.is_empty() {
-                table.remove(&scope);
+            if let Some(share) = keys.share.get() {
+                let mut select = db.prepare(&format!("SELECT scope || ' ' || name {MATCHING}"))?;
+                for shared_name in select
+                    .query_map(params![scope.to_string(), name], |row| row.get::<_, String>(0))?
+                {
+                    share(&shared_name?, None)?;
+                }
             }
-            Ok(count > 0)
+            delete(db, &table, &scope, name.as_deref())
         };
         self.db.run(delete).await.context("cannot delete the secret")
+    }
+
+    /// From now on each change goes to `share` first.
+    pub fn share_with(&self, share: Share) {
+        let _ = self.key.share.set(share);
+    }
+
+    /// All that are stored, by the names under which they are shared.
+    pub async fn shared_forms(&self) -> Result<Vec<(String, SharedSecret)>> {
+        let keys = self.key.clone();
+        let read = move |db: &Connection| {
+            let share = |row: &Row| {
+                let (about_json, sealed): (String, Vec<u8>) =
+                    (row.get("about_json")?, row.get("sealed")?);
+                let has_customer_key = row.get("has_customer_key")?;
+                let value = match has_customer_key {
+                    true => sealed,
+                    false => keys.host.unseal(&sealed, about_json.as_bytes())?,
+                };
+                Ok((
+                    row.get(0)?,
+                    SharedSecret {
+                        tenant: row.get("tenant")?,
+                        about_json,
+                        value,
+                        has_customer_key,
+                    },
+                ))
+            };
+            db.prepare("SELECT scope || ' ' || name, * FROM secrets")?
+                .query_and_then([], share)?
+                .collect()
+        };
+        self.db.run(read).await
+    }
+
+    /// Makes a change that a node of the fleet has shared.
+    pub async fn apply(&self, shared_name: &str, secret: Option<SharedSecret>) -> Result<()> {
+        let (scope, name) = shared_name.split_once(' ').context("it is no secret's name")?;
+        let (scope, name): (Scope, _) =
+            (scope.parse().map_err(|e| anyhow!("{e}"))?, name.to_owned());
+        let (keys, table) = (self.key.clone(), self.table.clone());
+        let apply = move |db: &Connection| {
+            let Some(SharedSecret { tenant, about_json, value, has_customer_key }) = secret else {
+                return delete(db, &table, &scope, Some(&name)).map(drop);
+            };
+            let (about, own_key) = (about_json.as_bytes(), keys.of(tenant.as_ref()));
+            let sealed =
+                if has_customer_key { value.clone() } else { keys.host.seal(&value, about)? };
+            db.execute(
+                REPLACE,
+                params![scope.to_string(), name, tenant, about_json, sealed, has_customer_key],
+            )?;
+            let value = match (has_customer_key, own_key) {
+                (true, Some(Some(key))) => key.sealing().unseal(&sealed, about)?,
+                (false, None | Some(Some(_))) => value,
+                // It is read when its tenant's secrets are unlocked.
+                _ => return Ok(()),
+            };
+            let secret = Secret::assemble(
+                serde_json::from_str(&about_json)?,
+                tenant,
+                String::from_utf8(value)?,
+            );
+            insert(&table, secret.map_err(|error| anyhow!(error))?);
+            Ok(())
+        };
+        self.db.run(apply).await.context("cannot save the secret")
     }
 
     /// Lists one tenant's secrets, or all secrets if `tenant` is `None`.
@@ -215,22 +301,39 @@ impl Vault {
     }
 }
 
+impl Keys {
+    /// `None` if the tenant has no key of its own, and `Some(None)` while that is not available.
+    fn of(&self, tenant: Option<&String>) -> Option<Option<Arc<DataKey>>> {
+        self.tenants.read().get(tenant?).cloned()
+    }
+}
+
 fn write(db: &Connection, keys: &Keys, secret: &Secret) -> Result<()> {
-    let own_key =
-        secret.tenant.as_ref().and_then(|tenant| keys.tenants.read().get(tenant).cloned());
+    let own_key = keys.of(secret.tenant.as_ref());
     let own_key =
         own_key.map(|key| key.context("its tenant's key is not available")).transpose()?;
     let key = own_key.as_deref().map_or(&keys.host, DataKey::sealing);
     // The description is authenticated with the value, so nobody can edit where the value may go.
     let about = serde_json::to_string(&secret.about)?;
     let sealed = key.seal(secret.value.as_bytes(), about.as_bytes())?;
-    let model::Secret { scope, name, .. } = &secret.about;
-    let values = params![scope, name, secret.tenant, about, sealed, own_key.is_some()];
-    Ok(db.execute("REPLACE INTO secrets VALUES (?, ?, ?, ?, ?, ?)", values).map(drop)?)
+    let (model::Secret { scope, name, .. }, has_customer_key) = (&secret.about, own_key.is_some());
+    if let Some(share) = keys.share.get() {
+        let value = if has_customer_key { sealed.clone() } else { secret.value.as_bytes().into() };
+        let (tenant, about_json) = (secret.tenant.clone(), about.clone());
+        share(
+            &format!("{scope} {name}"),
+            Some(SharedSecret { tenant, about_json, value, has_customer_key }),
+        )?;
+    }
+    let values = params![scope, name, secret.tenant, about, sealed, has_customer_key];
+    Ok(db.execute(REPLACE, values).map(drop)?)
 }
 
-fn save(db: &Connection, keys: &Keys, table: &RwLock<Table>, mut secret: Secret) -> Result<()> {
-    write(db, keys, &secret)?;
+fn save(db: &Connection, keys: &Keys, table: &RwLock<Table>, secret: Secret) -> Result<()> {
+    write(db, keys, &secret).map(|()| insert(table, secret))
+}
+
+fn insert(table: &RwLock<Table>, mut secret: Secret) {
     let name = &secret.about.name;
     let mut table = table.write();
     let scope = table.entry(secret.scope.clone()).or_default();
@@ -238,7 +341,23 @@ fn save(db: &Connection, keys: &Keys, table: &RwLock<Table>, mut secret: Secret)
         (secret.revoked, secret.uses) = (old.revoked.clone(), old.uses.clone());
     }
     scope.insert(name.clone(), secret.into());
-    Ok(())
+}
+
+fn delete(
+    db: &Connection,
+    table: &RwLock<Table>,
+    scope: &Scope,
+    name: Option<&str>,
+) -> Result<bool> {
+    let count = db.execute(&format!("DELETE {MATCHING}"), params![scope.to_string(), name])?;
+    let mut table = table.write();
+    let secrets = table.entry(scope.clone()).or_default();
+    let deleted = secrets.extract_if(.., |own, _| name.is_none_or(|name| name == own));
+    deleted.for_each(|(_, secret)| secret.revoked.cancel());
+    if secrets.is_empty() {
+        table.remove(scope);
+    }
+    Ok(count > 0)
 }
 
 /// Reads the secrets that are sealed with this tenant's key, or with the host's.

@@ -18,6 +18,7 @@ use kindling_snapfs::{copy_database, entries};
 
 use self::index::{Index, STATE, SYSTEM, Target};
 pub use self::restore::restore;
+pub(crate) use self::restore::stored_data;
 use crate::catalog::Catalog;
 use crate::catalog::archive::no_usable_snapshot;
 use crate::error::{Error, Result, require};
@@ -44,6 +45,10 @@ impl Backups {
         request: CreateBackup,
         admin_key: &str,
     ) -> Result<Backup> {
+        if self.snapshots.artifacts.fleet.is_some() {
+            let remedy = "back up its PostgreSQL database and its bucket";
+            return Err(Error::Conflict(format!("a fleet has no backups of its own; {remedy}")));
+        }
         let url: Location =
             request.url.parse().map_err(|error| Error::Invalid(format!("{error:#}")))?;
         let passphrase = request.passphrase.map_or_else(|| admin_key.into(), |it| it.0);
@@ -179,7 +184,10 @@ impl Backups {
                 .try_for_each(|path| copy_database(path, &copy_of(path)))?;
             let journal = SqliteJournal::read(&copy_of(&state.journal()))?;
             let mut ids: BTreeSet<SnapshotId> =
-                VolumeStore::snapshots_in(&copy_of(&state.volumes()))?.into_iter().collect();
+                VolumeStore::records_in(&copy_of(&state.volumes()))?
+                    .iter()
+                    .map(|it| it.snapshot)
+                    .collect();
             (summary.volumes, summary.checkpoints) = (ids.len(), journal.checkpoints.len());
             for record in &journal.sandboxes {
                 match record.status.state.state() {
@@ -247,6 +255,11 @@ impl Backups {
         sources.sort_by(|one, other| one.name.cmp(&other.name));
         Upload { name: SYSTEM, protection: Protection::Shared, template: None, sources }.run(to)
     }
+}
+
+/// Reads from a bucket with this process's settings. This blocks.
+pub fn check_bucket(url: &Location) -> anyhow::Result<()> {
+    Bucket::open(url.clone(), &Bucket::own_variables())?.check()
 }
 
 /// This process's settings for reaching a bucket.

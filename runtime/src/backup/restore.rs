@@ -5,7 +5,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use kindling_artifacts::{Bucket, Download, Location};
 use kindling_model::{Backup, DEFAULT_TEMPLATE};
 use kindling_snapfs::{StateDir, Store, remove_tree};
@@ -40,7 +40,7 @@ pub fn restore(store: &Store, config: &Config, url: &str, passphrase: &str) -> R
     }
 
     File::create(state.unfinished_restore()).and_then(|_| File::open(state.path())?.sync_all())?;
-    let own = Artifacts::open(state, config.artifacts.clone())?.repository;
+    let own = Artifacts::open(state, config.artifacts.clone(), None)?.repository;
     own.survey()?;
     for name in index.artifacts.keys().filter(|name| ![STATE, SYSTEM].contains(&name.as_str())) {
         own.copy_from(&from, name, None)?;
@@ -69,14 +69,14 @@ pub fn restore(store: &Store, config: &Config, url: &str, passphrase: &str) -> R
     Ok(Backup { copied_bytes: from.bucket.traffic().downloaded_bytes, ..index.summary })
 }
 
-/// What `kindling setup` has made does not count.
 fn check_empty(store: &Store) -> Result<()> {
-    let refuse = |what: &str| {
-        format!(
-            "{} has {what} already; restore into an empty state directory",
-            store.state().path().display()
-        )
-    };
+    let (path, remedy) = (store.state().path().display(), "restore into an empty state directory");
+    ensure!(!store.state().membership().exists(), "{path} is a node's; {remedy}");
+    stored_data(store)?.map_or(Ok(()), |what| bail!("{path} has {what} already; {remedy}"))
+}
+
+/// Names something that users have stored. What `kindling setup` has made does not count.
+pub(crate) fn stored_data(store: &Store) -> Result<Option<String>> {
     for (path, tables) in
         files::databases(store.state()).iter().zip(TABLES).filter(|(path, _)| path.exists())
     {
@@ -84,12 +84,13 @@ fn check_empty(store: &Store) -> Result<()> {
         for table in tables {
             let has_rows = db.table_exists(None, *table)?
                 && db.prepare(&format!("SELECT 1 FROM {table}"))?.exists([])?;
-            ensure!(!has_rows, refuse(&table.replace('_', " ")));
+            if has_rows {
+                return Ok(Some(table.replace('_', " ")));
+            }
         }
     }
     let is_base = |name: &String| name.split('+').next() == Some(DEFAULT_TEMPLATE);
-    ensure!(store.template_names()?.iter().all(is_base), refuse("templates"));
-    Ok(())
+    Ok((!store.template_names()?.iter().all(is_base)).then(|| "templates".into()))
 }
 
 fn install_state(state: &StateDir, from: &Path) -> Result<()> {

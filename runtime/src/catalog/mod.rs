@@ -7,6 +7,7 @@ pub mod archive;
 mod berths;
 mod locks;
 mod pools;
+pub mod shared;
 mod sizes;
 pub(crate) mod startup;
 mod template_pool;
@@ -15,6 +16,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
+use futures_util::future::Either;
+use kindling_metastore::block_on;
 use kindling_model::{PoolDetails, PoolName, PoolSpec, Size, Template, TemplateKey};
 use kindling_pool::Bounds;
 use kindling_snapfs::{TemplateFile, TemplateVersion};
@@ -32,8 +35,11 @@ use crate::error::{Error, Result, require};
 use crate::host::Host;
 use crate::journal::{Change, Journal};
 use crate::request::SizeRequest;
+use crate::shared_settings::{SettingKind, SharedSettings};
 use crate::template::{self, ArchiveNote, Loaded, Recipe};
-use crate::tenants::{Caller, QuotaReservation, Tenants, disk_usage};
+use crate::tenants::{Caller, TemplateCharge, Tenants};
+
+const MAX_FLEET_POOL: usize = 1 << 20;
 
 pub struct Catalog {
     listings: RwLock<Listings>,
@@ -44,6 +50,8 @@ pub struct Catalog {
     tenants: Arc<Tenants>,
     journal: Arc<dyn Journal>,
     artifacts: Arc<Artifacts>,
+    /// In a fleet, a change goes there first.
+    shared: Option<Arc<SharedSettings>>,
 }
 
 #[derive(Default)]
@@ -58,7 +66,7 @@ struct Listing {
     archived: Option<ArchiveNote>,
     /// Kept only for a tenant's template.
     used_at: Mutex<Instant>,
-    _quota: Option<QuotaReservation>,
+    _quota: Option<TemplateCharge>,
 }
 
 impl Listings {
@@ -109,6 +117,7 @@ impl Catalog {
         journal: Arc<dyn Journal>,
         pools: Arc<Pools>,
         artifacts: Arc<Artifacts>,
+        shared: Option<Arc<SharedSettings>>,
     ) -> Self {
         let locks = Arc::new(Locks::new(host.config.limits.builds));
         let sizes =
@@ -122,6 +131,7 @@ impl Catalog {
             tenants,
             journal,
             artifacts,
+            shared,
         }
     }
 
@@ -160,7 +170,7 @@ impl Catalog {
         request: PoolSpec,
     ) -> Result<PoolDetails> {
         let PoolSpec { size, max_size, vcpus, memory_mib, disk_mib } = request;
-        let (max, most) = (max_size.unwrap_or(size), self.host.config.limits.sandboxes);
+        let (max, most) = (max_size.unwrap_or(size), self.max_pool_size());
         self.check_pool_size(size)?;
         require((size..=most).contains(&max), || {
             format!("max_size is {max}, and must be from size to limits.sandboxes, which is {most}")
@@ -181,14 +191,25 @@ impl Catalog {
         self.set_pool_size(name, Bounds { min: size, max }).await
     }
 
-    /// The size takes effect at once. The future ends when it is committed.
+    /// The size takes effect even if the future is dropped, and on one host at once. The future ends when it is committed.
     pub fn set_pool_size(
         &self,
         name: PoolName,
         bounds: Bounds,
     ) -> impl Future<Output = Result<PoolDetails>> + use<> {
         let record = || self.journal.commit(vec![Change::PoolResized(name.clone(), bounds)]);
-        let (pool, commit) = self.pools.resize(&name, bounds, record);
+        let (pool, commit) = match self.shared.clone() {
+            None => {
+                let (pool, commit) = self.pools.resize(&name, bounds, record);
+                (pool, Either::Left(commit))
+            }
+            Some(shared) => {
+                let (name, sizes) = (name.to_string(), (bounds.min, bounds.max));
+                let put = async move { shared.put(SettingKind::Pool, &name, Some(&sizes)).await };
+                let put = self.pools.shard().spawn(put);
+                (None, Either::Right(async { put.await? }))
+            }
+        };
         let unmade = PoolDetails {
             template: name.to_string(),
             size: bounds.min,
@@ -200,8 +221,13 @@ impl Catalog {
     }
 
     pub fn check_pool_size(&self, size: usize) -> Result<()> {
-        let most = self.host.config.limits.sandboxes;
+        let most = self.max_pool_size();
         require(size <= most, || format!("size is {size}, and limits.sandboxes is {most}"))
+    }
+
+    /// A fleet's pool is spread over its nodes, each of which keeps to its own limit.
+    fn max_pool_size(&self) -> usize {
+        if self.shared.is_some() { MAX_FLEET_POOL } else { self.host.config.limits.sandboxes }
     }
 
     /// Sandboxes that were created from the template are not affected.
@@ -219,24 +245,28 @@ impl Catalog {
         let lock = self.locks.of(Subject::Snapshot(key.clone().into())).try_lock_owned();
         let lock =
             lock.map_err(|_| Error::Conflict(format!("{name} is being built; cancel that first")))?;
+        if let Some(settings) = &self.shared {
+            shared::withdraw(self, settings, &key).await?;
+        }
         let this = self.clone();
-        let delete = move || {
-            let version = this.host.store.delete_template(&key.to_string())?;
-            let pool = this.listings.write().0.remove(&key).map(|old| old.pool);
-            for name in this.pools.forget(&key) {
-                this.journal.queue(Change::PoolResized(name, Bounds::default()));
-            }
-            drop(lock);
-            this.artifacts.note_work();
-            this.sizes.evict_all_of(&key, None);
-            match (pool, version) {
-                (Some(Ok(pool)), _) => pool.retire(),
-                (_, Some(version)) => this.host.store.remove_version(&version)?,
-                _ => {}
-            }
-            Ok(())
-        };
-        self.host.workers.call(delete).await
+        self.host.workers.call(move || this.remove(&key).map(|()| drop(lock))).await
+    }
+
+    /// The caller holds the template's lock. This blocks.
+    fn remove(&self, key: &TemplateKey) -> anyhow::Result<()> {
+        let version = self.host.store.delete_template(&key.to_string())?;
+        let pool = self.listings.write().0.remove(key).map(|old| old.pool);
+        for name in self.pools.forget(key) {
+            self.journal.queue(Change::PoolResized(name, Bounds::default()));
+        }
+        self.artifacts.note_work();
+        self.sizes.evict_all_of(key, None);
+        match (pool, version) {
+            (Some(Ok(pool)), _) => pool.retire(),
+            (_, Some(version)) => self.host.store.remove_version(&version)?,
+            _ => {}
+        }
+        Ok(())
     }
 
     /// Waits until nothing else changes this template, and there is room for another build.
@@ -245,11 +275,26 @@ impl Catalog {
     }
 
     /// Serves a new version of a template, and deletes the old one. If this fails, it is the new one
-    /// that is deleted. This blocks.
-    pub fn install_built(&self, key: &TemplateKey, version: TemplateVersion) -> anyhow::Result<()> {
-        template::open(&self.host, version.clone())
-            .and_then(|loaded| self.install(key, loaded))
-            .inspect_err(|_| drop(self.host.store.remove_version(&version)))
+    /// that is deleted. This blocks, also in a fleet, so that it cannot be cancelled halfway.
+    pub fn install_built(
+        self: &Arc<Self>,
+        key: &TemplateKey,
+        version: TemplateVersion,
+        pool_size: Option<usize>,
+    ) -> anyhow::Result<()> {
+        let install = || {
+            block_on(shared::publish(self, key, false))?;
+            self.install(key, template::open(&self.host, version.clone())?)
+        };
+        install().inspect_err(|_| drop(self.host.store.remove_version(&version)))?;
+        // The build has taken effect, so nothing may fail it any more.
+        let resized = pool_size.map(|size| self.set_pool_size(key.clone().into(), size.into()));
+        if let Some(shared) = &self.shared {
+            let _ = resized.map(block_on);
+            let shared = shared.clone();
+            let _ = block_on(self.pools.shard().spawn(async move { shared.announce().await }));
+        }
+        Ok(())
     }
 
     /// This blocks.
@@ -284,7 +329,7 @@ impl Catalog {
         archived: Option<ArchiveNote>,
     ) {
         let owner = key.tenant.as_ref().and_then(|name| self.tenants.find(name));
-        let _quota = owner.map(|owner| owner.charge(disk_usage(size.disk_mib.into())));
+        let _quota = owner.map(|owner| owner.charge_template(size.disk_mib.into()));
         let listing =
             Listing { size, version, pool, archived, used_at: Instant::now().into(), _quota };
         let old = self.listings.write().0.insert(key.clone(), listing);

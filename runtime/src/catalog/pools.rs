@@ -104,6 +104,11 @@ impl Pools {
         wanted_sizes.extract_if(.., |name, _| name.template == *template).map(|it| it.0).collect()
     }
 
+    /// Those of a template's pools that have been given a size.
+    pub(super) fn names_of(&self, template: &TemplateKey) -> Vec<PoolName> {
+        self.wanted_sizes.lock().keys().filter(|name| name.template == *template).cloned().collect()
+    }
+
     pub(super) fn is_wanted(&self, name: &PoolName) -> bool {
         self.wanted_sizes.lock().get(name).is_some_and(|bounds| bounds.max > 0)
     }

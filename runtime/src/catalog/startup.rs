@@ -16,7 +16,7 @@ use crate::request::SizeRequest;
 use crate::template::{self, ArchiveNote};
 
 /// For `base`, if nothing sets it. Other templates have no warm VMs unless they are asked for.
-const DEFAULT_POOL: Bounds = Bounds { min: 4, max: 16 };
+pub const DEFAULT_POOL: Bounds = Bounds { min: 4, max: 16 };
 
 /// How often a rebuild that waits for room in the store looks for it.
 const ROOM_CHECK: Duration = Duration::from_secs(1);

@@ -26,6 +26,7 @@ pub(crate) use self::sealer::Sealer;
 use crate::clock::now;
 use crate::error::{Error, Result, require};
 use crate::host::Host;
+use crate::shared_settings::{Setting, SettingKind, SharedSettings};
 use crate::tenants::{Caller, Tenants, parse_ordinary_tenant};
 
 const MAX_LEASE_S: u32 = 24 * 3600;
@@ -46,6 +47,8 @@ pub struct CustomerKeys {
     host: Arc<Host>,
     tenants: Arc<Tenants>,
     shard: Handle,
+    /// In a fleet, a change goes there first.
+    shared: Option<Arc<SharedSettings>>,
 }
 
 /// The stored keys, between the two steps of a daemon's start.
@@ -76,10 +79,19 @@ impl CustomerKeys {
         host: Arc<Host>,
         tenants: Arc<Tenants>,
         shard: Handle,
+        shared: Option<Arc<SharedSettings>>,
     ) -> Arc<Self> {
         let (table, additions) = Default::default();
-        let this =
-            Arc::new(Self { entries: table, additions, records, sealer, host, tenants, shard });
+        let this = Arc::new(Self {
+            entries: table,
+            additions,
+            records,
+            sealer,
+            host,
+            tenants,
+            shard,
+            shared,
+        });
         let first_answers = entries.into_iter().map(|entry| this.add(entry, true));
         let _ = timeout(START_WAIT, futures_util::future::join_all(first_answers)).await;
         this
@@ -115,7 +127,7 @@ impl CustomerKeys {
                 ..old.record.clone()
             };
             let service = this.connect(&record.tenant, &record.settings).await?;
-            this.records.save(record.clone()).await?;
+            this.save(&record, false).await?;
             *entry.wrapped.lock() = WrappedKey { record, service }.into();
             Ok(entry.describe())
         };
@@ -128,6 +140,53 @@ impl CustomerKeys {
             let _ = timeout(MAX_SEAL_WAIT, entry.turn.lock()).await;
         }
         Ok(entry.describe())
+    }
+
+    /// Makes a change that a node of the fleet has shared.
+    pub(crate) async fn apply(self: &Arc<Self>, setting: &Setting) -> Result<()> {
+        let Some(record) = setting.value::<KeyRecord>()? else { return Ok(()) };
+        let _addition = self.additions.lock().await;
+        let existing = self.entries.lock().get(&record.tenant).cloned();
+        if existing.as_ref().is_some_and(|it| it.wrapped().record.wrapped_at >= record.wrapped_at) {
+            return Ok(());
+        }
+        let service = self.connect(&record.tenant, &record.settings).await?;
+        let owner = self.tenants.find_or_add(record.tenant.as_str()).await?;
+        self.records.save(record.clone()).await?;
+        let wrapped = WrappedKey { record, service };
+        if let Some(entry) = existing {
+            *entry.wrapped.lock() = wrapped.into();
+            entry.changed.notify_one();
+            return Ok(());
+        }
+        let (entry, this) = (Entry::new(owner, wrapped), self.clone());
+        let _ = timeout(START_WAIT, self.add(entry.clone(), true)).await;
+        // If the service has not given the key, the tenant must store nothing more in the clear.
+        entry.owner.set_key_lease(entry.lease.clone());
+        let seal = self.shard.spawn(async move { this.sealer.seal_stored(&entry.owner).await });
+        // What this leaves is sealed in the background.
+        let _ = timeout(START_WAIT, seal).await;
+        Ok(())
+    }
+
+    /// Gives a fleet the keys that it lacks.
+    pub(crate) async fn share_all(&self, shared: &SharedSettings) -> Result<()> {
+        let all: Vec<_> = self.entries.lock().values().map(|entry| entry.wrapped()).collect();
+        for WrappedKey { record, .. } in all.iter().map(|it| &**it) {
+            shared.add(SettingKind::CustomerKey, record.tenant.as_str(), record).await?;
+        }
+        Ok(())
+    }
+
+    /// A tenant's first key has a new data key, so it must not replace another node's.
+    async fn save(&self, record: &KeyRecord, is_first: bool) -> Result<()> {
+        if let Some(shared) = &self.shared {
+            let row = shared.row(SettingKind::CustomerKey, record.tenant.as_str(), Some(record))?;
+            if !shared.store_row(row, is_first).await? {
+                return Err(Error::Busy("another request has just given the tenant a key".into()));
+            }
+        }
+        Ok(self.records.save(record.clone()).await?)
     }
 
     /// The state of each key.
@@ -172,7 +231,7 @@ impl CustomerKeys {
             record: KeyRecord { tenant, settings, wrapped, wrapped_at: now() },
             service,
         };
-        self.records.save(wrapped.record.clone()).await?;
+        self.save(&wrapped.record, existing.is_none()).await?;
 
         let entry = match existing.clone() {
             Some(entry) => {

@@ -9,6 +9,7 @@ use kindling_gateway::Gateway;
 use kindling_model::{SetCustomerKey, TenantName};
 use kindling_snapfs::{Database, open_database};
 use rusqlite::{Connection, Row, params};
+use serde::{Deserialize, Serialize};
 
 /// `settings` is JSON with the service's credentials, sealed with the key in `secrets.key`.
 const SCHEMA: &str = "
@@ -19,7 +20,7 @@ const SCHEMA: &str = "
         wrapped_at_us INTEGER NOT NULL
     ) STRICT";
 
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct KeyRecord {
     pub tenant: TenantName,
     pub settings: SetCustomerKey,

@@ -25,6 +25,17 @@ pub trait Journal: Send + Sync {
 
     /// Returns once all that has been submitted would survive a crash of the host.
     async fn sync(&self) -> Result<()>;
+
+    /// On a node: returns once the fleet has all that has been committed. [`Self::sync`] includes it.
+    async fn share(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// On a node: returns the reply that any node has given to this key, or else lets only this node
+    /// give one. The reply in `wanted` is empty.
+    async fn claim_key(&self, _wanted: &ReplyRecord) -> Result<Option<String>> {
+        Ok(None)
+    }
 }
 
 pub struct Transaction {

@@ -1,5 +1,7 @@
 //! What the journal stores. The API's replies are made from these records, so either can change
 //! without the other. Only a reply to an `Idempotency-Key` is stored as it was sent.
+//!
+//! A fleet also stores these records as JSON, so their fields' names are part of its format.
 
 use jiff::Timestamp;
 use kindling_model::{
@@ -11,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Env, RunTimeout};
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SandboxRecord {
     pub id: SandboxId,
     pub tenant: TenantName,
@@ -28,7 +30,7 @@ pub struct SandboxRecord {
 }
 
 /// What a client can change after the create.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Settings {
     pub metadata: Pairs,
     pub network: NetworkRules,
@@ -111,7 +113,7 @@ pub fn private_mib(volumes: &[MountRecord]) -> u64 {
 }
 
 /// What a state transition changes.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Status {
     pub state: StoredState,
     /// The checkpoint that the sandbox last started from.
@@ -123,7 +125,8 @@ pub struct Status {
     pub disk: Option<SnapshotId>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum StoredState {
     /// Only a journal from before format 3 names no jail.
     HasVm {
@@ -134,7 +137,7 @@ pub enum StoredState {
     Failed(String),
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CheckpointRecord {
     pub id: SnapshotId,
     pub sandbox_id: SandboxId,
@@ -150,7 +153,7 @@ pub struct CheckpointRecord {
     pub volumes: Vec<MountRecord>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct EventRecord {
     pub kind: LifeEventKind,
     pub sandbox_id: SandboxId,

@@ -41,20 +41,20 @@ pub struct Leftovers<V: Vms> {
     pub shard: Handle,
 }
 
-pub struct Adopter<'a, V: Vms> {
-    pub registrar: &'a Registrar<V>,
-    pub checkpoints: &'a Checkpoints<V>,
-    pub deleter: &'a Arc<Deleter<V>>,
-    pub volumes: &'a Arc<VolumeSaver<V>>,
-    pub vms: &'a V,
-    pub capacity: &'a Capacity,
-    pub journal: &'a (dyn Journal + 'static),
-    pub events: &'a Events,
-    pub operations: &'a Operations,
-    pub metrics: &'a Metrics,
+pub struct Adopter<V: Vms> {
+    pub registrar: Arc<Registrar<V>>,
+    pub checkpoints: Arc<Checkpoints<V>>,
+    pub deleter: Arc<Deleter<V>>,
+    pub volumes: Arc<VolumeSaver<V>>,
+    pub vms: Arc<V>,
+    pub capacity: Arc<Capacity>,
+    pub journal: Arc<dyn Journal>,
+    pub events: Arc<Events>,
+    pub operations: Arc<Operations>,
+    pub metrics: Arc<Metrics>,
 }
 
-impl<V: Vms> Adopter<'_, V> {
+impl<V: Vms> Adopter<V> {
     pub fn adopt(
         &self,
         sandboxes: Vec<SandboxRecord>,
@@ -100,7 +100,7 @@ impl<V: Vms> Adopter<'_, V> {
     }
 
     /// Limits that have been lowered meanwhile end no VM.
-    fn adopt_sandbox(
+    pub(super) fn adopt_sandbox(
         &self,
         mut record: SandboxRecord,
         owner: Caller,

@@ -6,6 +6,7 @@ use kindling_model::{Sandbox, SandboxId, SandboxSpec, SnapshotId, Source, Volume
 use serde::{Deserialize, Serialize};
 
 use super::checkpoints::Checkpoints;
+use super::other_nodes::OtherNodesSlot;
 use super::registrar::{PendingSandbox, Registrar};
 use super::vms::{RestoreKind, StartedVm, Vm, Vms};
 use super::volume_saver::VolumeSaver;
@@ -27,6 +28,7 @@ pub struct Creator<V: Vms> {
     pub(super) replies: Arc<Replies>,
     pub(super) metrics: Arc<Metrics>,
     pub(super) config: Arc<Config>,
+    pub(super) other_nodes: OtherNodesSlot<V>,
 }
 
 /// It is saved for a retry as a list of one sandbox, without the phases.
@@ -83,7 +85,7 @@ impl<V: Vms> Creator<V> {
             volumes.writers = self.vms.attach_volumes(vm, record, &mounts).await?;
             phases.end("volumes");
         }
-        self.registrar.commit_to_journal(&mut new, &slot).await?;
+        self.registrar.commit_to_journal(&mut new, &slot, &[]).await?;
         phases.end("journal");
 
         let [new] = new;
@@ -114,7 +116,7 @@ impl<V: Vms> Creator<V> {
         if spec.size != SizeRequest::default() {
             phases.end("size");
         }
-        let reservations = self.registrar.admit(caller, size, 1)?;
+        let reservations = caller.within_quota(|| self.registrar.admit(caller, size, 1)).await?;
         phases.end("admit");
 
         let StartedVm { id, source, vm } =
@@ -133,27 +135,35 @@ impl<V: Vms> Creator<V> {
         mut spec: CreateSpec,
         phases: &mut Phases,
     ) -> Result<PendingSandbox<V>> {
-        let checkpoint = self.checkpoints.find(caller, id)?;
+        let (checkpoint, owner, snapshot) =
+            match (self.checkpoints.find(caller, id), self.other_nodes.get()) {
+                (Err(_), Some(other_nodes)) => other_nodes.borrow_checkpoint(caller, id).await?,
+                (own, _) => {
+                    own.map(|it| (it.record.clone(), it.owner.clone(), it.snapshot.clone()))?
+                }
+            };
         self.vms.check_secrets(caller, &spec.secrets)?;
-        let size = checkpoint.record.size;
+        let size = checkpoint.size;
         require(spec.size.apply_to(size) == size, || {
             "a sandbox from a checkpoint has that checkpoint's size".into()
         })?;
-        spec.template = checkpoint.record.template.clone();
-        checkpoint.owner.check_key()?;
-        spec.env = request::merge_env(
-            &checkpoint.record.env.open(&checkpoint.owner)?,
-            spec.env,
-            &self.config.limits,
-        )?;
-        let reservations = self.registrar.admit(caller, size, 1)?;
-        let volumes = VolumeClaims::for_copies(caller, &checkpoint.record.volumes)?;
+        spec.template = checkpoint.template.clone();
+        owner.check_key()?;
+        spec.env =
+            request::merge_env(&checkpoint.env.open(&owner)?, spec.env, &self.config.limits)?;
+        let admit = || {
+            Ok((
+                self.registrar.admit(caller, size, 1)?,
+                VolumeClaims::for_copies(caller, &checkpoint.volumes)?,
+            ))
+        };
+        let (reservations, volumes) = caller.within_quota(admit).await?;
         phases.end("admit");
 
         let kind = RestoreKind::of_one(spec.disk_only);
-        let from = self.vms.inspect(&checkpoint.snapshot, kind, &spec.template, size).await?;
+        let from = self.vms.inspect(&snapshot, kind, &spec.template, size).await?;
         let mut record = spec.into_record(new_sandbox_id(), caller, size)?;
-        record.details.volumes = checkpoint.record.volumes.clone();
+        record.details.volumes = checkpoint.volumes.clone();
         let vm = self.vms.restore(&from, &record, None).await?;
         phases.end("restore");
         Ok(PendingSandbox { record, vm, reservations, volumes })

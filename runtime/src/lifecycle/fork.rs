@@ -1,4 +1,5 @@
-//! Fork: one snapshot of the parent, and then all of its children or none.
+//! Fork: one snapshot of the parent, and then all of its children or none. In a fleet, those that
+//! do not fit beside their parent start on other nodes.
 
 use std::sync::Arc;
 
@@ -9,12 +10,13 @@ use super::checkpoints::Checkpoints;
 use super::directory::Directory;
 use super::entry::{Reservations, Turn};
 use super::operations::Operations;
+use super::other_nodes::OtherNodesSlot;
 use super::registrar::{PendingSandbox, Registrar};
 use super::vms::{RestoreKind, Vms};
 use crate::capacity::Capacity;
 use crate::clock::now;
 use crate::config::Config;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::ids::new_sandbox_id;
 use crate::journal::{Details, RunTimeout, SandboxRecord, Settings, Status};
 use crate::replies::{IdempotencyKey, Replies, ReplySlot};
@@ -31,10 +33,17 @@ pub struct Forker<V: Vms> {
     pub(super) replies: Arc<Replies>,
     pub(super) operations: Arc<Operations>,
     pub(super) config: Arc<Config>,
+    pub(super) other_nodes: OtherNodesSlot<V>,
 }
 
 /// A child that has been admitted, and has no VM yet.
 type Child = (SandboxRecord, Reservations, VolumeClaims);
+
+#[derive(Default)]
+struct Children {
+    here: Vec<Child>,
+    elsewhere: Vec<SandboxRecord>,
+}
 
 impl<V: Vms> Forker<V> {
     /// The parent stays in the state that it is in, and the children run. They get `timeout`, or else
@@ -53,7 +62,9 @@ impl<V: Vms> Forker<V> {
             // Checked before the wait too, so that no oversized request stays in memory.
             request::fork(request.clone(), &entry.record().settings, &this.config.limits)?;
             let (_active, turn) = (entry.activity.enter(), entry.turn().await?);
-            let children = this.admit_children(&turn, request, timeout)?;
+            let records = this.describe_children(&turn, request, timeout)?;
+            let children =
+                entry.owner.within_quota(|| this.admit(&entry.owner, records, true)).await?;
             this.operations
                 .run("fork", id, this.clone().fork_or_clean_up(turn, children, slot))
                 .await
@@ -61,12 +72,24 @@ impl<V: Vms> Forker<V> {
         self.replies.once(caller, key, fork).await
     }
 
-    fn admit_children(
+    /// Starts children of a sandbox that another node has forked.
+    pub(crate) async fn start_for_other_node(
+        &self,
+        owner: &Caller,
+        snapshot: &Arc<V::Snapshot>,
+        records: Vec<SandboxRecord>,
+    ) -> Result<Vec<Sandbox>> {
+        let Children { here, .. } =
+            owner.within_quota(|| self.admit(owner, records, false)).await?;
+        self.start(owner, snapshot, here, &ReplySlot::default(), &[]).await
+    }
+
+    fn describe_children(
         &self,
         Turn { entry, .. }: &Turn<V>,
         request: Fork,
         timeout: Option<RunTimeout>,
-    ) -> Result<Vec<Child>> {
+    ) -> Result<Vec<SandboxRecord>> {
         let parent = entry.record();
         let (count, metadata) = request::fork(request, &parent.settings, &self.config.limits)?;
         let volumes = parent.details.private_volumes();
@@ -79,25 +102,38 @@ impl<V: Vms> Forker<V> {
             status: Status::new(None),
             ..parent
         };
-        let admit = |_| {
-            let record = SandboxRecord { id: new_sandbox_id(), created_at: now(), ..model.clone() };
-            let reservations = self.registrar.admit(&entry.owner, entry.size, count)?;
-            Ok((
-                record,
-                reservations,
-                VolumeClaims::for_copies(&entry.owner, &model.details.volumes)?,
-            ))
-        };
-        (0..count).map(admit).collect()
+        let child = |_| SandboxRecord { id: new_sandbox_id(), created_at: now(), ..model.clone() };
+        Ok((0..count).map(child).collect())
+    }
+
+    fn admit(
+        &self,
+        owner: &Caller,
+        records: Vec<SandboxRecord>,
+        may_spill: bool,
+    ) -> Result<Children> {
+        let (mut children, may_spill) =
+            (Children::default(), may_spill && self.other_nodes.get().is_some());
+        for record in records {
+            match self.registrar.admit(owner, record.details.size, children.here.len() + 1) {
+                Err(Error::HostFull(_)) if may_spill => children.elsewhere.push(record),
+                reservations => {
+                    let volumes = VolumeClaims::for_copies(owner, &record.details.volumes);
+                    children.here.push((record, reservations?, volumes?));
+                }
+            }
+        }
+        Ok(children)
     }
 
     async fn fork_or_clean_up(
         self: Arc<Self>,
         turn: Turn<V>,
-        children: Vec<Child>,
+        children: Children,
         slot: ReplySlot,
     ) -> Result<Vec<Sandbox>> {
-        let ids: Vec<_> = children.iter().map(|(record, ..)| record.id).collect();
+        let records = children.here.iter().map(|(record, ..)| record).chain(&children.elsewhere);
+        let ids: Vec<_> = records.map(|record| record.id).collect();
         let outcome = self.run_steps(turn, children, &ids, &slot).await;
         if outcome.is_err() {
             for id in ids {
@@ -110,7 +146,7 @@ impl<V: Vms> Forker<V> {
     async fn run_steps(
         &self,
         turn: Turn<V>,
-        children: Vec<Child>,
+        Children { here, elsewhere }: Children,
         ids: &[SandboxId],
         slot: &ReplySlot,
     ) -> Result<Vec<Sandbox>> {
@@ -120,18 +156,40 @@ impl<V: Vms> Forker<V> {
         self.vms.copy_secrets(&parent.record(), ids).await?;
         let (snapshot, _) = self.checkpoints.snapshot(&turn).await?;
         drop(turn);
+        let Some(other_nodes) = self.other_nodes.get().filter(|_| !elsewhere.is_empty()) else {
+            return self.start(&parent.owner, &snapshot, here, slot, &[]).await;
+        };
+        let others = other_nodes.start_children(&snapshot, elsewhere).await?;
+        let outcome = self.start(&parent.owner, &snapshot, here, slot, &others).await;
+        if outcome.is_err() {
+            other_nodes.delete_children(&others).await;
+        }
+        outcome.map(|own| [own, others].concat())
+    }
 
-        let kind = if children.len() > 1 { RestoreKind::Shared } else { RestoreKind::Single };
-        let from =
-            self.vms.inspect(&snapshot, kind, &parent.record().template, parent.size).await?;
-        let restores: Vec<_> = children.into_iter().map(|it| self.restore(&from, it)).collect();
-        let mut children: Vec<_> = stream::iter(restores)
-            .buffer_unordered(self.capacity.max_restores)
-            .try_collect()
-            .await?;
-        children.sort_by_key(|child| ids.iter().position(|id| *id == child.record.id));
-        self.registrar.commit_to_journal(&mut children, slot).await?;
-        Ok(children.into_iter().map(|it| self.registrar.publish(&parent.owner, it)).collect())
+    async fn start(
+        &self,
+        owner: &Caller,
+        snapshot: &Arc<V::Snapshot>,
+        children: Vec<Child>,
+        slot: &ReplySlot,
+        others: &[Sandbox],
+    ) -> Result<Vec<Sandbox>> {
+        let (ids, mut started): (Vec<_>, _) =
+            (children.iter().map(|it| it.0.id).collect(), Vec::new());
+        if let Some((first, ..)) = children.first() {
+            let kind = if children.len() > 1 { RestoreKind::Shared } else { RestoreKind::Single };
+            let from =
+                self.vms.inspect(snapshot, kind, &first.template, first.details.size).await?;
+            let restores: Vec<_> = children.into_iter().map(|it| self.restore(&from, it)).collect();
+            let restores = stream::iter(restores).buffer_unordered(self.capacity.max_restores);
+            started = restores.try_collect().await?;
+        }
+        started.sort_by_key(|child: &PendingSandbox<V>| {
+            ids.iter().position(|id| *id == child.record.id)
+        });
+        self.registrar.commit_to_journal(&mut started, slot, others).await?;
+        Ok(started.into_iter().map(|it| self.registrar.publish(owner, it)).collect())
     }
 
     async fn restore(&self, from: &V::Restorable, child: Child) -> Result<PendingSandbox<V>> {

@@ -16,6 +16,7 @@ mod drain;
 mod entry;
 mod fork;
 mod operations;
+mod other_nodes;
 mod phase;
 mod registrar;
 mod sandboxes;
@@ -25,20 +26,24 @@ mod tenant_data;
 #[cfg(test)]
 mod tests;
 mod timers;
+mod transfers;
 mod vms;
 mod volume_saver;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use self::adopt::Adopter;
 pub(crate) use self::adopt::Leftovers;
 pub use self::checkpoints::{CheckpointFilter, Checkpoints};
+pub(crate) use self::checkpoints::{explain_failure, recovery_point, usage as checkpoint_usage};
 pub use self::create::Creator;
 pub use self::delete::Deleter;
 pub(crate) use self::directory::Directory;
 pub use self::drain::Drainer;
 pub use self::fork::Forker;
 use self::operations::Operations;
+pub(crate) use self::other_nodes::{OtherNodes, OtherNodesSlot};
 pub(crate) use self::phase::Phase;
 use self::registrar::Registrar;
 pub use self::sandboxes::{SandboxDetails, SandboxFilter, Sandboxes};
@@ -47,6 +52,7 @@ pub(crate) use self::states::Access;
 pub use self::states::States;
 pub(crate) use self::tenant_data::TenantData;
 use self::timers::Timers;
+pub(crate) use self::transfers::Transfers;
 pub(crate) use self::vms::{
     Problem, RestoreKind, Snapshot, StartedVm, Vm, Vms, VolumeSource, claim_after_resume_later,
     open_network,
@@ -73,6 +79,8 @@ pub struct Lifecycle<V: Vms> {
     pub(crate) directory: Arc<Directory<V>>,
     pub(crate) volumes: Arc<VolumeSaver<V>>,
     pub(crate) tenant_data: Arc<TenantData<V>>,
+    pub(crate) transfers: Arc<Transfers<V>>,
+    pub(crate) other_nodes: OtherNodesSlot<V>,
     timers: Arc<Timers<V>>,
     operations: Arc<Operations>,
     journal: Arc<dyn Journal>,
@@ -97,7 +105,7 @@ impl<V: Vms> Lifecycle<V> {
         let events =
             Arc::new(Events::new(journal.clone(), contents.events, contents.next_event_id));
         let replies = Arc::new(Replies::new(journal.clone(), contents.replies));
-        let directory = Arc::new(Directory::default());
+        let (directory, other_nodes) = (Arc::new(Directory::default()), OtherNodesSlot::default());
         let operations = Arc::new(Operations::new(metrics.clone()));
         // Makes a part out of its own clones of the variables that are named.
         macro_rules! part {
@@ -127,8 +135,16 @@ impl<V: Vms> Lifecycle<V> {
         let timers = part!(Timers { states, deleter, checkpoints, machine, volumes, events, config, operations; needs_sync });
         let registrar =
             part!(Registrar { directory, timers, vms, capacity, journal, events, config });
-        let creator =
-            part!(Creator { registrar, checkpoints, volumes, vms, replies, metrics, config });
+        let creator = part!(Creator {
+            registrar,
+            checkpoints,
+            volumes,
+            vms,
+            replies,
+            metrics,
+            config,
+            other_nodes
+        });
         let forker = part!(Forker {
             directory,
             registrar,
@@ -137,23 +153,25 @@ impl<V: Vms> Lifecycle<V> {
             capacity,
             replies,
             operations,
-            config
+            config,
+            other_nodes
         });
         let drainer = part!(Drainer { directory, states, capacity, journal });
         let tenant_data =
             part!(TenantData { directory, checkpoints, states, volumes, capacity, journal });
-        let adopter = adopt::Adopter {
-            registrar: &registrar,
-            checkpoints: &checkpoints,
-            deleter: &deleter,
-            volumes: &volumes,
-            vms: &*vms,
-            capacity: &capacity,
-            journal: &*journal,
-            events: &events,
-            operations: &operations,
-            metrics: &metrics,
-        };
+        let adopter = part!(Adopter {
+            registrar,
+            checkpoints,
+            deleter,
+            volumes,
+            vms,
+            capacity,
+            journal,
+            events,
+            operations,
+            metrics
+        });
+        let transfers = part!(Transfers { adopter, directory, checkpoints, states, vms, journal });
         adopter.adopt(contents.sandboxes, contents.checkpoints, leftovers);
         Self {
             creator,
@@ -167,6 +185,8 @@ impl<V: Vms> Lifecycle<V> {
             directory,
             volumes,
             tenant_data,
+            transfers,
+            other_nodes,
             timers,
             operations,
             journal,

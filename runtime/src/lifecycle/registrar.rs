@@ -44,7 +44,7 @@ impl<V: Vms> Registrar<V> {
         owner.check_key()?;
         let most = self.config.limits.all_sandboxes;
         if self.directory.count() + count > most {
-            return Err(Error::Limit(format!(
+            return Err(Error::HostFull(format!(
                 "the host would have over {most} sandboxes, which is limits.all_sandboxes"
             )));
         }
@@ -53,11 +53,13 @@ impl<V: Vms> Registrar<V> {
         Ok(Reservations { sandbox: Some(quota), vm: Some(vm), _stored: None })
     }
 
-    /// Commits all of them or none. If this fails or is cancelled, the commit is undone.
+    /// Commits all of them or none. If this fails or is cancelled, the commit is undone. The
+    /// reply that is saved also lists `others`, which other nodes have started.
     pub async fn commit_to_journal(
         &self,
         all: &mut [PendingSandbox<V>],
         slot: &ReplySlot,
+        others: &[Sandbox],
     ) -> Result<()> {
         self.capacity.check_not_drained()?;
         for PendingSandbox { record, vm, .. } in all.iter_mut() {
@@ -68,12 +70,15 @@ impl<V: Vms> Registrar<V> {
         let mut persistent = all.iter().filter(|new| new.record.details.is_kept());
         persistent.try_for_each(|new| new.vm.keep())?;
         let created = all.iter().map(|new| Change::SandboxCreated(new.record.clone().into()));
-        let reply = slot.save(|| all.iter().map(|new| new.record.describe()).collect::<Vec<_>>());
+        let reply = slot.save(|| {
+            all.iter().map(|new| new.record.describe()).chain(others.to_vec()).collect::<Vec<_>>()
+        });
         self.journal.commit(created.chain(reply).collect()).await?;
         // Otherwise a power cut could lose the record, and with it what the guest has synced there.
         if all.iter().any(|new| new.record.details.writes_volumes()) {
             self.journal.sync().await?;
         }
+        self.journal.share().await?;
         self.capacity.check_not_drained().map(|()| std::mem::forget(undo))
     }
 

@@ -10,11 +10,11 @@ use super::checkpoints::Checkpoints;
 use super::directory::Directory;
 use super::entry::Entry;
 use super::vms::{Vm, Vms};
-use crate::age_index::Page;
+use crate::age_index::{Page, cursor};
 use crate::config::Config;
 use crate::error::Result;
 use crate::events::Events;
-use crate::journal::{Change, Journal, MountRecord, RunTimeout, TimeoutChange};
+use crate::journal::{Change, Journal, MountRecord, RunTimeout, SandboxRecord, TimeoutChange};
 use crate::request;
 use crate::tenants::Caller;
 
@@ -44,6 +44,24 @@ pub struct SandboxDetails {
     pub volumes: Vec<MountRecord>,
     /// The cursor of the page that follows it.
     pub cursor: String,
+    /// Set only in a listing of a fleet.
+    pub node: Option<String>,
+}
+
+impl SandboxDetails {
+    pub(crate) fn new(record: SandboxRecord, sandbox: Sandbox, owner: &Caller) -> Self {
+        let SandboxRecord { id, created_at, details, .. } = record;
+        Self {
+            run_timeout: details.run_timeout,
+            size: details.size,
+            env: details.env.open(owner).unwrap_or_default(),
+            volumes: details.volumes,
+            cursor: cursor(created_at, id),
+            node: None,
+            id,
+            sandbox,
+        }
+    }
 }
 
 impl<V: Vms> Sandboxes<V> {
@@ -55,11 +73,7 @@ impl<V: Vms> Sandboxes<V> {
         Ok(self.describe_fully(&*self.directory.find(caller, id)?))
     }
 
-    pub fn list(&self, caller: &Caller, filter: &SandboxFilter, page: &Page) -> List<Sandbox> {
-        self.directory.page(page, |it| filter.passes(caller, it).then(|| self.describe(it)))
-    }
-
-    pub fn list_details(
+    pub(crate) fn list(
         &self,
         caller: &Caller,
         filter: &SandboxFilter,
@@ -84,18 +98,7 @@ impl<V: Vms> Sandboxes<V> {
     }
 
     fn describe_fully(&self, entry: &Entry<V>) -> SandboxDetails {
-        let (sandbox, details) =
-            (self.describe(entry), entry.current.lock().record.details.clone());
-        let (id, size, cursor) = (entry.id, entry.size, entry.cursor.clone());
-        SandboxDetails {
-            id,
-            sandbox,
-            run_timeout: details.run_timeout,
-            size,
-            env: details.env.open(&entry.owner).unwrap_or_default(),
-            volumes: details.volumes,
-            cursor,
-        }
+        SandboxDetails::new(entry.record(), self.describe(entry), &entry.owner)
     }
 
     pub async fn update(

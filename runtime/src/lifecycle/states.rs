@@ -127,6 +127,16 @@ impl<V: Vms> States<V> {
         self.operations.run("suspend", id, suspend)
     }
 
+    /// Returns the turn, so that nothing wakes the sandbox afterwards.
+    pub(super) fn suspend_for_host(
+        self: &Arc<Self>,
+        turn: Turn<V>,
+    ) -> impl Future<Output = Result<Turn<V>>> + use<V> {
+        let (id, this) = (turn.entry.id, self.clone());
+        let suspend = async move { this.suspend_now(&turn, Requester::Host).await.map(|()| turn) };
+        self.operations.run("suspend", id, suspend)
+    }
+
     /// Returns the turn, so that no operation comes between a wake and the request that caused it.
     fn wake_in(
         self: &Arc<Self>,
@@ -239,6 +249,7 @@ impl<V: Vms> States<V> {
         let (entry, template) = (&turn.entry, turn.entry.record().template);
         self.capacity.check_not_drained()?;
         entry.owner.check_key()?;
+        self.machine.journal.share().await?;
         let kind = RestoreKind::of_one(from.disk_only);
         let restorable = self.vms.inspect(from.snapshot, kind, &template, entry.size).await?;
         self.machine.record_failure(turn).await;
@@ -250,7 +261,7 @@ impl<V: Vms> States<V> {
             }
             let reservations = match last.vm() {
                 Some(old) => old.set_paused(true).await.map(|()| Reservations::default())?,
-                None => self.reserve_for_restart(entry)?,
+                None => entry.owner.within_quota(|| self.reserve_for_restart(entry)).await?,
             };
             let (record, old) = (entry.record(), last.vm().map(|vm| &**vm));
             let vm = entry.unless_deleted(self.vms.restore(&restorable, &record, old)).await??;
@@ -269,9 +280,11 @@ impl<V: Vms> States<V> {
             self.machine.transition(turn, restarted).await
         };
         match (&last, replace.await) {
-            (Phase::Running(old), outcome) => resume_after_error(old, outcome).await,
-            (_, outcome) => outcome,
+            (Phase::Running(old), outcome) => resume_after_error(old, outcome).await?,
+            (_, outcome) => outcome?,
         }
+        // Otherwise the loss of this node could bring the old snapshot back without a word.
+        self.machine.journal.share().await
     }
 
     /// For a sandbox that is suspended or has failed.

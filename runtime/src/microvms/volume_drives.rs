@@ -176,7 +176,12 @@ impl VolumeDrives {
             write(&snapshot.files.disk)?;
             snapshot.sync_files().map(|()| snapshot)
         };
-        self.snapshots.workers.call(make).await
+        let snapshot = self.snapshots.workers.call(make).await?;
+        // In a fleet, a volume must outlive its node.
+        if self.snapshots.artifacts.fleet.is_some() {
+            crate::snapshot::upload(&snapshot).await?;
+        }
+        Ok(snapshot)
     }
 
     /// The base of a volume's disk that derives from this file, if that saves an upload.

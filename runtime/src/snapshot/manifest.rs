@@ -71,6 +71,12 @@ impl Requirements {
         Self { vmm, vmm_version, machine_version, cpu: cpu.into(), host_kernel }
     }
 
+    /// The same for hosts that can load each other's snapshots, as far as their VMMs' versions allow.
+    pub fn platform(&self) -> String {
+        let kernel = self.host_kernel.iter().map(|release| format!(", Linux {}", series(release)));
+        format!("{}, {}{}", self.vmm.name(), self.cpu, kernel.collect::<String>())
+    }
+
     pub fn has_volume_drives(&self) -> bool {
         self.machine_version >= VOLUMES_MACHINE
     }
@@ -92,8 +98,6 @@ impl Requirements {
     /// stay loadable after an update within a series.
     fn check_host_kernel(&self, own: Option<&str>) -> Result<()> {
         let Some((theirs, own)) = self.host_kernel.as_deref().zip(own) else { return Ok(()) };
-        let series =
-            |release: &'_ str| release.split(['.', '-']).take(2).collect::<Vec<_>>().join(".");
         ensure!(
             series(theirs) == series(own),
             "it was made on the host kernel {theirs}, and this host runs {own}"
@@ -144,6 +148,10 @@ fn others(files: &Snapshot) -> Vec<(&Path, bool)> {
     let fixed = [(vm_state, true), (working_set, true), (memory, false), (modules, false)];
     let all = fixed.into_iter().chain(volumes.iter().map(|volume| (volume, false)));
     all.map(|(path, is_summed)| (path.as_path(), is_summed)).collect()
+}
+
+fn series(kernel_release: &str) -> String {
+    kernel_release.split(['.', '-']).take(2).collect::<Vec<_>>().join(".")
 }
 
 fn name(path: &Path) -> String {

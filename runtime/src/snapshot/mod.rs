@@ -115,6 +115,20 @@ impl SnapshotStore {
         self.find_or_add(id, owner, |directory| directory.exists())
     }
 
+    /// Like [`Self::handle`], for a snapshot whose last handle may have just been dropped. This blocks.
+    pub fn handle_after_deletions(
+        self: &Arc<Self>,
+        id: SnapshotId,
+        owner: &Caller,
+    ) -> Arc<SnapshotHandle> {
+        self.find(id).unwrap_or_else(|| {
+            self.deletions
+                .1
+                .wait_while(&mut self.deletions.0.lock(), |pending| pending.contains(&id));
+            self.handle(id, owner)
+        })
+    }
+
     fn find_or_add(
         self: &Arc<Self>,
         id: SnapshotId,

@@ -3,10 +3,12 @@
 use std::sync::{Arc, OnceLock};
 
 use kindling_keys::DataKey;
+use kindling_metastore::NodeUsage;
 use kindling_model::{self as model, Quota, Size, TemplateKey, TemplateName, TenantName, Usage};
 use parking_lot::Mutex;
 
 use super::key_lease::KeyLease;
+use super::ledger::Ledger;
 use crate::error::{Error, Result};
 
 /// Who a request comes from. Clones share one account.
@@ -20,7 +22,16 @@ struct Account {
     usage: Mutex<Usage>,
     /// Set once the tenant has a key of its own.
     key_lease: OnceLock<Arc<KeyLease>>,
+    /// Set in a fleet.
+    ledger: Option<Arc<Ledger>>,
+    /// What the tenant uses on other nodes, during [`Caller::within_quota`].
+    elsewhere: Mutex<Usage>,
+    /// The part of `usage` that its templates take. Every node of a fleet counts those.
+    templates_mib: Mutex<u64>,
 }
+
+/// A template's part of its tenant's quota.
+pub struct TemplateCharge(QuotaReservation);
 
 /// A part of a tenant's quota. Dropping it gives that part back.
 pub struct QuotaReservation(Caller, Usage);
@@ -42,8 +53,12 @@ pub fn disk_usage(disk_mib: u64) -> Usage {
 impl Caller {
     /// A new account, with no quota.
     pub(crate) fn new(name: TenantName) -> Self {
-        let (quota, usage, key_lease) = Default::default();
-        Self(Arc::new(Account { name, quota, usage, key_lease }))
+        Self::with_ledger(name, None)
+    }
+
+    pub(super) fn with_ledger(name: TenantName, ledger: Option<Arc<Ledger>>) -> Self {
+        let (quota, usage, key_lease, elsewhere, templates_mib) = Default::default();
+        Self(Arc::new(Account { name, quota, usage, key_lease, ledger, elsewhere, templates_mib }))
     }
 
     pub fn tenant(&self) -> &TenantName {
@@ -121,16 +136,56 @@ impl Caller {
     /// Counts something that exists already, even if that exceeds the quota.
     pub(crate) fn charge(&self, amount: Usage) -> QuotaReservation {
         add(&mut self.0.usage.lock(), amount);
+        self.note_change();
         QuotaReservation(self.clone(), amount)
+    }
+
+    pub(crate) fn charge_template(&self, disk_mib: u64) -> TemplateCharge {
+        let mut templates_mib = self.0.templates_mib.lock();
+        *templates_mib += disk_mib;
+        TemplateCharge(self.charge(disk_usage(disk_mib)))
+    }
+
+    /// Runs `reserve`, whose calls of [`Self::reserve`] then count what the tenant uses on the other
+    /// nodes of a fleet too. Only a tenant that has a quota, in a fleet, waits for anything.
+    pub async fn within_quota<T>(&self, reserve: impl FnOnce() -> Result<T>) -> Result<T> {
+        let has_quota = || *self.0.quota.lock() != Quota::default();
+        let Some(ledger) = self.0.ledger.as_ref().filter(|_| has_quota()) else { return reserve() };
+        let mut held = None;
+        let decide = |elsewhere| {
+            *self.0.elsewhere.lock() = elsewhere;
+            let reserved = reserve();
+            *self.0.elsewhere.lock() = Usage::default();
+            held = Some(reserved?);
+            Ok::<_, Error>(self.node_usage(ledger))
+        };
+        Box::pin(ledger.session.raise_usage(self.tenant().as_str(), decide)).await??;
+        Ok(held.expect("it has been reserved"))
+    }
+
+    /// What the tenant uses on this node alone.
+    pub(crate) fn node_usage(&self, ledger: &Ledger) -> NodeUsage {
+        let (templates_mib, usage) = (self.0.templates_mib.lock(), self.0.usage.lock());
+        NodeUsage {
+            tenant: self.tenant().to_string(),
+            written: ledger.session.next_write(),
+            usage: Usage { disk_mib: usage.disk_mib.saturating_sub(*templates_mib), ..*usage },
+        }
+    }
+
+    fn note_change(&self) {
+        self.0.ledger.iter().for_each(|it| _ = it.changed.lock().insert(self.tenant().clone()));
     }
 
     /// Fails if the amount does not fit in the quota.
     pub fn reserve(&self, amount: Usage) -> Result<QuotaReservation> {
         let (quota, mut usage) = (*self.0.quota.lock(), self.0.usage.lock());
+        let mut total = *self.0.elsewhere.lock();
+        add(&mut total, *usage);
         for (name, most, used, more) in [
-            ("sandboxes", quota.sandboxes, usage.sandboxes, amount.sandboxes),
-            ("memory_mib", quota.memory_mib, usage.memory_mib, amount.memory_mib),
-            ("disk_mib", quota.disk_mib, usage.disk_mib, amount.disk_mib),
+            ("sandboxes", quota.sandboxes, total.sandboxes, amount.sandboxes),
+            ("memory_mib", quota.memory_mib, total.memory_mib, amount.memory_mib),
+            ("disk_mib", quota.disk_mib, total.disk_mib, amount.disk_mib),
         ] {
             if let Some(most) = most.filter(|most| more > 0 && used + more > u64::from(*most)) {
                 return Err(Error::Limit(format!(
@@ -140,6 +195,7 @@ impl Caller {
             }
         }
         add(&mut usage, amount);
+        self.note_change();
         Ok(QuotaReservation(self.clone(), amount))
     }
 
@@ -149,7 +205,7 @@ impl Caller {
     }
 }
 
-fn add(usage: &mut Usage, amount: Usage) {
+pub fn add(usage: &mut Usage, amount: Usage) {
     usage.sandboxes += amount.sandboxes;
     usage.memory_mib += amount.memory_mib;
     usage.disk_mib += amount.disk_mib;
@@ -174,5 +230,14 @@ impl Drop for QuotaReservation {
         usage.sandboxes -= amount.sandboxes;
         usage.memory_mib -= amount.memory_mib;
         usage.disk_mib -= amount.disk_mib;
+        drop(usage);
+        self.0.note_change();
+    }
+}
+
+impl Drop for TemplateCharge {
+    fn drop(&mut self) {
+        let QuotaReservation(Caller(account), amount) = &self.0;
+        *account.templates_mib.lock() -= amount.disk_mib;
     }
 }

@@ -32,7 +32,7 @@ use super::{Guest, unauthorized};
 use crate::e2b::errors::unsupported;
 use crate::e2b::names::{Purpose, header};
 use crate::error::{ApiError, Result};
-use crate::query::Query;
+use crate::query::{Parameters, Query};
 use crate::routes::download as send_file;
 use crate::{App, streams};
 
@@ -62,27 +62,29 @@ impl FromRequestParts<Arc<App>> for Transfer {
 
     async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self> {
         let Query(query) = Query::from_request_parts(parts, app).await?;
-        let TransferQuery { path, username: user, signature, signature_expiration: expiry } = query;
-        let id = match signature {
-            None => Guest::from_request_parts(parts, app).await?.id,
-            Some(signature) => {
-                let operation = if parts.method == Method::POST { "write" } else { "read" };
-                let signed = format!("{path}:{operation}:{}:", user.as_deref().unwrap_or_default());
-                signer(app, signed, expiry, &signature).await?
+        let id = match &query {
+            TransferQuery { signature: None, .. } => {
+                Guest::from_request_parts(parts, app).await?.id
             }
+            signed => signer(app, parts.method == Method::POST, signed).await?,
         };
-        Ok(Self { guest: Guest::new(app, id, user)?, path })
+        Ok(Self { guest: Guest::new(app, id, query.username)?, path: query.path })
     }
+}
+
+/// Whether one of this host's sandboxes has signed the query.
+pub async fn has_signer(app: &Arc<App>, is_write: bool, query: &str) -> bool {
+    let Ok(query) = Parameters::decode(query).parse() else { return false };
+    signer(app, is_write, &query).await.is_ok()
 }
 
 /// Finds the sandbox whose token signed the URL. The URL names no sandbox, so every sandbox's token
 /// is tried, on a worker thread.
-async fn signer(
-    app: &Arc<App>,
-    signed: String,
-    expiry: Option<i64>,
-    signature: &str,
-) -> Result<SandboxId> {
+async fn signer(app: &Arc<App>, is_write: bool, query: &TransferQuery) -> Result<SandboxId> {
+    let (operation, user) = (if is_write { "write" } else { "read" }, query.username.as_deref());
+    let signed = format!("{}:{operation}:{}:", query.path, user.unwrap_or_default());
+    let (signature, expiry) =
+        (query.signature.as_deref().unwrap_or_default(), query.signature_expiration);
     if expiry.is_some_and(|it| it < Timestamp::now().as_second()) {
         return Err(unauthorized("signature is already expired"));
     }

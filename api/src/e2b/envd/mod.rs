@@ -21,6 +21,7 @@ use kindling_runtime::Caller;
 use kindling_runtime::guest::FileRequests;
 
 pub use self::connect::{STREAM, refuse_stream};
+pub use self::files::has_signer;
 pub use self::watch::Watchers;
 use super::errors::not_running;
 use super::names::{self, Purpose};
@@ -28,8 +29,6 @@ use super::view::View;
 use crate::App;
 use crate::body::Sender;
 use crate::error::{ApiError, Result};
-
-pub const PORT: u16 = 49983;
 
 /// The user for a template that sets none.
 pub const DEFAULT_USER: &str = kindling_model::E2B_USER;

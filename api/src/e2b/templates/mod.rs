@@ -238,7 +238,7 @@ pub async fn status(
 }
 
 pub async fn alias(app: State, Who(caller): Who, Name(name): Name) -> Result<Json<Value>> {
-    let id = match snapshots::find(&app, &caller, &name) {
+    let id = match snapshots::find(&app, &caller, &name).await? {
         Some(checkpoint) => checkpoint.to_string(),
         None => app.runtime.catalog.resolve(&caller, &key(&name)).map(|_| key(&name))?,
     };
@@ -247,8 +247,11 @@ pub async fn alias(app: State, Who(caller): Who, Name(name): Name) -> Result<Jso
 
 /// To E2B a snapshot is a template too.
 pub async fn remove(app: State, Who(caller): Who, Name(name): Name) -> Result<StatusCode> {
-    let removed = match snapshots::find(&app, &caller, &name) {
-        Some(checkpoint) => app.runtime.lifecycle.checkpoints.delete(&caller, checkpoint).await,
+    let removed = match snapshots::find(&app, &caller, &name).await? {
+        Some(checkpoint) => {
+            let _stay = app.runtime.keep_here(&checkpoint.to_string()).await?;
+            app.runtime.lifecycle.checkpoints.delete(&caller, checkpoint).await
+        }
         None => app.runtime.catalog.delete(&caller, &key(&name)).await,
     };
     Ok(removed.map(|()| StatusCode::NO_CONTENT)?)

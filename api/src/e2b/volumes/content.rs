@@ -8,7 +8,7 @@ use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use axum::{Json, Router, middleware};
+use axum::{Extension, Json, Router, middleware};
 use kindling_model::{ErrorCode, FileInfo, FileKind, VolumeId};
 use kindling_runtime::guest::Files;
 use kindling_runtime::volumes::PendingChanges;
@@ -42,10 +42,12 @@ pub fn router() -> Router<Arc<App>> {
 }
 
 async fn with_named_code(mut response: Response) -> Response {
-    let Some(ApiError { status, code, message }) = response.extensions_mut().remove() else {
+    let Some(ApiError { status, code, message, reroute }) = response.extensions_mut().remove()
+    else {
         return response;
     };
-    (status, Json(json!({"code": code.as_str(), "message": message}))).into_response()
+    (status, Extension(reroute), Json(json!({"code": code.as_str(), "message": message})))
+        .into_response()
 }
 
 /// The volume in the route's path, if the request has its token.

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::auth::Who;
 use crate::error::{ApiError, Result};
 use crate::extract::{Body, Id};
-use crate::query::all_pages;
+use crate::query::collect_pages;
 use crate::{App, State};
 
 /// E2B's volumes have no size. The native API can grow one.
@@ -36,9 +36,11 @@ pub async fn create(
     }
 }
 
-pub async fn list(app: State, Who(caller): Who) -> Json<Vec<Value>> {
-    let all = all_pages(None, false, |page| app.runtime.volumes.list(&caller, page));
-    Json(all.map(|it| json!({"volumeID": it.id, "name": it.name})).collect())
+pub async fn list(app: State, Who(caller): Who) -> Result<Json<Vec<Value>>> {
+    let (listings, caller) = (&app.runtime.listings, &caller);
+    let fetch = |page| async move { listings.volumes(caller, &page).await };
+    let show = |it: Volume| Some(json!({"volumeID": it.id, "name": it.name}));
+    Ok(Json(collect_pages((None, false), usize::MAX, fetch, show).await?))
 }
 
 pub async fn info(app: State, Who(caller): Who, Id(id): Id<VolumeId>) -> Result<Json<Value>> {

@@ -27,7 +27,9 @@ use crate::clock::now;
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::events::Events;
-use crate::journal::{Change, CheckpointRecord, EventRecord, Journal, MountRecord, private_mib};
+use crate::journal::{
+    Change, CheckpointRecord, EventRecord, Journal, MountRecord, Status, private_mib,
+};
 use crate::replies::{IdempotencyKey, Replies, ReplySlot};
 use crate::request::{self, CheckpointSpec};
 use crate::tenants::{Caller, QuotaReservation, disk_usage};
@@ -54,12 +56,33 @@ pub struct CheckpointFilter {
 }
 
 /// What a checkpoint counts for in its tenant's quota.
-fn usage(size: Size, volumes: &[MountRecord]) -> Usage {
+pub(crate) fn usage(size: Size, volumes: &[MountRecord]) -> Usage {
     disk_usage(u64::from(size.disk_mib) + u64::from(size.memory_mib) + private_mib(volumes))
 }
 
 fn usage_of_next<V: Vms>(entry: &Entry<V>) -> Usage {
     usage(entry.size, &entry.current.lock().record.details.private_volumes())
+}
+
+/// Which of its checkpoints, oldest first, a wake takes a failed sandbox back to: its newest, or the
+/// one that it has been rolled back to since that was taken.
+pub(crate) fn recovery_point(status: &Status, all: &[&CheckpointRecord]) -> Option<usize> {
+    let origin = all.iter().position(|it| Some(it.id) == status.checkpoint);
+    let is_abandoned = Some(all.last()?.created_at) < status.rolled_back_at;
+    Some(origin.filter(|_| is_abandoned).unwrap_or(all.len() - 1))
+}
+
+/// Adds to the reason for a failure what a wake would do about it.
+pub(crate) fn explain_failure(
+    mut reason: String,
+    has_disk: bool,
+    point: Option<&CheckpointRecord>,
+) -> String {
+    if has_disk {
+        reason += "; a wake with disk_only boots it from its disk";
+    }
+    let Some(CheckpointRecord { id, created_at, .. }) = point else { return reason };
+    format!("{reason}; a wake takes it back to its last checkpoint, {id} of {created_at:.0}")
 }
 
 impl<V: Vms> Checkpoints<V> {
@@ -78,8 +101,9 @@ impl<V: Vms> Checkpoints<V> {
             let (_active, turn) = (entry.activity.enter(), entry.turn().await?);
             entry.owner.check_key_not_revoked()?;
             this.check_count(&entry.owner)?;
+            let reserve = || entry.owner.reserve(usage_of_next(&entry));
             let (quota, operations) =
-                (entry.owner.reserve(usage_of_next(&entry))?, this.operations.clone());
+                (entry.owner.within_quota(reserve).await?, this.operations.clone());
             let take = async move { this.take(turn, quota, Some(spec), slot).await };
             operations.run("checkpoint", id, take).await
         };
@@ -187,25 +211,15 @@ impl<V: Vms> Checkpoints<V> {
         turn.entry.check_exists().and(taken)
     }
 
-    /// The checkpoint that a wake takes a failed sandbox back to: its newest, or the one that it has
-    /// been rolled back to since that was taken.
     pub(super) fn recovery_point(&self, entry: &Entry<V>) -> Option<Arc<Checkpoint<V>>> {
         let (all, status) = (self.index.of(entry.id), entry.current.lock().record.status.clone());
-        let newest = all.last()?;
-        let origin = all.iter().find(|it| Some(it.record.id) == status.checkpoint);
-        let is_abandoned = Some(newest.record.created_at) < status.rolled_back_at;
-        Some(origin.filter(|_| is_abandoned).unwrap_or(newest).clone())
+        let records: Vec<_> = all.iter().map(|it| &it.record).collect();
+        Some(all[recovery_point(&status, &records)?].clone())
     }
 
-    /// Adds to the reason for a failure what a wake would do about it.
-    pub(super) fn explain_failure(&self, entry: &Entry<V>, mut reason: String) -> String {
-        if entry.disk().is_some() {
-            reason += "; a wake with disk_only boots it from its disk";
-        }
+    pub(super) fn explain_failure(&self, entry: &Entry<V>, reason: String) -> String {
         let point = self.recovery_point(entry).filter(|_| !entry.deleted.is_cancelled());
-        let Some(point) = point else { return reason };
-        let (id, time) = (point.record.id, point.record.created_at);
-        format!("{reason}; a wake takes it back to its last checkpoint, {id} of {time:.0}")
+        explain_failure(reason, entry.disk().is_some(), point.as_ref().map(|it| &it.record))
     }
 
     /// The error for a request to a failed sandbox.

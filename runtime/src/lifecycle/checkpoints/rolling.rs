@@ -62,8 +62,11 @@ async fn take_and_thin<V: Vms>(
     let quota = loop {
         let needed = checkpoints.recovery_point(&entry).map(|it| it.record.id);
         let spare = index.rolling_of(entry.id).into_iter().find(|id| Some(*id) != needed);
-        match (entry.owner.reserve(usage_of_next(&entry)), spare) {
-            (Err(_), Some(oldest)) => ignore_absent(checkpoints.discard(oldest).await)?,
+        match (entry.owner.within_quota(|| entry.owner.reserve(usage_of_next(&entry))).await, spare)
+        {
+            (Err(Error::Limit(_)), Some(oldest)) => {
+                ignore_absent(checkpoints.discard(oldest).await)?
+            }
             (quota, _) => break quota?,
         }
     };

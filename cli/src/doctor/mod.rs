@@ -1,5 +1,8 @@
 //! `kindling doctor`: checks the host and changes nothing. Each finding names its remedy.
 
+mod finding;
+mod fleet;
+
 use std::fs;
 use std::io::{self, Write};
 use std::path::Path;
@@ -12,18 +15,29 @@ use kindling_snapfs::StateDir;
 use kindling_vmm::{Kind, Program, VmmChoice, cgroup_version};
 use procfs::{Current, Meminfo};
 
+use self::finding::Finding::{self, Bad, Good, Warning};
+use crate::fleet_args::Role;
 use crate::setup::missing_packages;
 
-enum Finding {
-    Good(String),
-    Warning(String),
-    Bad(String),
+/// Returns the exit status, which is 1 if anything would keep sandboxes from running.
+pub async fn run(state: &StateDir, config: &Config, role: Option<Role>) -> Result<u8> {
+    let mut findings =
+        if role == Some(Role::Control) { Vec::new() } else { of_host(state, config) };
+    if let Some(role) = role {
+        findings.extend(fleet::findings(role, config).await);
+    }
+    for (subject, finding) in &findings {
+        let (mark, text) = match finding {
+            Good(text) => ("ok", text),
+            Warning(text) => ("warn", text),
+            Bad(text) => ("FAIL", text),
+        };
+        writeln!(io::stdout(), "{mark:<5} {subject:<10} {text}")?;
+    }
+    Ok(findings.iter().any(|(_, finding)| matches!(finding, Bad(_))).into())
 }
 
-use Finding::{Bad, Good, Warning};
-
-/// Returns the exit status, which is 1 if anything would keep sandboxes from running.
-pub fn run(state: &StateDir, config: &Config) -> Result<u8> {
+fn of_host(state: &StateDir, config: &Config) -> Vec<(&'static str, Finding)> {
     let choice = VmmChoice::new(config.vmm.kind());
     let mut findings = vec![
         ("user", user()),
@@ -38,15 +52,7 @@ pub fn run(state: &StateDir, config: &Config) -> Result<u8> {
     if choice.kind == Kind::Firecracker {
         findings.extend([("memory", memory(config)), ("isolation", isolation())]);
     }
-    for (subject, finding) in &findings {
-        let (mark, text) = match finding {
-            Good(text) => ("ok", text),
-            Warning(text) => ("warn", text),
-            Bad(text) => ("FAIL", text),
-        };
-        writeln!(io::stdout(), "{mark:<5} {subject:<10} {text}")?;
-    }
-    Ok(findings.iter().any(|(_, finding)| matches!(finding, Bad(_))).into())
+    findings
 }
 
 fn user() -> Finding {

@@ -1,0 +1,152 @@
+//! A client's request as a control holds it, and one attempt to send it to a node.
+
+use axum::body::{Body, HttpBody};
+use axum::extract::Request;
+use axum::http::header::{CONNECTION, CONTENT_LENGTH, EXPECT, UPGRADE};
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use axum::response::Response;
+use bytes::Bytes;
+use http_body_util::BodyExt;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use kindling_control::Control;
+use kindling_gateway::remove_hop_headers;
+use kindling_metastore::NodeRow;
+use kindling_peer::Error;
+use kindling_peer::protocol::{FULL, OWNER, PROBE};
+use parking_lot::Mutex;
+use tokio_util::task::TaskTracker;
+
+use crate::body::{BodyBudget, BodyReservation, SMALL_BYTES, Sender};
+use crate::error::Result;
+use crate::ports::proxy::splice;
+
+/// A control does not know whose a key is, so the keys share the budget in this many groups.
+const SENDERS: u32 = 64;
+
+pub struct Outgoing {
+    pub head: Parts,
+    payload: Payload,
+    upgrade: Option<OnUpgrade>,
+}
+
+enum Payload {
+    /// It can be sent any number of times.
+    Whole { bytes: Bytes, _reservation: BodyReservation },
+    /// It is sent once, to a node that has said that it is the right one.
+    Stream(Mutex<Option<Body>>),
+}
+
+pub enum Attempt {
+    Answered(Response),
+    /// The id of the node that should have it.
+    Elsewhere(String),
+    Full(Response),
+    /// Nothing has been sent.
+    Unreachable(Error),
+    Failed(Error),
+}
+
+impl Outgoing {
+    pub async fn read(request: Request, is_traffic: bool, budget: &BodyBudget) -> Result<Self> {
+        let (mut head, body) = request.into_parts();
+        let upgrade = head.extensions.remove::<OnUpgrade>();
+        keep_only_upgrade(&mut head.headers, upgrade.is_some());
+        head.headers.remove(EXPECT);
+        if is_traffic && body.size_hint().exact().is_none_or(|len| len > SMALL_BYTES as u64) {
+            return Ok(Self { head, payload: Payload::Stream(Some(body).into()), upgrade });
+        }
+        let key =
+            ["authorization", "x-api-key"].into_iter().find_map(|name| head.headers.get(name));
+        let group = crc32fast::hash(key.map_or(&[][..], HeaderValue::as_bytes)) % SENDERS;
+        let mut whole = Request::new(body);
+        whole.extensions_mut().insert(Sender(group.to_string()));
+        let (bytes, _reservation) = budget.read(whole).await?;
+        Ok(Self { head, payload: Payload::Whole { bytes: bytes.into(), _reservation }, upgrade })
+    }
+
+    /// Empty for a stream.
+    pub fn bytes(&self) -> &[u8] {
+        if let Payload::Whole { bytes, .. } = &self.payload { bytes } else { &[] }
+    }
+
+    /// For a request that all nodes get at once.
+    pub async fn send_copy(&self, control: &Control, node: &NodeRow) -> Attempt {
+        exchange(control, node, self.request(Bytes::copy_from_slice(self.bytes()).into())).await
+    }
+
+    /// A connection that the node upgrades is carried by a task of `tunnels`.
+    pub async fn send(
+        &mut self,
+        control: &Control,
+        node: &NodeRow,
+        tunnels: &TaskTracker,
+    ) -> Attempt {
+        let body = match &mut self.payload {
+            Payload::Whole { bytes, .. } => bytes.clone().into(),
+            Payload::Stream(body) => {
+                let body = body.get_mut();
+                if body.is_none() {
+                    return Attempt::Failed(Error::NoAnswer(
+                        node.id.clone(),
+                        "the sandbox has moved".into(),
+                    ));
+                }
+                let mut probe = Request::from_parts(self.head.clone(), Body::empty());
+                probe.headers_mut().remove(CONTENT_LENGTH);
+                probe.headers_mut().insert(PROBE, HeaderValue::from(1));
+                match exchange(control, node, probe).await {
+                    Attempt::Answered(it) if it.status() == StatusCode::NO_CONTENT => {
+                        body.take().unwrap_or_default()
+                    }
+                    refusal => return refusal,
+                }
+            }
+        };
+        let mut attempt = exchange(control, node, self.request(body)).await;
+        if let Attempt::Answered(response) = &mut attempt
+            && response.status() == StatusCode::SWITCHING_PROTOCOLS
+            && let Some(client) = self.upgrade.take()
+        {
+            let node = hyper::upgrade::on(response);
+            tunnels.spawn(async { splice(client, &mut TokioIo::new(node.await.ok()?)).await });
+        }
+        attempt
+    }
+
+    fn request(&self, body: Body) -> Request {
+        Request::from_parts(self.head.clone(), body)
+    }
+}
+
+async fn exchange(control: &Control, node: &NodeRow, request: Request) -> Attempt {
+    let request = request.map(|body| body.map_err(Into::into).boxed_unsync());
+    let outcome = tokio::select! {
+        biased;
+        outcome = control.peers.send(node, request) => outcome,
+        () = control.nodes.await_loss(&node.id) => Err(Error::NoAnswer(node.id.clone(), "it is lost".into())),
+    };
+    let mut response = match outcome {
+        Ok(response) => response.map(Body::new),
+        Err(error @ Error::Unreachable(..)) => return Attempt::Unreachable(error),
+        Err(error) => return Attempt::Failed(error),
+    };
+    let switches = response.status() == StatusCode::SWITCHING_PROTOCOLS;
+    keep_only_upgrade(response.headers_mut(), switches);
+    match response.headers().get(OWNER).and_then(|it| it.to_str().ok()) {
+        Some(owner) => Attempt::Elsewhere(owner.into()),
+        None if response.headers().contains_key(FULL) => Attempt::Full(response),
+        None => Attempt::Answered(response),
+    }
+}
+
+/// Removes the headers that are about one connection, but for those of an upgrade.
+fn keep_only_upgrade(headers: &mut HeaderMap, is_upgrade: bool) {
+    let protocol = headers.get(UPGRADE).filter(|_| is_upgrade).cloned();
+    remove_hop_headers(headers, false);
+    if let Some(protocol) = protocol {
+        headers.insert(CONNECTION, HeaderValue::from_static("upgrade"));
+        headers.insert(UPGRADE, protocol);
+    }
+}

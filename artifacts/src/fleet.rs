@@ -1,0 +1,242 @@
+//! What a repository adds when all the nodes of a fleet share its bucket.
+//!
+//! Each node's index is copied to PostgreSQL, where a collection finds all that is in use. The
+//! metastore orders commits and deletes.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use kindling_metastore::{Session, block_on};
+use parking_lot::Mutex;
+
+use crate::manifest::{self, MAX_MANIFEST_BYTES};
+use crate::{Bucket, Digest, Fault, Manifest};
+
+/// A node that has removed nothing collects only if no other has for this long.
+const IDLE_PERIOD: Duration = Duration::from_secs(3600);
+
+/// The fleet spends at most a tenth of its time on collections.
+const PAUSE_FACTOR: u32 = 9;
+const MIN_PAUSE: Duration = Duration::from_secs(10);
+const MAX_UPLOAD_WAIT: Duration = Duration::from_secs(60);
+const UPLOAD_CHECK: Duration = Duration::from_millis(500);
+
+/// Well above the time that the bucket gets for a request and its retries.
+const DELETE_TIME: Duration = Duration::from_secs(120);
+const DELETES_PER_REQUEST: usize = 1000;
+
+pub struct FleetIndex {
+    session: Arc<Session>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// By name, each with the id of its row.
+    used: HashMap<String, (i64, Digest)>,
+    /// Rows that have yet to be deleted.
+    released: Vec<i64>,
+    changed: Vec<String>,
+}
+
+/// The row of an artifact that is being written or imported.
+pub(crate) struct Ticket {
+    index: Arc<FleetIndex>,
+    id: Option<i64>,
+}
+
+/// The objects that a collection must spare.
+#[derive(Default)]
+struct Needed {
+    objects: HashSet<Digest>,
+    last_commit: i64,
+}
+
+impl FleetIndex {
+    pub fn new(session: Arc<Session>) -> Arc<Self> {
+        Arc::new(Self { session, state: Mutex::default() })
+    }
+
+    /// `NAME.DIGEST`, by which another node can import the artifact. Does not block.
+    pub fn manifest(&self, name: &str) -> Option<String> {
+        Some(format!("{name}.{}", self.state.lock().used.get(name)?.1))
+    }
+
+    /// The names of the artifacts that have been committed since the last call.
+    pub fn take_changed(&self) -> Vec<String> {
+        std::mem::take(&mut self.state.lock().changed)
+    }
+
+    /// Tells the fleet of the artifacts that this node no longer uses.
+    pub async fn flush(&self) -> kindling_metastore::Result<()> {
+        let ids = self.state.lock().released.clone();
+        if !ids.is_empty() {
+            self.session.release_artifacts(&ids).await?;
+            let ids = HashSet::<_>::from_iter(ids);
+            self.state.lock().released.retain(|id| !ids.contains(id));
+        }
+        Ok(())
+    }
+
+    /// Takes the digests in the node's own index, and returns the names that the fleet does not keep
+    /// for it. Their objects may be gone.
+    pub(crate) fn load(&self, mut own: HashMap<String, Option<Digest>>) -> Result<Vec<String>> {
+        let (rows, mut state) = (block_on(self.session.used_artifacts())?, self.state.lock());
+        for row in rows {
+            let found =
+                row.manifest.and_then(|(name, digest)| Some((name, Digest::in_name(&digest)?)));
+            match found.filter(|(name, digest)| own.get(name) == Some(&Some(*digest))) {
+                Some((name, digest)) => {
+                    own.remove(&name);
+                    state.used.insert(name, (row.id, digest));
+                }
+                None => state.released.push(row.id),
+            }
+        }
+        Ok(own.into_keys().collect())
+    }
+
+    pub(crate) fn begin(self: &Arc<Self>) -> Result<Ticket> {
+        let id = self.session.next_write();
+        let ticket = Ticket { index: self.clone(), id: Some(id) };
+        Ok(block_on(self.session.begin_artifact(id)).map(|()| ticket)?)
+    }
+
+    pub(crate) fn remove(&self, name: &str) {
+        let mut state = self.state.lock();
+        let removed = state.used.remove(name);
+        state.released.extend(removed.map(|(id, _)| id));
+    }
+
+    /// Whether it is this node's turn to collect.
+    pub(crate) fn claim_collection(&self, has_garbage: bool) -> Result<bool> {
+        let overdue = if has_garbage { Duration::ZERO } else { IDLE_PERIOD };
+        Ok(block_on(self.session.store.claim_collection(overdue))?)
+    }
+
+    /// Returns whether it has deleted all garbage. `local` gives the manifests that need no download.
+    pub(crate) fn collect(
+        &self,
+        bucket: &Bucket,
+        local: impl Fn(&str) -> Option<Manifest>,
+    ) -> Result<bool> {
+        let began = Instant::now();
+        let outcome = self.delete_garbage(bucket, &local);
+        let pause = if outcome.is_ok() { began.elapsed() * PAUSE_FACTOR } else { Duration::ZERO };
+        block_on(self.session.store.schedule_collection(pause.max(MIN_PAUSE)))?;
+        outcome
+    }
+
+    fn delete_garbage(
+        &self,
+        bucket: &Bucket,
+        local: &dyn Fn(&str) -> Option<Manifest>,
+    ) -> Result<bool> {
+        block_on(self.flush())?;
+        let store = &self.session.store;
+        let listed = bucket.list(|name| {
+            let is_ours = name.starts_with("chunks/") || name.starts_with("manifests/");
+            Some((Digest::in_name(name).filter(|_| is_ours)?, name.to_owned()))
+        })?;
+        // Deleting what an upload has written would be safe, but would make it start over.
+        if !self.await_uploads()? {
+            return Ok(false);
+        }
+        let (last_commit, in_use) = block_on(store.manifests_in_use())?;
+        let mut needed = Needed { last_commit, ..Needed::default() };
+        let in_use = HashSet::<_>::from_iter(in_use);
+        in_use.iter().try_for_each(|manifest| needed.add(bucket, local, manifest))?;
+        let garbage: Vec<_> =
+            listed.iter().filter(|(id, _)| !needed.objects.contains(id)).collect();
+        for objects in garbage.chunks(DELETES_PER_REQUEST) {
+            let (batch, announced) = (i64::from_le_bytes(kindling_keys::random()), Instant::now());
+            let ids: Vec<_> = objects.iter().map(|(id, _)| id.to_string()).collect();
+            let commits =
+                block_on(store.begin_deletes((batch, DELETE_TIME), &ids, needed.last_commit))?;
+            for (id, manifest) in commits {
+                needed.add(bucket, local, &manifest)?;
+                needed.last_commit = id;
+            }
+            let is_in_time = announced.elapsed() < DELETE_TIME / 2;
+            let doomed =
+                objects.iter().filter(|(id, _)| is_in_time && !needed.objects.contains(id));
+            bucket.delete(doomed.map(|(_, name)| name.clone()))?;
+            block_on(store.end_deletes(batch))?;
+        }
+        Ok(true)
+    }
+
+    /// Returns false if one of the uploads that are under way now does not end in time.
+    fn await_uploads(&self) -> Result<bool> {
+        let (store, began) = (&self.session.store, Instant::now());
+        let (now, mut oldest) = block_on(store.oldest_upload())?;
+        while oldest.is_some_and(|it| it <= now) {
+            if began.elapsed() > MAX_UPLOAD_WAIT {
+                return Ok(false);
+            }
+            std::thread::sleep(UPLOAD_CHECK);
+            oldest = block_on(store.oldest_upload())?.1;
+        }
+        Ok(true)
+    }
+}
+
+impl Needed {
+    /// `manifest` is `NAME.DIGEST`. One that is gone needs nothing.
+    fn add(
+        &mut self,
+        bucket: &Bucket,
+        local: &dyn Fn(&str) -> Option<Manifest>,
+        manifest: &str,
+    ) -> Result<()> {
+        let (_, digest) = manifest::split_name(manifest)?;
+        if !self.objects.insert(digest) {
+            return Ok(());
+        }
+        let found = match local(manifest) {
+            Some(found) => Some(found),
+            None => {
+                let bytes = bucket.get(&format!("manifests/{manifest}"), MAX_MANIFEST_BYTES)?;
+                let decode = |bytes: &[u8]| {
+                    anyhow::ensure!(Digest::of(bytes) == digest, "it is damaged");
+                    Manifest::decode(bytes)
+                };
+                let decoded = bytes.as_deref().map(decode).transpose();
+                decoded.with_context(|| format!("cannot use the manifest {manifest}"))?
+            }
+        };
+        self.objects.extend(found.iter().flat_map(|it| &it.chunks).map(|chunk| chunk.id));
+        Ok(())
+    }
+}
+
+impl Ticket {
+    /// `add` puts the artifact in the node's own index.
+    pub fn commit(
+        mut self,
+        (name, digest): (&str, Digest),
+        manifest: &Manifest,
+        add: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let (id, session) = (self.id.expect("only this takes it"), &self.index.session);
+        let objects = manifest.chunks.iter().map(|chunk| chunk.id).chain([digest]);
+        let objects: Vec<_> = objects.map(|id| id.to_string()).collect();
+        let about = (name, &*digest.to_string(), manifest.is_sealed);
+        if !block_on(session.commit_artifact(id, about, &objects))? {
+            bail!(Fault::Collected);
+        }
+        // Whoever finds it in the node's index can then name its manifest.
+        let replaced = self.index.state.lock().used.insert(name.into(), (id, digest));
+        self.id = replaced.map(|(id, _)| id);
+        self.index.state.lock().changed.push(name.into());
+        add().inspect_err(|_| self.index.remove(name))
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.index.state.lock().released.extend(self.id);
+    }
+}

@@ -1,0 +1,196 @@
+//! The records that this node owns, as its journal and its volumes have them, and which of them
+//! PostgreSQL does not have yet. It does no I/O.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+
+use kindling_metastore::{Record, Reply};
+use kindling_model::{SandboxId, TenantName};
+
+use super::items::Item;
+use crate::journal::{Change, EventRecord, MountAccess, ReplyRecord, SandboxRecord};
+
+/// Older events are dropped while PostgreSQL is down.
+const MAX_EVENTS: usize = 8192;
+
+#[derive(Default)]
+pub struct Holdings {
+    /// That of this node.
+    pub platform: String,
+    pub held: HashMap<String, Held>,
+    /// Another node's records that are being taken over. They are not written until that is done.
+    pub arriving: HashSet<String>,
+    /// By the id of the volume.
+    writers: HashMap<String, SandboxId>,
+    pub unwritten: Unwritten,
+    pub events: Vec<EventRecord>,
+}
+
+pub struct Held {
+    pub item: Item,
+    pub epoch: i64,
+    /// That of the node on which its memory was saved.
+    pub platform: String,
+}
+
+#[derive(Default)]
+pub struct Unwritten {
+    pub changed: BTreeSet<String>,
+    /// With their epochs.
+    pub deleted: BTreeMap<String, i64>,
+    /// By tenant and key.
+    pub replies: BTreeMap<(String, String), Reply>,
+}
+
+pub fn reply_row(ReplyRecord { tenant, key_sha256, request_sha256, json }: &ReplyRecord) -> Reply {
+    Reply {
+        tenant: tenant.to_string(),
+        key_sha256: hex::encode(key_sha256),
+        request_sha256: hex::encode(request_sha256),
+        reply: Some(json.clone()),
+    }
+}
+
+impl Unwritten {
+    /// Takes back what a write that has failed was to store. Later changes stay.
+    pub fn restore(&mut self, mut older: Self) {
+        self.changed.append(&mut older.changed);
+        self.deleted.append(&mut older.deleted);
+        older.replies.append(&mut self.replies);
+        self.replies = older.replies;
+    }
+}
+
+impl Holdings {
+    /// Takes a change that the journal has committed.
+    pub fn apply(&mut self, change: Change) {
+        match change {
+            Change::SandboxCreated(record) => self.put(Item::Sandbox(record)),
+            Change::SettingsChanged(id, settings) => self.edit(id, |it| it.settings = settings),
+            Change::DetailsChanged(id, details) => self.edit(id, |it| it.details = details),
+            Change::StatusChanged(id, status) => self.edit(id, |it| it.status = status),
+            Change::VolumesDetached(id) => {
+                self.edit(id, |it| it.details.volumes = it.details.private_volumes())
+            }
+            Change::SandboxDeleted(id) => self.delete(&id.to_string()),
+            Change::CheckpointChanged(record)
+                if !self.held.contains_key(&record.id.to_string()) => {}
+            Change::CheckpointCreated(record) | Change::CheckpointChanged(record) => {
+                self.put(Item::Checkpoint(record));
+            }
+            Change::CheckpointDeleted(id) => self.delete(&id.to_string()),
+            Change::ReplySaved(record) => self.note_reply(reply_row(&record)),
+            Change::ReplyForgotten(tenant, key) => self.forget_reply(tenant, key),
+            Change::EventsSaved { events, .. } => {
+                self.add_events(events.into_iter().map(|it| it.1))
+            }
+            Change::PoolResized(..) | Change::EventsClosed(_) => {}
+        }
+    }
+
+    pub fn add_events(&mut self, events: impl IntoIterator<Item = EventRecord>) {
+        self.events.extend(events);
+        self.events.drain(..self.events.len().saturating_sub(MAX_EVENTS));
+    }
+
+    pub fn put(&mut self, item: Item) {
+        let (id, old) = (item.id(), self.take(&item.id()));
+        let (epoch, mut platform) =
+            old.map_or((1, self.platform.clone()), |it| (it.epoch, it.platform));
+        if let Item::Sandbox(record) = &item {
+            if record.status.state.jail().is_some() {
+                platform = self.platform.clone();
+            }
+            for volume in written_volumes(record) {
+                self.unwritten.changed.insert(volume.clone());
+                self.writers.insert(volume, record.id);
+            }
+        }
+        self.unwritten.changed.insert(id.clone());
+        self.held.insert(id, Held { item, epoch, platform });
+    }
+
+    pub fn delete(&mut self, id: &str) {
+        if let Some(old) = self.take(id) {
+            self.unwritten.deleted.insert(id.into(), old.epoch);
+        }
+    }
+
+    /// Forgets a record without deleting its row.
+    pub fn take(&mut self, id: &str) -> Option<Held> {
+        let old = self.held.remove(id)?;
+        if let Item::Sandbox(record) = &old.item {
+            for volume in written_volumes(record) {
+                self.unwritten.changed.insert(volume.clone());
+                self.writers.remove(&volume);
+            }
+        }
+        Some(old)
+    }
+
+    /// Whether the node owns the record, and has all of it in place.
+    pub fn has(&self, id: &str) -> Option<&Held> {
+        self.held.get(id).filter(|_| !self.arriving.contains(id))
+    }
+
+    pub fn unit_of(&self, item: &Item) -> String {
+        match item {
+            Item::Sandbox(it) => it.id.to_string(),
+            Item::Checkpoint(it) => it.sandbox_id.to_string(),
+            Item::Volume(_) => {
+                self.writers.get(&item.id()).map_or_else(|| item.id(), ToString::to_string)
+            }
+        }
+    }
+
+    /// Marks the records whose snapshots are among these artifacts.
+    pub fn note_uploads(&mut self, artifacts: &[String]) {
+        let ids: HashSet<kindling_model::SnapshotId> =
+            artifacts.iter().flat_map(|name| name.parse()).collect();
+        if !ids.is_empty() {
+            let users = self
+                .held
+                .iter()
+                .filter(|(_, it)| it.item.snapshots().iter().any(|id| ids.contains(id)));
+            self.unwritten.changed.extend(users.map(|(id, _)| id.clone()));
+        }
+    }
+
+    /// `manifest` names an artifact's manifest, if it has one.
+    pub fn row(
+        &self,
+        Held { item, epoch, platform }: &Held,
+        manifest: impl Fn(&str) -> Option<String>,
+    ) -> Record {
+        Record {
+            epoch: *epoch,
+            unit: self.unit_of(item),
+            platform: platform.clone(),
+            manifests: item.snapshots().iter().filter_map(|id| manifest(&id.to_string())).collect(),
+            ..item.row()
+        }
+    }
+
+    fn edit(&mut self, id: SandboxId, edit: impl FnOnce(&mut SandboxRecord)) {
+        if let Some(Item::Sandbox(mut record)) =
+            self.held.get(&id.to_string()).map(|it| it.item.clone())
+        {
+            edit(&mut record);
+            self.put(Item::Sandbox(record));
+        }
+    }
+
+    fn note_reply(&mut self, reply: Reply) {
+        self.unwritten.replies.insert((reply.tenant.clone(), reply.key_sha256.clone()), reply);
+    }
+
+    fn forget_reply(&mut self, tenant: TenantName, key_sha256: [u8; 32]) {
+        let record =
+            ReplyRecord { tenant, key_sha256, request_sha256: [0; 32], json: String::new() };
+        self.note_reply(Reply { reply: None, ..reply_row(&record) });
+    }
+}
+
+fn written_volumes(record: &SandboxRecord) -> impl Iterator<Item = String> {
+    let written = record.details.volumes.iter().filter(|it| it.access == MountAccess::Writer);
+    written.map(|it| it.volume.to_string())
+}

@@ -1,0 +1,147 @@
+//! Copies this node's events and audit records to PostgreSQL, and reads the whole fleet's from there.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use kindling_gateway::{AuditFilter, Gateway};
+use kindling_metastore::{AuditRow, Session};
+use kindling_model::{AuditRecord, List};
+use kindling_peer::Peers;
+use kindling_peer::protocol::Call;
+use tokio::sync::Mutex;
+
+use super::lease::Lease;
+use super::mirror::Mirror;
+use crate::error::Result;
+use crate::events::{Events, Feed, MAX_KEPT, Subscription};
+use crate::journal::Journal;
+use crate::tenants::Caller;
+
+const AUDIT_BATCH: usize = 1000;
+
+/// A query reads no more batches than this for one page.
+const MAX_SCANS: usize = 10;
+const STORE_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub struct Logs {
+    pub(super) session: Arc<Session>,
+    pub(super) lease: Arc<Lease>,
+    pub(super) peers: Peers,
+    pub(super) mirror: Arc<Mirror>,
+    pub(super) own_events: Arc<Events>,
+    pub(super) gateway: Arc<Gateway>,
+    /// The fleet's events. It is kept up to date only while it has subscribers.
+    pub(super) feed: Arc<Feed>,
+    /// The id of the last event that has been read.
+    pub(super) feed_position: Mutex<u64>,
+    /// This node's id of the last audit record that PostgreSQL has, if that is known.
+    pub(super) audit_position: Mutex<Option<i64>>,
+    pub(super) events_turn: Mutex<()>,
+}
+
+impl Logs {
+    pub async fn subscribe(
+        &self,
+        caller: Caller,
+        sandbox: Option<String>,
+        after: u64,
+    ) -> Result<Subscription> {
+        self.store_events().await?;
+        self.read_events().await?;
+        Ok(self.feed.subscribe(caller, sandbox, after))
+    }
+
+    pub(super) async fn follow_events(&self) -> Result<()> {
+        if Arc::strong_count(&self.feed) > 1 { self.read_events().await } else { Ok(()) }
+    }
+
+    async fn read_events(&self) -> Result<()> {
+        let mut position = self.feed_position.lock().await;
+        for (id, json) in self.session.store.events_after(*position, MAX_KEPT).await? {
+            // One that only a later release knows leaves a gap.
+            if let Ok(event) = serde_json::from_str(&json) {
+                self.feed.add(Some(id), event);
+            }
+            *position = id;
+        }
+        Ok(())
+    }
+
+    /// After an error, some may be stored twice.
+    pub(super) async fn store_events(&self) -> Result<()> {
+        let _turn = self.events_turn.lock().await;
+        if self.own_events.save() {
+            <dyn Journal>::commit(&*self.mirror, Vec::new()).await?;
+        }
+        let events = std::mem::take(&mut self.mirror.holdings.lock().events);
+        if events.is_empty() {
+            return Ok(());
+        }
+        let texts: Vec<_> = events.iter().map(|it| serde_json::json!(it).to_string()).collect();
+        // A subscriber that hears of a change must find it when it lists the sandboxes.
+        let store = async {
+            self.mirror.flush().await?;
+            Ok(self.session.store.add_events(&texts).await?)
+        };
+        store.await.inspect_err(|_| {
+            let mut holdings = self.mirror.holdings.lock();
+            let newer = std::mem::replace(&mut holdings.events, events);
+            holdings.add_events(newer);
+        })
+    }
+
+    pub async fn store_audit(&self) -> Result<()> {
+        let mut position = self.audit_position.lock().await;
+        loop {
+            let from = match position.take() {
+                Some(from) => from,
+                None => self.session.audit_position().await?,
+            };
+            let records = self.gateway.audit().following(from, AUDIT_BATCH).await?;
+            let row = |(_, it): &(_, AuditRecord)| AuditRow {
+                tenant: it.tenant.clone(),
+                sandbox: it.sandbox.clone(),
+                json: serde_json::json!(it).to_string(),
+            };
+            let (to, rows) = (
+                records.last().map_or(from, |it| it.0),
+                records.iter().map(row).collect::<Vec<_>>(),
+            );
+            let is_stored = rows.is_empty() || self.session.add_audit((from, to), &rows).await?;
+            *position = is_stored.then_some(to);
+            if is_stored && rows.len() < AUDIT_BATCH {
+                return Ok(());
+            }
+        }
+    }
+
+    /// The first page has each decision that a node which answers has made before the call.
+    pub(crate) async fn audit(&self, filter: AuditFilter) -> Result<List<AuditRecord>> {
+        self.lease.check_database().await?;
+        if filter.cursor.is_none() {
+            let nodes = self.lease.nodes();
+            let others = nodes.iter().filter(|it| it.id != self.session.node);
+            let own = tokio::time::timeout(STORE_TIMEOUT, self.store_audit());
+            let _ =
+                tokio::join!(own, self.peers.tell_all(others, &Call::StoreAudit, STORE_TIMEOUT));
+        }
+        let (mut data, mut last) = (Vec::new(), filter.cursor.unwrap_or(i64::MAX));
+        for _ in 0..MAX_SCANS {
+            let of = (filter.tenant.as_deref(), filter.sandbox.as_deref());
+            let rows = self.session.store.audit(of, last, AUDIT_BATCH).await?;
+            for (id, json) in &rows {
+                if data.len() == filter.limit {
+                    return Ok(List { data, next_cursor: Some(last.to_string()) });
+                }
+                let record = serde_json::from_str(json).context("an audit record is damaged")?;
+                data.extend(filter.passes(&record).then_some(record));
+                last = *id;
+            }
+            if rows.len() < AUDIT_BATCH {
+                return Ok(data.into());
+            }
+        }
+        Ok(List { data, next_cursor: Some(last.to_string()) })
+    }
+}

@@ -1,0 +1,107 @@
+//! What spans all sandboxes: listings, events, the audit log and tenants' usage. One host answers from
+//! its own parts, and a node for its whole fleet.
+
+use std::sync::Arc;
+
+use kindling_gateway::{AuditFilter, Gateway};
+use kindling_model::{self as model, AuditRecord, List};
+
+use crate::age_index::Page;
+use crate::error::Result;
+use crate::events::{Events, Subscription};
+use crate::fleet::Node;
+use crate::lifecycle::{CheckpointFilter, Checkpoints, SandboxDetails, SandboxFilter, Sandboxes};
+use crate::microvms::MicroVms;
+use crate::tenants::{Caller, Tenants, add_usage};
+use crate::volume_store::VolumeStore;
+
+pub struct Listings {
+    pub(crate) node: Option<Arc<Node>>,
+    pub(crate) sandboxes: Arc<Sandboxes<MicroVms>>,
+    pub(crate) checkpoints: Arc<Checkpoints<MicroVms>>,
+    pub(crate) volumes: Arc<VolumeStore>,
+    pub(crate) events: Arc<Events>,
+    pub(crate) tenants: Arc<Tenants>,
+    pub(crate) gateway: Arc<Gateway>,
+}
+
+impl Listings {
+    pub async fn sandboxes(
+        &self,
+        caller: &Caller,
+        filter: &SandboxFilter,
+        page: &Page,
+    ) -> Result<List<SandboxDetails>> {
+        match &self.node {
+            Some(node) => node.pages.sandboxes(caller, filter, page).await,
+            None => Ok(self.sandboxes.list(caller, filter, page)),
+        }
+    }
+
+    pub async fn checkpoints(
+        &self,
+        caller: &Caller,
+        filter: &CheckpointFilter,
+        page: &Page,
+    ) -> Result<List<model::Checkpoint>> {
+        match &self.node {
+            Some(node) => node.pages.checkpoints(caller, filter, page).await,
+            None => Ok(self.checkpoints.list(caller, filter, page)),
+        }
+    }
+
+    pub async fn volumes(&self, caller: &Caller, page: &Page) -> Result<List<model::Volume>> {
+        match &self.node {
+            Some(node) => node.pages.volumes(caller, page).await,
+            None => Ok(self.volumes.list(caller, page)),
+        }
+    }
+
+    /// The events that follow the one with the id `after`, or if that is 0, those from now on.
+    pub async fn events(
+        &self,
+        caller: Caller,
+        sandbox: Option<String>,
+        after: u64,
+    ) -> Result<Subscription> {
+        match &self.node {
+            Some(node) => node.logs.subscribe(caller, sandbox, after).await,
+            None => Ok(self.events.feed.subscribe(caller, sandbox, after)),
+        }
+    }
+
+    pub async fn audit(
+        &self,
+        caller: &Caller,
+        mut filter: AuditFilter,
+    ) -> Result<List<AuditRecord>> {
+        if let Some(own) = caller.visible_tenant()
+            && *filter.tenant.get_or_insert_with(|| own.to_string()) != own.as_str()
+        {
+            return Ok(Vec::new().into());
+        }
+        match &self.node {
+            Some(node) => node.logs.audit(filter).await,
+            None => Ok(self.gateway.audit().list(filter).await?),
+        }
+    }
+
+    pub async fn tenants(&self, caller: &Caller) -> Result<Vec<model::Tenant>> {
+        let mut tenants = self.tenants.list(caller);
+        self.complete_usage(&mut tenants).await.map(|()| tenants)
+    }
+
+    /// Adds to what tenants use on this host what they use on the other nodes.
+    pub async fn complete_usage(&self, tenants: &mut [model::Tenant]) -> Result<()> {
+        if let Some(node) = &self.node {
+            let elsewhere = node.usage_elsewhere().await?;
+            for tenant in tenants {
+                add_usage(
+                    &mut tenant.usage,
+                    elsewhere.get(&tenant.name).copied().unwrap_or_default(),
+                );
+            }
+        }
+        Ok(())
+    }
+}
