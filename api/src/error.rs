@@ -25,6 +25,8 @@ pub struct ApiError {
 #[derive(Clone, Debug)]
 pub enum Reroute {
     No,
+    /// Something was not found, and nothing has been done.
+    IfMoved,
     AnyOther,
     To(String),
 }
@@ -73,6 +75,7 @@ impl From<Error> for ApiError {
         let reroute = match &error {
             Error::HostFull(_) | Error::StoreFull(_) => Reroute::AnyOther,
             Error::Elsewhere(node) => Reroute::To(node.clone()),
+            Error::NotFound(_) => Reroute::IfMoved,
             _ => Reroute::No,
         };
         Self { reroute, ..Self::new(status, error.code(), error.to_string()) }

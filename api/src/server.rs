@@ -48,6 +48,9 @@ const BUFFER_BYTES: usize = 64 * 1024;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// A control cannot end the requests that it relays, so it gives them longer.
+const CONTROL_DRAIN_TIMEOUT: Duration = Duration::from_secs(15);
+
 pub struct Listeners {
     sockets: Vec<Socket>,
     address: SocketAddr,
@@ -195,7 +198,9 @@ impl Server {
         self.stopping.cancel();
         self.connections.close();
         ending.await;
-        let _ = tokio::time::timeout(DRAIN_TIMEOUT, self.connections.wait()).await;
+        let is_control = matches!(self.role, Role::Control(_));
+        let grace = if is_control { CONTROL_DRAIN_TIMEOUT } else { DRAIN_TIMEOUT };
+        let _ = tokio::time::timeout(grace, self.connections.wait()).await;
     }
 
     async fn accept(self, listener: TcpListener) {

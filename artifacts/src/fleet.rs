@@ -5,7 +5,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail};
 use kindling_metastore::{Session, block_on};
@@ -20,7 +20,7 @@ const IDLE_PERIOD: Duration = Duration::from_secs(3600);
 /// The fleet spends at most a tenth of its time on collections.
 const PAUSE_FACTOR: u32 = 9;
 const MIN_PAUSE: Duration = Duration::from_secs(10);
-const MAX_UPLOAD_WAIT: Duration = Duration::from_secs(60);
+const MAX_UPLOAD_WAIT: Duration = Duration::from_secs(10);
 const UPLOAD_CHECK: Duration = Duration::from_millis(500);
 
 /// Well above the time that the bucket gets for a request and its retries.
@@ -30,6 +30,14 @@ const DELETES_PER_REQUEST: usize = 1000;
 pub struct FleetIndex {
     session: Arc<Session>,
     state: Mutex<State>,
+    /// That of a collection which has been put off, since an upload was slow to end.
+    listing: Mutex<Option<Listing>>,
+}
+
+/// The objects that were in the bucket before a time of PostgreSQL's.
+struct Listing {
+    objects: Vec<(Digest, String)>,
+    ended_at: SystemTime,
 }
 
 #[derive(Default)]
@@ -56,7 +64,7 @@ struct Needed {
 
 impl FleetIndex {
     pub fn new(session: Arc<Session>) -> Arc<Self> {
-        Arc::new(Self { session, state: Mutex::default() })
+        Arc::new(Self { session, state: Mutex::default(), listing: Mutex::default() })
     }
 
     /// `NAME.DIGEST`, by which another node can import the artifact. Does not block.
@@ -124,7 +132,8 @@ impl FleetIndex {
     ) -> Result<bool> {
         let began = Instant::now();
         let outcome = self.delete_garbage(bucket, &local);
-        let pause = if outcome.is_ok() { began.elapsed() * PAUSE_FACTOR } else { Duration::ZERO };
+        let is_put_off = outcome.is_err() || self.listing.lock().is_some();
+        let pause = if is_put_off { Duration::ZERO } else { began.elapsed() * PAUSE_FACTOR };
         block_on(self.session.store.schedule_collection(pause.max(MIN_PAUSE)))?;
         outcome
     }
@@ -136,12 +145,12 @@ impl FleetIndex {
     ) -> Result<bool> {
         block_on(self.flush())?;
         let store = &self.session.store;
-        let listed = bucket.list(|name| {
-            let is_ours = name.starts_with("chunks/") || name.starts_with("manifests/");
-            Some((Digest::in_name(name).filter(|_| is_ours)?, name.to_owned()))
-        })?;
+        let earlier = self.listing.lock().take();
+        let (is_current, listing) =
+            (earlier.is_none(), earlier.map_or_else(|| self.list(bucket), Ok)?);
         // Deleting what an upload has written would be safe, but would make it start over.
-        if !self.await_uploads()? {
+        if !self.await_uploads(listing.ended_at)? {
+            *self.listing.lock() = Some(listing);
             return Ok(false);
         }
         let (last_commit, in_use) = block_on(store.manifests_in_use())?;
@@ -149,7 +158,7 @@ impl FleetIndex {
         let in_use = HashSet::<_>::from_iter(in_use);
         in_use.iter().try_for_each(|manifest| needed.add(bucket, local, manifest))?;
         let garbage: Vec<_> =
-            listed.iter().filter(|(id, _)| !needed.objects.contains(id)).collect();
+            listing.objects.iter().filter(|(id, _)| !needed.objects.contains(id)).collect();
         for objects in garbage.chunks(DELETES_PER_REQUEST) {
             let (batch, announced) = (i64::from_le_bytes(kindling_keys::random()), Instant::now());
             let ids: Vec<_> = objects.iter().map(|(id, _)| id.to_string()).collect();
@@ -165,26 +174,32 @@ impl FleetIndex {
             bucket.delete(doomed.map(|(_, name)| name.clone()))?;
             block_on(store.end_deletes(batch))?;
         }
-        Ok(true)
+        Ok(is_current)
     }
 
-    /// Returns false if one of the uploads that are under way now does not end in time.
-    fn await_uploads(&self) -> Result<bool> {
+    fn list(&self, bucket: &Bucket) -> Result<Listing> {
+        let objects = bucket.list(|name| {
+            let is_ours = name.starts_with("chunks/") || name.starts_with("manifests/");
+            Some((Digest::in_name(name).filter(|_| is_ours)?, name.to_owned()))
+        })?;
+        Ok(Listing { objects, ended_at: block_on(self.session.store.oldest_upload())?.0 })
+    }
+
+    /// Returns false if an upload that began before `time` does not end soon.
+    fn await_uploads(&self, time: SystemTime) -> Result<bool> {
         let (store, began) = (&self.session.store, Instant::now());
-        let (now, mut oldest) = block_on(store.oldest_upload())?;
-        while oldest.is_some_and(|it| it <= now) {
+        while block_on(store.oldest_upload())?.1.is_some_and(|it| it <= time) {
             if began.elapsed() > MAX_UPLOAD_WAIT {
                 return Ok(false);
             }
             std::thread::sleep(UPLOAD_CHECK);
-            oldest = block_on(store.oldest_upload())?.1;
         }
         Ok(true)
     }
 }
 
 impl Needed {
-    /// `manifest` is `NAME.DIGEST`. One that is gone needs nothing.
+    /// `manifest` is `NAME.DIGEST`. One that is gone or damaged needs nothing.
     fn add(
         &mut self,
         bucket: &Bucket,
@@ -199,11 +214,11 @@ impl Needed {
             Some(found) => Some(found),
             None => {
                 let bytes = bucket.get(&format!("manifests/{manifest}"), MAX_MANIFEST_BYTES)?;
-                let decode = |bytes: &[u8]| {
-                    anyhow::ensure!(Digest::of(bytes) == digest, "it is damaged");
-                    Manifest::decode(bytes)
-                };
-                let decoded = bytes.as_deref().map(decode).transpose();
+                let decoded = bytes
+                    .as_deref()
+                    .filter(|it| Digest::of(it) == digest)
+                    .map(Manifest::decode)
+                    .transpose();
                 decoded.with_context(|| format!("cannot use the manifest {manifest}"))?
             }
         };

@@ -121,7 +121,7 @@ impl<'a> Stages<'a> {
             // The build's own reservation covers one disk. A finished stage's disk cannot grow, so
             // only its allocated size is reserved.
             if index != self.plan.target() {
-                reservations.push(self.take_quota(allocated_bytes(&disk.path) >> 20)?);
+                reservations.push(self.take_quota(allocated_bytes(&disk.path) >> 20).await?);
             }
         }
         Ok(self.all[self.plan.target()].path.clone())
@@ -211,7 +211,7 @@ impl<'a> Stages<'a> {
         extra_disks: Vec<ExtraDisk>,
     ) -> Result<BuildGuest<'a>> {
         let writable = extra_disks.iter().filter(|it| !matches!(it, ExtraDisk::Stage(_))).count();
-        let _quota = self.take_quota(writable as u64 * u64::from(disk.mib))?;
+        let _quota = self.take_quota(writable as u64 * u64::from(disk.mib)).await?;
         let files = tempfile::tempdir_in(self.scratch)?;
         let prepare = |(number, extra): (usize, _)| {
             self.file_for(extra, files.path().join(number.to_string()), disk.mib)
@@ -224,8 +224,9 @@ impl<'a> Stages<'a> {
         Ok(BuildGuest { job: self.job, booted, extra_disks, _quota })
     }
 
-    fn take_quota(&self, disk_mib: u64) -> Result<QuotaReservation> {
-        Ok(self.job.caller.reserve(Usage { disk_mib, ..Usage::default() })?)
+    async fn take_quota(&self, disk_mib: u64) -> Result<QuotaReservation> {
+        let caller = &self.job.caller;
+        Ok(caller.within_quota(|| caller.reserve(Usage { disk_mib, ..Usage::default() })).await?)
     }
 
     /// Returns the file behind an extra disk. A new one is created at `new`, as large as the

@@ -26,6 +26,9 @@ CREATE TABLE nodes (
     last_write bigint NOT NULL DEFAULT 0,
     state text NOT NULL,
     is_draining boolean NOT NULL DEFAULT false,
+    -- Set until the fleet has all that the host had. Nothing is taken from it meanwhile.
+    is_joining boolean NOT NULL,
+    lease_s double precision NOT NULL DEFAULT 0,
     address text NOT NULL,
     seen_at timestamptz NOT NULL,
     -- The controls that must all report an outage for the node to keep its VMs running.

@@ -20,7 +20,8 @@ const TIMEOUT: Duration = Duration::from_secs(4);
 pub(crate) const LONG_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A client that has vanished must not keep its locks.
-const SERVER_OPTIONS: &str = "-c idle_in_transaction_session_timeout=5s";
+const SERVER_OPTIONS: &str =
+    "-c idle_in_transaction_session_timeout=5s -c client_connection_check_interval=2s";
 
 /// A statement that selects from this is committed without waiting for the disk.
 pub(crate) const NO_SYNC: &str = "set_config('synchronous_commit', 'off', true)";

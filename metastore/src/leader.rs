@@ -20,7 +20,7 @@ const CLEAN_UPS: [&str; 8] = [
             - interval '1 minute'",
     "DELETE FROM controls WHERE seen_at < now() - interval '1 day'",
     "DELETE FROM nodes WHERE state = 'lost' AND seen_at < now() - interval '1 day'
-        AND NOT EXISTS (SELECT FROM records WHERE node = nodes.id)",
+        AND NOT is_joining AND NOT EXISTS (SELECT FROM records WHERE node = nodes.id)",
     "DELETE FROM audit USING (
         SELECT tenant, (
             SELECT id FROM audit WHERE tenant = tenants.tenant ORDER BY id DESC OFFSET 1000000 LIMIT 1
@@ -58,17 +58,21 @@ impl Leader {
     /// So it has paused once one of them has been steady for a lease in which the node was silent.
     pub async fn declare_lost(&self, own_id: &str, lease: Duration) -> Result<Vec<String>> {
         let sql = "WITH steady AS (
-                SELECT id, steady_since AS since, CASE WHEN has_stopped THEN now() ELSE seen_at END AS till
+                SELECT id, steady_since AS since,
+                    CASE WHEN has_stopped THEN now() ELSE seen_at END AS till
                 FROM controls
-            ), times AS (SELECT make_interval(secs => $2) AS lease)
-            UPDATE nodes SET state = 'lost', session = session + 1 FROM times
+            )
+            UPDATE nodes SET state = 'lost', session = session + 1
             WHERE state <> 'lost'
                 AND (state <> 'restarting' OR now() > seen_at + make_interval(secs => $3))
-                AND EXISTS (SELECT FROM steady WHERE id = $1 AND till > greatest(since, seen_at) + lease)
-                AND (witnesses = '{}' OR now() > seen_at + make_interval(secs => $4) + lease OR EXISTS (
-                    SELECT FROM steady WHERE id = ANY(witnesses) AND till > greatest(since, seen_at) + lease
-                ))
-            RETURNING nodes.id";
+                AND (
+                    SELECT bool_or(id = $1) AND (
+                        witnesses = '{}' OR bool_or(id = ANY(witnesses))
+                        OR now() > seen_at + make_interval(secs => $4 + greatest($2::float8, lease_s))
+                    ) FROM steady
+                    WHERE till > greatest(since, seen_at) + make_interval(secs => greatest($2, lease_s))
+                )
+            RETURNING id";
         let [lease, restart, outage] = [lease, RESTART_TIME, MAX_OUTAGE].map(|it| it.as_secs_f64());
         let rows = self.0.query(sql, &[&own_id, &lease, &restart, &outage]).await?;
         Ok(rows.iter().map(|row| row.get(0)).collect())
@@ -86,7 +90,8 @@ impl Leader {
         let sql = "UPDATE records SET node = moves.node, epoch = epoch + 1, is_pending = true
             FROM unnest($2::text[], $3::text[]) AS moves (unit, node)
             WHERE records.unit = moves.unit AND records.node = $1
-                AND EXISTS (SELECT FROM nodes WHERE id = $1 AND state = 'lost' FOR SHARE)
+                AND EXISTS (SELECT FROM nodes WHERE id = $1 AND state = 'lost' AND NOT is_joining
+                    FOR SHARE)
             RETURNING 1";
         Ok(self.0.query(sql, &[&from, &units, &to]).await?.len())
     }
@@ -94,7 +99,7 @@ impl Leader {
     /// Frees what a lost node holds, once it has no records.
     pub async fn release(&self, node: &str) -> Result<()> {
         let sql = "WITH gone AS (
-                SELECT id FROM nodes WHERE id = $1 AND state = 'lost'
+                SELECT id FROM nodes WHERE id = $1 AND state = 'lost' AND NOT is_joining
                     AND NOT EXISTS (SELECT FROM records WHERE node = $1) FOR SHARE
             ), used AS (DELETE FROM usage WHERE node IN (TABLE gone)),
             kept AS (DELETE FROM artifacts WHERE node IN (TABLE gone) RETURNING 1),

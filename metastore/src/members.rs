@@ -70,7 +70,10 @@ pub struct Session {
     pub node: String,
     pub(crate) number: i64,
     next_write: AtomicI64,
+    /// Whether the host had yet to bring in its data when this session began.
+    pub is_joining: bool,
     heartbeats: Metastore,
+    pub(crate) writes: Metastore,
 }
 
 /// The answer to a node's heartbeat.
@@ -113,23 +116,29 @@ impl Metastore {
         node: &str,
         state_id: &str,
         address: &str,
+        is_joining: bool,
     ) -> Result<Option<Session>> {
-        let sql = "INSERT INTO nodes (id, state_id, address, session, state, seen_at)
-            VALUES ($1, $2, $3, 1, 'starting', now())
+        let sql = "INSERT INTO nodes (id, state_id, address, is_joining, session, state, seen_at)
+            VALUES ($1, $2, $3, $4, 1, 'starting', now())
             ON CONFLICT (id) DO UPDATE SET
                 state_id = $2, address = $3, session = nodes.session + 1, state = 'starting',
                 seen_at = now(), witnesses = '{}',
+                is_joining = $4 AND (nodes.is_joining OR nodes.state_id <> $2),
                 audit_position = CASE WHEN nodes.state_id = $2 THEN nodes.audit_position ELSE 0 END
             WHERE nodes.state_id = $2 OR nodes.state = 'lost'
-            RETURNING session";
-        let rows = self.query(sql, &[&node, &state_id, &address]).await?;
-        Ok(rows.first().map(|row| row.get::<_, i64>(0)).map(|number| Session {
-            store: self.clone(),
-            node: node.into(),
-            next_write: (number << 40).into(),
-            heartbeats: self.with_own_connections(1),
-            number,
-        }))
+            RETURNING session, is_joining";
+        let rows = self.query(sql, &[&node, &state_id, &address, &is_joining]).await?;
+        Ok(rows.first().map(|row| (row.get::<_, i64>(0), row.get(1))).map(
+            |(number, is_joining)| Session {
+                is_joining,
+                writes: self.with_own_connections(1),
+                store: self.clone(),
+                node: node.into(),
+                next_write: (number << 40).into(),
+                heartbeats: self.with_own_connections(1),
+                number,
+            },
+        ))
     }
 
     /// `is_steady` is false if the control has reported an outage since its last heartbeat, or has
@@ -162,7 +171,8 @@ impl Session {
         lease: Duration,
     ) -> Result<Heartbeat> {
         let sql = format!(
-            "UPDATE nodes SET seen_at = now(), state = $3::jsonb #>> '{{}}', report = $4, witnesses = $5
+            "UPDATE nodes SET seen_at = now(), state = $3::jsonb #>> '{{}}', report = $4,
+                witnesses = $5, lease_s = $6
             FROM {NO_SYNC} WHERE id = $1 AND session = $2
             RETURNING is_draining,
                 ARRAY(SELECT id FROM controls
@@ -181,6 +191,17 @@ impl Session {
             revision: row.get(2),
             has_pending_records: row.get(3),
         })
+    }
+
+    /// From now on the node's records go to others if it is lost.
+    pub async fn end_join(&self) -> Result<()> {
+        let sql = "UPDATE nodes SET is_joining = false WHERE id = $1 AND session = $2 RETURNING 1";
+        self.store
+            .query(sql, &[&self.node, &self.number])
+            .await?
+            .first()
+            .map(drop)
+            .ok_or(Error::SessionEnded)
     }
 
     /// Like [`Metastore::nodes`], and it waits behind no other call.

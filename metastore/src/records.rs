@@ -29,7 +29,7 @@ pub struct Record {
     pub cursor: String,
     /// A volume's.
     pub name: Option<String>,
-    /// A sandbox's.
+    /// A sandbox's, or `rolling` for such a checkpoint.
     pub state: Option<String>,
     /// A hash of each entry of its metadata.
     pub labels: Vec<String>,
@@ -90,6 +90,13 @@ impl Metastore {
     pub async fn owned_by(&self, node: &str) -> Result<Vec<Ownership>> {
         let sql = format!("{OWNERSHIP} WHERE node = $1");
         Ok(self.query_within(LONG_TIMEOUT, &sql, &[&node]).await?.iter().map(ownership).collect())
+    }
+
+    /// How many volumes, or checkpoints that are not rolling, a tenant has on other nodes.
+    pub async fn count_elsewhere(&self, node: &str, tenant: &str, kind: Kind) -> Result<usize> {
+        let sql = "SELECT count(*) FROM records
+            WHERE tenant = $2 AND kind = $3 AND state IS NULL AND (node <> $1 OR is_pending)";
+        Ok(self.query(sql, &[&node, &tenant, &kind.as_str()]).await?[0].get::<_, i64>(0) as usize)
     }
 
     pub async fn pending_units(&self, node: &str) -> Result<Vec<String>> {

@@ -68,7 +68,7 @@ impl Session {
         let (write, records, usage) = (self.next_write(), Json(records), json!(usage));
         let values: [&(dyn tokio_postgres::types::ToSql + Sync); 8] =
             [&self.node, &self.number, &write, &records, &ids, &epochs, &usage, &Json(replies)];
-        self.store.query(&sql, &values).await?.first().ok_or(Error::SessionEnded)?;
+        self.writes.query(&sql, &values).await?.first().ok_or(Error::SessionEnded)?;
         for reply in replies.iter().filter(|it| it.reply.is_none()) {
             self.forget_reply(reply).await?;
         }

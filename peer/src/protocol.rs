@@ -15,6 +15,9 @@ pub const CALL: HeaderName = HeaderName::from_static("kindling-fleet-call");
 /// what the request itself would get.
 pub const PROBE: HeaderName = HeaderName::from_static("kindling-fleet-probe");
 
+/// In a request: it has no body, and only asks whether its API key is valid. The answer is as to a probe.
+pub const CHECK_KEY: HeaderName = HeaderName::from_static("kindling-fleet-check-key");
+
 /// In a request: the names of the volumes that its body uses, with commas between them.
 pub const VOLUMES: HeaderName = HeaderName::from_static("kindling-fleet-volumes");
 

@@ -86,7 +86,7 @@ impl Maintenance {
             }
         }
         for key in self.catalog.keys() {
-            if archive::is_pooled(&self.catalog, &key)
+            if (key.is_default() || archive::is_pooled(&self.catalog, &key))
                 && self.catalog.owner_of(&key).check_key().is_ok()
             {
                 note(archive::unarchive(self.catalog.clone(), key).await)?;

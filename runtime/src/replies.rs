@@ -123,9 +123,10 @@ impl Replies {
         }
         let task = tokio::spawn(async move {
             let reply = operation(ReplySlot(Some((tenant.clone(), key)))).await;
-            // In a fleet, another node may then try.
-            let forget = || this.journal.queue(Change::ReplyForgotten(tenant.clone(), key.key));
-            let reply = reply.inspect_err(|_| forget())?;
+            if reply.is_err() {
+                this.journal.release_key(&wanted).await;
+            }
+            let reply = reply?;
             this.charge(&tenant, key.key, saved.insert(to_json(&reply)).len());
             Ok(reply)
         });

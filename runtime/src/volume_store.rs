@@ -51,6 +51,14 @@ pub struct VolumeStore {
     fleet: Option<Arc<dyn SharedVolumes>>,
 }
 
+/// For `limits.volumes`.
+#[derive(Clone, Copy)]
+pub struct VolumeCount {
+    pub most: usize,
+    /// What the tenant has on the other nodes of a fleet.
+    pub elsewhere: usize,
+}
+
 /// How a node tells its fleet of its volumes.
 #[async_trait]
 pub trait SharedVolumes: Send + Sync {
@@ -170,9 +178,9 @@ impl VolumeStore {
         self.table.by_name.read().get(&(tenant, name.into())).cloned()
     }
 
-    /// Fails if the name is taken, or if the tenant has `most` volumes.
-    pub fn check_new(&self, owner: &Caller, name: &str, most: usize) -> Result<()> {
-        self.table.check_new(owner, name, most)
+    /// Fails if the name is taken, or if the tenant may have no more volumes.
+    pub fn check_new(&self, owner: &Caller, name: &str, count: VolumeCount) -> Result<()> {
+        self.table.check_new(owner, name, count)
     }
 
     /// `snapshot` must be new, and synced.
@@ -181,11 +189,11 @@ impl VolumeStore {
         name: String,
         (snapshot, size_mib): (Arc<SnapshotHandle>, u32),
         quota: QuotaReservation,
-        most: usize,
+        count: VolumeCount,
     ) -> Result<Arc<Volume>> {
         let (table, fleet) = (self.table.clone(), self.fleet.clone());
         let add = move |db: &Connection| {
-            table.check_new(&snapshot.owner, &name, most)?;
+            table.check_new(&snapshot.owner, &name, count)?;
             let record = VolumeRecord {
                 id: new_volume_id(),
                 tenant: snapshot.owner.tenant().clone(),
@@ -390,8 +398,9 @@ impl Table {
         volume
     }
 
-    fn check_new(&self, owner: &Caller, name: &str, most: usize) -> Result<()> {
-        let (all, tenant) = (self.by_name.read(), owner.tenant());
+    fn check_new(&self, owner: &Caller, name: &str, count: VolumeCount) -> Result<()> {
+        let (all, tenant, VolumeCount { most, elsewhere }) =
+            (self.by_name.read(), owner.tenant(), count);
         if all.contains_key(&(tenant.clone(), name.into())) {
             return Err(exists(name));
         }
@@ -399,6 +408,7 @@ impl Table {
             .range((tenant.clone(), String::new())..)
             .take_while(|((its, _), _)| its == tenant)
             .count()
+            + elsewhere
             >= most
         {
             return Err(Error::Limit(format!(

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use kindling_metastore::Kind;
 use kindling_model::{self as model, CreateVolume, DEFAULT_TEMPLATE, UpdateVolume, VolumeId};
 use kindling_snapfs::{TemplateFile, clone_file, make_volume_disk};
 use kindling_wire::disks::Mount;
@@ -18,7 +19,7 @@ use crate::request::SizeRequest;
 use crate::snapshot::{Need, fetch};
 use crate::tenants::{Caller, disk_usage, vm_usage};
 use crate::volume_claims::{Writer, WriterClaim};
-use crate::volume_store::{Volume, VolumeStore};
+use crate::volume_store::{Volume, VolumeCount, VolumeStore};
 
 const MIN_SIZE_MIB: u32 = 16;
 const MAX_NAME_BYTES: usize = 128;
@@ -49,7 +50,8 @@ impl Volumes {
             (request, self.host.config.limits.volumes);
         check_name(&name)?;
         caller.check_key()?;
-        self.store.check_new(caller, &name, most)?;
+        let count = VolumeCount { most, elsewhere: caller.count_elsewhere(Kind::Volume).await? };
+        self.store.check_new(caller, &name, count)?;
         let original = from.map(|name| self.store.find_own(caller, &name)).transpose()?;
         let least = original.as_ref().map(|it| it.contents().size_mib);
         let size_mib =
@@ -82,7 +84,7 @@ impl Volumes {
                     .await?
             }
         };
-        Ok(self.store.add(name, (snapshot, size_mib), quota, most).await?.describe(caller))
+        Ok(self.store.add(name, (snapshot, size_mib), quota, count).await?.describe(caller))
     }
 
     pub fn get(&self, caller: &Caller, name: &str) -> Result<model::Volume> {

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::envd;
 use super::names::Plane;
-use crate::error::{ApiError, Result};
+use crate::error::{ApiError, Reroute, Result};
 use crate::ports::preview_target;
 
 /// No SDK retries this status.
@@ -42,7 +42,10 @@ pub fn refuse_if_off(field: &str, value: Option<bool>) -> Result<()> {
 /// The SDKs choose their exception type by matching the text "was not found".
 pub fn not_running(why: impl Display) -> ApiError {
     let message = format!("The sandbox was not found: {why}");
-    ApiError::new(StatusCode::BAD_GATEWAY, ErrorCode::NotRunning, message)
+    ApiError {
+        reroute: Reroute::IfMoved,
+        ..ApiError::new(StatusCode::BAD_GATEWAY, ErrorCode::NotRunning, message)
+    }
 }
 
 /// To an SDK, 409 means that the sandbox is paused already.

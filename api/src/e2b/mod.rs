@@ -22,7 +22,7 @@ use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use axum::middleware::{self, Next};
 use axum::response::Response;
 use axum::routing::{delete, get, post, put};
-use kindling_model::ErrorCode;
+use kindling_model::{ErrorCode, SandboxId};
 
 pub use self::envd::has_signer;
 pub use self::errors::ErrorForm;
@@ -48,6 +48,11 @@ impl Surface {
     pub fn new(key: &[u8], domain: String, has_tls: bool) -> Self {
         let (watchers, drafts, search_turn) = Default::default();
         Self { tokens: names::Tokens::new(key), domain, has_tls, watchers, drafts, search_turn }
+    }
+
+    /// Whether the request has the token for this sandbox's commands and files.
+    pub fn gives_access(&self, headers: &HeaderMap, id: SandboxId) -> bool {
+        self.tokens.holder(names::Purpose::Access, headers) == Some(id)
     }
 }
 

@@ -63,15 +63,16 @@ impl Admin {
                     MetricsQuery { node: None } => {
                         ([(CONTENT_TYPE, METRICS_TYPE)], control.encode_metrics()).into_response()
                     }
-                    MetricsQuery { node: Some(id) } => match request
-                        .send_copy(control, &self.find(&id)?)
-                        .await
-                    {
-                        Attempt::Answered(response) => response,
-                        _ => {
-                            return Err(Error::Busy(format!("the node {id} does not answer")).into());
+                    MetricsQuery { node: Some(id) } => {
+                        match request.send_copy(control, &self.find(&id)?).await {
+                            Attempt::Answered(response) => response,
+                            _ => {
+                                return Err(
+                                    Error::Busy(format!("the node {id} does not answer")).into()
+                                );
+                            }
                         }
-                    },
+                    }
                 }
             }
             (&Method::GET, ["v1", "nodes"]) => {

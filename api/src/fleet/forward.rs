@@ -4,7 +4,7 @@ use axum::body::{Body, HttpBody};
 use axum::extract::Request;
 use axum::http::header::{CONNECTION, CONTENT_LENGTH, EXPECT, UPGRADE};
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use axum::response::Response;
 use bytes::Bytes;
 use http_body_util::BodyExt;
@@ -27,6 +27,8 @@ const SENDERS: u32 = 64;
 
 pub struct Outgoing {
     pub head: Parts,
+    /// Whether its body is known to be outside the budget for bodies.
+    pub is_small: bool,
     payload: Payload,
     upgrade: Option<OnUpgrade>,
 }
@@ -49,21 +51,40 @@ pub enum Attempt {
 }
 
 impl Outgoing {
-    pub async fn read(request: Request, is_traffic: bool, budget: &BodyBudget) -> Result<Self> {
+    /// Its body has yet to be read.
+    pub fn new(request: Request) -> Self {
         let (mut head, body) = request.into_parts();
         let upgrade = head.extensions.remove::<OnUpgrade>();
         keep_only_upgrade(&mut head.headers, upgrade.is_some());
         head.headers.remove(EXPECT);
-        if is_traffic && body.size_hint().exact().is_none_or(|len| len > SMALL_BYTES as u64) {
-            return Ok(Self { head, payload: Payload::Stream(Some(body).into()), upgrade });
-        }
-        let key =
-            ["authorization", "x-api-key"].into_iter().find_map(|name| head.headers.get(name));
-        let group = crc32fast::hash(key.map_or(&[][..], HeaderValue::as_bytes)) % SENDERS;
-        let mut whole = Request::new(body);
+        let is_small = body.size_hint().exact().is_some_and(|len| len <= SMALL_BYTES as u64);
+        Self { head, is_small, payload: Payload::Stream(Some(body).into()), upgrade }
+    }
+
+    /// The header that has the key of either API.
+    pub fn key(&self) -> Option<&HeaderValue> {
+        ["authorization", "x-api-key"].into_iter().find_map(|name| self.head.headers.get(name))
+    }
+
+    /// Takes the body into memory.
+    pub async fn read(&mut self, budget: &BodyBudget) -> Result<()> {
+        let group = crc32fast::hash(self.key().map_or(&[][..], HeaderValue::as_bytes)) % SENDERS;
+        let Payload::Stream(body) = &mut self.payload else { return Ok(()) };
+        let mut whole = Request::new(body.get_mut().take().unwrap_or_default());
         whole.extensions_mut().insert(Sender(group.to_string()));
         let (bytes, _reservation) = budget.read(whole).await?;
-        Ok(Self { head, payload: Payload::Whole { bytes: bytes.into(), _reservation }, upgrade })
+        self.payload = Payload::Whole { bytes: bytes.into(), _reservation };
+        Ok(())
+    }
+
+    /// The request without its body, which asks the question that this header stands for.
+    pub fn question(&self, header: HeaderName) -> Self {
+        let mut head = self.head.clone();
+        head.headers.remove(CONTENT_LENGTH);
+        head.headers.insert(header, HeaderValue::from(1));
+        let payload =
+            Payload::Whole { bytes: Bytes::new(), _reservation: BodyReservation::default() };
+        Self { head, is_small: true, payload, upgrade: None }
     }
 
     /// Empty for a stream.
@@ -83,26 +104,22 @@ impl Outgoing {
         node: &NodeRow,
         tunnels: &TaskTracker,
     ) -> Attempt {
-        let body = match &mut self.payload {
-            Payload::Whole { bytes, .. } => bytes.clone().into(),
-            Payload::Stream(body) => {
-                let body = body.get_mut();
-                if body.is_none() {
-                    return Attempt::Failed(Error::NoAnswer(
-                        node.id.clone(),
-                        "the sandbox has moved".into(),
-                    ));
-                }
-                let mut probe = Request::from_parts(self.head.clone(), Body::empty());
-                probe.headers_mut().remove(CONTENT_LENGTH);
-                probe.headers_mut().insert(PROBE, HeaderValue::from(1));
-                match exchange(control, node, probe).await {
-                    Attempt::Answered(it) if it.status() == StatusCode::NO_CONTENT => {
-                        body.take().unwrap_or_default()
-                    }
-                    refusal => return refusal,
-                }
+        let probe = matches!(self.payload, Payload::Stream(_)).then(|| self.question(PROBE));
+        if let Some(probe) = probe {
+            match probe.send_copy(control, node).await {
+                Attempt::Answered(it) if it.status() == StatusCode::NO_CONTENT => {}
+                refusal => return refusal,
             }
+        }
+        let body = match &mut self.payload {
+            Payload::Whole { bytes, .. } => Some(bytes.clone().into()),
+            Payload::Stream(body) => body.get_mut().take(),
+        };
+        let Some(body) = body else {
+            return Attempt::Failed(Error::NoAnswer(
+                node.id.clone(),
+                "it has only just moved there".into(),
+            ));
         };
         let mut attempt = exchange(control, node, self.request(body)).await;
         if let Attempt::Answered(response) = &mut attempt

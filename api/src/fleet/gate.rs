@@ -3,12 +3,12 @@
 
 use std::sync::Arc;
 
-use axum::body::Body;
 use axum::extract::Request;
-use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
+use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
-use kindling_peer::protocol::{self, CALL, CREATED, FULL, OWNER, PROBE, PULL, VOLUMES};
-use kindling_runtime::fleet::{Node, Stay};
+use kindling_model::SandboxId;
+use kindling_peer::protocol::{self, CALL, CHECK_KEY, CREATED, FULL, OWNER, PROBE, PULL, VOLUMES};
+use kindling_runtime::fleet::Node;
 use kindling_runtime::{Caller, Error};
 
 use super::calls;
@@ -26,123 +26,135 @@ pub struct Gate {
 }
 
 impl Gate {
-    pub async fn handle(&self, mut request: Request) -> Response {
+    pub async fn handle(&self, request: Request) -> Response {
         if request.headers().contains_key(CALL) {
             return calls::answer(&self.app, &self.node, request).await.into_response();
         }
         let route = Route::of(request.method(), request.uri(), request.headers());
         let (span, form) = (Span::at_node(&request, &route), e2b::ErrorForm::of(&request));
-        let outcome = match self.admit(request.method(), &route, request.headers()).await {
-            Ok(_) if request.headers().contains_key(PROBE) => {
-                Ok(StatusCode::NO_CONTENT.into_response())
-            }
-            Ok(_stay) => {
-                protocol::remove_headers(request.headers_mut());
-                self.run(request, &route).await
-            }
-            Err(error) => Err(error),
-        };
+        let outcome = self.answer(request, &route).await;
         let mut response = outcome.unwrap_or_else(|error| form.reply(error.into()));
         self.tell_control(&mut response, &route);
         span.end(&response);
         response
     }
 
-    async fn admit(
-        &self,
-        method: &Method,
-        route: &Route,
-        headers: &HeaderMap,
-    ) -> Result<Option<Stay>, Error> {
-        let (node, routing) = (&self.node, &self.node.routing);
-        if route.target == Target::Control {
-            return Ok(None);
+    async fn answer(&self, mut request: Request, route: &Route) -> Result<Response, Error> {
+        let (headers, is_change) =
+            (request.headers(), !route.is_traffic && !request.method().is_safe());
+        if headers.contains_key(CHECK_KEY) && self.caller(headers).is_some() {
+            return Ok(StatusCode::NO_CONTENT.into_response());
         }
-        node.check_lease()?;
-        let is_change = is_change(method, route);
+        if headers.contains_key(CHECK_KEY) || route.target == Target::Control {
+            let Ok(response) = self.routes.call(request).await;
+            return Ok(response);
+        }
+        self.node.check_lease()?;
         if is_change {
-            node.check_database().await?;
+            self.node.check_database().await?;
         }
-        let record = match (&route.target, self.caller(headers, route)) {
-            (Target::Sandbox { id, may_wake: true }, _) => {
-                routing.require_here(&id.to_string()).await?;
-                routing.prepare_wake(*id).await?;
-                route.record()
-            }
-            (Target::VolumeNamed(name), Some(caller)) => routing.volume_id(&caller, name).await?,
-            (Target::New, Some(caller)) => {
-                let names =
-                    headers.get(VOLUMES).and_then(|it| it.to_str().ok()).unwrap_or_default();
-                let names: Vec<_> = names.split(',').map(String::from).collect();
-                return routing
-                    .gather_volumes(&caller, &names, headers.contains_key(PULL))
-                    .await
-                    .map(|()| None);
-            }
-            (Target::Home(Some(tenant)), _) => return routing.require_home(tenant).map(|()| None),
-            (Target::Home(None), Some(caller)) => {
-                return routing.require_home(caller.tenant().as_str()).map(|()| None);
-            }
-            (Target::Build(id), Some(caller)) if !calls::has_build(&self.app, id) => {
-                routing.require_no_other_has(id).await?;
-                // One of E2B's that has not begun is a draft on the tenant's node.
-                return routing.require_home(caller.tenant().as_str()).map(|()| None);
-            }
-            _ => route.record(),
+        let (records, routing) = (self.find_records(route, headers).await?, &self.node.routing);
+        let stay = match &records[..] {
+            [id] if is_change && route.target != Target::New => routing.keep_here(id).await?,
+            _ => None,
         };
-        match record {
-            Some(id) if is_change => routing.keep_here(&id).await,
-            Some(id) => routing.require_here(&id).await.map(|()| None),
-            None => Ok(None),
+        if headers.contains_key(PROBE) {
+            return Ok(StatusCode::NO_CONTENT.into_response());
         }
-    }
-
-    /// Only for the routes whose node depends on the caller. The routes refuse a wrong key themselves.
-    fn caller(&self, headers: &HeaderMap, route: &Route) -> Option<Caller> {
-        let is_needed = match route.target {
-            Target::New => headers.contains_key(VOLUMES),
-            Target::VolumeNamed(_) | Target::Home(None) | Target::Build(_) => true,
-            _ => false,
-        };
-        let key = auth::key_in(headers).or(headers.get("x-api-key").map(HeaderValue::as_bytes));
-        auth::holder_of(&self.app, key.filter(|_| is_needed)?).ok()
-    }
-
-    async fn run(&self, request: Request<Body>, route: &Route) -> Result<Response, Error> {
-        let (is_change, setting_changes) =
-            (is_change(request.method(), route), self.node.setting_changes());
-        let record = route.record().filter(|id| self.node.routing.has(id));
+        protocol::remove_headers(request.headers_mut());
+        let setting_changes = self.node.setting_changes();
         let Ok(response) = self.routes.call(request).await;
-        let is_own_error = response.extensions().get::<Reroute>().is_some();
-        match record {
-            // It may have moved away while the request waited for its turn.
-            Some(id) if is_own_error => self.node.routing.require_here(&id).await?,
+        drop(stay);
+        match (response.extensions().get::<Reroute>().cloned(), &route.target) {
+            (Some(Reroute::IfMoved), _) => {
+                for id in &records {
+                    routing.require_here(id).await?;
+                }
+            }
+            // The routes have found the request's credential good, and the node too full.
+            (Some(_), Target::Sandbox { id, may_wake: true }) if self.is_full(&response) => {
+                routing.prepare_wake(*id).await?
+            }
             // A create has written its record already.
-            _ if is_change && response.status().is_success() && route.target != Target::New => {
-                self.node.share_changes(setting_changes).await?;
+            (None, target) if is_change && *target != Target::New => {
+                self.node.share_changes(setting_changes).await?
             }
             _ => {}
         }
         Ok(response)
     }
 
+    /// The ids of what the request is about. It fails if another node should have the request.
+    async fn find_records(&self, route: &Route, headers: &HeaderMap) -> Result<Vec<String>, Error> {
+        let (routing, mut record) = (&self.node.routing, route.record());
+        match &route.target {
+            Target::Sandbox { id, may_wake: true }
+                if routing.has_no_vm(*id) && self.may_use(headers, *id) =>
+            {
+                routing.prepare_wake(*id).await?;
+            }
+            Target::VolumeNamed(name) if let Some(caller) = self.caller(headers) => {
+                record = routing.volume_id(&caller, name).await?;
+            }
+            Target::New
+                if let Some((names, caller)) = headers
+                    .get(VOLUMES)
+                    .and_then(|it| it.to_str().ok().zip(self.caller(headers))) =>
+            {
+                let names: Vec<_> = names.split(',').map(String::from).collect();
+                return routing.gather_volumes(&caller, &names, headers.contains_key(PULL)).await;
+            }
+            Target::Home(Some(tenant)) => routing.require_home(tenant)?,
+            Target::Home(None) if let Some(caller) = self.caller(headers) => {
+                routing.require_home(caller.tenant().as_str())?
+            }
+            Target::Build(id)
+                if let Some(caller) =
+                    self.caller(headers).filter(|_| !calls::has_build(&self.app, id)) =>
+            {
+                routing.require_no_other_has(id).await?;
+                // One of E2B's that has not begun is a draft on the tenant's node.
+                routing.require_home(caller.tenant().as_str())?;
+            }
+            _ => {}
+        }
+        if let Some(id) = &record {
+            routing.require_here(id).await?;
+        }
+        Ok(Vec::from_iter(record))
+    }
+
+    /// By the key of either API. The routes refuse a wrong one themselves.
+    fn caller(&self, headers: &HeaderMap) -> Option<Caller> {
+        let keys = [auth::key_in(headers), headers.get("x-api-key").map(HeaderValue::as_bytes)];
+        keys.into_iter().find_map(|key| auth::holder_of(&self.app, key?).ok())
+    }
+
+    fn may_use(&self, headers: &HeaderMap, id: SandboxId) -> bool {
+        let sees = |caller| self.app.runtime.lifecycle.sandboxes.get(&caller, id).is_ok();
+        self.caller(headers).is_some_and(sees) || self.app.e2b.gives_access(headers, id)
+    }
+
+    /// Whether the routes have refused a new VM that another node might start.
+    fn is_full(&self, response: &Response) -> bool {
+        match response.extensions().get() {
+            Some(Reroute::AnyOther) => true,
+            Some(_) => {
+                self.node.is_closed() && response.status() == StatusCode::SERVICE_UNAVAILABLE
+            }
+            None => false,
+        }
+    }
+
     /// What a sandbox's server has said must not pass for what the node says.
     fn tell_control(&self, response: &mut Response, route: &Route) {
         protocol::remove_headers(response.headers_mut());
-        let is_closed = route.target == Target::New && self.node.is_closed();
         let (name, value) = match (response.extensions().get(), response.extensions().get()) {
             (Some(Reroute::To(node)), _) => (OWNER, node.clone()),
-            (Some(Reroute::AnyOther), _) => (FULL, "1".into()),
-            _ if is_closed && response.status() == StatusCode::SERVICE_UNAVAILABLE => {
-                (FULL, "1".into())
-            }
+            _ if route.target == Target::New && self.is_full(response) => (FULL, "1".into()),
             (_, Some(Created(id))) => (CREATED, id.clone()),
             _ => return,
         };
         response.headers_mut().extend(value.try_into().ok().map(|value| (name, value)));
     }
-}
-
-fn is_change(method: &Method, route: &Route) -> bool {
-    !route.is_traffic && !method.is_safe()
 }

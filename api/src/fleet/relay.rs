@@ -14,7 +14,7 @@ use kindling_control::{Control, Placement};
 use kindling_metastore::NodeRow;
 use kindling_model::NodeState;
 use kindling_peer::placement::{is_serving, is_suspect};
-use kindling_peer::protocol::{self, CREATED, Call, PULL, VOLUMES};
+use kindling_peer::protocol::{self, CHECK_KEY, CREATED, Call, PULL, VOLUMES};
 use kindling_runtime::{Error, Limits};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
@@ -46,6 +46,17 @@ pub struct Relay {
     pub connections: TaskTracker,
 }
 
+/// Where to look for the node that takes a request.
+#[derive(Default)]
+struct Search<'a> {
+    first: Option<String>,
+    /// The id of what the request is about.
+    record: Option<String>,
+    /// Set for a create.
+    template: Option<&'a str>,
+    excluded: Vec<String>,
+}
+
 impl Relay {
     pub fn new(control: Arc<Control>, admin_key: String, limits: &Limits, has_tls: bool) -> Self {
         let (admin, body_budget) =
@@ -71,7 +82,19 @@ impl Relay {
             request.headers_mut().insert("x-forwarded-proto", HeaderValue::from_static("https"));
         }
         let is_admin = self.admin.is_key(auth::key_in(request.headers()));
-        let mut outgoing = Outgoing::read(request, route.is_traffic, &self.body_budget).await?;
+        let mut outgoing = Outgoing::new(request);
+        let is_doubtful =
+            !outgoing.is_small || (outgoing.key().is_none() && route.target != Target::Control);
+        if is_doubtful && !route.is_traffic && !is_admin {
+            // Only the holder of a key may take a part of the budget for bodies.
+            let answer = self.deliver(&mut outgoing.question(CHECK_KEY), Search::default()).await?;
+            if answer.status() != StatusCode::NO_CONTENT {
+                return Ok(answer);
+            }
+        }
+        if outgoing.is_small || !route.is_traffic {
+            outgoing.read(&self.body_budget).await?;
+        }
         let first = match &route.target {
             Target::Control => match self.admin.answer(&outgoing, is_admin).await? {
                 Some(response) => return Ok(response),
@@ -87,21 +110,31 @@ impl Relay {
                 None => None,
             },
         };
-        self.deliver(&mut outgoing, first, route.record(), None).await
+        self.deliver(&mut outgoing, Search { first, record: route.record(), ..Search::default() })
+            .await
     }
 
     async fn create(&self, outgoing: &mut Outgoing) -> Result<Response> {
         let (began, hints) = (Instant::now(), Hints::of(outgoing.bytes()));
         outgoing.head.headers.extend(hints.volumes().map(|names| (VOLUMES, names)));
-        // That node has the snapshot in its store. Any other can fetch it.
-        let near = match hints.checkpoint() {
-            Some(id) => self.control.owner_of(&id.to_string()).await.map_err(Error::from)?,
-            None => None,
-        };
-        let near = near.filter(|id| {
-            self.control.nodes.find(id).is_some_and(|it| is_serving(&it) && !is_suspect(&it))
-        });
-        let response = self.deliver(outgoing, near, None, Some(&hints.template())).await;
+        let template = hints.template();
+        let mut search = Search { template: Some(&template), ..Search::default() };
+        if let Some(id) = hints.checkpoint()
+            && let Some(checkpoint) =
+                self.control.store.owner(&id.to_string()).await.map_err(Error::from)?
+        {
+            let nodes = self.control.nodes.all().into_iter().filter(is_serving);
+            let (able, others): (Vec<_>, _) =
+                nodes.partition(|it| it.report.platform == checkpoint.platform);
+            // Its own node has the snapshot in its store. Any other must fetch it.
+            search.first = able
+                .iter()
+                .find(|it| it.id == checkpoint.node && !is_suspect(it))
+                .map(|it| it.id.clone());
+            search.excluded =
+                others.into_iter().filter(|_| !able.is_empty()).map(|it| it.id).collect();
+        }
+        let response = self.deliver(outgoing, search).await;
         let is_created = response.as_ref().is_ok_and(|it| it.headers().contains_key(CREATED));
         if is_created {
             self.control.metrics.note_create(began.elapsed());
@@ -109,17 +142,11 @@ impl Relay {
         response
     }
 
-    /// `record` is the id of what the request is about. `template` is set for a create.
-    async fn deliver(
-        &self,
-        outgoing: &mut Outgoing,
-        mut named: Option<String>,
-        record: Option<String>,
-        template: Option<&str>,
-    ) -> Result<Response> {
+    async fn deliver(&self, outgoing: &mut Outgoing, search: Search<'_>) -> Result<Response> {
+        let Search { first: mut named, record, template, excluded } = search;
         let (control, deadline) =
             (&*self.control, Instant::now() + 2 * self.control.lease + EXTRA_WAIT);
-        let (mut skipped, mut refusal, mut redirects) = (Vec::new(), None, 0);
+        let (mut skipped, mut refusal, mut redirects) = (excluded.clone(), None, 0);
         let note = |outcome| template.iter().for_each(|_| control.metrics.note_placement(outcome));
         loop {
             let is_named = named.is_some();
@@ -146,7 +173,7 @@ impl Relay {
                     note(Placement::Placed);
                     return Ok(response);
                 }
-                Ok((_, Attempt::Full(response))) if template.is_none() => return Ok(response),
+
                 Ok((node, Attempt::Full(response))) => {
                     note(Placement::Skipped);
                     skipped.push(node.id.clone());
@@ -187,7 +214,7 @@ impl Relay {
                 return Err(busy(why_waiting));
             }
             sleep(RETRY).await;
-            (skipped, redirects) = (Vec::new(), 0);
+            (skipped, redirects) = (excluded.clone(), 0);
             if let Some(id) = &record {
                 control.forget_owner(id);
                 named = control.owner_of(id).await.map_err(Error::from)?;

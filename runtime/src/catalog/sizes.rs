@@ -131,13 +131,13 @@ impl Sizes {
         require(size.disk_mib >= least, || {
             format!("disk_mib is less than the template's {least}")
         })?;
-        let mut outcome = self.find_or_begin(caller, template, size)?;
+        let mut outcome = self.find_or_begin(caller, template, size).await?;
         let made = tokio::time::timeout(MAX_WAIT, outcome.wait_for(Option::is_some)).await;
         let made = made.map_err(|_| Error::Busy("this size is still being made".into()))?;
         made.ok().and_then(|made| made.clone()).unwrap_or_else(|| Err(Error::stopping()))
     }
 
-    fn find_or_begin(
+    async fn find_or_begin(
         self: &Arc<Self>,
         caller: &Caller,
         template: Arc<TemplatePool>,
@@ -155,7 +155,8 @@ impl Sizes {
         }
         // Reserving may evict, so the entries are not locked meanwhile.
         let is_open = self.capacity.check_not_drained().and_then(|()| self.host.space.check());
-        let reservation = is_open.and_then(|()| self.reserve_vm(caller, size));
+        let reservation =
+            caller.within_quota(|| is_open.and_then(|()| self.reserve_vm(caller, size))).await;
         let mut all = self.entries.lock();
         if let Some(outcome) = find(&mut all) {
             return Ok(outcome);

@@ -76,8 +76,9 @@ pub async fn load_all(catalog: &Arc<Catalog>, stored: Vec<PoolName>) -> anyhow::
 async fn load(catalog: &Arc<Catalog>, key: &TemplateKey) -> anyhow::Result<()> {
     if let Some((number, note)) = ArchiveNote::read(&catalog.host.store, &key.to_string())? {
         archive::list(catalog, key, number, note);
-        // Any other comes back when it is first used, or if it has a pool.
-        if key.is_default() {
+        // Any other comes back when it is first used, or if it has a pool. A node must first ask its
+        // fleet, which may have another build.
+        if key.is_default() && catalog.shared.is_none() {
             archive::unarchive(catalog.clone(), key.clone()).await?;
         }
         return Ok(());

@@ -66,7 +66,11 @@ impl Arrivals {
         self.settings.pull().await?;
         let (owner, mut snapshots) = (self.tenants.owner(first.tenant()), Vec::new());
         for manifest in rows.iter().flat_map(|row| &row.manifests) {
-            snapshots.push(self.borrow(manifest, &owner).await?);
+            match self.borrow(manifest, &owner).await {
+                // The rest of the unit can still be used, and all of it deleted.
+                Err(Error::Unusable(why)) => tracing::error!("{why}"),
+                snapshot => snapshots.push(snapshot?),
+            }
         }
         {
             let mut holdings = self.mirror.holdings.lock();
@@ -103,10 +107,7 @@ impl Arrivals {
         for item in items {
             match item {
                 Item::Volume(record) => {
-                    let missing = || {
-                        Error::Unusable(format!("the volume {} is not in the bucket", record.name))
-                    };
-                    let snapshot = find(record.snapshot).ok_or_else(missing)?.clone();
+                    let snapshot = self.snapshots.handle(record.snapshot, owner);
                     self.volumes.adopt(record, snapshot).await?;
                 }
                 Item::Checkpoint(record) => checkpoints.push(*record),
@@ -115,7 +116,7 @@ impl Arrivals {
                     record.status.disk = record.status.disk.filter(|id| find(*id).is_some());
                     if record.status.state.snapshot().is_some_and(|id| find(id).is_none()) {
                         record.status.state =
-                            StoredState::Failed(format!("{NODE_LOST}, with its snapshot"));
+                            StoredState::Failed("its snapshot is not in the bucket".into());
                     }
                     sandbox = Some(*record);
                 }

@@ -177,16 +177,19 @@ impl Departures {
         Ok(Moved { to: Some(to), was })
     }
 
-    /// Also returns the platform of its sandbox, if that has memory to load.
+    /// Also returns the platform on which its sandbox's memory was saved, or else a checkpoint's.
     fn items_of(&self, unit: &str) -> (Vec<Item>, Option<String>) {
         let holdings = self.mirror.holdings.lock();
-        let items =
-            holdings.held.values().map(|it| &it.item).filter(|it| holdings.unit_of(it) == unit);
-        let is_suspended =
-            |item: &Item| matches!(item, Item::Sandbox(it) if it.status.state.snapshot().is_some());
-        let platform =
-            holdings.has(unit).filter(|it| is_suspended(&it.item)).map(|it| it.platform.clone());
-        (items.cloned().collect(), platform)
+        let all: Vec<_> =
+            holdings.held.values().filter(|it| holdings.unit_of(&it.item) == unit).collect();
+        let rank = |item: &Item| match item {
+            Item::Sandbox(it) => it.status.state.snapshot().map(|_| 2),
+            Item::Checkpoint(_) => Some(1),
+            Item::Volume(_) => None,
+        };
+        let with_memory =
+            all.iter().filter(|it| rank(&it.item).is_some()).max_by_key(|it| rank(&it.item));
+        (all.iter().map(|it| it.item.clone()).collect(), with_memory.map(|it| it.platform.clone()))
     }
 
     async fn choose(
@@ -208,9 +211,9 @@ impl Departures {
             .filter(|it| platform.as_ref().is_none_or(|own| *own == it.report.platform));
         match placement::choose(able, None, items.iter().map(memory_mib).max().unwrap_or(0).into())
         {
-            None if !nodes.is_empty() => Err(Error::Unusable(
-                "it is suspended, and stays, since no other node can load it".into(),
-            )),
+            None if !nodes.is_empty() => {
+                Err(Error::Unusable("it stays, with no VM, since no other node can load it".into()))
+            }
             chosen => Ok(chosen.cloned()),
         }
     }

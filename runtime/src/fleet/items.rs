@@ -76,10 +76,10 @@ impl Item {
             tenant: self.tenant().to_string(),
             cursor: cursor(created_at, self.id()),
             name: if let Self::Volume(it) = self { Some(it.name.clone()) } else { None },
-            state: if let Self::Sandbox(it) = self {
-                Some(state_name(it.status.state.state()))
-            } else {
-                None
+            state: match self {
+                Self::Sandbox(it) => Some(state_name(it.status.state.state())),
+                Self::Checkpoint(it) if it.is_rolling => Some("rolling".into()),
+                _ => None,
             },
             labels: metadata.into_iter().flatten().map(|(key, value)| label(key, value)).collect(),
             body: serde_json::to_string(self).expect("records are plain data"),

@@ -76,10 +76,15 @@ impl Lease {
         let (this, runtime) =
             (lease.clone(), tokio::runtime::Builder::new_current_thread().enable_time().build()?);
         let heartbeats = async move {
+            let (period, mut read_at) = (kindling_peer::heartbeat_period(length), None::<Instant>);
             while !this.ended.is_cancelled() {
-                let _ = this.heartbeat().await;
-                let _ =
-                    timeout(kindling_peer::heartbeat_period(length), this.changed.notified()).await;
+                // A busy node reports often, and the list of a large fleet is long.
+                let is_due = read_at.is_none_or(|it| it.elapsed() >= period);
+                if this.renew().await.is_ok() && is_due {
+                    read_at = Some(Instant::now());
+                    this.read_nodes().await;
+                }
+                let _ = timeout(period, this.changed.notified()).await;
             }
         };
         std::thread::Builder::new()
@@ -128,7 +133,20 @@ impl Lease {
         self.heartbeat().await
     }
 
+    /// Reports now, and reads the other nodes' reports.
     pub async fn heartbeat(&self) -> Result<(), Error> {
+        self.renew().await?;
+        self.read_nodes().await;
+        Ok(())
+    }
+
+    async fn read_nodes(&self) {
+        if let Ok(nodes) = self.session.nodes().await {
+            *self.nodes.lock() = nodes.into();
+        }
+    }
+
+    async fn renew(&self) -> Result<(), Error> {
         let mut controls = self.controls.lock().await;
         let (sent_at, (state, report)) = (Instant::now(), self.own.lock().clone());
         let outcome = self.session.heartbeat(state, &report, &controls, self.length).await;
@@ -145,9 +163,6 @@ impl Lease {
         // PostgreSQL has the old list now, and may get the new one without this node's hearing of it.
         let old = std::mem::replace(&mut *controls, answer.controls.clone());
         self.term.lock().renew(sent_at, old.into_iter().chain(controls.clone()));
-        if let Ok(nodes) = self.session.nodes().await {
-            *self.nodes.lock() = nodes.into();
-        }
         self.answers.send_replace(Some(answer));
         Ok(())
     }

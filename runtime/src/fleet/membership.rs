@@ -97,7 +97,7 @@ impl Membership {
         let bucket = agree(&settings, "bucket", url.clone()).await?;
         ensure!(bucket == url, "artifacts.url is {url}, and this fleet's is {bucket}");
 
-        let stored = match Stored::read(&path)? {
+        let mut stored = match Stored::read(&path)? {
             Some(stored) => stored,
             None => {
                 let is_joining = joining::check(store, &metastore, &settings, joins).await?;
@@ -120,6 +120,10 @@ impl Membership {
         stored.write(&path)?;
         let session =
             Arc::new(register(&metastore, &stored, &address, config.fleet.lease()).await?);
+        // It may have stopped just as its join ended.
+        if std::mem::replace(&mut stored.is_joining, session.is_joining) != session.is_joining {
+            stored.write(&path)?;
+        }
         let lease = Lease::start(session.clone(), config.fleet.lease())?;
 
         take_shared_files(store, &settings, stored.is_joining).await?;
@@ -138,7 +142,9 @@ async fn register(
 ) -> Result<Session> {
     let (id, mut has_warned) = (&stored.node, false);
     loop {
-        if let Some(session) = store.register(id, &stored.state_id, address).await? {
+        if let Some(session) =
+            store.register(id, &stored.state_id, address, stored.is_joining).await?
+        {
             return Ok(session);
         }
         let other = store.nodes().await?.into_iter().find(|it| it.id == *id);
@@ -201,7 +207,7 @@ async fn drop_stale_records(
     let (journal, contents) = SqliteJournal::open(&store.state().journal())?;
     let volumes = VolumeStore::records_in(&store.state().volumes())?;
     let mut kept = HashMap::new();
-    // A host that joins takes no requests, so all that it has is still its own.
+    // Nothing is taken from a host that joins, so all that it has is still its own.
     let mut is_stale = |id: &dyn ToString| match owned.remove_entry(&id.to_string()) {
         Some((id, row)) => kept.insert(id, row).is_some(),
         None => !is_joining,

@@ -21,8 +21,8 @@ use crate::journal::{Change, Contents, Journal, ReplyRecord, SqliteJournal, Tran
 use crate::tenants::{Ledger, Tenants};
 use crate::volume_store::{SharedVolumes, VolumeRecord};
 
-/// It bounds the size of one statement.
-const MAX_BATCH: usize = 500;
+/// A statement takes no more records once it has this much.
+const MAX_BATCH_BYTES: usize = 512 * 1024;
 
 pub struct Mirror {
     local: Arc<SqliteJournal>,
@@ -147,15 +147,21 @@ impl Writer {
         let mut holdings = self.holdings.lock();
         holdings.note_uploads(&self.index.take_changed());
         let mut taken = std::mem::take(&mut holdings.unwritten);
-        if let Some(first_left) = taken.changed.iter().nth(MAX_BATCH).cloned() {
+        let (mut records, mut bytes) = (Vec::new(), 0);
+        let first_left = taken.changed.iter().find(|id| {
+            let is_full = bytes >= MAX_BATCH_BYTES;
+            if let Some(row) =
+                holdings.has(id).filter(|_| !is_full).map(|it| self.row(&holdings, it))
+            {
+                bytes += row.body.len();
+                records.push(row);
+            }
+            is_full
+        });
+        if let Some(first_left) = first_left.cloned() {
             holdings.unwritten.changed = taken.changed.split_off(&first_left);
         }
-        let records = taken
-            .changed
-            .iter()
-            .filter_map(|id| holdings.has(id))
-            .map(|it| self.row(&holdings, it));
-        let (records, is_all) = (records.collect(), holdings.unwritten.changed.is_empty());
+        let is_all = holdings.unwritten.changed.is_empty();
         drop(holdings);
         let tenants = std::mem::take(&mut *self.ledger.changed.lock());
         let batch = Batch {
@@ -215,6 +221,15 @@ impl Journal for Mirror {
             Claim::Conflict => Err(Error::IdempotencyConflict),
             Claim::HeldBy(node) => Err(Error::Elsewhere(node)),
         }
+    }
+
+    async fn release_key(&self, ReplyRecord { tenant, key_sha256, .. }: &ReplyRecord) {
+        let forget = Change::ReplyForgotten(tenant.clone(), *key_sha256);
+        if <dyn Journal>::commit(self, vec![forget.clone()]).await.is_err() {
+            self.holdings.lock().apply(forget);
+        }
+        // A write that fails is repeated.
+        let _ = self.flush().await;
     }
 }
 

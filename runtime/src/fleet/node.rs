@@ -157,6 +157,7 @@ impl Node {
             }
             self.mirror.open().await;
             self.mirror.sync().await?;
+            self.session().end_join().await?;
             stored.write(&self.host.store.state().membership())?;
         }
         let pools = self.host.config.pools.iter().map(|(name, setting)| (name, setting.bounds()));

@@ -79,13 +79,13 @@ impl Routing {
     }
 
     /// The request goes to where the volumes are, and above all to one that a sandbox writes to. With
-    /// `pull`, the volumes come here if they can.
+    /// `pull`, the volumes come here if they can. Returns their ids.
     pub async fn gather_volumes(
         &self,
         caller: &Caller,
         names: &[String],
         pull: bool,
-    ) -> Result<()> {
+    ) -> Result<Vec<String>> {
         let owners = self.session.store.volume_owners(caller.tenant().as_str(), names).await?;
         let written = owners.iter().find(|it| it.unit != it.id);
         if let Some(anchor) = written.or(owners.first().filter(|_| !pull))
@@ -94,7 +94,7 @@ impl Routing {
             return Err(Error::Elsewhere(anchor.node.clone()));
         }
         self.capacity.check_not_drained()?;
-        for owner in owners {
+        for owner in &owners {
             if owner.node != self.session.node {
                 let nodes = self.session.store.nodes().await?;
                 let node = nodes.iter().find(|it| it.id == owner.node && placement::is_serving(it));
@@ -106,13 +106,19 @@ impl Routing {
             }
             self.require_here(&owner.id).await?;
         }
-        Ok(())
+        Ok(owners.into_iter().map(|it| it.id).collect())
     }
 
     /// Answers another node's [`Self::gather_volumes`].
     pub async fn give_volume(&self, id: String, to: String) -> Result<()> {
         self.require_here(&id).await?;
         self.departures.move_unit(id, Destination::Node(to)).await.map(drop)
+    }
+
+    /// Whether the sandbox is this node's, and suspended or failed.
+    pub fn has_no_vm(&self, id: SandboxId) -> bool {
+        let holdings = self.mirror.holdings.lock();
+        matches!(holdings.has(&id.to_string()).map(|it| &it.item), Some(Item::Sandbox(it)) if it.status.state.jail().is_none())
     }
 
     /// If this node could not wake the sandbox and another could, this moves it there.

@@ -70,7 +70,8 @@ async fn repeat<F: Future<Output = Result<()>>>(what: &str, period: Duration, jo
 pub async fn fence(node: Arc<Node>) {
     let mut is_fenced = false;
     loop {
-        match (node.lease().is_held(), is_fenced) {
+        let is_held = node.lease().is_held();
+        match (is_held, is_fenced) {
             (false, false) => {
                 tracing::warn!("this node is cut off from its fleet, and pauses its VMs")
             }
@@ -80,7 +81,7 @@ pub async fn fence(node: Arc<Node>) {
             }
             _ => {}
         }
-        is_fenced = !node.lease().is_held();
+        is_fenced = !is_held;
         if is_fenced {
             // A VM that is busy with a snapshot must not hold up the others' next round.
             let _ = tokio::time::timeout(AFTER_ERROR, node.transfers.pause_all_vms()).await;

@@ -36,6 +36,9 @@ pub trait Journal: Send + Sync {
     async fn claim_key(&self, _wanted: &ReplyRecord) -> Result<Option<String>> {
         Ok(None)
     }
+
+    /// Undoes [`Self::claim_key`] for a request that has failed, so that another node may try.
+    async fn release_key(&self, _claimed: &ReplyRecord) {}
 }
 
 pub struct Transaction {

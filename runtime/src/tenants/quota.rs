@@ -1,15 +1,19 @@
 //! A tenant's account: who a request comes from, and how much of its quota is in use.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use kindling_keys::DataKey;
-use kindling_metastore::NodeUsage;
+use kindling_metastore::{Kind, NodeUsage};
 use kindling_model::{self as model, Quota, Size, TemplateKey, TemplateName, TenantName, Usage};
 use parking_lot::Mutex;
+use tokio::time::timeout;
 
 use super::key_lease::KeyLease;
 use super::ledger::Ledger;
 use crate::error::{Error, Result};
+
+const MAX_WAIT: Duration = Duration::from_secs(8);
 
 /// Who a request comes from. Clones share one account.
 #[derive(Clone)]
@@ -28,6 +32,7 @@ struct Account {
     elsewhere: Mutex<Usage>,
     /// The part of `usage` that its templates take. Every node of a fleet counts those.
     templates_mib: Mutex<u64>,
+    turn: tokio::sync::Mutex<()>,
 }
 
 /// A template's part of its tenant's quota.
@@ -57,8 +62,17 @@ impl Caller {
     }
 
     pub(super) fn with_ledger(name: TenantName, ledger: Option<Arc<Ledger>>) -> Self {
-        let (quota, usage, key_lease, elsewhere, templates_mib) = Default::default();
-        Self(Arc::new(Account { name, quota, usage, key_lease, ledger, elsewhere, templates_mib }))
+        let (quota, usage, key_lease, elsewhere, templates_mib, turn) = Default::default();
+        Self(Arc::new(Account {
+            name,
+            quota,
+            usage,
+            key_lease,
+            ledger,
+            elsewhere,
+            templates_mib,
+            turn,
+        }))
     }
 
     pub fn tenant(&self) -> &TenantName {
@@ -151,7 +165,10 @@ impl Caller {
     pub async fn within_quota<T>(&self, reserve: impl FnOnce() -> Result<T>) -> Result<T> {
         let has_quota = || *self.0.quota.lock() != Quota::default();
         let Some(ledger) = self.0.ledger.as_ref().filter(|_| has_quota()) else { return reserve() };
-        let mut held = None;
+        // Otherwise one tenant's requests could take all connections, to wait for its lock.
+        let late =
+            |_| Error::Busy("too many of the tenant's requests are waiting for its quota".into());
+        let (_turn, mut held) = (timeout(MAX_WAIT, self.0.turn.lock()).await.map_err(late)?, None);
         let decide = |elsewhere| {
             *self.0.elsewhere.lock() = elsewhere;
             let reserved = reserve();
@@ -161,6 +178,12 @@ impl Caller {
         };
         Box::pin(ledger.session.raise_usage(self.tenant().as_str(), decide)).await??;
         Ok(held.expect("it has been reserved"))
+    }
+
+    /// How many volumes, or checkpoints that are not rolling, it has on the other nodes of a fleet.
+    pub(crate) async fn count_elsewhere(&self, kind: Kind) -> Result<usize> {
+        let Some(Ledger { session, .. }) = self.0.ledger.as_deref() else { return Ok(0) };
+        Ok(session.store.count_elsewhere(&session.node, self.tenant().as_str(), kind).await?)
     }
 
     /// What the tenant uses on this node alone.

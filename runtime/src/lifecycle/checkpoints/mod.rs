@@ -100,7 +100,7 @@ impl<V: Vms> Checkpoints<V> {
             let spec = request::checkpoint(request, &this.config.limits)?;
             let (_active, turn) = (entry.activity.enter(), entry.turn().await?);
             entry.owner.check_key_not_revoked()?;
-            this.check_count(&entry.owner)?;
+            this.check_count(&entry.owner).await?;
             let reserve = || entry.owner.reserve(usage_of_next(&entry));
             let (quota, operations) =
                 (entry.owner.within_quota(reserve).await?, this.operations.clone());
@@ -131,10 +131,11 @@ impl<V: Vms> Checkpoints<V> {
         Ok(found.ok_or_else(|| id.unknown())?)
     }
 
-    fn check_count(&self, owner: &Caller) -> Result<()> {
+    async fn check_count(&self, owner: &Caller) -> Result<()> {
         let (tenant, most) = (owner.tenant(), self.config.limits.checkpoints);
         let counts = |it: &Arc<Checkpoint<V>>| it.record.tenant == *tenant && !it.record.is_rolling;
-        if self.index.all().into_iter().filter(counts).count() >= most {
+        let elsewhere = owner.count_elsewhere(kindling_metastore::Kind::Checkpoint).await?;
+        if self.index.all().into_iter().filter(counts).count() + elsewhere >= most {
             return Err(Error::Limit(format!(
                 "the tenant {tenant} has {most} checkpoints, which is limits.checkpoints"
             )));
