@@ -137,7 +137,13 @@ pub(crate) fn needing_upload(catalog: &Catalog) -> Vec<TemplateKey> {
             .as_ref()
             .and_then(is_sealed)
             .is_some_and(|it| it || !owner.has_own_key());
-        pool.name.size.is_none() && artifacts.takes_data_of(&owner) && !is_done
+        // A fleet has each template from the node that built it, so the others need only seal theirs.
+        let is_wanted = if artifacts.fleet.is_some() {
+            owner.has_own_key()
+        } else {
+            artifacts.takes_data_of(&owner)
+        };
+        pool.name.size.is_none() && is_wanted && !is_done
     };
     catalog
         .pools

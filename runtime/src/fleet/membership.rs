@@ -25,6 +25,7 @@ use crate::tenants::Ledger;
 use crate::volume_store::VolumeStore;
 
 const FORMAT: u32 = 1;
+pub const FIRST_NODE: &str = "first node";
 const RETRY: Duration = Duration::from_secs(1);
 
 pub struct NodeOptions {
@@ -126,6 +127,7 @@ impl Membership {
         }
         let lease = Lease::start(session.clone(), config.fleet.lease())?;
 
+        agree(&settings, FIRST_NODE, id).await?;
         take_shared_files(store, &settings, stored.is_joining).await?;
         let owned = drop_stale_records(store, &session, stored.is_joining).await?;
         let (ledger, index) = (Ledger::new(session.clone()), FleetIndex::new(session.clone()));

@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use kindling_gateway::{Gateway, Vault};
-use kindling_metastore::block_on;
-use kindling_model::{DEFAULT_TEMPLATE, PoolName, TemplateKey};
+use kindling_metastore::{NodeRow, block_on};
+use kindling_model::{DEFAULT_TEMPLATE, NodeState, PoolName, TemplateKey};
 use kindling_peer::placement::pool_share;
 use kindling_pool::Bounds;
 use parking_lot::Mutex;
 
 use super::lease::Lease;
-use super::membership::Membership;
+use super::membership::{FIRST_NODE, Membership};
 use crate::catalog::{Catalog, shared, startup};
 use crate::customer_keys::CustomerKeys;
 use crate::error::Result;
@@ -111,11 +111,18 @@ impl Settings {
         drop(progress);
         if is_behind {
             self.pull().await?;
-        } else if !has_base {
-            // The fleet's `base` is that of its first node.
+        } else if !has_base && self.is_first_node().await? {
             shared::publish(&self.catalog, &TemplateKey::default_template(), true).await?;
         }
         Ok(())
+    }
+
+    /// The fleet's `base` is that of its first node, or if that has gone, of any.
+    async fn is_first_node(&self) -> Result<bool> {
+        let first: Option<String> = self.shared.get(SettingKind::Fleet, FIRST_NODE).await?;
+        let is_other = |it: &NodeRow| Some(&it.id) == first.as_ref() && it.id != self.node;
+        let nodes = self.lease.nodes();
+        Ok(!nodes.is_empty() && !nodes.iter().any(|it| is_other(it) && it.state != NodeState::Lost))
     }
 
     /// A setting that cannot be applied is tried again later, and is no error.
