@@ -130,10 +130,11 @@ impl FleetIndex {
         bucket: &Bucket,
         local: impl Fn(&str) -> Option<Manifest>,
     ) -> Result<bool> {
-        let began = Instant::now();
-        let outcome = self.delete_garbage(bucket, &local);
-        let is_put_off = outcome.is_err() || self.listing.lock().is_some();
-        let pause = if is_put_off { Duration::ZERO } else { began.elapsed() * PAUSE_FACTOR };
+        let (began, mut waited) = (Instant::now(), Duration::ZERO);
+        let outcome = self.delete_garbage(bucket, &local, &mut waited);
+        let work =
+            if outcome.is_ok() { began.elapsed().saturating_sub(waited) } else { Duration::ZERO };
+        let pause = work * PAUSE_FACTOR;
         block_on(self.session.store.schedule_collection(pause.max(MIN_PAUSE)))?;
         outcome
     }
@@ -142,6 +143,7 @@ impl FleetIndex {
         &self,
         bucket: &Bucket,
         local: &dyn Fn(&str) -> Option<Manifest>,
+        waited: &mut Duration,
     ) -> Result<bool> {
         block_on(self.flush())?;
         let store = &self.session.store;
@@ -149,7 +151,10 @@ impl FleetIndex {
         let (is_current, listing) =
             (earlier.is_none(), earlier.map_or_else(|| self.list(bucket), Ok)?);
         // Deleting what an upload has written would be safe, but would make it start over.
-        if !self.await_uploads(listing.ended_at)? {
+        let listed_at = Instant::now();
+        let have_ended = self.await_uploads(listing.ended_at)?;
+        *waited = listed_at.elapsed();
+        if !have_ended {
             *self.listing.lock() = Some(listing);
             return Ok(false);
         }

@@ -36,10 +36,12 @@ pub struct Maintenance {
 
 impl Maintenance {
     pub async fn run(self: Arc<Self>) {
+        // A fleet spaces its collections out itself.
+        let pause_factor = if self.snapshots.artifacts.fleet.is_some() { 0 } else { PAUSE_FACTOR };
         tokio::join!(
             self.repeat("an upload", 0, || self.upload()),
             self.repeat("an eviction", 0, || self.evict()),
-            self.repeat("garbage collection", PAUSE_FACTOR, || self.collect()),
+            self.repeat("garbage collection", pause_factor, || self.collect()),
         );
     }
 

@@ -194,3 +194,106 @@ fn written_volumes(record: &SandboxRecord) -> impl Iterator<Item = String> {
     let written = record.details.volumes.iter().filter(|it| it.access == MountAccess::Writer);
     written.map(|it| it.volume.to_string())
 }
+
+#[cfg(test)]
+mod tests {
+    use kindling_model::{SnapshotId, VolumeId};
+
+    use super::*;
+    use crate::journal::{Details, MountRecord, Status};
+    use crate::volume_store::VolumeRecord;
+
+    const SANDBOX: &str = "sb-0101010101010101";
+    const VOLUME: &str = "vol-0202020202020202";
+
+    /// A volume, and a sandbox that writes to it.
+    fn holdings() -> Holdings {
+        let (volume, created_at, name): (VolumeId, _, _) =
+            (VOLUME.parse().unwrap(), jiff::Timestamp::UNIX_EPOCH, "v");
+        let mount = MountRecord {
+            volume,
+            name: name.into(),
+            path: "/v".into(),
+            size_mib: 16,
+            access: MountAccess::Writer,
+        };
+        let mut holdings = Holdings::default();
+        holdings.put(Item::Volume(VolumeRecord {
+            id: volume,
+            tenant: TenantName::admin(),
+            name: name.into(),
+            size_mib: 16,
+            used_mib: 1,
+            snapshot: SnapshotId::from_bytes([3; 8]),
+            saved_from: None,
+            created_at,
+        }));
+        holdings.apply(Change::SandboxCreated(Box::new(SandboxRecord {
+            id: SANDBOX.parse().unwrap(),
+            tenant: TenantName::admin(),
+            template: "base".into(),
+            is_from_pool: true,
+            parent_id: None,
+            secrets: Vec::new(),
+            settings: Default::default(),
+            details: Details { volumes: vec![mount], ..Details::default() },
+            status: Status::new(None),
+            created_at,
+        })));
+        holdings.unwritten = Unwritten::default();
+        holdings
+    }
+
+    fn row(holdings: &Holdings, id: &str) -> Record {
+        holdings.row(&holdings.held[id], |name| Some(format!("{name}.digest")))
+    }
+
+    #[test]
+    fn a_volume_moves_with_its_writer_and_only_while_that_writes() {
+        let id = SANDBOX.parse().unwrap();
+        for end in [Change::VolumesDetached(id), Change::SandboxDeleted(id)] {
+            let mut holdings = holdings();
+            assert_eq!(row(&holdings, VOLUME).unit, SANDBOX);
+            holdings.apply(end);
+            assert_eq!(row(&holdings, VOLUME).unit, VOLUME);
+            assert!(holdings.unwritten.changed.contains(VOLUME));
+        }
+    }
+
+    #[test]
+    fn a_record_that_has_moved_away_is_neither_written_nor_deleted() {
+        let (mut holdings, id) = (holdings(), SANDBOX.parse().unwrap());
+        holdings.take(SANDBOX);
+        holdings.apply(Change::StatusChanged(id, Status::new(None)));
+        holdings.apply(Change::SandboxDeleted(id));
+        assert!(holdings.has(SANDBOX).is_none() && holdings.unwritten.deleted.is_empty());
+    }
+
+    #[test]
+    fn an_upload_has_its_record_written_again() {
+        let mut holdings = holdings();
+        holdings.note_uploads(&["template-base=1".into(), "cp-0303030303030303".into()]);
+        assert_eq!(holdings.unwritten.changed, [VOLUME.into()].into());
+        assert_eq!(row(&holdings, VOLUME).manifests, ["cp-0303030303030303.digest"]);
+    }
+
+    /// A fleet's database has rows like these.
+    #[test]
+    fn a_body_is_stored_as_it_always_has_been() {
+        let sandbox = r#"{"sandbox":{"id":"sb-0101010101010101","tenant":"admin","template":"base",
+            "is_from_pool":true,"created_at":"1970-01-01T00:00:00Z","parent_id":null,"secrets":[],
+            "settings":{"metadata":{},"network":{"allow":[],"deny":[],"passthrough":[]},
+            "expires_at":null,"idle_timeout_s":0,"checkpoint_every_s":null},
+            "details":{"env":[],"size":{"vcpus":0,"memory_mib":0,"disk_mib":0},"volumes":[
+            {"volume":"vol-0202020202020202","name":"v","path":"/v","size_mib":16,"access":"writer"}],
+            "is_disposable":false},"status":{"state":{"has_vm":{"jail":null,"is_paused":false}},
+            "checkpoint":null,"rolled_back_at":null,"disk":null}}}"#;
+        let volume = r#"{"volume":{"id":"vol-0202020202020202","tenant":"admin","name":"v",
+            "created_at":"1970-01-01T00:00:00Z","size_mib":16,"used_mib":1,
+            "snapshot":"cp-0303030303030303","saved_from":null}}"#;
+        for (id, body) in [(SANDBOX, sandbox), (VOLUME, volume)] {
+            let stored = Record { body: body.into(), ..Record::default() };
+            assert_eq!(Item::of(&stored).unwrap().row().body, row(&holdings(), id).body);
+        }
+    }
+}
