@@ -14,6 +14,7 @@ use kindling_control::Control;
 use kindling_gateway::remove_hop_headers;
 use kindling_metastore::NodeRow;
 use kindling_peer::Error;
+use kindling_peer::placement::is_suspect;
 use kindling_peer::protocol::{FULL, OWNER, PROBE};
 use parking_lot::Mutex;
 use tokio_util::task::TaskTracker;
@@ -45,7 +46,7 @@ pub enum Attempt {
     /// The id of the node that should have it.
     Elsewhere(String),
     Full(Response),
-    /// Nothing has been sent.
+    /// The request has not been sent.
     Unreachable(Error),
     Failed(Error),
 }
@@ -104,10 +105,11 @@ impl Outgoing {
         node: &NodeRow,
         tunnels: &TaskTracker,
     ) -> Attempt {
-        let probe = matches!(self.payload, Payload::Stream(_)).then(|| self.question(PROBE));
-        if let Some(probe) = probe {
-            match probe.send_copy(control, node).await {
+        // What has been sent to a node that then turns out to be lost cannot be sent to another.
+        if matches!(self.payload, Payload::Stream(_)) || is_suspect(node) {
+            match self.question(PROBE).send_copy(control, node).await {
                 Attempt::Answered(it) if it.status() == StatusCode::NO_CONTENT => {}
+                Attempt::Failed(error) => return Attempt::Unreachable(error),
                 refusal => return refusal,
             }
         }

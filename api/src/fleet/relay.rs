@@ -202,7 +202,7 @@ impl Relay {
                 Ok((_, Attempt::Failed(error))) => return Err(busy(error.to_string())),
                 Err(why) if is_named => why,
                 Err(why) => match refusal {
-                    None if self.is_a_node_coming() => why,
+                    None if self.is_a_node_coming(&skipped).await => why,
                     refusal => {
                         note(Placement::Refused);
                         return refusal.ok_or_else(|| busy(why));
@@ -230,12 +230,10 @@ impl Relay {
         self.control.refresh_nodes().await.ok().and_then(|()| find())
     }
 
-    fn is_a_node_coming(&self) -> bool {
-        self.control
-            .nodes
-            .all()
-            .iter()
-            .any(|it| matches!(it.state, NodeState::Starting | NodeState::Restarting))
+    /// Whether a node that has not been tried is starting, or has only just become ready.
+    async fn is_a_node_coming(&self, tried: &[String]) -> bool {
+        let is_coming = |it: &NodeRow| it.state != NodeState::Lost && !tried.contains(&it.id);
+        self.control.refresh_nodes().await.is_ok() && self.control.nodes.all().iter().any(is_coming)
     }
 
     async fn find_signer(&self, outgoing: &Outgoing) -> Option<String> {
@@ -250,6 +248,10 @@ impl Relay {
 
     /// One node is asked first, so that a request which is refused costs no more than any other.
     async fn ask_all(&self, outgoing: &mut Outgoing, merge: Merge) -> Result<Response> {
+        // This waits for the first node, if one is coming.
+        if self.control.nodes.any(&[]).is_none() {
+            self.deliver(&mut outgoing.question(CHECK_KEY), Search::default()).await?;
+        }
         let (control, mut nodes) = (&*self.control, self.control.nodes.all());
         let is_read = outgoing.head.method == Method::GET;
         let mut missing: Vec<_> = nodes.extract_if(.., |it| !is_serving(it)).collect();

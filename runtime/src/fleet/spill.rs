@@ -23,6 +23,7 @@ use crate::microvms::MicroVms;
 use crate::snapshot::{self, SnapshotHandle};
 use crate::tenants::{Caller, Tenants};
 
+const NO_ROOM: &str = "no node has room for all of the children";
 const DELETE_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Spill {
@@ -53,23 +54,36 @@ impl Spill {
         mut left: &[SandboxRecord],
         started: &mut Vec<Sandbox>,
     ) -> Result<()> {
-        let mut refusal = Error::HostFull("no node has room for all of the children".into());
+        let mut refusal = Error::HostFull(NO_ROOM.into());
+        // A report may be out of date, so a node gets children until it refuses a single one.
         while let Some(first) = left.first() {
             let memory_mib = u64::from(first.details.size.memory_mib);
-            let node =
-                placement::choose(&nodes, None, memory_mib).ok_or_else(|| refusal.clone())?.clone();
-            nodes.retain(|it| it.id != node.id);
+            let chosen =
+                placement::choose(&nodes, None, memory_mib).ok_or_else(|| refusal.clone())?;
+            let at = nodes.iter().position(|it| it.id == chosen.id).expect("it is one of them");
+            let node = &mut nodes[at];
             let (some, rest) =
-                left.split_at(left.len().min(placement::room_for(&node.report, memory_mib).max(1)));
+                left.split_at(placement::room_for(&node.report, memory_mib).clamp(1, left.len()));
             let children = some.iter().map(|it| serde_json::json!(it)).collect();
             let call = Call::StartChildren { manifest: manifest.clone(), children };
-            match self.peers.call::<Vec<Sandbox>>(&node, &call, WAKE_TIMEOUT).await {
+            match self.peers.call::<Vec<Sandbox>>(node, &call, WAKE_TIMEOUT).await {
                 Ok(children) => {
+                    node.report.sandboxes += some.len();
+                    node.report.memory_mib += some.len() as u64 * memory_mib;
                     started.extend(children);
                     left = rest;
                 }
-                Err(kindling_peer::Error::Unreachable(..)) => {}
-                Err(error @ kindling_peer::Error::Refused(_)) => refusal = error.into(),
+                Err(kindling_peer::Error::Refused(_)) if some.len() > 1 => {
+                    node.report.max_sandboxes = node.report.sandboxes + some.len() / 2;
+                }
+                Err(error @ kindling_peer::Error::Refused(_)) => {
+                    refusal = match error.into() {
+                        Error::Limit(why) => Error::Limit(format!("{NO_ROOM}; on the last, {why}")),
+                        error => error,
+                    };
+                    nodes.remove(at);
+                }
+                Err(kindling_peer::Error::Unreachable(..)) => drop(nodes.remove(at)),
                 Err(error) => {
                     started.extend(some.iter().map(SandboxRecord::describe));
                     return Err(error.into());
