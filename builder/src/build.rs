@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use jiff::Timestamp;
+use kindling_metastore::LogChunk;
 use kindling_model::{self as model, BuildId, BuildState, TemplateKey, TenantName};
 use kindling_runtime::vm::escape_controls;
 use kindling_runtime::{Caller, Log, Record};
@@ -92,6 +93,25 @@ impl Build {
 
     pub(crate) fn has_ended(&self) -> bool {
         self.outcome.get().is_some()
+    }
+
+    /// What the log has now, as it is stored.
+    pub(crate) fn chunks(&self) -> Vec<LogChunk> {
+        let (reader, mut chunks) = (self.log.reader(0), Vec::new());
+        while let Some((id, record)) = reader.try_next() {
+            match record {
+                Record::Output(stream, bytes) => {
+                    chunks.push((id as i64, stream == Stream::Stderr, bytes.into()))
+                }
+                Record::Lost(_) => {}
+                Record::End(_) => break,
+            }
+        }
+        chunks
+    }
+
+    pub(crate) fn restore_chunk(&self, (id, is_stderr, bytes): LogChunk) {
+        self.log.restore(id as u64, if is_stderr { Stream::Stderr } else { Stream::Stdout }, bytes);
     }
 
     pub(crate) fn log_line(&self, text: impl AsRef<str>) {

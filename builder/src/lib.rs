@@ -17,6 +17,7 @@ mod mounts;
 mod progress;
 mod records;
 mod request;
+mod shared;
 mod source;
 mod stages;
 mod steps;
@@ -24,6 +25,7 @@ mod upload;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::Stream;
@@ -39,6 +41,7 @@ pub use self::build::Build;
 use self::build::{BuildRecord, Outcome};
 use self::context::BuildContext;
 use self::records::Records;
+use self::shared::SharedBuilds;
 use self::upload::Uploads;
 
 pub use crate::host_unpack::{UNPACK_SUBCOMMAND, unpack_standard_input};
@@ -47,12 +50,16 @@ pub use crate::host_unpack::{UNPACK_SUBCOMMAND, unpack_standard_input};
 const MAX_PENDING: usize = 16;
 const MAX_REMEMBERED: usize = 32;
 
+const SHARE_RETRY: Duration = Duration::from_secs(1);
+
 const DAEMON_STOPPED: &str = "the daemon stopped before the build was finished";
 
 pub struct Builder {
     /// Sorted oldest first.
     builds: Mutex<VecDeque<Arc<Build>>>,
     records: Records,
+    /// Set in a fleet.
+    shared: Option<SharedBuilds>,
     uploads: Uploads,
     tasks: TaskTracker,
     host: Arc<Host>,
@@ -71,12 +78,22 @@ pub struct Extras {
 
 impl Builder {
     /// Loads the builds of earlier daemons. This blocks.
-    pub fn open(runtime: &Runtime) -> anyhow::Result<Arc<Self>> {
+    pub async fn open(runtime: &Runtime) -> anyhow::Result<Arc<Self>> {
         let (records, builds) = Records::open(&runtime.host.store.state().builds())?;
         for unfinished in builds.iter().filter(|build| !build.has_ended()) {
             unfinished.end(Outcome::failure(DAEMON_STOPPED, 1));
         }
+        let shared = runtime
+            .node
+            .as_ref()
+            .map(|node| SharedBuilds { session: node.session().clone(), most: MAX_REMEMBERED });
+        if let Some(shared) = shared.as_ref().filter(|it| it.session.is_joining) {
+            for build in &builds {
+                shared.put(build, true).await?;
+            }
+        }
         Ok(Arc::new(Self {
+            shared,
             builds: Mutex::new(builds.into_iter().map(Arc::new).collect()),
             records,
             uploads: Uploads::default(),
@@ -122,6 +139,7 @@ impl Builder {
         self.tasks.spawn(async move {
             let inserted =
                 this.records.insert(build.record.clone(), forgotten).await.map_err(Error::from);
+            let inserted = inserted.and(this.share(&build, false).await);
             let _ = recorded.send(inserted.clone());
             let result = async { inserted.map(|()| this.run(context))?.await }.await;
             build.end(
@@ -130,26 +148,52 @@ impl Builder {
             if let Err(error) = this.records.finish(build.clone()).await {
                 tracing::warn!(build = %build.record.id, "its outcome is not recorded: {error:#}");
             }
+            while this.share(&build, true).await.is_err() && !build.is_interrupted() {
+                tokio::time::sleep(SHARE_RETRY).await;
+            }
         });
         outcome.await.map_err(|_| Error::Interrupted(DAEMON_STOPPED.into()))?.map(|()| queued)
     }
 
     /// Oldest first.
-    pub fn list(&self, caller: &Caller) -> Vec<model::Build> {
-        let builds = self.builds.lock();
-        builds
+    pub async fn list(&self, caller: &Caller) -> Result<Vec<model::Build>> {
+        let own = self.builds.lock().clone();
+        let Some(shared) = &self.shared else {
+            let visible = own.iter().filter(|it| caller.sees(&it.record.tenant));
+            return Ok(visible.map(|it| it.describe(caller)).collect());
+        };
+        // This node's own copy may be newer.
+        let newest = |it: &Build| {
+            own.iter()
+                .find(|own| own.record.id == it.record.id)
+                .map_or(it, |own| own)
+                .describe(caller)
+        };
+        Ok(shared.list(caller).await?.iter().map(newest).collect())
+    }
+
+    pub async fn find(&self, caller: &Caller, id: BuildId) -> Result<Arc<Build>> {
+        Ok(self.find_named(caller, &id.to_string()).await?.ok_or_else(|| id.unknown())?)
+    }
+
+    /// By its id or its alias.
+    pub async fn find_named(&self, caller: &Caller, name: &str) -> Result<Option<Arc<Build>>> {
+        match (self.find_own(caller, name), &self.shared) {
+            (None, Some(shared)) => shared.find(caller, name).await,
+            (own, _) => Ok(own),
+        }
+    }
+
+    /// Like [`Self::find_named`], among the builds of this host alone.
+    pub fn find_own(&self, caller: &Caller, name: &str) -> Option<Arc<Build>> {
+        let is_it = |it: &BuildRecord| {
+            it.alias.as_deref() == Some(name) || name.parse().ok() == Some(it.id)
+        };
+        self.builds
+            .lock()
             .iter()
-            .filter(|it| caller.sees(&it.record.tenant))
-            .map(|it| it.describe(caller))
-            .collect()
-    }
-
-    pub fn find(&self, caller: &Caller, id: BuildId) -> Result<Arc<Build>> {
-        Ok(self.newest(caller, |record| record.id == id).ok_or_else(|| id.unknown())?)
-    }
-
-    pub fn find_by_alias(&self, caller: &Caller, alias: &str) -> Option<Arc<Build>> {
-        self.newest(caller, |record| record.alias.as_deref() == Some(alias))
+            .rfind(|it| caller.sees(&it.record.tenant) && is_it(&it.record))
+            .cloned()
     }
 
     /// Stores an archive in the tenant's cache, for a build that follows.
@@ -169,12 +213,9 @@ impl Builder {
         self.tasks.wait().await;
     }
 
-    fn newest(&self, caller: &Caller, is_it: impl Fn(&BuildRecord) -> bool) -> Option<Arc<Build>> {
-        self.builds
-            .lock()
-            .iter()
-            .rfind(|it| caller.sees(&it.record.tenant) && is_it(&it.record))
-            .cloned()
+    async fn share(&self, build: &Build, has_begun: bool) -> Result<()> {
+        let Some(shared) = &self.shared else { return Ok(()) };
+        shared.put(build, has_begun).await
     }
 
     /// Returns the id of the old build that was evicted to make room, if any.
@@ -206,6 +247,8 @@ impl Builder {
         let turn =
             build.cancelled.run_until_cancelled(self.catalog.build_turn(&build.record.template));
         let _turn = turn.await.ok_or_else(|| stopped(&build))?;
+        // If this fails, other nodes only list it as queued for longer.
+        let _ = self.share(&build, true).await;
         let work = async move || {
             let build = &context.build;
             let job = async { context.caller.unless_key_revoked(job::run(&context)).await? };

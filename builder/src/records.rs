@@ -6,9 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use kindling_model::BuildId;
-use kindling_runtime::Record;
 use kindling_snapfs::{Database, open_database};
-use kindling_wire::Stream;
 use rusqlite::{Connection, Row, params};
 use tokio_util::sync::CancellationToken;
 
@@ -68,17 +66,11 @@ impl Records {
                 "UPDATE builds SET exit_code = ?, error = ? WHERE id = ?",
                 params![code, error, id],
             )?;
-            let reader = build.log.reader(0);
-            while let Some((event_id, record)) = reader.try_next() {
-                match record {
-                    Record::Output(stream, bytes) => {
-                        let values =
-                            params![id, event_id as i64, stream == Stream::Stderr, &bytes[..]];
-                        db.execute("INSERT INTO output VALUES (?, ?, ?, ?)", values)?;
-                    }
-                    Record::Lost(_) => {}
-                    Record::End(_) => break,
-                }
+            for (event_id, is_stderr, bytes) in build.chunks() {
+                db.execute(
+                    "INSERT INTO output VALUES (?, ?, ?, ?)",
+                    params![id, event_id, is_stderr, bytes],
+                )?;
             }
             Ok(db.commit()?)
         };
@@ -100,12 +92,7 @@ fn read_build(db: &Connection, row: &Row) -> Result<Build> {
         "SELECT event_id, is_stderr, bytes FROM output WHERE build = ? ORDER BY 1",
     )?;
     for chunk in select.query_map([id], |row| row.try_into())? {
-        let (event_id, is_stderr, bytes): (i64, bool, _) = chunk?;
-        build.log.restore(
-            event_id as u64,
-            if is_stderr { Stream::Stderr } else { Stream::Stdout },
-            bytes,
-        );
+        build.restore_chunk(chunk?);
     }
     if let Some(code) = row.get("exit_code")? {
         build.set_outcome(Outcome { code, error: row.get("error")? });

@@ -21,7 +21,7 @@ pub async fn start(
     let (host, recovered) = Host::open(store, config, AGENT)?;
     let start = async {
         let runtime = Runtime::start(host.clone(), recovered, shards, membership).await?;
-        Ok((Builder::open(&runtime)?, runtime))
+        Ok((Builder::open(&runtime).await?, runtime))
     };
     let (builder, runtime) = match stop.run_until_stopped(start).await {
         Ok(started) => started,

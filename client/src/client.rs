@@ -10,8 +10,9 @@ use serde::de::DeserializeOwned;
 use crate::http::Server;
 use crate::model::{
     AuditRecord, Build, BuildSpec, BuildTemplate, CommandResult, CreateSandbox, IssueKey, Key,
-    List, Network, Pool, PoolDetails, PoolSpec, PutSecret, Quota, ResizePool, RunCommand, RunOnce,
-    RunSpec, Sandbox, SandboxSpec, Secret, SecretValue, Status, Template, Tenant, Upload,
+    List, Network, PlacedSandbox, Pool, PoolDetails, PoolSpec, PutSecret, Quota, ResizePool,
+    RunCommand, RunOnce, RunSpec, Sandbox, SandboxSpec, Secret, SecretValue, Status, Template,
+    Tenant, Upload,
 };
 use crate::tls::Trust;
 use crate::{Events, Reply, Result};
@@ -111,6 +112,14 @@ impl Client {
 
     /// Every sandbox that passes the filters, such as `("state", "running")`, oldest first.
     pub async fn sandboxes(&self, filters: &[(String, String)]) -> Result<Vec<Sandbox>> {
+        self.list("/v1/sandboxes", filters, usize::MAX).await
+    }
+
+    /// [`Self::sandboxes`], each with its node in a fleet.
+    pub async fn placed_sandboxes(
+        &self,
+        filters: &[(String, String)],
+    ) -> Result<Vec<PlacedSandbox>> {
         self.list("/v1/sandboxes", filters, usize::MAX).await
     }
 

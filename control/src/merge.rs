@@ -6,8 +6,8 @@ use serde_json::Value;
 pub enum Merge {
     /// Numbers are added, and a flag holds if it holds for all. Of texts, the first stays.
     Totals,
-    /// Listed items with the same value in this field are one item, with their totals.
-    ListBy(&'static str),
+    /// Each pool is listed once, with its totals.
+    Pools,
     /// A tenant's key is as far as it is on the node that is least far.
     LeastSealed,
 }
@@ -21,7 +21,8 @@ impl Merge {
             }
             Self::LeastSealed if next["state"] != all["state"] => all["sealed"] = false.into(),
             Self::LeastSealed => {}
-            Self::ListBy(key) => {
+            Self::Pools => {
+                let key = "template";
                 if let (Some(all), Value::Array(next)) =
                     (all["data"].as_array_mut(), next["data"].take())
                 {
@@ -31,12 +32,10 @@ impl Merge {
                             None => all.push(item),
                         }
                     }
-                    let time =
-                        |it: &Value| it["created_at"].as_str()?.parse::<jiff::Timestamp>().ok();
                     let name = |it: &Value| {
                         it[key].as_str().map(|name| (name.contains('+'), name.to_owned()))
                     };
-                    all.sort_by_cached_key(|it| (time(it), name(it)));
+                    all.sort_by_cached_key(name);
                 }
             }
         }
@@ -80,7 +79,7 @@ mod tests {
         let one = json!({"data": [{"template": "base", "ready": 1, "error": null}]});
         let other = json!({"data": [{"template": "base", "ready": 2, "error": "x"}, {"template": "app", "ready": 4}]});
         let both = json!([{"template": "app", "ready": 4}, {"template": "base", "ready": 3, "error": "x"}]);
-        assert_eq!(Merge::ListBy("template").of(one, other)["data"], both);
+        assert_eq!(Merge::Pools.of(one, other)["data"], both);
     }
 
     #[test]

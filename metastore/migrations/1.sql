@@ -103,6 +103,25 @@ CREATE TABLE replies (
 CREATE INDEX ON replies (created_at);
 CREATE INDEX ON replies (node) WHERE reply IS NULL;
 
+CREATE TABLE builds (
+    id text PRIMARY KEY,
+    node text NOT NULL,
+    -- A build that has no exit code has failed once this session of its node is over.
+    session bigint NOT NULL,
+    tenant text NOT NULL,
+    template text NOT NULL,
+    alias text,
+    created_at_us bigint NOT NULL,
+    has_begun boolean NOT NULL,
+    exit_code integer,
+    error text,
+    log_ids bigint[] NOT NULL,
+    log_is_stderr boolean[] NOT NULL,
+    log_bytes bytea[] NOT NULL
+);
+CREATE INDEX ON builds (tenant, created_at_us);
+CREATE INDEX ON builds (alias);
+
 CREATE TABLE events (id bigint PRIMARY KEY, body text NOT NULL);
 
 CREATE TABLE audit (

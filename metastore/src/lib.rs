@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod artifacts;
+mod builds;
 mod connections;
 mod leader;
 mod logs;
@@ -18,6 +19,7 @@ mod usage;
 mod writes;
 
 pub use artifacts::UsedArtifact;
+pub use builds::{BuildRow, LogChunk};
 pub use connections::{Error, Metastore, Result, block_on};
 pub use leader::{Leader, StrandedUnit};
 pub use logs::AuditRow;

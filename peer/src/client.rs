@@ -117,7 +117,7 @@ impl Peers {
         join_all(nodes.into_iter().map(|node| self.call::<IgnoredAny>(node, call, limit))).await;
     }
 
-    /// The id of the node that has this sandbox or build.
+    /// The id of the node that has this sandbox.
     pub async fn find_holder<'a>(
         &self,
         nodes: impl Iterator<Item = &'a NodeRow>,

@@ -50,7 +50,7 @@ pub enum Call {
     ApplySettings,
     /// Store the latest audit records.
     StoreAudit,
-    /// Does the node have the sandbox, or the build, with this id? The reply is a boolean.
+    /// Does the node have the sandbox with this id? The reply is a boolean.
     Has { id: String },
     /// Has one of the node's sandboxes signed this query of E2B's `/files`? The reply is a boolean.
     HasSigner { is_write: bool, query: String },

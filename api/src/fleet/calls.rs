@@ -27,7 +27,7 @@ pub async fn answer(app: &Arc<App>, node: &Arc<Node>, request: Request) -> Resul
         Call::Outage { control } => json!(node.note_outage(&control)),
         Call::ApplySettings => json!(node.apply_settings().await?),
         Call::StoreAudit => json!(node.logs.store_audit().await?),
-        Call::Has { id } => json!(node.routing.has(&id) || has_build(app, &id)),
+        Call::Has { id } => json!(node.routing.has(&id)),
         Call::HasSigner { is_write, query } => json!(e2b::has_signer(app, is_write, &query).await),
         Call::GiveVolume { id, to } => json!(node.routing.give_volume(id, to).await?),
         Call::TakeOver { unit, state } => json!(node.take_over(unit, state).await?),
@@ -41,11 +41,4 @@ pub async fn answer(app: &Arc<App>, node: &Arc<Node>, request: Request) -> Resul
             json!(Drained::default())
         }
     }))
-}
-
-/// By its id, or by the id that E2B's API has given it.
-pub fn has_build(app: &App, id: &str) -> bool {
-    let (builder, admin) = (&app.builder, app.runtime.tenants.admin());
-    id.parse().is_ok_and(|id| builder.find(&admin, id).is_ok())
-        || builder.find_by_alias(&admin, id).is_some()
 }

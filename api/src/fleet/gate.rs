@@ -108,12 +108,11 @@ impl Gate {
             Target::Home(None) if let Some(caller) = self.caller(headers) => {
                 routing.require_home(caller.tenant().as_str())?
             }
+            // One of E2B's that has not begun is a draft on the tenant's node.
             Target::Build(id)
-                if let Some(caller) =
-                    self.caller(headers).filter(|_| !calls::has_build(&self.app, id)) =>
+                if let Some(caller) = self.caller(headers)
+                    && self.app.builder.find_own(&caller, id).is_none() =>
             {
-                routing.require_no_other_has(id).await?;
-                // One of E2B's that has not begun is a draft on the tenant's node.
                 routing.require_home(caller.tenant().as_str())?;
             }
             _ => {}

@@ -3,12 +3,12 @@
 use axum::Json;
 use axum::http::StatusCode;
 use kindling_model::{
-    Checkpoint, CreateCheckpoint, ErrorBody, List, Rollback, Sandbox, SnapshotId,
+    Checkpoint, CreateCheckpoint, ErrorBody, List, PlacedSandbox, Rollback, Sandbox, SnapshotId,
 };
 use kindling_runtime::lifecycle::CheckpointFilter;
 use serde::Deserialize;
 
-use super::sandboxes::Placed;
+use super::sandboxes::placed;
 use crate::State;
 use crate::auth::Who;
 use crate::error::Result;
@@ -107,10 +107,6 @@ pub async fn rollback(
     Who(caller): Who,
     Id(id): Id,
     Body(request, _): Body<Rollback>,
-) -> Result<Json<Placed>> {
-    Ok(Placed::here(
-        &app,
-        &caller,
-        app.runtime.lifecycle.states.roll_back(&caller, id, request).await?,
-    ))
+) -> Result<Json<PlacedSandbox>> {
+    Ok(placed(&app, &caller, app.runtime.lifecycle.states.roll_back(&caller, id, request).await?))
 }

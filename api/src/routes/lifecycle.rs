@@ -3,10 +3,10 @@
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
-use kindling_model::{ErrorBody, Fork, List, Sandbox, Wake};
+use kindling_model::{ErrorBody, Fork, List, PlacedSandbox, Sandbox, Wake};
 use serde::Deserialize;
 
-use super::sandboxes::Placed;
+use super::sandboxes::placed;
 use crate::auth::Who;
 use crate::error::Result;
 use crate::extract::{Body, Id, Key, LastEventId, Nothing};
@@ -29,8 +29,8 @@ pub async fn pause(
     Who(caller): Who,
     Id(id): Id,
     _: Body<Nothing>,
-) -> Result<Json<Placed>> {
-    Ok(Placed::here(&app, &caller, app.runtime.lifecycle.states.pause(&caller, id).await?))
+) -> Result<Json<PlacedSandbox>> {
+    Ok(placed(&app, &caller, app.runtime.lifecycle.states.pause(&caller, id).await?))
 }
 
 /// Save a sandbox's memory and disk in the store, and end its VM
@@ -43,8 +43,8 @@ pub async fn suspend(
     Who(caller): Who,
     Id(id): Id,
     _: Body<Nothing>,
-) -> Result<Json<Placed>> {
-    Ok(Placed::here(&app, &caller, app.runtime.lifecycle.states.suspend(&caller, id).await?))
+) -> Result<Json<PlacedSandbox>> {
+    Ok(placed(&app, &caller, app.runtime.lifecycle.states.suspend(&caller, id).await?))
 }
 
 /// Wake a paused or suspended sandbox
@@ -61,8 +61,8 @@ pub async fn wake(
     Who(caller): Who,
     Id(id): Id,
     Body(request, _): Body<Wake>,
-) -> Result<Json<Placed>> {
-    Ok(Placed::here(
+) -> Result<Json<PlacedSandbox>> {
+    Ok(placed(
         &app,
         &caller,
         app.runtime.lifecycle.states.wake(&caller, id, request.disk_only == Some(true)).await?,
@@ -81,18 +81,18 @@ pub async fn fork(
     Id(id): Id,
     key: Key,
     Body(request, _): Body<Fork>,
-) -> Result<(StatusCode, Json<List<Placed>>)> {
+) -> Result<(StatusCode, Json<List<PlacedSandbox>>)> {
     let key = key.for_request(&("fork", id.to_string(), &request));
     let children = app.runtime.lifecycle.forker.fork(&caller, id, request, None, key).await?;
-    let mut placed = Vec::new();
+    let mut all = Vec::new();
     for sandbox in children {
         let node = match app.runtime.node.as_ref().filter(|_| caller.is_admin()) {
             Some(node) => node.routing.node_of(&sandbox.id).await,
             None => None,
         };
-        placed.push(Placed { sandbox, node });
+        all.push(PlacedSandbox::new(sandbox, node));
     }
-    Ok((StatusCode::CREATED, Json(placed.into())))
+    Ok((StatusCode::CREATED, Json(all.into())))
 }
 
 /// Hear of changes in sandboxes' lives, from now on or behind `Last-Event-ID`

@@ -23,6 +23,7 @@ use axum::{Router, middleware};
 use bytes::Bytes;
 use kindling_model::ErrorCode;
 use kindling_model::{Chunk, Decision, Exit, FileChange, LifeEvent, Lost, Start};
+use serde_json::json;
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa_axum::router::OpenApiRouter;
@@ -108,7 +109,12 @@ pub fn router(app: Arc<App>) -> Router {
         .split_for_parts();
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     document.components.get_or_insert_default().add_security_scheme("key", bearer);
-    let document = Bytes::from(document.to_json().expect("the document is plain data"));
+    // `Sandbox` cannot gain a field without breaking programs that use the client crate.
+    let (mut document, about) =
+        (json!(document), "In a fleet, and for the admin key: the node that has it.");
+    document["components"]["schemas"]["Sandbox"]["properties"]["node"] =
+        json!({"type": "string", "description": about});
+    let document = Bytes::from(document.to_string());
     router
         .route("/openapi.json", get(async || ([(CONTENT_TYPE, "application/json")], document)))
         .fallback(no_route)

@@ -4,12 +4,13 @@ use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use axum::{Extension, Json};
 use kindling_model::{
-    self as model, ErrorBody, List, Sandbox, SandboxSpec, SandboxUsage, UpdateSandbox,
+    self as model, ErrorBody, List, PlacedSandbox, Sandbox, SandboxSpec, SandboxUsage,
+    UpdateSandbox,
 };
 use kindling_runtime::lifecycle::{SandboxDetails, SandboxFilter};
 use kindling_runtime::request::Lifetime;
 use kindling_runtime::{Caller, Phases};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use crate::auth::Who;
 use crate::error::Result;
@@ -25,23 +26,12 @@ struct ListQuery {
     cursor: Option<String>,
 }
 
-/// A sandbox as the routes show it.
-#[derive(Serialize)]
-pub struct Placed {
-    #[serde(flatten)]
-    pub sandbox: Sandbox,
-    /// Only in a fleet, and for the admin key.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub node: Option<String>,
-}
-
-impl Placed {
-    pub fn here(app: &App, caller: &Caller, sandbox: Sandbox) -> Json<Self> {
-        let node = app.runtime.node.as_ref().filter(|_| caller.is_admin());
-        // The saved reply to a retry may be that of another node.
-        let node = node.filter(|it| it.routing.has(&sandbox.id)).map(|it| it.id().into());
-        Json(Self { sandbox, node })
-    }
+/// A sandbox of this host, as the routes show it.
+pub fn placed(app: &App, caller: &Caller, sandbox: Sandbox) -> Json<PlacedSandbox> {
+    let node = app.runtime.node.as_ref().filter(|_| caller.is_admin());
+    // The saved reply to a retry may be that of another node.
+    let node = node.filter(|it| it.routing.has(&sandbox.id)).map(|it| it.id().into());
+    Json(PlacedSandbox::new(sandbox, node))
 }
 
 /// The extension by which a node tells the control the id of a new sandbox.
@@ -71,7 +61,7 @@ pub async fn create(
     let (creator, key) = (&app.runtime.lifecycle.creator, key.for_request(&request));
     let (sandbox, phases) = creator.create(&caller, request, Lifetime::Persistent, key).await?;
     let created = Created::note(&app, &sandbox);
-    Ok((StatusCode::CREATED, server_timing(&phases), created, Placed::here(&app, &caller, sandbox)))
+    Ok((StatusCode::CREATED, server_timing(&phases), created, placed(&app, &caller, sandbox)))
 }
 
 pub fn server_timing(phases: &Phases) -> [(&'static str, String); 1] {
@@ -97,16 +87,14 @@ pub async fn list(
     app: State,
     Who(caller): Who,
     mut parameters: Parameters,
-) -> Result<Json<List<Placed>>> {
+) -> Result<Json<List<PlacedSandbox>>> {
     let metadata = parameters.take_prefixed("metadata.");
     let ListQuery { state, limit, cursor } = parameters.parse()?;
     let (filter, page) = (SandboxFilter { state, metadata }, limit.page_after(cursor));
     let List { data, next_cursor } =
         app.runtime.listings.sandboxes(&caller, &filter, &page).await?;
-    let place = |it: SandboxDetails| Placed {
-        sandbox: it.sandbox,
-        node: it.node.filter(|_| caller.is_admin()),
-    };
+    let place =
+        |it: SandboxDetails| PlacedSandbox::new(it.sandbox, it.node.filter(|_| caller.is_admin()));
     Ok(Json(List { data: data.into_iter().map(place).collect(), next_cursor }))
 }
 
@@ -116,8 +104,8 @@ pub async fn list(
     (status = 200, description = "The sandbox", body = Sandbox),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
-pub async fn get(app: State, Who(caller): Who, Id(id): Id) -> Result<Json<Placed>> {
-    Ok(Placed::here(&app, &caller, app.runtime.lifecycle.sandboxes.get(&caller, id)?))
+pub async fn get(app: State, Who(caller): Who, Id(id): Id) -> Result<Json<PlacedSandbox>> {
+    Ok(placed(&app, &caller, app.runtime.lifecycle.sandboxes.get(&caller, id)?))
 }
 
 /// Change a sandbox's timers or labels, without waking it
@@ -131,12 +119,8 @@ pub async fn update(
     Who(caller): Who,
     Id(id): Id,
     Body(request, _): Body<UpdateSandbox>,
-) -> Result<Json<Placed>> {
-    Ok(Placed::here(
-        &app,
-        &caller,
-        app.runtime.lifecycle.sandboxes.update(&caller, id, request).await?,
-    ))
+) -> Result<Json<PlacedSandbox>> {
+    Ok(placed(&app, &caller, app.runtime.lifecycle.sandboxes.update(&caller, id, request).await?))
 }
 
 /// Show what a sandbox costs the host, without waking it

@@ -63,8 +63,8 @@ pub async fn upload(
     (status = 200, description = "The builds", body = List<Build>),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
-pub async fn builds(app: State, Who(caller): Who) -> Json<List<Build>> {
-    Json(app.builder.list(&caller).into())
+pub async fn builds(app: State, Who(caller): Who) -> Result<Json<List<Build>>> {
+    Ok(Json(app.builder.list(&caller).await?.into()))
 }
 
 /// Show a build
@@ -73,7 +73,7 @@ pub async fn builds(app: State, Who(caller): Who) -> Json<List<Build>> {
     (status = "default", description = "An error", body = ErrorBody),
 ))]
 pub async fn build(app: State, Who(caller): Who, Id(id): Id<BuildId>) -> Result<Json<Build>> {
-    Ok(Json(app.builder.find(&caller, id)?.describe(&caller)))
+    Ok(Json(app.builder.find(&caller, id).await?.describe(&caller)))
 }
 
 /// Cancel a build
@@ -82,7 +82,7 @@ pub async fn build(app: State, Who(caller): Who, Id(id): Id<BuildId>) -> Result<
     (status = "default", description = "An error", body = ErrorBody),
 ))]
 pub async fn cancel_build(app: State, Who(caller): Who, Id(id): Id<BuildId>) -> Result<StatusCode> {
-    app.builder.find(&caller, id)?.cancel().await;
+    app.builder.find(&caller, id).await?.cancel().await;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -100,5 +100,9 @@ pub async fn build_events(
     Id(id): Id<BuildId>,
     LastEventId(after): LastEventId,
 ) -> Result<Response> {
-    Ok(sse::log(None, app.builder.find(&caller, id)?.log.reader(after), std::future::ready(Ok(()))))
+    Ok(sse::log(
+        None,
+        app.builder.find(&caller, id).await?.log.reader(after),
+        std::future::ready(Ok(())),
+    ))
 }

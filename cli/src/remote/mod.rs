@@ -96,7 +96,11 @@ pub async fn run(state: &StateDir, remote: Remote) -> Result<u8> {
                 metadata.into_iter().map(|(key, value)| (format!("metadata.{key}"), value));
             let filters: Vec<_> =
                 labels.chain(state.map(|state| ("state".into(), state))).collect();
-            show::json_or_text(json, &client.sandboxes(&filters).await?[..], show::sandboxes)?
+            show::json_or_text(
+                json,
+                &client.placed_sandboxes(&filters).await?[..],
+                show::sandboxes,
+            )?
         }
         Remote::Network { action, json } => egress::network(&client, action, json).await?,
         Remote::Secret { action, json } => egress::secret(&client, action, json).await?,

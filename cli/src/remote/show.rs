@@ -1,6 +1,6 @@
 //! Replies as text for a terminal.
 
-use kindling_client::model::{PoolDetails, Sandbox, Status};
+use kindling_client::model::{PlacedSandbox, PoolDetails, Status};
 use serde::Serialize;
 
 pub fn json_or_text<T: Serialize + ?Sized>(
@@ -11,8 +11,8 @@ pub fn json_or_text<T: Serialize + ?Sized>(
     if json { serde_json::to_string_pretty(value) } else { Ok(as_text(value)) }
 }
 
-pub fn sandboxes(sandboxes: &[Sandbox]) -> String {
-    let rows = sandboxes.iter().map(|sandbox| {
+pub fn sandboxes(sandboxes: &[PlacedSandbox]) -> String {
+    let rows = sandboxes.iter().map(|PlacedSandbox { sandbox, node, .. }| {
         let labels = sandbox.metadata.iter().map(|(key, value)| format!("{key}={value}"));
         [
             sandbox.id.clone(),
@@ -21,7 +21,12 @@ pub fn sandboxes(sandboxes: &[Sandbox]) -> String {
             sandbox.template.clone(),
             format!("{:.0}", sandbox.created_at),
             sandbox.expires_at.map_or("-".into(), |time| format!("{time:.0}")),
-            labels.chain(sandbox.failure.clone()).collect::<Vec<_>>().join(", "),
+            node.iter()
+                .map(|id| format!("on {id}"))
+                .chain(labels)
+                .chain(sandbox.failure.clone())
+                .collect::<Vec<_>>()
+                .join(", "),
         ]
     });
     table(["ID", "STATE", "TENANT", "TEMPLATE", "CREATED", "EXPIRES", "NOTES"], rows)

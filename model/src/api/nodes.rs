@@ -4,6 +4,25 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::Sandbox;
+
+/// A sandbox as the routes send it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PlacedSandbox {
+    #[serde(flatten)]
+    pub sandbox: Sandbox,
+    /// Only in a fleet, and for the admin key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+}
+
+impl PlacedSandbox {
+    pub fn new(sandbox: Sandbox, node: Option<String>) -> Self {
+        Self { sandbox, node }
+    }
+}
+
 /// A host of a fleet, as it last reported itself.
 ///
 /// Later releases add fields. In Rust, end a literal of it with `..Default::default()`.

@@ -335,7 +335,7 @@ impl Node {
         &self.membership.lease
     }
 
-    fn session(&self) -> &Session {
+    pub fn session(&self) -> &Arc<Session> {
         &self.membership.session
     }
 }

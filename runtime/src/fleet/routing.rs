@@ -20,7 +20,6 @@ use crate::error::{Error, Result};
 use crate::tenants::Caller;
 use crate::volume_store::VolumeStore;
 
-const ASK_TIMEOUT: Duration = Duration::from_secs(3);
 const GIVE_TIMEOUT: Duration = Duration::from_secs(150);
 
 pub struct Routing {
@@ -163,16 +162,6 @@ impl Routing {
             Some(home) => Err(Error::Elsewhere(home.id.clone())),
             None => Ok(()),
         }
-    }
-
-    /// For a build that this node does not have. It succeeds if no other has it.
-    pub async fn require_no_other_has(&self, id: &str) -> Result<()> {
-        let nodes = self.lease.nodes();
-        let others = nodes.iter().filter(|it| it.id != self.session.node);
-        self.peers
-            .find_holder(others, id, ASK_TIMEOUT)
-            .await
-            .map_or(Ok(()), |node| Err(Error::Elsewhere(node)))
     }
 
     /// Where a sandbox is.

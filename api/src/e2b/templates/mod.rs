@@ -197,7 +197,7 @@ pub async fn status(
     // After a restart the build is still known, and its draft is not.
     let drafts = &app.e2b.drafts;
     let position = drafts.with(&caller, &id, |draft| draft.log_position);
-    let Some(build) = app.builder.find_by_alias(&caller, &id) else {
+    let Some(build) = app.builder.find_named(&caller, &id).await? else {
         return position.map(|_| Json(reply));
     };
     let position = position.unwrap_or_default();
