@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use kindling_metastore::{Leader, Metastore, NodeRow, Result, StrandedUnit};
-use kindling_model::NodeState;
+
 use kindling_peer::{heartbeat_period, placement};
 use tokio::time::sleep;
 
@@ -39,19 +39,18 @@ impl Controller<'_> {
     }
 
     async fn replace_lost_nodes(&self) -> Result<()> {
-        let newly_lost = self.leader.declare_lost(self.id, self.lease).await?;
-        for node in &newly_lost {
+        for node in self.leader.declare_lost(self.id, self.lease).await? {
             tracing::warn!("the node {node} is lost");
             self.metrics.nodes_lost.inc();
         }
         let nodes = self.nodes.all();
-        let lost = nodes.iter().filter(|it| it.state == NodeState::Lost).map(|it| &it.id);
+        let absent = self.leader.absent_nodes().await?;
         let heirs: Vec<_> = nodes
             .iter()
             .filter(|it| placement::takes_work(it) && !placement::is_suspect(it))
             .collect();
         // With no heir the records wait, and their node keeps them if it comes back first.
-        for node in lost.chain(&newly_lost).filter(|_| !heirs.is_empty()) {
+        for node in absent.iter().filter(|_| !heirs.is_empty()) {
             loop {
                 let units = self.leader.stranded_units(node, UNITS_PER_STATEMENT).await?;
                 let moves =

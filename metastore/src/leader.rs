@@ -9,6 +9,11 @@ use crate::{MAX_OUTAGE, Metastore, Result};
 /// How long a node that has stopped in good order may take to come back.
 const RESTART_TIME: Duration = Duration::from_secs(300);
 
+/// A node that has stopped with no VM is waited for only as long as any other, though it is not lost.
+const IS_ABSENT: &str = "NOT is_joining AND (state = 'lost' OR (
+    state = 'restarting' AND report -> 'sandboxes' = '0' AND now() > seen_at + make_interval(secs => lease_s)
+))";
+
 /// Each deletes the rows that are no longer needed.
 const CLEAN_UPS: [&str; 8] = [
     "DELETE FROM events WHERE id <= (SELECT max(id) FROM events) - 100000",
@@ -85,27 +90,36 @@ impl Leader {
         Ok(rows.iter().map(|row| StrandedUnit { unit: row.get(0), platform: row.get(1) }).collect())
     }
 
-    /// Does nothing if `from` has come back. Returns how many records have moved.
-    pub async fn reassign(&self, from: &str, units: &[String], to: &[String]) -> Result<usize> {
-        let sql = "UPDATE records SET node = moves.node, epoch = epoch + 1, is_pending = true
-            FROM unnest($2::text[], $3::text[]) AS moves (unit, node)
-            WHERE records.unit = moves.unit AND records.node = $1
-                AND EXISTS (SELECT FROM nodes WHERE id = $1 AND state = 'lost' AND NOT is_joining
-                    FOR SHARE)
-            RETURNING 1";
-        Ok(self.0.query(sql, &[&from, &units, &to]).await?.len())
+    /// The nodes whose records are to go to others.
+    pub async fn absent_nodes(&self) -> Result<Vec<String>> {
+        let rows = self.0.query(&format!("SELECT id FROM nodes WHERE {IS_ABSENT}"), &[]).await?;
+        Ok(rows.iter().map(|row| row.get(0)).collect())
     }
 
-    /// Frees what a lost node holds, once it has no records.
+    /// Does nothing if `from` has come back. Returns how many records have moved.
+    pub async fn reassign(&self, from: &str, units: &[String], to: &[String]) -> Result<usize> {
+        let sql = format!(
+            "UPDATE records SET node = moves.node, epoch = epoch + 1, is_pending = true
+            FROM unnest($2::text[], $3::text[]) AS moves (unit, node)
+            WHERE records.unit = moves.unit AND records.node = $1
+                AND EXISTS (SELECT FROM nodes WHERE id = $1 AND {IS_ABSENT} FOR SHARE)
+            RETURNING 1"
+        );
+        Ok(self.0.query(&sql, &[&from, &units, &to]).await?.len())
+    }
+
+    /// Frees what an absent node holds, once it has no records.
     pub async fn release(&self, node: &str) -> Result<()> {
-        let sql = "WITH gone AS (
-                SELECT id FROM nodes WHERE id = $1 AND state = 'lost' AND NOT is_joining
+        let sql = format!(
+            "WITH gone AS (
+                SELECT id FROM nodes WHERE id = $1 AND {IS_ABSENT}
                     AND NOT EXISTS (SELECT FROM records WHERE node = $1) FOR SHARE
             ), used AS (DELETE FROM usage WHERE node IN (TABLE gone)),
             kept AS (DELETE FROM artifacts WHERE node IN (TABLE gone) RETURNING 1),
             claims AS (DELETE FROM replies WHERE node IN (TABLE gone) AND reply IS NULL)
-            UPDATE fleet SET next_collection_at = now() - interval '1 day' WHERE EXISTS (TABLE kept)";
-        self.0.query(sql, &[&node]).await.map(drop)
+            UPDATE fleet SET next_collection_at = now() - interval '1 day' WHERE EXISTS (TABLE kept)"
+        );
+        self.0.query(&sql, &[&node]).await.map(drop)
     }
 }
 

@@ -48,6 +48,8 @@ pub enum Call {
     Outage { control: String },
     /// Apply the latest settings.
     ApplySettings,
+    /// Store the latest events.
+    StoreEvents,
     /// Store the latest audit records.
     StoreAudit,
     /// Does the node have the sandbox with this id? The reply is a boolean.

@@ -26,6 +26,7 @@ pub async fn answer(app: &Arc<App>, node: &Arc<Node>, request: Request) -> Resul
     Ok(Json(match call {
         Call::Outage { control } => json!(node.note_outage(&control)),
         Call::ApplySettings => json!(node.apply_settings().await?),
+        Call::StoreEvents => json!(node.logs.store_events().await?),
         Call::StoreAudit => json!(node.logs.store_audit().await?),
         Call::Has { id } => json!(node.routing.has(&id)),
         Call::HasSigner { is_write, query } => json!(e2b::has_signer(app, is_write, &query).await),

@@ -143,15 +143,15 @@ impl Departures {
         };
         crate::journal::Journal::sync(&*self.mirror).await?;
         let (items, platform) = self.items_of(unit);
-        let Some(to) = self.choose(&items, platform, to).await? else {
-            return Ok(Moved { to: None, was });
-        };
-
         for id in items.iter().flat_map(Item::snapshots) {
             if let Some(snapshot) = self.snapshots.find(id) {
                 snapshot::upload(&snapshot).await?;
             }
         }
+        let Some(to) = self.choose(&items, platform, to).await? else {
+            return Ok(Moved { to: None, was });
+        };
+
         self.mirror.hand_over(&items.iter().map(Item::id).collect::<Vec<_>>(), &to.id).await?;
         tracing::debug!("{unit} has moved to {}", to.id);
         let mut checkpoints = Vec::new();

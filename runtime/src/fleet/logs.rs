@@ -47,13 +47,23 @@ impl Logs {
         sandbox: Option<String>,
         after: u64,
     ) -> Result<Subscription> {
-        self.store_events().await?;
+        // Otherwise events from before the call would come as new ones.
+        if after == 0 {
+            tokio::join!(self.store_events(), self.tell_others(&Call::StoreEvents)).0?;
+        }
         self.read_events().await?;
         Ok(self.feed.subscribe(caller, sandbox, after))
     }
 
     pub(super) async fn follow_events(&self) -> Result<()> {
         if Arc::strong_count(&self.feed) > 1 { self.read_events().await } else { Ok(()) }
+    }
+
+    async fn tell_others(&self, call: &Call) {
+        let nodes = self.lease.nodes();
+        self.peers
+            .tell_all(nodes.iter().filter(|it| it.id != self.session.node), call, STORE_TIMEOUT)
+            .await;
     }
 
     async fn read_events(&self) -> Result<()> {
@@ -69,7 +79,7 @@ impl Logs {
     }
 
     /// After an error, some may be stored twice.
-    pub(super) async fn store_events(&self) -> Result<()> {
+    pub async fn store_events(&self) -> Result<()> {
         let _turn = self.events_turn.lock().await;
         if self.own_events.save() {
             <dyn Journal>::commit(&*self.mirror, Vec::new()).await?;
@@ -120,11 +130,8 @@ impl Logs {
     pub(crate) async fn audit(&self, filter: AuditFilter) -> Result<List<AuditRecord>> {
         self.lease.check_database().await?;
         if filter.cursor.is_none() {
-            let nodes = self.lease.nodes();
-            let others = nodes.iter().filter(|it| it.id != self.session.node);
             let own = tokio::time::timeout(STORE_TIMEOUT, self.store_audit());
-            let _ =
-                tokio::join!(own, self.peers.tell_all(others, &Call::StoreAudit, STORE_TIMEOUT));
+            let _ = tokio::join!(own, self.tell_others(&Call::StoreAudit));
         }
         let (mut data, mut last) = (Vec::new(), filter.cursor.unwrap_or(i64::MAX));
         for _ in 0..MAX_SCANS {

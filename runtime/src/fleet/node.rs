@@ -179,6 +179,7 @@ impl Node {
             let _ = tokio::join!(self.logs.store_events(), self.logs.store_audit());
             self.mirror.flush().await
         };
+        self.report();
         let outcome = self.lease().set_state(NodeState::Restarting).await.map_err(Error::from);
         if let Err(error) = outcome.and(stop.await) {
             tracing::warn!("the fleet may not know that this node has stopped: {error}");
