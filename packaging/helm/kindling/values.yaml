@@ -13,7 +13,8 @@ credentials:
   existingSecret: ""
   # postgres://user:password@host:5432/database?sslmode=require
   databaseUrl: ""
-  # At least 32 characters. Controls and nodes authenticate each other with it.
+  # At least 32 characters. Controls and nodes authenticate each other with it. Never change it
+  # or lose it, as nothing stored opens without it.
   fleetKey: ""
   # The admin key.
   apiKey: ""
