@@ -101,6 +101,7 @@ pub struct AuditFilter {
     pub limit: usize,
 }
 
+#[expect(clippy::large_enum_variant, reason = "nearly every job is a write")]
 enum Job {
     Write(AuditRecord),
     /// It runs after the writes that were queued before it.
