@@ -73,7 +73,7 @@ async fn bad_requests_get_clear_errors_and_leak_nothing() {
         ("GET /v1/sandboxes?colour=red", "", 400, "colour"),
         ("GET /v1/sandboxes/%ff", "", 400, "UTF-8"),
         ("PUT /v1/pools/base", "", 400, "size"),
-        ("PUT /v1/pools/base", r#"{"size": 99999}"#, 400, "limits.sandboxes"),
+        ("PUT /v1/pools/base", r#"{"size": 99999999}"#, 400, "limits.sandboxes"),
         ("PUT /v1/pools/other", r#"{"size": 1}"#, 404, "other"),
         ("POST /v1/nodes/absent/drain", "", 404, "absent"),
         ("DELETE /v1/nodes/absent/drain", "", 404, "absent"),
@@ -82,6 +82,7 @@ async fn bad_requests_get_clear_errors_and_leak_nothing() {
     ] {
         let (method, path) = route.split_once(' ').unwrap();
         let reply = daemon.send(method, path, &[], body).await.unwrap();
+        assert_eq!(reply.status, status, "{route}");
         assert_refused(reply.success().await, status, words);
     }
     assert_eq!(daemon.sandboxes(&[]).await.unwrap(), []);

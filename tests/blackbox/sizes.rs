@@ -9,7 +9,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::harness::program::printed;
-use crate::harness::{BARE, Daemon, assert_refused, eventually};
+use crate::harness::{BARE, Daemon, assert_refused, eventually, host};
 use crate::templates::build;
 
 /// Processors, memory in units of 128 MiB, and disk in GiB, as the guest sees them.
@@ -22,12 +22,14 @@ async fn create(client: &Client, memory_mib: u32) -> kindling_client::Result<San
 
 /// Each stored size, with its versions.
 fn stored(daemon: &Daemon) -> Vec<String> {
-    let templates = fs::read_dir(daemon.state().join("store/templates")).unwrap().flatten();
-    let versions = templates.flat_map(|it| fs::read_dir(it.path()).into_iter().flatten().flatten());
+    let templates = host::stored(daemon.state(), "templates").into_iter();
+    let versions = templates.flat_map(|it| fs::read_dir(it).into_iter().flatten().flatten());
     let paths = versions.map(|it| it.path()).filter(|path| path.is_dir());
     let mut sizes: Vec<String> =
         paths.filter_map(|path| Some(path.to_str()?.split_once("/base+")?.1.into())).collect();
     sizes.sort();
+    // Each node of a fleet has its own copy.
+    sizes.dedup();
     sizes
 }
 
@@ -110,7 +112,8 @@ async fn a_size_counts_against_its_templates_owner_and_one_that_fails_leaves_not
 
     let refused = tenant.create_with(&SandboxSpec { vcpus: Some(2), ..app.clone() }).await;
     assert_refused(refused, 422, "does not start at this size");
-    assert!(!daemon.state().join("store/templates/app@acme+2x512x4096").exists());
+    let templates = host::stored(daemon.state(), "templates");
+    assert!(!templates.iter().any(|it| it.ends_with("app@acme+2x512x4096")));
     assert_eq!(used_mib().await, 4096);
 
     let small =

@@ -1,6 +1,7 @@
 //! Keys, what each may see and do, and the listener's TLS.
 
 use std::fs;
+use std::path::PathBuf;
 use std::process::Command;
 
 use kindling_client::Client;
@@ -9,7 +10,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::harness::internet::certify;
-use crate::harness::{BARE, Daemon, assert_refused, scan};
+use crate::harness::{BARE, Daemon, assert_refused, host, scan};
 use crate::templates::build;
 
 async fn tenant(daemon: &Daemon, name: &str) -> (Client, Key) {
@@ -217,7 +218,8 @@ async fn keys_and_quotas_hold_and_outlast_the_daemon() {
     assert_refused(second.status().await, 401, "revoked");
     assert_eq!(daemon.keys().await.unwrap(), [Key { key: None, ..kept.clone() }]);
     let needles = [&*kept.id, kept.key.as_ref().unwrap()];
-    let found = ["tenants.db", "tenants.db-wal"].map(|name| daemon.state().join(name));
+    let files = |state: &PathBuf| ["tenants.db", "tenants.db-wal"].map(|name| state.join(name));
+    let found: Vec<_> = host::states(daemon.state()).iter().flat_map(files).collect();
     let found: Vec<_> =
         found.iter().filter(|file| file.exists()).map(|file| scan::file(file, needles)).collect();
     assert!(found.contains(&[true, false]) && found.iter().all(|[_, key]| !key));

@@ -71,7 +71,8 @@ six.test got 0 bytes by HTTP/2.0";
         scan::file(&host::jails(state)[0].join("root/disk.ext4"), needles),
         [true, false, false]
     );
-    let files = fs::read_dir(state).unwrap().map(|entry| entry.unwrap().path());
+    let files = host::states(state).into_iter().flat_map(|state| fs::read_dir(state).unwrap());
+    let files = files.map(|entry| entry.unwrap().path());
     for file in files.filter(|file| file.is_file()).chain([internet.folder().join("daemon.log")]) {
         assert_eq!(scan::file(&file, needles), [false; 3], "{}", file.display());
     }

@@ -54,6 +54,6 @@ async fn a_host_with_a_wrong_fleet_key_and_a_client_with_no_certificate_are_refu
     }
     let mut serve = daemon.kindling(&["serve", "--listen=127.0.0.1:0", "--state-dir"]);
     assert!(daemon.fleet_mut().end(NODES[1], rustix::process::Signal::TERM));
-    assert_fails(serve.arg(daemon.fleet().state(NODES[1])), 1, "fleet");
+    assert_fails(serve.arg(daemon.fleet().state(NODES[1])), 1, "use `kindling node`");
     daemon.fleet_mut().start(NODES[1]).await;
 }

@@ -28,8 +28,8 @@ async fn a_host_joins_with_all_that_it_has_stored() {
         .unwrap();
     new_volume(&acme, "work").await;
     let suspended = writer(&acme, "work").await;
-    // With no policy the lookup goes nowhere, and leaves a record.
-    sh(&acme, &suspended, "echo kept > /data/file; ! getent ahostsv4 a.test").await;
+    // With no policy the lookup gets a stand-in address, and leaves a record.
+    sh(&acme, &suspended, "echo kept > /data/file; getent ahostsv4 a.test").await;
     let running = acme.create(&Default::default()).await.unwrap().id;
     let mut counters =
         [Counter::start(&acme, &suspended).await, Counter::start(&acme, &running).await];

@@ -25,7 +25,7 @@ async fn a_lost_nodes_sandboxes_come_back_from_their_snapshots() {
 
     daemon.lose(lost).await;
     assert!(daemon.await_failure(&saved).await.contains(&checkpoint));
-    assert!(daemon.await_failure(&unsaved).await.contains(lost));
+    assert!(daemon.await_failure(&unsaved).await.contains("its node was lost"));
     assert_refused(daemon.exec(&saved, &RunCommand::shell("true")).await, 409, &checkpoint);
     assert_eq!(daemon.vms_on(kept), 0, "only a wake restarts a sandbox");
     daemon.woken(&saved).await;
@@ -129,6 +129,7 @@ async fn a_partitioned_writer_never_overwrites_its_volume() {
     // It can still write to the bucket.
     let home = daemon.node_of(&old).await;
     fleet.cut(&home, &[Peer::Database, Peer::Hosts]);
+    fleet.await_state(&home, "lost").await;
     daemon.await_failure(&old).await;
     daemon.delete(&old).await.unwrap();
     let request: SandboxSpec = mounting("work", false);

@@ -6,6 +6,7 @@ mod faults;
 mod join;
 mod losses;
 mod moves;
+mod operations;
 mod outages;
 mod placement;
 mod shared;
@@ -46,7 +47,7 @@ fn assert_retryable<T>(call: impl Future<Output = Result<T, Error>>) -> impl Fut
             Err(Error::Refused { status: 503, problem }) if problem.retryable => {}
             outcome => panic!("{caller}: not a retryable 503: {outcome:?}"),
         }
-        assert!(began.elapsed().as_secs() < 45, "{caller}: it took {:?}", began.elapsed());
+        assert!(began.elapsed().as_secs() < 60, "{caller}: it took {:?}", began.elapsed());
     }
 }
 

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use kindling_client::model::{LifeEventKind, RunCommand, State};
+use kindling_client::model::LifeEventKind::*;
+use kindling_client::model::{RunCommand, State};
 use rustix::process::Signal;
 use serde_json::Value;
 
@@ -14,11 +15,11 @@ use crate::harness::{BARE, Daemon, assert_refused, eventually, host};
 use crate::lifecycle::{Counter, kinds};
 use crate::storage::sh;
 
-/// The rig runs this one, so it has one control, and a lease that an emulated host can keep.
+/// The rig runs this one, so it makes no seed, and has one control and a long lease.
 #[tokio::test]
 async fn a_sandbox_wakes_on_another_node_with_its_memory_and_disk() {
     let mut daemon = Daemon::stopped();
-    daemon.controls = 1;
+    (daemon.controls, daemon.may_use_seed) = (1, false);
     daemon.serve(&format!("{BARE}fleet.lease_s = 120")).await;
     let id = daemon.new_sandbox().await;
     let mut counter = Counter::start(&daemon, &id).await;
@@ -117,6 +118,7 @@ async fn a_wake_before_the_upload_waits_for_it_on_a_draining_node() {
 #[tokio::test]
 async fn twenty_commands_through_two_controls_wake_one_vm() {
     let daemon = Daemon::start_fleet(BARE).await;
+    let mut events = daemon.life_events(None).await.unwrap();
     let (id, controls) = (daemon.new_sandbox().await, [(*daemon).clone(), daemon.second_control()]);
     let append = RunCommand::shell("echo >> /dev/shm/lines");
     // The second time, the controls have to choose another node.
@@ -125,13 +127,12 @@ async fn twenty_commands_through_two_controls_wake_one_vm() {
         if is_drained {
             daemon.drain_whole(&daemon.node_of(&id).await).await;
         }
-        let mut events = daemon.life_events(Some(&id)).await.unwrap();
         for result in join_all((0..20).map(|n| controls[n % 2].exec(&id, &append))).await {
             assert_eq!(result.unwrap().exit.exit_code, 0);
         }
         assert_eq!(host::vmms(daemon.state()).len(), 1);
         assert_eq!(sh(&daemon, &id, "wc -l < /dev/shm/lines").await, (20 * round).to_string());
-        daemon.pause(&id).await.unwrap();
-        assert_eq!(kinds(&mut events, 2).await, [LifeEventKind::Woken, LifeEventKind::Paused]);
     }
+    daemon.delete(&id).await.unwrap();
+    assert_eq!(kinds(&mut events, 6).await, [Created, Suspended, Woken, Suspended, Woken, Deleted]);
 }

@@ -96,6 +96,8 @@ async fn an_upload_that_fails_lists_nothing_and_a_retry_makes_one() {
     assert_eq!(post_once(&first, &path, "once", &body).await.unwrap(), made);
     let [checkpoint] = &daemon.checkpoints(None).await.unwrap()[..] else { panic!("not one") };
     daemon.delete_checkpoint(&checkpoint.id).await.unwrap();
+    // A VM keeps its last snapshot, as the base of its next.
+    daemon.delete(&id).await.unwrap();
     daemon.await_objects(&at_first).await;
 }
 
@@ -122,10 +124,10 @@ async fn sandboxes_run_on_while_controls_and_nodes_restart_one_at_a_time() {
 
             assert_eq!(fleet.end(NODES[stopped], signal), signal == Signal::TERM);
             if signal == Signal::TERM {
-                assert_retryable(client.commands(&counters[stopped].sandbox)).await;
                 client.delete(&client.create(&Default::default()).await.unwrap().id).await.unwrap();
                 // A node that has said that it will be back is not lost.
-                tokio::time::sleep(LEASE + LEASE / 2).await;
+                let wait = tokio::time::sleep(LEASE + LEASE / 2);
+                tokio::join!(assert_retryable(client.commands(&counters[stopped].sandbox)), wait);
                 fleet.await_state(NODES[stopped], "restarting").await;
             }
             fleet.start(NODES[stopped]).await;

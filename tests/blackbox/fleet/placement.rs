@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::other;
 use crate::harness::fleet::{NODES, nodes};
-use crate::harness::{BARE, Daemon, assert_refused, eventually};
+use crate::harness::{BARE, Daemon, assert_refused, drain, eventually};
 use crate::lifecycle::Counter;
 
 impl Daemon {
@@ -66,7 +66,7 @@ async fn a_fork_starts_beside_its_parent_and_spills_over() {
     let mut children = daemon.children(&id, 1).await;
     assert_eq!(spread(), [2, 0]);
     let too_many = Fork { count: Some(5), metadata: None };
-    assert_refused(daemon.fork(&id, &too_many).await, 429, "limits.sandboxes");
+    assert_refused(daemon.fork(&id, &too_many).await, 429, "no node has room");
     assert_eq!(daemon.sandboxes(&[]).await.unwrap().len(), 2);
     eventually([2, 0], async || spread()).await;
 
@@ -115,11 +115,12 @@ async fn a_template_is_built_once_and_runs_on_every_node() {
     let mut daemon = Daemon::start_fleet(BARE).await;
     let at_first = daemon.settled_objects().await;
     let dockerfile = "FROM base\nRUN cat /proc/sys/kernel/random/uuid > /built";
-    daemon.built(json!({"name": "app", "dockerfile": dockerfile, "memory_mib": 256})).await;
+    let request = json!({"name": "app", "dockerfile": dockerfile, "memory_mib": 256});
+    let log = daemon.built(request).await;
     let second = daemon.second_control();
     let app = SandboxSpec { template: Some("app".into()), ..SandboxSpec::default() };
     let mut ids = daemon.sandbox_on_each_node(&second, &app).await.to_vec();
-    assert_eq!(second.builds().await.unwrap().len(), 1);
+    let [build] = &second.builds().await.unwrap()[..] else { panic!("not one build") };
 
     // A node that comes later gets it too.
     daemon.fleet_mut().add_new_node("node-3");
@@ -128,10 +129,19 @@ async fn a_template_is_built_once_and_runs_on_every_node() {
     let marks = join_all(ids.iter().map(|id| daemon.sh(id, "cat /built"))).await;
     assert!(marks.iter().all(|mark| *mark == marks[0] && mark.len() == 36), "{marks:?}");
 
-    second.delete_template("app").await.unwrap();
-    assert_refused(daemon.create_with(&app).await, 404, "app");
     for id in ids {
         daemon.delete(&id).await.unwrap();
     }
+
+    // The build's record and its log outlive the node that ran it.
+    NODES.iter().for_each(|node| assert!(daemon.fleet_mut().end(node, Signal::TERM)));
+    assert_eq!(second.builds().await.unwrap(), std::slice::from_ref(build));
+    let (kept, ..) = drain(&mut second.build_log(&build.id).await.unwrap()).await.unwrap();
+    assert_eq!(String::from_utf8(kept).unwrap(), log);
+    for node in NODES {
+        daemon.fleet_mut().start(node).await;
+    }
+    second.delete_template("app").await.unwrap();
+    assert_refused(daemon.create_with(&app).await, 404, "app");
     daemon.await_objects(&at_first).await;
 }

@@ -78,8 +78,11 @@ async fn secrets_events_and_the_audit_log_span_the_nodes() {
     let mut events = second.life_events(None).await.unwrap();
     for id in &ids {
         daemon.pause(id).await.unwrap();
-        let event = events.next().await.unwrap().unwrap();
-        assert_eq!((event.kind, &event.sandbox_id), (Paused, id));
+        daemon.woken(id).await;
+        for kind in [Paused, Woken] {
+            let event = events.next().await.unwrap().unwrap();
+            assert_eq!((event.kind, &event.sandbox_id), (kind, id));
+        }
     }
     // The moved guest trusts the other node's gateway, and keeps its policy and its secret.
     daemon.drain_whole(NODES[0]).await;

@@ -12,6 +12,7 @@ use kindling_client::tls::Trust;
 use rustix::process::Signal;
 use tempfile::TempDir;
 
+use super::fleet::seed::seed;
 use super::fleet::{CONTROLS, Fleet, NODES};
 use super::program::{outcome, printed};
 use super::{DEADLINE, eventually, host, setting};
@@ -24,6 +25,8 @@ pub struct Daemon {
     pub program: String,
     /// How many controls `serve` starts. With none, it starts one host.
     pub controls: usize,
+    /// If not, a fleet starts on an empty database and an empty bucket.
+    pub may_use_seed: bool,
     /// A fleet holds its own processes.
     running: Option<(Option<Child>, Client)>,
     fleet: Option<Fleet>,
@@ -70,6 +73,7 @@ impl Daemon {
             wrapper: vec!["env".into()],
             program: Self::PROGRAM.into(),
             controls: std::env::var_os("KINDLING_TEST_FLEET").is_some_and(|it| it == "1").into(),
+            may_use_seed: true,
             running: None,
             fleet: None,
             state: TempDir::with_prefix_in("test-", volume).unwrap(),
@@ -125,7 +129,11 @@ impl Daemon {
 
     async fn serve_fleet(&mut self, settings: String) {
         if self.fleet.is_none() {
-            self.fleet = Some(Fleet::new(self.state(), self.controls).await);
+            // The seed has neither a test's own bucket nor its own templates.
+            let is_usual = !settings.contains("artifacts.url")
+                && host::stored(self.state(), "templates").len() == 1;
+            let seed = if is_usual && self.may_use_seed { Some(seed().await) } else { None };
+            self.fleet = Some(Fleet::new(self.state(), self.controls, seed.as_deref()).await);
         }
         let fleet = self.fleet.as_mut().unwrap();
         (fleet.settings, fleet.wrapper) = (settings, self.wrapper.clone());

@@ -48,9 +48,17 @@ impl Minio {
     pub const SETTING: &str = "artifacts.url = 's3://test/artifacts'";
 
     pub async fn start() -> Self {
+        Self::start_on_copy(None).await
+    }
+
+    /// `original` is what [`Self::data`] was for another server.
+    pub async fn start_on_copy(original: Option<PathBuf>) -> Self {
         let state = PathBuf::from(setting("KINDLING_STATE_DIR"));
         let data = TempDir::with_prefix_in("bucket-", state.parent().unwrap()).unwrap();
-        std::fs::create_dir(data.path().join("test")).unwrap();
+        match original {
+            Some(original) => super::fleet::seed::copy(original, &data),
+            None => std::fs::create_dir(data.path().join("test")).unwrap(),
+        }
         let mut this = Self { server: None, address: free_address(), data };
         this.start_again().await;
         this
@@ -64,6 +72,10 @@ impl Minio {
         command.envs([("MINIO_UPDATE", "off"), ("MINIO_BROWSER", "off"), ("MINIO_CI_CD", "1")]);
         let server = self.server.insert(Running(command.spawn().unwrap()));
         await_health(server, &self.address, "/minio/health/cluster").await;
+    }
+
+    pub fn data(&self) -> PathBuf {
+        self.data.path().into()
     }
 
     pub fn port(&self) -> u16 {

@@ -81,7 +81,7 @@ pub fn page_servers(state: &Path) -> usize {
 }
 
 /// The state folder, or those of the nodes if it is a fleet's.
-fn states(state: &Path) -> Vec<PathBuf> {
+pub fn states(state: &Path) -> Vec<PathBuf> {
     let nodes: Vec<_> = entries(state).into_iter().filter(|it| it.join("store").exists()).collect();
     if nodes.is_empty() { vec![state.into()] } else { nodes }
 }

@@ -60,8 +60,9 @@ const PARTITIONS: [&[Peer]; 4] = [
     &[Peer::Hosts],
 ];
 
-/// Causes a fault, and mends it after up to one and a half leases.
-async fn inject(fleet: &mut Fleet, fault: Fault, random: &mut fastrand::Rng) {
+/// Causes a fault, and mends it after up to one and a half leases. Half of those that can lose a node
+/// last until they have, and it returns whether this one did.
+async fn inject(fleet: &mut Fleet, fault: Fault, random: &mut fastrand::Rng) -> bool {
     let (index, length) = (random.usize(..2), LEASE.mul_f64(1.5 * random.f64()));
     let (control, node, peers) = (CONTROLS[index], NODES[index], PARTITIONS[random.usize(..4)]);
     eprintln!(
@@ -77,7 +78,15 @@ async fn inject(fleet: &mut Fleet, fault: Fault, random: &mut fastrand::Rng) {
         RestartPostgres => fleet.postgres.crash(),
         RestartBucket => fleet.minio.kill(),
     }
-    sleep(length).await;
+    let stops_heartbeats = match fault {
+        CutNode => peers.contains(&Peer::Database),
+        fault => matches!(fault, KillNode | PowerOffNode),
+    };
+    let loses_node = random.bool() && stops_heartbeats;
+    if loses_node {
+        fleet.await_state(node, "lost").await;
+    }
+    sleep(if loses_node { length / 2 } else { length }).await;
     match fault {
         KillControl => fleet.start(control).await,
         CutControl => fleet.heal(control),
@@ -87,6 +96,7 @@ async fn inject(fleet: &mut Fleet, fault: Fault, random: &mut fastrand::Rng) {
         RestartBucket => fleet.minio.start_again().await,
     }
     fleet.await_ready().await;
+    loses_node
 }
 
 #[tokio::test]
@@ -103,16 +113,16 @@ async fn nothing_acknowledged_is_lost_doubled_or_leaked() {
     let (entries, refused_creates, is_over) = Default::default();
     let load = Load { controls, witness: &witness, entries, refused_creates, is_over };
 
-    let mut node_faults = Vec::new();
+    let (mut node_faults, mut losses) = (Vec::new(), 0);
     let faults = async {
         let (mut random, mut round) = (fastrand::Rng::with_seed(SEED), ROUND);
         for number in 0..count {
             if number % round.len() == 0 {
                 random.shuffle(&mut round);
             }
-            sleep(Duration::from_millis(random.u64(2000..6000))).await;
+            sleep(Duration::from_millis(random.u64(1500..5000))).await;
             let (fault, began) = (round[number % round.len()], witness.began.elapsed());
-            inject(daemon.fleet_mut(), fault, &mut random).await;
+            losses += usize::from(inject(daemon.fleet_mut(), fault, &mut random).await);
             if matches!(fault, KillNode | PowerOffNode | CutNode) {
                 // A partition that has healed can still end a lease, while TCP waits to resend.
                 node_faults.push(began..witness.began.elapsed() + LEASE);
@@ -128,15 +138,16 @@ async fn nothing_acknowledged_is_lost_doubled_or_leaked() {
     let history = History { entries, sightings, node_faults, quota: QUOTA as usize };
     let violations = history.violations();
     assert!(violations.is_empty(), "{violations:#?}");
-    report(&history, count, load.refused_creates.get());
+    report(&history, count, losses, load.refused_creates.get());
     assert_nothing_is_left(&daemon, &at_first).await;
 }
 
 /// A history in which little happened would prove nothing.
-fn report(history: &History, faults: usize, refused_creates: usize) {
+fn report(history: &History, faults: usize, losses: usize, refused_creates: usize) {
     let done = history.entries.iter().filter(|it| it.outcome == Outcome::Done);
     let count = |call: Call| done.clone().filter(|it| it.call == call).count();
     let counts = [
+        ("nodes lost on purpose", losses),
         ("suspends", count(Call::Suspend)),
         ("checkpoints", count(Call::Checkpoint)),
         ("wakes after a failure", count(Call::Wake)),

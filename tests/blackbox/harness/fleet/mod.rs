@@ -5,6 +5,7 @@
 
 mod network;
 mod postgres;
+pub mod seed;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -61,15 +62,25 @@ impl Fleet {
     pub const API_KEY: &str = "the-admin-key-of-the-tests-own-fleet";
     pub const FLEET_KEY: &str = "the-key-that-the-tests-own-hosts-share";
 
-    /// Starts the engines, and gives each node a copy of the folder's store.
-    pub(super) async fn new(folder: &Path, controls: usize) -> Self {
+    /// Starts the engines. With no seed, the first node gets a copy of the folder's store.
+    pub(super) async fn new(folder: &Path, controls: usize, seed: Option<&Path>) -> Self {
         let (network, log) = (Network::new(), folder.join("postgres.log"));
-        let (minio, postgres) = tokio::join!(Minio::start(), Postgres::start(&log));
+        let [bucket, database] = ["bucket", "postgres"].map(|name| seed.map(|it| it.join(name)));
+        let (minio, postgres) =
+            tokio::join!(Minio::start_on_copy(bucket), Postgres::start(&log, database));
         let (settings, wrapper, hosts) = (String::new(), vec!["env".into()], BTreeMap::new());
         let mut this =
             Self { settings, wrapper, postgres, minio, hosts, network, folder: folder.into() };
         CONTROLS[..controls].iter().for_each(|id| this.add_control(id));
-        NODES.iter().for_each(|id| this.add_new_node(id));
+        for id in NODES {
+            match seed {
+                None => this.add_new_node(id),
+                Some(seed) => {
+                    seed::copy(seed.join(id), folder.join(id));
+                    this.add_node(id, &folder.join(id));
+                }
+            }
+        }
         this
     }
 
@@ -82,7 +93,8 @@ impl Fleet {
     pub fn add_new_node(&mut self, id: &str) {
         let state = self.folder.join(id);
         fs::create_dir(&state).unwrap();
-        daemon::copy_store(&self.folder, &state);
+        let usual = PathBuf::from(setting("KINDLING_STATE_DIR"));
+        daemon::copy_store(if id == NODES[0] { &self.folder } else { &usual }, &state);
         self.add_node(id, &state);
     }
 
@@ -143,24 +155,33 @@ impl Fleet {
         format!("{own}{bucket}\n{given}")
     }
 
+    /// A node's environment.
+    pub fn variables(&self) -> Vec<(&'static str, String)> {
+        let own = [
+            ("KINDLING_DATABASE_URL", self.postgres.url()),
+            ("KINDLING_FLEET_KEY", Self::FLEET_KEY.into()),
+            ("KINDLING_API_KEY", Self::API_KEY.into()),
+        ];
+        own.into_iter().chain(self.minio.variables()).collect()
+    }
+
     /// The command that starts a host. A test may add to it, and then passes it to [`Self::spawn`].
     pub fn command(&self, id: &str) -> Command {
         let config = self.folder.join(format!("{id}.toml"));
         fs::write(&config, self.configuration(id)).unwrap();
         let mut command = Command::new("env");
         if let Some(state) = &self.hosts[id].state {
-            command.args(&self.wrapper).envs(self.minio.variables());
+            command.args(&self.wrapper).envs(self.variables());
             command.args([Daemon::PROGRAM, "node", "--vmm", &setting("KINDLING_TEST_VMM")]);
             command.arg(format!("--advertise={}:{NODE_PORT}", self.address(id)));
-            command.env("KINDLING_STATE_DIR", state);
+            // A test may have put a template in that store.
+            command.args((id == NODES[0]).then_some("--join")).env("KINDLING_STATE_DIR", state);
         } else {
             command.args([Daemon::PROGRAM, "control", &format!("--listen=0.0.0.0:{CONTROL_PORT}")]);
-            command.env_remove("KINDLING_STATE_DIR");
+            let own = self.variables().into_iter().filter(|(name, _)| !name.starts_with("AWS_"));
+            command.envs(own).env_remove("KINDLING_STATE_DIR");
         }
         command.args(["--id", id, "--config"]).arg(config);
-        command.env("KINDLING_DATABASE_URL", self.postgres.url());
-        command
-            .envs([("KINDLING_FLEET_KEY", Self::FLEET_KEY), ("KINDLING_API_KEY", Self::API_KEY)]);
         let log = self.folder.join(format!("{id}.log"));
         command.stderr(File::options().create(true).append(true).open(log).unwrap());
         command
@@ -178,7 +199,7 @@ impl Fleet {
         self.await_ready().await;
     }
 
-    /// They all start at once, so they race to make the schema.
+    /// They all start at once, so in a new fleet they race to make the schema.
     pub(super) async fn start_all(&mut self) {
         for id in self.hosts.keys().cloned().collect::<Vec<_>>() {
             self.spawn(&id, &mut self.command(&id));

@@ -32,19 +32,31 @@ fn program(name: &str) -> Command {
 impl Postgres {
     pub const PASSWORD: &str = "the-databases-password";
 
-    pub async fn start(log: &Path) -> Self {
+    /// On a copy of `data`, or else on a new cluster.
+    pub async fn start(log: &Path, data: Option<PathBuf>) -> Self {
         let folder = TempDir::with_prefix("postgres-").unwrap();
         chown(folder.path(), Some(NOBODY), Some(NOBODY)).unwrap();
-        fs::write(folder.path().join("password"), Self::PASSWORD).unwrap();
-        chown(folder.path().join("password"), Some(NOBODY), None).unwrap();
         let port = free_address().rsplit(':').next().unwrap().parse().unwrap();
         let mut this = Self { server: None, port, folder, log: log.into() };
-        let options = "--username test --pwfile password --no-sync --no-locale --encoding UTF8";
-        printed(this.as_nobody("initdb").args(options.split(' ')));
-        let access = "host all all all scram-sha-256";
-        fs::write(this.folder.path().join("data/pg_hba.conf"), access).unwrap();
+        match data {
+            Some(data) => super::seed::copy(data, this.data()),
+            None => this.make_cluster(),
+        }
         this.start_again().await;
         this
+    }
+
+    fn make_cluster(&self) {
+        let password = self.folder.path().join("password");
+        fs::write(&password, Self::PASSWORD).unwrap();
+        chown(password, Some(NOBODY), None).unwrap();
+        let options = "--username test --pwfile password --no-sync --no-locale --encoding UTF8";
+        printed(self.as_nobody("initdb").args(options.split(' ')));
+        fs::write(self.data().join("pg_hba.conf"), "host all all all scram-sha-256").unwrap();
+    }
+
+    pub fn data(&self) -> PathBuf {
+        self.folder.path().join("data")
     }
 
     fn as_nobody(&self, name: &str) -> Command {
@@ -68,9 +80,13 @@ impl Postgres {
 
     /// Ends it with no checkpoint, so that its next start has to recover.
     pub fn crash(&mut self) {
+        self.stop(Signal::QUIT);
+    }
+
+    pub fn stop(&mut self, signal: Signal) {
         if let Some(mut server) = self.server.take() {
             if let Ok(None) = server.try_wait() {
-                host::signal(server.id(), Signal::QUIT);
+                host::signal(server.id(), signal);
             }
             let _ = server.wait();
         }
