@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::harness::{BARE, Daemon, eventually, host, setting};
+use crate::harness::{BARE, Daemon, eventually, host, repeats, setting};
 
 fn anonymous_mib(vmm: u32) -> u64 {
     host::status(vmm, "RssAnon").trim_end_matches("kB").trim().parse::<u64>().unwrap() >> 10
@@ -13,7 +13,7 @@ async fn freed_memory_goes_back_to_the_host_and_can_be_used_again() {
     if setting("KINDLING_TEST_VMM") == "qemu" {
         return eprintln!("NOT RUN on QEMU, whose guests have no balloon.");
     }
-    for backend in ["uffd", "file"] {
+    for backend in &["uffd", "file"][..repeats(2)] {
         let daemon = Daemon::start(&format!("{BARE}memory = '{backend}'")).await;
         let id = daemon.new_sandbox().await;
         let vmm = host::vmms(daemon.state())[0];
