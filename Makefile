@@ -7,7 +7,7 @@ RELEASE = 7da9260
 
 .PHONY: demo test test-all build packages lint test-unit test-qemu test-firecracker test-install
 .PHONY: test-planted test-setup test-package test-faults test-bench bench bench-parts deb
-.PHONY: test-upgrade record-release
+.PHONY: test-upgrade record-release test-fleet test-fleet-faults test-kubernetes
 .NOTPARALLEL:
 
 demo: build
@@ -19,9 +19,10 @@ test: build
 	scripts/fetch-engines
 	cargo test --locked --release --workspace --test blackbox --no-run
 	BRIEF=1 scripts/beside 'scripts/blackbox firecracker && $(MAKE) test-unit test-package lint' \
-		'$(MAKE) test-qemu test-setup test-bench'
+		'$(MAKE) test-qemu test-fleet test-setup test-bench'
 
 test-all: lint test-unit test-planted test-qemu test-firecracker test-setup test-install test-package test-bench
+	$(MAKE) test-fleet test-fleet-faults test-kubernetes
 	$(MAKE) test-upgrade VMM=qemu
 	$(MAKE) test-upgrade VMM=firecracker
 
@@ -38,7 +39,7 @@ lint: packages
 	cargo fmt --check
 	cargo clippy --locked --release --all-targets -- -D warnings
 	shellcheck --external-sources .ci/run scripts/* packaging/postinst packaging/prerm \
-		presets/docker/start-dockerd
+		packaging/image/entrypoint presets/docker/start-dockerd
 	scripts/lint-python
 
 test-unit: packages
@@ -47,6 +48,18 @@ test-unit: packages
 # ONLY=word runs the black-box tests whose names hold that word.
 test-qemu test-firecracker: test-%: build
 	scripts/blackbox $* $(ONLY)
+
+# The same tests, through a control with two nodes behind it.
+test-fleet: build
+	KINDLING_TEST_FLEET=1 scripts/blackbox qemu $(ONLY)
+
+test-fleet-faults: build
+	KINDLING_TEST_FLEET_FAULTS=100 scripts/blackbox qemu fleet::faults
+
+test-kubernetes: build
+	scripts/check-chart
+	scripts/check-monitoring
+	scripts/check-kubernetes
 
 test-setup: build
 	scripts/check-setup
@@ -63,7 +76,7 @@ test-planted: packages
 
 # The long round of fault injection. VMM=firecracker runs it on that.
 test-faults: build
-	KINDLING_TEST_KILLS=100 scripts/blackbox $(or $(VMM),qemu) faults::
+	KINDLING_TEST_KILLS=100 scripts/blackbox $(or $(VMM),qemu) lifecycle::faults storage::faults
 
 # The upgrade from the program of RELEASE. VMM=firecracker runs it on that.
 test-upgrade: build

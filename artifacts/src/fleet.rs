@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use kindling_metastore::{Session, block_on};
 use parking_lot::Mutex;
 
@@ -161,7 +161,14 @@ impl FleetIndex {
         let (last_commit, in_use) = block_on(store.manifests_in_use())?;
         let mut needed = Needed { last_commit, ..Needed::default() };
         let in_use = HashSet::<_>::from_iter(in_use);
-        in_use.iter().try_for_each(|manifest| needed.add(bucket, local, manifest))?;
+        for manifest in &in_use {
+            // Its node may have a good copy, and need its chunks.
+            let is_whole = needed.add(bucket, local, manifest)?;
+            ensure!(
+                is_whole,
+                "the manifest {manifest} is in use, and is missing or damaged; delete what has it"
+            );
+        }
         let garbage: Vec<_> =
             listing.objects.iter().filter(|(id, _)| !needed.objects.contains(id)).collect();
         for objects in garbage.chunks(DELETES_PER_REQUEST) {
@@ -204,16 +211,16 @@ impl FleetIndex {
 }
 
 impl Needed {
-    /// `manifest` is `NAME.DIGEST`. One that is gone or damaged needs nothing.
+    /// `manifest` is `NAME.DIGEST`. Returns false if it is gone or damaged.
     fn add(
         &mut self,
         bucket: &Bucket,
         local: &dyn Fn(&str) -> Option<Manifest>,
         manifest: &str,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let (_, digest) = manifest::split_name(manifest)?;
         if !self.objects.insert(digest) {
-            return Ok(());
+            return Ok(true);
         }
         let found = match local(manifest) {
             Some(found) => Some(found),
@@ -228,7 +235,7 @@ impl Needed {
             }
         };
         self.objects.extend(found.iter().flat_map(|it| &it.chunks).map(|chunk| chunk.id));
-        Ok(())
+        Ok(found.is_some())
     }
 }
 

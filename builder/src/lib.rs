@@ -87,10 +87,8 @@ impl Builder {
             .node
             .as_ref()
             .map(|node| SharedBuilds { session: node.session().clone(), most: MAX_REMEMBERED });
-        if let Some(shared) = shared.as_ref().filter(|it| it.session.is_joining) {
-            for build in &builds {
-                shared.put(build, true).await?;
-            }
+        if let Some(shared) = &shared {
+            shared.catch_up(&builds).await?;
         }
         Ok(Arc::new(Self {
             shared,

@@ -1,5 +1,6 @@
 //! In a fleet: copies this node's builds to PostgreSQL, and reads those of other nodes from there.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -37,6 +38,21 @@ impl SharedBuilds {
         };
         let log = if outcome.is_some() { build.chunks() } else { Vec::new() };
         Ok(self.session.put_build(&row, &log, self.most).await?)
+    }
+
+    /// For a node that starts: stores the outcomes that its last daemon could not, or all of a host
+    /// that joins.
+    pub async fn catch_up(&self, own: &[Build]) -> Result<()> {
+        let rows =
+            if own.is_empty() { Vec::new() } else { self.session.store.builds(None).await? };
+        let unfinished: HashSet<_> =
+            rows.into_iter().filter(|it| it.exit_code.is_none()).map(|it| it.id).collect();
+        for build in own {
+            if self.session.is_joining || unfinished.contains(&build.record.id.to_string()) {
+                self.put(build, true).await?;
+            }
+        }
+        Ok(())
     }
 
     /// Oldest first, and without their logs.

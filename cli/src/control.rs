@@ -17,7 +17,7 @@ pub async fn run(args: ControlArgs) -> Result<()> {
     config.listen = args.listen.unwrap_or(config.listen);
     let tls = args.tls.files().or(config.tls.take()).as_ref().map(Tls::load).transpose()?;
     let (id, admin_key) = (member::id(args.id)?, member::admin_key()?);
-    let (store, credential) = (member::metastore(CONNECTIONS)?, member::credential()?);
+    let (store, credential) = (member::metastore(CONNECTIONS, &config)?, member::credential()?);
     let (_log, _traces) = (log::start(&config), Traces::start("kindling-control", &id)?);
     kindling_runtime::raise_file_limit()?;
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use kindling_metastore::Metastore;
 use kindling_peer::Credential;
+use kindling_runtime::Config;
 
 use crate::key;
 
@@ -17,10 +18,11 @@ pub fn admin_key() -> Result<String> {
 }
 
 /// It opens connections only as it needs them.
-pub fn metastore(connections: usize) -> Result<Metastore> {
-    Metastore::open(
+pub fn metastore(connections: usize, config: &Config) -> Result<Metastore> {
+    Metastore::open_for_lease(
         &variable(DATABASE_URL, "the URL of the fleet's PostgreSQL database")?,
         connections,
+        config.fleet.lease(),
     )
     .context(DATABASE_URL)
 }

@@ -2,19 +2,23 @@
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use kindling_api::{Listeners, Server, Traces};
 use kindling_runtime::Shards;
-use kindling_runtime::fleet::{Membership, NodeOptions};
+use kindling_runtime::fleet::{Membership, Node, NodeOptions};
 use kindling_snapfs::{StateDir, Store};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::fleet_args::NodeArgs;
 use crate::signals::Stop;
 use crate::{config, daemon, log, member, require_root, setup};
 
 const CONNECTIONS: usize = 4;
+const DRAIN_RETRY: Duration = Duration::from_secs(5);
 
 pub async fn run(state: &StateDir, args: NodeArgs) -> Result<()> {
     let program = std::env::current_exe()?;
@@ -32,7 +36,7 @@ async fn run_until_lost(state: &StateDir, args: NodeArgs) -> Result<bool> {
     config.refills_on_resize = args.refill_on_resize;
     config.preview_url.get_or_insert_with(|| "http://localhost:7070".into());
     let (id, admin_key) = (member::id(args.id)?, member::admin_key()?);
-    let (metastore, credential) = (member::metastore(CONNECTIONS)?, member::credential()?);
+    let (metastore, credential) = (member::metastore(CONNECTIONS, &config)?, member::credential()?);
     require_root("node")?;
     let (_log, _traces) = (log::start(&config), Traces::start("kindling-node", &id)?);
 
@@ -86,10 +90,8 @@ async fn run_until_lost(state: &StateDir, args: NodeArgs) -> Result<bool> {
     };
     if drains {
         tracing::info!("moving the sandboxes away; another signal stops the node at once");
-        let drain = shards.handles()[0].spawn(async move { node.drain().await });
-        if let Ok(Ok(drained)) = stop.run_until_stopped(async { Ok(drain.await?) }).await {
-            drained.failures.iter().for_each(|(id, why)| tracing::warn!("{id} stays: {why}"));
-        }
+        let drain = AbortOnDropHandle::new(shards.handles()[0].spawn(drain_all_vms(node)));
+        let _ = stop.run_until_stopped(async { Ok(drain.await?) }).await;
     }
     match is_lost {
         true => tracing::warn!("the fleet has given this node up for lost; starting over"),
@@ -97,4 +99,18 @@ async fn run_until_lost(state: &StateDir, args: NodeArgs) -> Result<bool> {
     }
     server.stop(stop_all).await;
     Ok(is_lost)
+}
+
+/// The VMs end with the pod or the machine, so this keeps trying through an outage.
+async fn drain_all_vms(node: Arc<Node>) {
+    while let Ok(drained) = node.drain().await {
+        drained.failures.iter().for_each(|(id, why)| tracing::warn!("{id} stays for now: {why}"));
+        if !node.has_vms() {
+            return;
+        }
+        tokio::select! {
+            () = tokio::time::sleep(DRAIN_RETRY) => {}
+            () = node.lost() => return,
+        }
+    }
 }

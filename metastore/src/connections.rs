@@ -14,14 +14,10 @@ use tokio_postgres::types::ToSql;
 use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_util::context::TokioContext;
 
-const TIMEOUT: Duration = Duration::from_secs(4);
+const MIN_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// For the calls that read a whole table, and that no request waits for.
 pub(crate) const LONG_TIMEOUT: Duration = Duration::from_secs(120);
-
-/// A client that has vanished must not keep its locks.
-const SERVER_OPTIONS: &str =
-    "-c idle_in_transaction_session_timeout=5s -c client_connection_check_interval=2s";
 
 /// A statement that selects from this is committed without waiting for the disk.
 pub(crate) const NO_SYNC: &str = "set_config('synchronous_commit', 'off', true)";
@@ -87,6 +83,7 @@ pub struct Metastore {
     pool: Pool,
     settings: Arc<(tokio_postgres::Config, MakeRustlsConnect)>,
     failures: Arc<AtomicU64>,
+    timeout: Duration,
 }
 
 /// One that is dropped may be in the middle of anything, so it is closed.
@@ -122,7 +119,18 @@ impl Drop for Connection {
 impl Metastore {
     /// Sends nothing. Call it on a thread that is not pinned to a core. No error quotes the URL.
     pub fn open(url: &str, connections: usize) -> anyhow::Result<Self> {
-        let invalid = || anyhow!("it must be a URL like postgres://USER:PASSWORD@HOST/DATABASE");
+        Self::open_for_lease(url, connections, Duration::ZERO)
+    }
+
+    /// A long lease is for slow machines, so a call may then take a quarter of it.
+    pub fn open_for_lease(url: &str, connections: usize, lease: Duration) -> anyhow::Result<Self> {
+        let invalid = || {
+            anyhow!("it must be a URL like postgres://USER:PASSWORD@HOST/DATABASE?sslmode=require")
+        };
+        // The driver does not know these two, and here `require` verifies as much.
+        let url = ["verify-full", "verify-ca"].iter().fold(url.to_owned(), |url, mode| {
+            url.replace(&format!("sslmode={mode}"), "sslmode=require")
+        });
         let mut config: tokio_postgres::Config = url.parse().map_err(|_| invalid())?;
         if config.get_hosts().is_empty() {
             return Err(invalid());
@@ -133,11 +141,17 @@ impl Metastore {
             config.ssl_mode(SslMode::Disable);
             trusting_nobody()
         };
-        let options = format!("{SERVER_OPTIONS} {}", config.get_options().unwrap_or_default());
+        let timeout = MIN_TIMEOUT.max(lease / 4);
+        // A client that has vanished must not keep its locks.
+        let options = format!(
+            "-c idle_in_transaction_session_timeout={} -c client_connection_check_interval=2s {}",
+            timeout.as_millis() + 1000,
+            config.get_options().unwrap_or_default()
+        );
         config.application_name("kindling").options(options.trim());
         LazyLock::force(&CONNECTIONS);
         let settings = Arc::new((config, MakeRustlsConnect::new(tls)));
-        Ok(Self { pool: pool(&settings, connections), settings, failures: Arc::default() })
+        Ok(Self { pool: pool(&settings, connections), settings, failures: Arc::default(), timeout })
     }
 
     /// For calls that must not wait behind others.
@@ -151,7 +165,7 @@ impl Metastore {
     }
 
     pub(crate) async fn query(&self, sql: &str, values: Values<'_>) -> Result<Vec<Row>> {
-        self.query_within(TIMEOUT, sql, values).await
+        self.query_within(self.timeout, sql, values).await
     }
 
     pub(crate) async fn query_within(
@@ -178,7 +192,7 @@ impl Metastore {
     }
 
     pub(crate) async fn in_time<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
-        self.within(TIMEOUT, call).await
+        self.within(self.timeout, call).await
     }
 
     pub(crate) async fn within<T>(
@@ -218,6 +232,20 @@ pub fn block_on<T>(call: impl Future<Output = T>) -> T {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn each_mode_that_demands_tls_gets_it() {
+        for (mode, wanted) in [
+            ("require", SslMode::Require),
+            ("verify-full", SslMode::Require),
+            ("verify-ca", SslMode::Require),
+            ("prefer", SslMode::Disable),
+        ] {
+            let store =
+                Metastore::open(&format!("postgres://me@host/db?sslmode={mode}"), 1).unwrap();
+            assert_eq!(store.settings.0.get_ssl_mode(), wanted, "{mode}");
+        }
+    }
 
     #[test]
     fn a_bad_url_is_refused_without_being_quoted() {

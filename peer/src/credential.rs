@@ -34,6 +34,10 @@ impl Credential {
             fleet_key.len() >= MIN_KEY_LEN,
             "it must have at least {MIN_KEY_LEN} characters; `openssl rand -hex 32` makes one"
         );
+        ensure!(
+            !fleet_key.contains(char::is_whitespace),
+            "it must be one word, with no comment after it"
+        );
         let key = DataKey::from_passphrase(fleet_key, SALT);
         let seed = [ED25519_PREFIX, &key.hash(b"certificate authority")].concat();
         let mut params = CertificateParams::default();
@@ -104,5 +108,6 @@ mod tests {
         assert_eq!(one.check(), same.check());
         assert_ne!(one.check(), other.check());
         assert!(Credential::new("short").is_err());
+        assert!(Credential::new(&format!("{} # the key", "a".repeat(32))).is_err());
     }
 }

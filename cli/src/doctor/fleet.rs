@@ -18,7 +18,7 @@ pub async fn findings(role: Role, config: &Config) -> Vec<(&'static str, Finding
     let of = |outcome: Result<Finding>| outcome.unwrap_or_else(|error| Bad(format!("{error:#}")));
     let mut findings =
         vec![("admin key", of(member::admin_key().map(|_| Good("it is set".into()))))];
-    match member::metastore(1).and_then(|store| Ok((store, member::credential()?))) {
+    match member::metastore(1, config).and_then(|store| Ok((store, member::credential()?))) {
         Ok((store, credential)) => {
             let database = of(database(&store, &credential).await);
             let is_usable = matches!(database, Good(_));

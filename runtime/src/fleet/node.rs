@@ -216,6 +216,11 @@ impl Node {
         self.lease().note_outage(control);
     }
 
+    /// Whether any sandbox, build or file request has a VM.
+    pub fn has_vms(&self) -> bool {
+        self.capacity.sandboxes() > 0
+    }
+
     pub fn is_closed(&self) -> bool {
         self.capacity.is_drained()
     }
