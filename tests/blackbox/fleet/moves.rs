@@ -20,7 +20,8 @@ use crate::storage::sh;
 async fn a_sandbox_wakes_on_another_node_with_its_memory_and_disk() {
     let mut daemon = Daemon::stopped();
     (daemon.controls, daemon.may_use_seed) = (1, false);
-    daemon.serve(&format!("{BARE}fleet.lease_s = 120")).await;
+    daemon.serve(&format!("{BARE}fleet.lease_s = 240")).await;
+    daemon.fleet().await_base().await;
     let id = daemon.new_sandbox().await;
     let mut counter = Counter::start(&daemon, &id).await;
     assert_eq!(counter.next(&daemon).await, 1);

@@ -53,6 +53,15 @@ pub fn repeats(full: usize) -> usize {
 #[track_caller]
 pub fn eventually<T: PartialEq + Debug>(
     expected: T,
+    probe: impl AsyncFnMut() -> T,
+) -> impl Future<Output = ()> {
+    eventually_within(DEADLINE, expected, probe)
+}
+
+#[track_caller]
+pub fn eventually_within<T: PartialEq + Debug>(
+    deadline: Duration,
+    expected: T,
     mut probe: impl AsyncFnMut() -> T,
 ) -> impl Future<Output = ()> {
     let (began, caller) = (Instant::now(), std::panic::Location::caller());
@@ -62,7 +71,7 @@ pub fn eventually<T: PartialEq + Debug>(
             if found == expected {
                 return;
             }
-            assert!(began.elapsed() < DEADLINE, "{caller}: still {found:?}, not {expected:?}");
+            assert!(began.elapsed() < deadline, "{caller}: still {found:?}, not {expected:?}");
             tokio::time::sleep(Duration::from_millis(200)).await;
         }
     }

@@ -22,12 +22,15 @@ use serde_json::Value;
 use self::network::{Namespace, Network};
 pub use self::postgres::Postgres;
 use super::engines::Minio;
-use super::{DEADLINE, Daemon, daemon, eventually, host, setting};
+use super::{DEADLINE, Daemon, daemon, eventually, eventually_within, host, setting};
 
 pub const CONTROLS: [&str; 2] = ["control-1", "control-2"];
 pub const NODES: [&str; 2] = ["node-1", "node-2"];
 pub const NODE_PORT: u16 = 7071;
 const CONTROL_PORT: u16 = 7070;
+
+/// In the rig, all hosts and both engines share one emulated CPU.
+const START_DEADLINE: Duration = Duration::from_secs(600);
 
 /// What a host can be cut off from.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -216,7 +219,7 @@ impl Fleet {
                 false => (self.url(id), "/readyz"),
             };
             let client = Client::keyless(&url).unwrap();
-            eventually((id, Some(200)), async || {
+            eventually_within(START_DEADLINE, (id, Some(200)), async || {
                 let process = self.hosts.get_mut(id).unwrap().process.as_mut().unwrap();
                 assert_eq!(process.try_wait().unwrap(), None, "{id} ended");
                 (id, client.send("GET", path, &[], "").await.ok().map(|reply| reply.status))
@@ -226,6 +229,17 @@ impl Fleet {
         for node in &nodes {
             self.await_state(node, "ready").await;
         }
+    }
+
+    /// Waits until a new fleet's first node has uploaded `base`.
+    pub async fn await_base(&self) {
+        let sql = "SELECT count(*) FROM settings WHERE name = 'base' AND manifest IS NOT NULL";
+        eventually_within(START_DEADLINE, "1".into(), async || {
+            // Each query starts two processes, which the rig would notice.
+            tokio::time::sleep(Duration::from_secs(3)).await;
+            self.postgres.query(sql)
+        })
+        .await;
     }
 
     /// Waits until every control that runs lists the node in this state.

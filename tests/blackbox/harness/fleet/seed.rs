@@ -11,7 +11,7 @@ use tempfile::TempDir;
 
 use super::{CONTROLS, Fleet, NODES};
 use crate::harness::program::printed;
-use crate::harness::{daemon, eventually, setting};
+use crate::harness::{daemon, setting};
 
 /// Returns a folder with `postgres`, `bucket`, and a folder for each node. It is kept for as long as
 /// the program, the VMM and the state folder's templates stay the same.
@@ -41,8 +41,7 @@ async fn make(original: &Path, seed: &Path) {
     daemon::copy_store(original, folder.path());
     let mut fleet = Fleet::new(folder.path(), CONTROLS.len(), None).await;
     fleet.start_all().await;
-    let has_base = "SELECT count(*) FROM settings WHERE name = 'base' AND manifest IS NOT NULL";
-    eventually("1".into(), async || fleet.postgres.query(has_base)).await;
+    fleet.await_base().await;
     assert!(fleet.end_all(Signal::TERM));
     fleet.postgres.stop(Signal::INT);
     fleet.minio.kill();
