@@ -66,6 +66,9 @@ pub struct Listing {
 const OWNERSHIP: &str = "SELECT id, node, epoch, is_pending, unit, platform FROM records";
 const WHOLE: &str = "SELECT to_json(records) FROM records";
 
+/// A label that fewer records have than one in this many is looked up in its index.
+const ROWS_PER_MATCH: usize = 10;
+
 impl Kind {
     fn as_str(self) -> &'static str {
         match self {
@@ -134,14 +137,24 @@ impl Metastore {
         if state.as_ref().is_some_and(|state| state != "running") {
             sql += " AND state <> 'running'";
         }
-        if !labels.is_empty() {
-            values.push(labels);
-            sql += &format!(" AND labels <> '{{}}' AND labels @> ${}", values.len());
-        }
         // The page is chosen first, so that only its rows are made into JSON.
-        let sql =
-            format!("SELECT to_json(page) FROM ({sql} ORDER BY cursor {order} LIMIT $1) page");
-        whole(self.query(&sql, &values).await?)
+        let page = |rows: &str, key: &str| {
+            format!("SELECT to_json(page) FROM ({rows} ORDER BY {key} {order} LIMIT $1) page")
+        };
+        if labels.is_empty() {
+            return whole(self.query(&page(&sql, "cursor"), &values).await?);
+        }
+        values.push(labels);
+        let has_labels = format!("labels <> '{{}}' AND labels @> ${}", values.len());
+        // The planner takes a rare label for a common one, and would read a large table in order to
+        // find it. So only a few rows are read in order. Then `|| ''` leaves it the labels' index.
+        let next = format!("{sql} ORDER BY cursor {order} LIMIT $1::bigint * {ROWS_PER_MATCH}");
+        let common = page(&format!("SELECT * FROM ({next}) next WHERE {has_labels}"), "cursor");
+        let rows = self.query(&common, &values).await?;
+        if rows.len() as i64 == limit {
+            return whole(rows);
+        }
+        whole(self.query(&page(&format!("{sql} AND {has_labels}"), "cursor || ''"), &values).await?)
     }
 }
 
