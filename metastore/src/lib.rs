@@ -28,4 +28,4 @@ pub use records::{Kind, Listing, Ownership, Record};
 pub use replies::{Claim, Reply};
 pub use settings::SettingRow;
 pub use usage::NodeUsage;
-pub use writes::Batch;
+pub use writes::{Batch, WRITE_STATEMENT};

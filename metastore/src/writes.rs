@@ -1,6 +1,8 @@
 //! A node's writes to `records`. Each is one statement, which takes effect only while the session
 //! lasts, only if no later write has come first, and only on records whose epoch is the node's.
 
+use std::sync::LazyLock;
+
 use serde_json::json;
 use tokio_postgres::types::Json;
 
@@ -15,6 +17,36 @@ const GUARD: &str = "guard AS (
 const COLUMNS: &str =
     "id, kind, tenant, node, epoch, is_pending, unit, cursor, name, state, labels,
     platform, sandboxes, disk_mib, manifests, body";
+
+/// The statement of [`Session::write`]. The benchmark lab gives it to pgbench.
+pub static WRITE_STATEMENT: LazyLock<String> = LazyLock::new(|| {
+    format!(
+        "WITH {GUARD},
+        written AS (
+            INSERT INTO records ({COLUMNS})
+            SELECT {COLUMNS} FROM json_populate_recordset(NULL::records, $4), guard
+            ON CONFLICT (id) DO UPDATE SET
+                is_pending = false, unit = excluded.unit, state = excluded.state,
+                labels = excluded.labels, platform = excluded.platform,
+                sandboxes = excluded.sandboxes, disk_mib = excluded.disk_mib,
+                manifests = excluded.manifests, body = excluded.body
+            WHERE records.node = $1 AND records.epoch = excluded.epoch
+        ), deleted AS (
+            DELETE FROM records WHERE id = ANY($5) AND EXISTS (SELECT FROM guard)
+                AND node || '' = $1 AND epoch = ($6::bigint[])[array_position($5, id)]
+        ), used AS (
+            INSERT INTO usage SELECT tenant, $1, written, sandboxes, memory_mib, disk_mib
+            FROM json_populate_recordset(NULL::usage, $7), guard {}
+        ), replied AS (
+            INSERT INTO replies SELECT tenant, key_sha256, request_sha256, $1, reply
+            FROM json_populate_recordset(NULL::replies, $8), guard WHERE reply IS NOT NULL
+            ON CONFLICT (tenant, key_sha256) DO UPDATE SET reply = excluded.reply
+            WHERE replies.node = $1
+        )
+        SELECT FROM guard",
+        crate::usage::KEEP_NEWER
+    )
+});
 
 /// All of it is committed, or none.
 #[derive(Default)]
@@ -37,38 +69,12 @@ impl Batch {
 impl Session {
     /// Only one of this and [`Self::hand_over`] may be under way at a time.
     pub async fn write(&self, Batch { records, deleted, usage, replies }: &Batch) -> Result<()> {
-        let sql = format!(
-            "WITH {GUARD},
-            written AS (
-                INSERT INTO records ({COLUMNS})
-                SELECT {COLUMNS} FROM json_populate_recordset(NULL::records, $4), guard
-                ON CONFLICT (id) DO UPDATE SET
-                    is_pending = false, unit = excluded.unit, state = excluded.state,
-                    labels = excluded.labels, platform = excluded.platform,
-                    sandboxes = excluded.sandboxes, disk_mib = excluded.disk_mib,
-                    manifests = excluded.manifests, body = excluded.body
-                WHERE records.node = $1 AND records.epoch = excluded.epoch
-            ), deleted AS (
-                DELETE FROM records WHERE id = ANY($5) AND EXISTS (SELECT FROM guard)
-                    AND node || '' = $1 AND epoch = ($6::bigint[])[array_position($5, id)]
-            ), used AS (
-                INSERT INTO usage SELECT tenant, $1, written, sandboxes, memory_mib, disk_mib
-                FROM json_populate_recordset(NULL::usage, $7), guard {}
-            ), replied AS (
-                INSERT INTO replies SELECT tenant, key_sha256, request_sha256, $1, reply
-                FROM json_populate_recordset(NULL::replies, $8), guard WHERE reply IS NOT NULL
-                ON CONFLICT (tenant, key_sha256) DO UPDATE SET reply = excluded.reply
-                WHERE replies.node = $1
-            )
-            SELECT FROM guard",
-            crate::usage::KEEP_NEWER
-        );
         let (ids, epochs): (Vec<_>, Vec<_>) =
             deleted.iter().map(|(id, epoch)| (id, *epoch)).unzip();
         let (write, records, usage) = (self.next_write(), Json(records), json!(usage));
         let values: [&(dyn tokio_postgres::types::ToSql + Sync); 8] =
             [&self.node, &self.number, &write, &records, &ids, &epochs, &usage, &Json(replies)];
-        self.writes.query(&sql, &values).await?.first().ok_or(Error::SessionEnded)?;
+        self.writes.query(&WRITE_STATEMENT, &values).await?.first().ok_or(Error::SessionEnded)?;
         for reply in replies.iter().filter(|it| it.reply.is_none()) {
             self.forget_reply(reply).await?;
         }
