@@ -7,7 +7,7 @@ RELEASE = 7da9260
 
 .PHONY: demo test test-all build packages lint test-unit test-qemu test-firecracker test-install
 .PHONY: test-planted test-setup test-package test-faults test-bench bench bench-parts deb
-.PHONY: test-upgrade record-release test-fleet test-fleet-faults test-kubernetes
+.PHONY: image test-upgrade record-release test-fleet test-fleet-faults test-kubernetes
 .NOTPARALLEL:
 
 demo: build
@@ -34,6 +34,9 @@ build: packages
 
 deb: build
 	scripts/build-deb
+
+image: build
+	scripts/build-image
 
 lint: packages
 	cargo fmt --check
