@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use kindling_bench::Targets;
-use kindling_bench::lab::{Lab, Plan, Services, Stage};
+use kindling_bench::lab::{Lab, Plan, Postgres, Services, Stage};
 use kindling_bench::report::{Outcome, Report, compare};
 use kindling_client::model::{DEFAULT_TEMPLATE, SecretValue, SetCustomerKey, Template, VaultKey};
 use kindling_loadgen::{
@@ -41,9 +41,15 @@ async fn lab(state: &StateDir, args: LabArgs) -> Result<u8> {
     let config = config::load(&args.host)?;
     let peer = args.forkd.as_deref().map(forkd_at).transpose()?;
     ensure!(peer.is_some() || !args.only.contains(&Stage::Peer), "the stage peer needs --forkd");
+    let postgres = args.postgres.as_deref().map(postgres_at).transpose()?;
+    ensure!(
+        postgres.is_some() || !args.only.contains(&Stage::Fleet),
+        "the stage fleet needs --postgres and --bucket"
+    );
     let services = Services {
         bucket: args.bucket.clone(),
         vault: args.vault.clone().map(vault_at).transpose()?,
+        postgres,
     };
     require_root("bench")?;
     if let Some(peer) = &peer {
@@ -88,6 +94,10 @@ fn vault_at(url: String) -> Result<SetCustomerKey> {
     let token = SecretValue(std::env::var("VAULT_TOKEN").context("--vault needs VAULT_TOKEN")?);
     let vault = VaultKey { url, mount: None, key: "kindling-bench".into(), token };
     Ok(SetCustomerKey { vault: Some(vault), ..SetCustomerKey::default() })
+}
+
+fn postgres_at(url: &str) -> Result<Postgres> {
+    Postgres::new(url, std::env::var("PGPASSWORD").ok()).context("cannot use --postgres")
 }
 
 fn read_targets(path: &Path) -> Result<Targets> {

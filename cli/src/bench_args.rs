@@ -49,6 +49,9 @@ pub struct LabArgs {
     /// Also measure customer keys, with VAULT_TOKEN and this Vault's transit key `kindling-bench`
     #[arg(long, value_name = "URL")]
     pub vault: Option<String>,
+    /// Also measure a fleet, in databases that the lab makes on this PostgreSQL, with any PGPASSWORD
+    #[arg(long, value_name = "URL", requires = "bucket")]
+    pub postgres: Option<String>,
     /// Print only the main figures; the report has the rest
     #[arg(long)]
     pub summary: bool,

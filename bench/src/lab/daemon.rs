@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -15,6 +16,7 @@ use kindling_snapfs::{StateDir, Store, TemplateFile, entries};
 use kindling_vmm::VmmChoice;
 
 use super::Workspace;
+use super::fleet::Control;
 use super::process::{self, ChildProcess};
 
 pub const POLL: Duration = Duration::from_millis(25);
@@ -39,6 +41,8 @@ pub struct Setup {
     pub memory_mib: Option<u32>,
     /// The URL for `[artifacts]`.
     pub bucket: Option<String>,
+    /// Makes the daemon the only node of this control, which then gets all requests.
+    pub control: Option<Rc<Control>>,
 }
 
 pub struct Daemon {
@@ -52,6 +56,7 @@ pub struct Daemon {
     child: ChildProcess,
     /// Declared after `child`, so that it is dropped after the daemon has ended.
     jails: Jails,
+    _control: Option<Rc<Control>>,
 }
 
 /// Sandboxes outlive their daemon, so dropping this ends them.
@@ -75,15 +80,28 @@ impl Daemon {
         alter_template(&state, &setup)?;
         let (config, log) = (state.path().join("config.toml"), state.path().join("log"));
         fs::write(&config, settings(base, &setup, uid_offset))?;
-        let key = Token::default().text + &Token::default().text;
-        let log_file = File::create(&log)?;
+        let key = match &setup.control {
+            Some(control) => control.admin_key.clone(),
+            None => Token::default().text + &Token::default().text,
+        };
+        let (log_file, address) = (File::create(&log)?, Control::free_address()?);
         let mut child = ChildProcess::spawn(program, |command| {
-            command.args(["serve", "--state-dir"]).arg(state.path()).arg("--config").arg(config);
+            match &setup.control {
+                Some(control) => command
+                    .args(["node", "--id", "node", "--listen", &address, "--advertise", &address])
+                    .envs(control.variables()),
+                None => command.arg("serve"),
+            };
+            command.arg("--state-dir").arg(state.path()).arg("--config").arg(config);
             command.args(setup.refills_on_request.then_some("--refill-on-resize"));
             command.env("KINDLING_API_KEY", &key).stderr(log_file);
         })?;
         let url = loop {
-            if let Some(url) = fs::read_to_string(state.url()).ok().filter(|url| !url.is_empty()) {
+            let url = match &setup.control {
+                Some(control) => control.has_ready_node().await?.then(|| control.url.clone()),
+                None => fs::read_to_string(state.url()).ok().filter(|url| !url.is_empty()),
+            };
+            if let Some(url) = url {
                 break url;
             }
             let log_text = || fs::read_to_string(&log).unwrap_or_default();
@@ -95,7 +113,18 @@ impl Daemon {
             (Workload::new(client.clone()), setup.berths.unwrap_or(base.berths));
         let (e2b, jails) = (E2b::new(&url, &url, &key)?, Jails(state.store().join("jails")));
         let (refills_on_request, store) = (setup.refills_on_request, state.store());
-        Ok(Self { client, workload, e2b, url, berths, refills_on_request, store, child, jails })
+        Ok(Self {
+            client,
+            workload,
+            e2b,
+            url,
+            berths,
+            refills_on_request,
+            store,
+            child,
+            jails,
+            _control: setup.control,
+        })
     }
 
     /// A new tenant, which has this key of its own if there is one.

@@ -10,6 +10,7 @@ mod bucket;
 mod counters;
 mod counts;
 mod daemon;
+mod fleet;
 mod footprint;
 mod gateway;
 mod lifecycle;
@@ -39,6 +40,7 @@ pub use workspace::Workspace;
 
 use self::baseline::Baseline;
 pub use self::daemon::{Daemon, Setup};
+pub use self::fleet::Postgres;
 pub use self::stage::Stage;
 pub use self::storage::Services;
 pub use self::tune::{Advice, Goals};
@@ -114,6 +116,7 @@ impl<'a> Lab<'a> {
                         storage::suspends(self, report).await?;
                         bucket::run(self, report).await?;
                     }
+                    Stage::Fleet => fleet::run(self, &pooled, report).await?,
                     Stage::Peer => peer::run(self, &pooled, report).await?,
                     Stage::Memory => footprint::run(self, &pooled, report).await?,
                 }
@@ -146,6 +149,7 @@ impl<'a> Lab<'a> {
             Stage::Storage => {
                 self.plan.services.bucket.is_some() || self.plan.services.vault.is_some()
             }
+            Stage::Fleet => self.plan.services.postgres.is_some(),
             Stage::Peer => self.plan.peer.is_some(),
             Stage::Single | Stage::Wakes | Stage::Memory => true,
         }

@@ -89,6 +89,10 @@ pub fn parent(pid: u32) -> Option<u32> {
     read(pid, Process::stat).map(|stat| stat.ppid as u32)
 }
 
+pub fn name(pid: u32) -> Option<String> {
+    read(pid, Process::stat).map(|stat| stat.comm)
+}
+
 pub fn available_mib() -> f64 {
     mib(Meminfo::current().ok().and_then(|memory| memory.mem_available))
 }
@@ -97,4 +101,11 @@ pub fn available_mib() -> f64 {
 pub fn cpu_time(pid: u32) -> Duration {
     let ticks = read(pid, Process::stat).map_or(0, |stat| stat.utime + stat.stime);
     Duration::from_millis(ticks * 1000 / procfs::ticks_per_second())
+}
+
+/// [`cpu_time`], with that of the process's children, whether they run or have ended.
+pub fn cpu_time_with_children(pid: u32) -> Duration {
+    let running: Duration = children(pid).into_iter().chain([pid]).map(cpu_time).sum();
+    let ticks = read(pid, Process::stat).map_or(0, |stat| (stat.cutime + stat.cstime) as u64);
+    running + Duration::from_millis(ticks * 1000 / procfs::ticks_per_second())
 }

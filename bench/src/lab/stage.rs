@@ -11,13 +11,14 @@ pub enum Stage {
     Files,
     Load,
     Storage,
+    Fleet,
     Peer,
     Memory,
 }
 
 impl Stage {
     /// In the order in which they run.
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::Single,
         Self::Counts,
         Self::Wakes,
@@ -27,6 +28,7 @@ impl Stage {
         Self::Files,
         Self::Load,
         Self::Storage,
+        Self::Fleet,
         Self::Peer,
         Self::Memory,
     ];
@@ -42,6 +44,7 @@ impl Stage {
             Self::Files => "files",
             Self::Load => "load",
             Self::Storage => "storage",
+            Self::Fleet => "fleet",
             Self::Peer => "peer",
             Self::Memory => "memory",
         }

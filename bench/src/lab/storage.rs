@@ -12,7 +12,7 @@ use kindling_loadgen::{Latencies, Tally, Workload};
 
 use super::daemon::Setup;
 use super::lifecycle::WRITE;
-use super::{Lab, scenarios};
+use super::{Lab, Postgres, scenarios};
 use crate::report::Report;
 
 /// What needs a service that is absent is not measured.
@@ -20,6 +20,7 @@ use crate::report::Report;
 pub struct Services {
     pub bucket: Option<String>,
     pub vault: Option<SetCustomerKey>,
+    pub postgres: Option<Postgres>,
 }
 
 pub async fn hits(lab: &Lab<'_>, report: &mut Report) -> Result<()> {
@@ -60,7 +61,7 @@ pub async fn hits(lab: &Lab<'_>, report: &mut Report) -> Result<()> {
 }
 
 pub async fn suspends(lab: &Lab<'_>, report: &mut Report) -> Result<()> {
-    let Services { bucket, vault: Some(key) } = &lab.plan.services else { return Ok(()) };
+    let Services { bucket, vault: Some(key), .. } = &lab.plan.services else { return Ok(()) };
     let rounds = if lab.is_slow { lab.scale(5, 1) } else { lab.scale(9, 1) };
     for bucket in [None].into_iter().chain(bucket.clone().map(Some)) {
         let place = if bucket.is_some() { "bucket" } else { "local" };
