@@ -23,6 +23,7 @@ test: build
 
 test-all: lint test-unit test-planted test-qemu test-firecracker test-setup test-install test-package test-bench
 	$(MAKE) test-fleet test-fleet-faults test-kubernetes
+	scripts/bench qemu --fleet --quick
 	$(MAKE) test-upgrade VMM=qemu
 	$(MAKE) test-upgrade VMM=firecracker
 
@@ -100,6 +101,7 @@ bench: build
 	scripts/bench firecracker
 	scripts/bench qemu --storage
 	scripts/bench firecracker --storage
+	scripts/bench qemu --fleet
 	scripts/bench-builds --beside $(RELEASE) > results/builds.txt
 
 bench-parts: build
