@@ -11,7 +11,7 @@ use serde_json::Value;
 use super::{assert_retryable, other};
 use crate::harness::fleet::NODES;
 use crate::harness::program::printed;
-use crate::harness::{BARE, Daemon, assert_refused, eventually, host};
+use crate::harness::{BARE, Daemon, assert_refused, eventually, host, is_in_the_rig};
 use crate::lifecycle::{Counter, kinds};
 use crate::storage::sh;
 
@@ -20,7 +20,14 @@ use crate::storage::sh;
 async fn a_sandbox_wakes_on_another_node_with_its_memory_and_disk() {
     let mut daemon = Daemon::stopped();
     (daemon.controls, daemon.may_use_seed) = (1, false);
-    daemon.serve(&format!("{BARE}fleet.lease_s = 240")).await;
+    let mut settings = format!("{BARE}fleet.lease_s = 240\n");
+    if is_in_the_rig("MinIO is too slow there to take `base`; the nodes share a folder instead") {
+        settings += &format!("artifacts.url = 'file://{}/bucket'", daemon.state().display());
+    }
+    daemon.serve(&settings).await;
+    if settings.contains("file:") {
+        daemon.fleet_mut().minio.kill();
+    }
     daemon.fleet().await_base().await;
     let id = daemon.new_sandbox().await;
     let mut counter = Counter::start(&daemon, &id).await;
