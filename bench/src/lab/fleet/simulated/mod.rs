@@ -15,6 +15,7 @@ use kindling_loadgen::Workload;
 use kindling_metastore::{Metastore, Record};
 use kindling_model::{CreateSandbox, SandboxId};
 use kindling_peer::Credential;
+use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
 use tokio::time::sleep;
 
@@ -110,8 +111,14 @@ impl SimulatedFleet {
             Self { control, database, seeded, request, nodes, shared, threads: Some(threads) };
         for number in 0..node_count {
             let (id, shared) = (format!("{NODE_PREFIX}{number}"), this.shared.clone());
-            this.nodes
-                .push(handle.spawn(Node::start(id, store.clone(), tls.server(), shared)).await??);
+            let (store, tls) = (store.clone(), tls.server());
+            let start = async move {
+                let listener = TcpListener::bind("127.0.0.1:0").await?;
+                let node = Node::start(id, store, listener.local_addr()?, shared).await?;
+                tokio::spawn(routes::serve(node.clone(), listener, tls));
+                anyhow::Ok(node)
+            };
+            this.nodes.push(handle.spawn(start).await??);
         }
         this.seed(lab, records).await?;
         Ok(this)

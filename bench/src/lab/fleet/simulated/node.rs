@@ -4,6 +4,7 @@
 //! often and on as many connections of its own. Keep it in step with those.
 
 use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -14,13 +15,11 @@ use kindling_model::{CreateSandbox, LifeEventKind, NodeState, Sandbox, SandboxId
 use kindling_peer::heartbeat_period;
 use kindling_runtime::journal::{EventRecord, SandboxRecord};
 use parking_lot::Mutex;
-use rustls::ServerConfig;
-use tokio::net::TcpListener;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::Shared;
 use super::model::{self, Entry};
-use super::{Shared, routes};
 use crate::lab::fleet::control::LEASE;
 
 const CONNECTIONS: usize = 4;
@@ -52,18 +51,16 @@ impl Node {
     pub async fn start(
         id: String,
         store: Metastore,
-        tls: Arc<ServerConfig>,
+        address: SocketAddr,
         shared: Arc<Shared>,
     ) -> Result<Arc<Self>> {
-        let listener = TcpListener::bind("127.0.0.1:0").await?;
-        let (store, address) = (store.with_own_connections(CONNECTIONS), listener.local_addr()?);
+        let store = store.with_own_connections(CONNECTIONS);
         let session = store
             .register(&id, &id, &address.to_string(), false)
             .await?
             .context("its id is taken")?;
         let (holdings, write_turn, report_changed) = Default::default();
         let node = Arc::new(Self { session, shared, holdings, write_turn, report_changed });
-        tokio::spawn(routes::serve(node.clone(), listener, tls));
         let this = node.clone();
         tokio::spawn(async move {
             // Real nodes do not start in the same instant.
