@@ -63,6 +63,7 @@ impl Gate {
         }
         protocol::remove_headers(request.headers_mut());
         let setting_changes = self.node.setting_changes();
+        let is_run = request.uri().path() == "/v1/run";
         let Ok(response) = self.routes.call(request).await;
         drop(stay);
         match (response.extensions().get::<Reroute>().cloned(), &route.target) {
@@ -75,6 +76,9 @@ impl Gate {
             (Some(_), Target::Sandbox { id, may_wake: true }) if self.is_full(&response) => {
                 routing.prepare_wake(*id).await?
             }
+            // Its sandbox must be gone from listings. The command has run, so a failed write, which
+            // the node repeats, must not take the place of its result.
+            (None, Target::New) if is_run => _ = self.node.share_submitted().await,
             // A create has written its record already.
             (None, target) if is_change && *target != Target::New => {
                 self.node.share_changes(setting_changes).await?

@@ -240,6 +240,12 @@ impl Node {
         Ok(())
     }
 
+    /// Returns once PostgreSQL has every change that was submitted, even if nobody waits for it.
+    pub async fn share_submitted(&self) -> Result<()> {
+        <dyn Journal>::commit(&*self.mirror, Vec::new()).await?;
+        self.mirror.flush().await
+    }
+
     pub async fn apply_settings(&self) -> Result<()> {
         self.settings.pull().await
     }
