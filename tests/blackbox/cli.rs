@@ -31,8 +31,11 @@ async fn the_commands_do_a_users_work() {
     assert!(text(&["status"]).contains(&setting("KINDLING_TEST_VMM")));
     assert!(text(&["doctor", "--vmm", &setting("KINDLING_TEST_VMM")]).contains("btrfs"));
     assert_fails(daemon.kindling(&["ls"]).env("KINDLING_API_KEY", "wrong"), 1, "key is wrong");
-    let key = fs::metadata(daemon.state().join("api-key")).unwrap();
-    assert_eq!(key.permissions().mode() & 0o777, 0o600);
+    // A fleet's key is in no state folder.
+    if daemon.controls == 0 {
+        let key = fs::metadata(daemon.state().join("api-key")).unwrap();
+        assert_eq!(key.permissions().mode() & 0o777, 0o600);
+    }
 }
 
 #[tokio::test]
