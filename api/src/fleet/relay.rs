@@ -183,12 +183,14 @@ impl Relay {
                 Ok((node, Attempt::Elsewhere(owner))) if redirects < MAX_REDIRECTS => {
                     redirects += 1;
                     let is_full = refusal.is_some() && skipped.contains(&owner);
-                    match is_full.then(|| outgoing.head.headers.insert(PULL, HeaderValue::from(1)))
-                    {
-                        None => named = Some(owner),
-                        Some(None) => named = Some(node.id.clone()),
+                    if !is_full {
+                        named = Some(owner);
+                    } else if outgoing.head.headers.contains_key(PULL) {
                         // It must run on that node, and on no other.
-                        Some(Some(_)) => return refusal.ok_or_else(|| busy(no_node())),
+                        return refusal.ok_or_else(|| busy(no_node()));
+                    } else {
+                        outgoing.head.headers.insert(PULL, HeaderValue::from(1));
+                        named = Some(node.id.clone());
                     }
                     continue;
                 }

@@ -82,7 +82,7 @@ impl Logs {
     pub async fn store_events(&self) -> Result<()> {
         let _turn = self.events_turn.lock().await;
         if self.own_events.save() {
-            <dyn Journal>::commit(&*self.mirror, Vec::new()).await?;
+            <dyn Journal>::await_submitted(&*self.mirror).await?;
         }
         let events = std::mem::take(&mut self.mirror.holdings.lock().events);
         if events.is_empty() {

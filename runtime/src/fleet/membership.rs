@@ -211,7 +211,10 @@ async fn drop_stale_records(
     let mut kept = HashMap::new();
     // Nothing is taken from a host that joins, so all that it has is still its own.
     let mut is_stale = |id: &dyn ToString| match owned.remove_entry(&id.to_string()) {
-        Some((id, row)) => kept.insert(id, row).is_some(),
+        Some((id, row)) => {
+            kept.insert(id, row);
+            false
+        }
         None => !is_joining,
     };
     let mut changes = Vec::new();

@@ -211,7 +211,7 @@ impl Journal for Mirror {
         let row = reply_row(wanted);
         // The claim of an attempt that has failed must not be deleted after this one is made.
         let key = (row.tenant.clone(), row.key_sha256.clone());
-        <dyn Journal>::commit(&*self.local, Vec::new()).await?;
+        <dyn Journal>::await_submitted(&*self.local).await?;
         if self.holdings.lock().unwritten.replies.contains_key(&key) {
             self.flush().await?;
         }

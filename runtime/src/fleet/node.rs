@@ -242,7 +242,7 @@ impl Node {
 
     /// Returns once PostgreSQL has every change that was submitted, even if nobody waits for it.
     pub async fn share_submitted(&self) -> Result<()> {
-        <dyn Journal>::commit(&*self.mirror, Vec::new()).await?;
+        <dyn Journal>::await_submitted(&*self.mirror).await?;
         self.mirror.flush().await
     }
 

@@ -70,6 +70,11 @@ impl dyn Journal {
         async { outcome.await.map_err(|_| stopped())? }
     }
 
+    /// Returns once every change that was submitted before it has been committed or has failed.
+    pub async fn await_submitted(&self) -> Result<()> {
+        self.commit(Vec::new()).await
+    }
+
     /// Submits a change whose outcome nobody waits for. The journal logs a failure.
     pub fn queue(&self, change: Change) {
         self.submit(Transaction { changes: vec![change], on_done: Box::new(drop) });

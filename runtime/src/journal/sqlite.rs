@@ -69,7 +69,7 @@ impl Journal for SqliteJournal {
     }
 
     async fn sync(&self) -> error::Result<()> {
-        <dyn Journal>::commit(self, Vec::new()).await?;
+        <dyn Journal>::await_submitted(self).await?;
         let log = self.log.clone();
         Ok(tokio::task::spawn_blocking(move || sync_log(&log)).await??)
     }

@@ -210,6 +210,6 @@ impl<V: Vms> Lifecycle<V> {
         self.operations.finish().await;
         self.events.close();
         // A VM is stopped only after the commit that forgets it.
-        let _ = self.journal.commit(Vec::new()).await;
+        let _ = self.journal.await_submitted().await;
     }
 }

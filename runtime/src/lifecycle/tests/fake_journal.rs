@@ -43,7 +43,7 @@ impl Journal for FakeJournal {
     }
 
     async fn sync(&self) -> Result<()> {
-        <dyn Journal>::commit(self, Vec::new()).await?;
+        <dyn Journal>::await_submitted(self).await?;
         delay().await;
         let mut state = self.world.state();
         state.synced = state.committed.clone();
