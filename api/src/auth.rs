@@ -36,6 +36,11 @@ pub fn key_in(headers: &HeaderMap) -> Option<&[u8]> {
     scheme.eq_ignore_ascii_case(b"Bearer ").then(|| key.trim_ascii())
 }
 
+/// The keys that a request has, in the header of either API.
+pub fn keys_in(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
+    key_in(headers).into_iter().chain(headers.get("x-api-key").map(|it| it.as_bytes()))
+}
+
 pub fn holder(app: &App, headers: &HeaderMap) -> Result<Caller> {
     let key = key_in(headers).ok_or_else(|| {
         refuse("the request has no API key; send the header `Authorization: Bearer KEY`")

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
-use kindling_metastore::{Leader, Metastore, Result};
+use kindling_metastore::{Leader, Metastore, NodeRow, Result};
 use kindling_model::NodeState;
 use kindling_peer::protocol::Call;
 use kindling_peer::{Credential, Peers, heartbeat_period};
@@ -16,6 +16,7 @@ use crate::controller::Controller;
 use crate::{Metrics, Nodes};
 
 const NODES_PERIOD: Duration = Duration::from_millis(200);
+const NUMBERING_PERIOD: Duration = Duration::from_millis(100);
 const CACHED_OWNERS: usize = 200_000;
 const ASK_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -79,6 +80,7 @@ impl Control {
             self.send_heartbeats(),
             self.report_outages(),
             self.read_nodes(),
+            self.number_events(),
             controller.run()
         );
         Ok(())
@@ -123,8 +125,8 @@ impl Control {
     }
 
     /// Reads the nodes now, and does not wait for the next round.
-    pub async fn refresh_nodes(&self) -> Result<()> {
-        self.store.nodes().await.map(|all| self.nodes.update(all))
+    pub async fn refresh_nodes(&self) -> Result<Vec<NodeRow>> {
+        self.store.nodes().await.inspect(|all| self.nodes.update(all.clone()))
     }
 
     /// In the OpenMetrics text format.
@@ -177,6 +179,15 @@ impl Control {
                 }
             }
             sleep(heartbeat_period(self.lease) / 2).await;
+        }
+    }
+
+    /// Every control does it, so that events do not wait for a new leader.
+    async fn number_events(&self) {
+        loop {
+            // The heartbeats report a failure.
+            let _ = self.store.number_events().await;
+            sleep(NUMBERING_PERIOD).await;
         }
     }
 

@@ -5,12 +5,9 @@ use std::time::{Duration, Instant};
 
 use kindling_metastore::{NodeRow, Report};
 use kindling_model::NodeState;
-use kindling_peer::placement;
+use kindling_peer::placement::{self, USUAL_MEMORY_MIB};
 use parking_lot::Mutex;
 use tokio::sync::watch;
-
-/// A create's size is known only to the node. One that lacks room for it says so, and is skipped.
-const USUAL_MEMORY_MIB: u64 = 512;
 
 /// A report may lack a sandbox that was placed this long before the report was stored.
 const REPORT_LAG: Duration = Duration::from_millis(150);

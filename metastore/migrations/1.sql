@@ -37,6 +37,21 @@ CREATE TABLE nodes (
     audit_position bigint NOT NULL DEFAULT 0
 );
 
+-- Rises when a node comes, goes, or changes its state or address. Nodes read `nodes` only then.
+CREATE TABLE membership (revision bigint NOT NULL);
+INSERT INTO membership VALUES (1);
+CREATE FUNCTION raise_membership() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+    UPDATE membership SET revision = revision + 1;
+    RETURN NULL;
+END $$;
+CREATE TRIGGER added_or_deleted AFTER INSERT OR DELETE ON nodes
+    FOR EACH ROW EXECUTE FUNCTION raise_membership();
+CREATE TRIGGER changed AFTER UPDATE OF state, is_draining, address, report ON nodes
+    FOR EACH ROW WHEN (
+        (old.state, old.is_draining, old.address, old.report -> 'is_closed') IS DISTINCT FROM
+        (new.state, new.is_draining, new.address, new.report -> 'is_closed')
+    ) EXECUTE FUNCTION raise_membership();
+
 -- Sandboxes, checkpoints and volumes.
 CREATE TABLE records (
     id text COLLATE "C" PRIMARY KEY,
@@ -122,7 +137,18 @@ CREATE TABLE builds (
 CREATE INDEX ON builds (tenant, created_at_us);
 CREATE INDEX ON builds (alias);
 
+-- Nodes add events here, with no lock. The controls move them to `events`, and number them.
+CREATE TABLE new_events (batch bigint GENERATED ALWAYS AS IDENTITY, bodies text[] NOT NULL);
 CREATE TABLE events (id bigint PRIMARY KEY, body text NOT NULL);
+
+-- A node that has not stopped in good order may have had more events. A body that is no event leaves
+-- a gap in the ids, which tells subscribers so.
+CREATE FUNCTION add_gap() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+    INSERT INTO new_events (bodies) VALUES ('{gap}');
+    RETURN NULL;
+END $$;
+CREATE TRIGGER interrupted AFTER UPDATE OF session ON nodes
+    FOR EACH ROW WHEN (old.state NOT IN ('restarting', 'lost')) EXECUTE FUNCTION add_gap();
 
 CREATE TABLE audit (
     id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,

@@ -22,6 +22,13 @@ pub(crate) const LONG_TIMEOUT: Duration = Duration::from_secs(120);
 /// A statement that selects from this is committed without waiting for the disk.
 pub(crate) const NO_SYNC: &str = "set_config('synchronous_commit', 'off', true)";
 
+pub(crate) const PLAN_ONCE: &str = "-c plan_cache_mode=force_generic_plan";
+
+/// Planning a write takes longer than running it, so it is planned once. That plan must use the
+/// indexes although the tables may still be small.
+pub const WRITE_OPTIONS: &str =
+    "-c plan_cache_mode=force_generic_plan -c enable_seqscan=off -c jit=off";
+
 /// Runs the connections' tasks, so that a call can come from any thread.
 static CONNECTIONS: LazyLock<Runtime> = LazyLock::new(|| {
     let mut builder = Builder::new_multi_thread();
@@ -157,6 +164,13 @@ impl Metastore {
     /// For calls that must not wait behind others.
     pub fn with_own_connections(&self, count: usize) -> Self {
         Self { pool: pool(&self.settings, count), ..self.clone() }
+    }
+
+    /// One connection for calls that are frequent, with more `options` for the server.
+    pub(crate) fn with_own_connection(&self, options: &str) -> Self {
+        let mut settings = (*self.settings).clone();
+        settings.0.options(format!("{} {options}", self.settings.0.get_options().unwrap_or("")));
+        Self { pool: pool(&settings, 1), ..self.clone() }
     }
 
     /// How many calls have failed so far.

@@ -20,7 +20,7 @@ mod writes;
 
 pub use artifacts::UsedArtifact;
 pub use builds::{BuildRow, LogChunk};
-pub use connections::{Error, Metastore, Result, block_on};
+pub use connections::{Error, Metastore, Result, WRITE_OPTIONS, block_on};
 pub use leader::{Leader, StrandedUnit};
 pub use logs::AuditRow;
 pub use members::{Heartbeat, MAX_OUTAGE, NodeRow, Report, Session};

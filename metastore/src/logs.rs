@@ -5,6 +5,9 @@ use tokio_postgres::types::ToSql;
 use crate::connections::{Lock, query};
 use crate::{Error, Metastore, Result, Session};
 
+/// Keeps a statement within its time limit after all controls have been down.
+const MAX_NUMBERED_BATCHES: i64 = 5000;
+
 pub struct AuditRow {
     pub tenant: String,
     pub sandbox: String,
@@ -12,15 +15,29 @@ pub struct AuditRow {
 }
 
 impl Metastore {
-    /// The events get consecutive ids, and are committed in the order of those.
+    /// Readers get them after the next [`Self::number_events`].
     pub async fn add_events(&self, events: &[String]) -> Result<()> {
+        self.query("INSERT INTO new_events (bodies) VALUES ($1)", &[&events]).await.map(drop)
+    }
+
+    /// Gives the new events consecutive ids, which are committed in their order.
+    pub async fn number_events(&self) -> Result<()> {
+        if self.query("SELECT FROM new_events LIMIT 1", &[]).await?.is_empty() {
+            return Ok(());
+        }
         self.in_time(async {
             let db = self.lock(&Lock::Events.exclusive(0)).await?;
             // The first id is 2, since a client that says 0 has none.
-            let sql =
-                "INSERT INTO events SELECT (SELECT coalesce(max(id), 1) FROM events) + place, body
-                FROM unnest($1::text[]) WITH ORDINALITY AS new (body, place)";
-            query(&db, sql, &[&events]).await?;
+            let sql = "WITH taken AS (
+                    DELETE FROM new_events
+                    WHERE batch <= (SELECT min(batch) FROM new_events) + $1 RETURNING *
+                )
+                INSERT INTO events SELECT
+                    (SELECT coalesce(max(id), 1) FROM events)
+                        + row_number() OVER (ORDER BY batch, place),
+                    body
+                FROM taken, unnest(bodies) WITH ORDINALITY AS new (body, place)";
+            query(&db, sql, &[&MAX_NUMBERED_BATCHES]).await?;
             db.commit().await
         })
         .await

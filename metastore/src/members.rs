@@ -8,7 +8,7 @@ use kindling_model::{Node, NodeState};
 use serde::{Deserialize, Serialize};
 use tokio_postgres::types::Json;
 
-use crate::connections::NO_SYNC;
+use crate::connections::{NO_SYNC, PLAN_ONCE, WRITE_OPTIONS};
 use crate::{Error, Metastore, Result};
 
 /// A node keeps its VMs running through an outage of PostgreSQL for at most this long.
@@ -84,12 +84,15 @@ pub struct Heartbeat {
     /// That of the latest change to the settings.
     pub revision: i64,
     pub has_pending_records: bool,
+    /// It changes when a node comes, goes, or changes its state or address.
+    pub membership: i64,
 }
 
 impl Metastore {
-    /// Sorted by id.
+    /// Sorted by id. A lost node has no ready VMs.
     pub async fn nodes(&self) -> Result<Vec<NodeRow>> {
-        let sql = "SELECT id, address, seen_at, now(), report,
+        let sql = "SELECT id, address, seen_at, now(),
+            CASE WHEN state = 'lost' THEN report - 'ready' ELSE report END,
             to_jsonb(CASE WHEN state = 'ready' AND is_draining THEN 'draining' ELSE state END)
             FROM nodes ORDER BY id COLLATE \"C\"";
         let read = |row: &tokio_postgres::Row| NodeRow {
@@ -131,11 +134,11 @@ impl Metastore {
         Ok(rows.first().map(|row| (row.get::<_, i64>(0), row.get(1))).map(
             |(number, is_joining)| Session {
                 is_joining,
-                writes: self.with_own_connections(1),
+                writes: self.with_own_connection(WRITE_OPTIONS),
                 store: self.clone(),
                 node: node.into(),
                 next_write: (number << 40).into(),
-                heartbeats: self.with_own_connections(1),
+                heartbeats: self.with_own_connection(PLAN_ONCE),
                 number,
             },
         ))
@@ -178,7 +181,8 @@ impl Session {
                 ARRAY(SELECT id FROM controls
                     WHERE NOT has_stopped AND now() < seen_at + make_interval(secs => $6)),
                 (SELECT revision FROM fleet),
-                EXISTS (SELECT FROM records WHERE node = $1 AND is_pending)"
+                EXISTS (SELECT FROM records WHERE node = $1 AND is_pending),
+                (SELECT revision FROM membership)"
         );
         let (state, report, lease) = (Json(state), Json(report), lease.as_secs_f64());
         let values: [&(dyn tokio_postgres::types::ToSql + Sync); 6] =
@@ -190,6 +194,7 @@ impl Session {
             controls: row.get(1),
             revision: row.get(2),
             has_pending_records: row.get(3),
+            membership: row.get(4),
         })
     }
 

@@ -13,6 +13,11 @@ const SAMPLE: usize = 3;
 /// A node that has been silent for this long is chosen only if no other can be.
 const SUSPECT_AFTER: Duration = Duration::from_secs(3);
 
+/// A create's size is known only to the node. One that lacks room for it says so, and is skipped.
+pub const USUAL_MEMORY_MIB: u64 = 512;
+
+const URGENT_LOAD_CHANGE: f64 = 0.02;
+
 pub fn is_serving(node: &NodeRow) -> bool {
     matches!(node.state, NodeState::Ready | NodeState::Draining)
 }
@@ -39,6 +44,16 @@ pub fn room_for(report: &Report, memory_mib: u64) -> usize {
 fn load(report: &Report) -> f64 {
     let by_count = report.sandboxes as f64 / report.max_sandboxes.max(1) as f64;
     by_count.max(report.memory_mib as f64 / report.max_memory_mib.max(1) as f64)
+}
+
+/// Whether the controls should hear of `new` before the node's next heartbeat. They count their own
+/// placements meanwhile, so a small change in load can wait.
+pub fn is_urgent_change(old: &Report, new: &Report) -> bool {
+    let standing = |it: &Report| (it.is_closed, has_room(it, USUAL_MEMORY_MIB));
+    standing(old) != standing(new)
+        || old.platform != new.platform
+        || old.ready.keys().ne(new.ready.keys())
+        || (load(old) - load(new)).abs() >= URGENT_LOAD_CHANGE
 }
 
 /// Takes the nodes that answer, that have room, and that have a warm VM of `template`, as far as
@@ -129,6 +144,24 @@ mod tests {
         all[0].report.memory_mib = 100;
         assert_eq!(choose(&all, None, 1).unwrap().id, "node-1");
         assert!(choose(&all, None, 5000).is_some());
+    }
+
+    #[test]
+    fn a_report_is_urgent_only_if_it_could_change_a_choice() {
+        let ready = [("base".into(), 4)].into();
+        let old =
+            Report { max_sandboxes: 1000, max_memory_mib: 1 << 20, ready, ..Report::default() };
+        let is_urgent = |old: &Report, change: fn(&mut Report)| {
+            let mut new = old.clone();
+            change(&mut new);
+            is_urgent_change(old, &new)
+        };
+        assert!(!is_urgent(&old, |it| (it.sandboxes, it.store_free_mib) = (10, 5)));
+        assert!(!is_urgent(&old, |it| _ = it.ready.insert("base".into(), 1)));
+        assert!(is_urgent(&old, |it| it.sandboxes = 30));
+        assert!(is_urgent(&old, |it| it.ready.clear()));
+        assert!(is_urgent(&old, |it| it.is_closed = true));
+        assert!(is_urgent(&Report { sandboxes: 1000, ..old }, |it| it.sandboxes -= 1));
     }
 
     #[test]

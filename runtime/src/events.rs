@@ -115,6 +115,12 @@ impl Feed {
         self.published.notify_waiters();
     }
 
+    /// Uses up an id, which tells the subscribers that events are lost.
+    pub(crate) fn add_gap(&self, id: u64) {
+        self.recent.lock().next_id = id + 1;
+        self.published.notify_waiters();
+    }
+
     /// Ends all subscriptions.
     pub(crate) fn close(&self) {
         self.closed.cancel();

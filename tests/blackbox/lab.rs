@@ -119,8 +119,7 @@ async fn a_load_is_counted_in_its_report_and_in_the_metrics() {
 
     daemon.create(&CreateSandbox { ttl_s: Some(0), ..Default::default() }).await.unwrap_err();
     daemon.await_ready(1, 0).await;
-    let metrics = daemon.send("GET", "/metrics", &[], "").await.unwrap().bytes().await.unwrap();
-    let metrics = String::from_utf8(metrics).unwrap();
+    let metrics = daemon.metrics_text().await;
     let total = |start: &str| -> f64 {
         let lines = metrics.lines().filter(|line| line.starts_with(&format!("kindling_{start}")));
         lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
@@ -170,8 +169,12 @@ async fn tune_writes_settings_that_a_daemon_then_has() {
     assert!(settings.starts_with("# Ours\nidle_timeout_s = 77\n"), "{settings}");
 
     daemon.serve(&format!("{settings}memory_overcommit = 50")).await;
-    let pool = daemon.pool_details().await.unwrap().remove(0);
-    assert_eq!(pool.max_size, Some(pool.size + 5));
+    // A fleet's nodes take a moment to hear of each other, and to divide the pool.
+    eventually(Some(5), async || {
+        let pool = daemon.pool_details().await.unwrap().remove(0);
+        pool.max_size.map(|most| most - pool.size)
+    })
+    .await;
 }
 
 #[tokio::test]

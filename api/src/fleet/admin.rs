@@ -76,7 +76,7 @@ impl Admin {
                 }
             }
             (&Method::GET, ["v1", "nodes"]) => {
-                let nodes = control.store.nodes().await.map_err(Error::from)?;
+                let nodes = control.refresh_nodes().await.map_err(Error::from)?;
                 Json(List::from(Vec::from_iter(nodes.iter().map(NodeRow::describe))))
                     .into_response()
             }

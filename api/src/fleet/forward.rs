@@ -19,6 +19,7 @@ use kindling_peer::protocol::{FULL, OWNER, PROBE};
 use parking_lot::Mutex;
 use tokio_util::task::TaskTracker;
 
+use crate::auth;
 use crate::body::{BodyBudget, BodyReservation, SMALL_BYTES, Sender};
 use crate::error::Result;
 use crate::ports::proxy::splice;
@@ -62,14 +63,13 @@ impl Outgoing {
         Self { head, is_small, payload: Payload::Stream(Some(body).into()), upgrade }
     }
 
-    /// The header that has the key of either API.
-    pub fn key(&self) -> Option<&HeaderValue> {
-        ["authorization", "x-api-key"].into_iter().find_map(|name| self.head.headers.get(name))
+    pub fn key(&self) -> Option<&[u8]> {
+        auth::keys_in(&self.head.headers).next()
     }
 
     /// Takes the body into memory.
     pub async fn read(&mut self, budget: &BodyBudget) -> Result<()> {
-        let group = crc32fast::hash(self.key().map_or(&[][..], HeaderValue::as_bytes)) % SENDERS;
+        let group = crc32fast::hash(self.key().unwrap_or_default()) % SENDERS;
         let Payload::Stream(body) = &mut self.payload else { return Ok(()) };
         let mut whole = Request::new(body.get_mut().take().unwrap_or_default());
         whole.extensions_mut().insert(Sender(group.to_string()));

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use axum::extract::Request;
-use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use kindling_model::SandboxId;
 use kindling_peer::protocol::{self, CALL, CHECK_KEY, CREATED, FULL, OWNER, PROBE, PULL, VOLUMES};
@@ -63,7 +63,6 @@ impl Gate {
         }
         protocol::remove_headers(request.headers_mut());
         let setting_changes = self.node.setting_changes();
-        let is_run = request.uri().path() == "/v1/run";
         let Ok(response) = self.routes.call(request).await;
         drop(stay);
         match (response.extensions().get::<Reroute>().cloned(), &route.target) {
@@ -76,9 +75,13 @@ impl Gate {
             (Some(_), Target::Sandbox { id, may_wake: true }) if self.is_full(&response) => {
                 routing.prepare_wake(*id).await?
             }
-            // Its sandbox must be gone from listings. The command has run, so a failed write, which
-            // the node repeats, must not take the place of its result.
-            (None, Target::New) if is_run => _ = self.node.share_submitted().await,
+            // A request that has failed may have changed something, as a run does whose program is
+            // missing. A 503 must not wait for PostgreSQL again. The node repeats a failed write.
+            (Some(Reroute::No), _)
+                if is_change && response.status() != StatusCode::SERVICE_UNAVAILABLE =>
+            {
+                _ = self.node.share_submitted().await
+            }
             // A create has written its record already.
             (None, target) if is_change && *target != Target::New => {
                 self.node.share_changes(setting_changes).await?
@@ -129,8 +132,7 @@ impl Gate {
 
     /// By the key of either API. The routes refuse a wrong one themselves.
     fn caller(&self, headers: &HeaderMap) -> Option<Caller> {
-        let keys = [auth::key_in(headers), headers.get("x-api-key").map(HeaderValue::as_bytes)];
-        keys.into_iter().find_map(|key| auth::holder_of(&self.app, key?).ok())
+        auth::keys_in(headers).find_map(|key| auth::holder_of(&self.app, key).ok())
     }
 
     fn may_use(&self, headers: &HeaderMap, id: SandboxId) -> bool {

@@ -229,7 +229,7 @@ impl Relay {
         if let Some(node) = find() {
             return Some(node);
         }
-        self.control.refresh_nodes().await.ok().and_then(|()| find())
+        self.control.refresh_nodes().await.ok().and_then(|_| find())
     }
 
     /// Whether a node that has not been tried is starting, or has only just become ready.

@@ -28,12 +28,15 @@ struct Disposable {
 }
 
 impl Disposable {
-    /// A client that sees the command's exit may rely on what it wrote to volumes.
+    /// A client that sees the command's exit may rely on what it wrote to volumes, and on the
+    /// sandbox's being gone.
     async fn finish(self) -> kindling_runtime::Result<()> {
-        match self.writes_volumes {
-            true => self.runtime.lifecycle.deleter.delete(&self.caller, self.id)?.await,
-            false => Ok(()),
+        let deleter = &self.runtime.lifecycle.deleter;
+        if self.writes_volumes {
+            deleter.delete(&self.caller, self.id)?.await?;
         }
+        deleter.discard(self.id).await;
+        Ok(())
     }
 }
 

@@ -6,7 +6,7 @@ use axum::response::Response;
 use kindling_model::{ErrorBody, Fork, List, PlacedSandbox, Sandbox, Wake};
 use serde::Deserialize;
 
-use super::sandboxes::placed;
+use super::sandboxes::{locate, placed};
 use crate::auth::Who;
 use crate::error::Result;
 use crate::extract::{Body, Id, Key, LastEventId, Nothing};
@@ -86,11 +86,7 @@ pub async fn fork(
     let children = app.runtime.lifecycle.forker.fork(&caller, id, request, None, key).await?;
     let mut all = Vec::new();
     for sandbox in children {
-        let node = match app.runtime.node.as_ref().filter(|_| caller.is_admin()) {
-            Some(node) => node.routing.node_of(&sandbox.id).await,
-            None => None,
-        };
-        all.push(PlacedSandbox::new(sandbox, node));
+        all.push(locate(&app, &caller, sandbox).await);
     }
     Ok((StatusCode::CREATED, Json(all.into())))
 }

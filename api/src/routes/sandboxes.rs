@@ -29,9 +29,17 @@ struct ListQuery {
 /// A sandbox of this host, as the routes show it.
 pub fn placed(app: &App, caller: &Caller, sandbox: Sandbox) -> Json<PlacedSandbox> {
     let node = app.runtime.node.as_ref().filter(|_| caller.is_admin());
-    // The saved reply to a retry may be that of another node.
-    let node = node.filter(|it| it.routing.has(&sandbox.id)).map(|it| it.id().into());
-    Json(PlacedSandbox::new(sandbox, node))
+    Json(PlacedSandbox::new(sandbox, node.map(|it| it.id().into())))
+}
+
+/// Like [`placed`], for a new sandbox. A fork's child, or the saved reply to a retry, may be another
+/// node's.
+pub async fn locate(app: &App, caller: &Caller, sandbox: Sandbox) -> PlacedSandbox {
+    let node = match app.runtime.node.as_ref().filter(|_| caller.is_admin()) {
+        Some(node) => node.routing.node_of(&sandbox.id).await,
+        None => None,
+    };
+    PlacedSandbox::new(sandbox, node)
 }
 
 /// The extension by which a node tells the control the id of a new sandbox.
@@ -61,7 +69,8 @@ pub async fn create(
     let (creator, key) = (&app.runtime.lifecycle.creator, key.for_request(&request));
     let (sandbox, phases) = creator.create(&caller, request, Lifetime::Persistent, key).await?;
     let created = Created::note(&app, &sandbox);
-    Ok((StatusCode::CREATED, server_timing(&phases), created, placed(&app, &caller, sandbox)))
+    let sandbox = Json(locate(&app, &caller, sandbox).await);
+    Ok((StatusCode::CREATED, server_timing(&phases), created, sandbox))
 }
 
 pub fn server_timing(phases: &Phases) -> [(&'static str, String); 1] {

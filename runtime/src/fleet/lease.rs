@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use kindling_metastore::{Error, Heartbeat, MAX_OUTAGE, NodeRow, Report, Session};
 use kindling_model::NodeState;
+use kindling_peer::{heartbeat_period, placement};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout};
@@ -19,15 +20,38 @@ pub struct Lease {
     session: Arc<Session>,
     length: Duration,
     term: Mutex<Term>,
-    own: Mutex<(NodeState, Report)>,
+    own: Mutex<Own>,
     /// The controls that the last answer named. It is locked during a heartbeat.
     controls: tokio::sync::Mutex<Vec<String>>,
-    nodes: Mutex<Arc<[NodeRow]>>,
+    nodes: Mutex<KnownNodes>,
     failure: Mutex<Option<Error>>,
     changed: Notify,
     pub answers: watch::Sender<Option<Heartbeat>>,
     /// Cancelled once the fleet has declared the node lost.
     pub ended: CancellationToken,
+}
+
+/// What the node says of itself.
+#[derive(Default)]
+struct Own {
+    state: NodeState,
+    report: Report,
+    /// The last report that has been sent, or is about to be.
+    sent: Report,
+}
+
+impl Own {
+    fn send(&mut self) -> (NodeState, Report) {
+        self.sent = self.report.clone();
+        (self.state, self.report.clone())
+    }
+}
+
+#[derive(Default)]
+struct KnownNodes {
+    rows: Arc<[NodeRow]>,
+    /// The rows are at least as new as this revision.
+    membership: Option<i64>,
 }
 
 struct Term {
@@ -58,39 +82,32 @@ impl Term {
 }
 
 impl Lease {
-    pub fn start(session: Arc<Session>, length: Duration) -> anyhow::Result<Arc<Self>> {
+    /// Its owner must call [`Self::send_heartbeat`] and [`Self::await_next_heartbeat`] in turns.
+    pub fn new(session: Arc<Session>, length: Duration) -> Self {
         let (own, controls, nodes, failure, changed, answers, ended) = Default::default();
         let term = Term { renewed_at: Instant::now(), witnesses: HashMap::new(), length }.into();
-        let lease = Arc::new(Self {
-            session,
-            length,
-            term,
-            own,
-            controls,
-            nodes,
-            failure,
-            changed,
-            answers,
-            ended,
-        });
+        Self { session, length, term, own, controls, nodes, failure, changed, answers, ended }
+    }
+
+    pub(super) fn start(session: Arc<Session>, length: Duration) -> anyhow::Result<Arc<Self>> {
+        let lease = Arc::new(Self::new(session, length));
         let (this, runtime) =
             (lease.clone(), tokio::runtime::Builder::new_current_thread().enable_time().build()?);
         let heartbeats = async move {
-            let (period, mut read_at) = (kindling_peer::heartbeat_period(length), None::<Instant>);
             while !this.ended.is_cancelled() {
-                // A busy node reports often, and the list of a large fleet is long.
-                let is_due = read_at.is_none_or(|it| it.elapsed() >= period);
-                if this.renew().await.is_ok() && is_due {
-                    read_at = Some(Instant::now());
-                    this.read_nodes().await;
-                }
-                let _ = timeout(period, this.changed.notified()).await;
+                // A failure is logged, and kept for `check_database`.
+                let _ = this.send_heartbeat().await;
+                this.await_next_heartbeat().await;
             }
         };
         std::thread::Builder::new()
             .name("lease".into())
             .spawn(move || runtime.block_on(heartbeats))?;
         Ok(lease)
+    }
+
+    pub async fn await_next_heartbeat(&self) {
+        let _ = timeout(heartbeat_period(self.length), self.changed.notified()).await;
     }
 
     pub fn is_held(&self) -> bool {
@@ -113,42 +130,52 @@ impl Lease {
         self.failure.lock().clone().map_or(Ok(()), Err)
     }
 
-    /// As of the last heartbeat.
+    /// Their states and addresses are as of the last heartbeat. Their reports may be far older.
     pub fn nodes(&self) -> Arc<[NodeRow]> {
-        self.nodes.lock().clone()
+        self.nodes.lock().rows.clone()
     }
 
-    /// A change is sent without waiting for the next heartbeat, unless it is only in the free space.
+    /// A change that matters for placement is sent at once, and any other with the next heartbeat.
     pub fn set_report(&self, report: Report) {
-        let old = &mut self.own.lock().1;
-        old.store_free_mib = report.store_free_mib;
-        if *old != report {
-            *old = report;
+        let mut own = self.own.lock();
+        if placement::is_urgent_change(&own.sent, &report) {
+            own.sent = report.clone();
             self.changed.notify_one();
         }
+        own.report = report;
     }
 
     pub async fn set_state(&self, state: NodeState) -> Result<(), Error> {
-        self.own.lock().0 = state;
-        self.heartbeat().await
+        self.own.lock().state = state;
+        self.exchange_reports().await
     }
 
     /// Reports now, and reads the other nodes' reports.
-    pub async fn heartbeat(&self) -> Result<(), Error> {
-        self.renew().await?;
-        self.read_nodes().await;
+    pub async fn exchange_reports(&self) -> Result<(), Error> {
+        let membership = self.renew().await?;
+        self.read_nodes(membership).await;
         Ok(())
     }
 
-    async fn read_nodes(&self) {
-        if let Ok(nodes) = self.session.nodes().await {
-            *self.nodes.lock() = nodes.into();
+    /// Reads the nodes only if they have changed, since the list of a large fleet is long.
+    pub async fn send_heartbeat(&self) -> Result<(), Error> {
+        let membership = self.renew().await?;
+        if self.nodes.lock().membership != Some(membership) {
+            self.read_nodes(membership).await;
+        }
+        Ok(())
+    }
+
+    async fn read_nodes(&self, membership: i64) {
+        if let Ok(rows) = self.session.nodes().await {
+            *self.nodes.lock() = KnownNodes { rows: rows.into(), membership: Some(membership) };
         }
     }
 
-    async fn renew(&self) -> Result<(), Error> {
+    /// Returns the revision of the fleet's membership.
+    async fn renew(&self) -> Result<i64, Error> {
         let mut controls = self.controls.lock().await;
-        let (sent_at, (state, report)) = (Instant::now(), self.own.lock().clone());
+        let (sent_at, (state, report)) = (Instant::now(), self.own.lock().send());
         let outcome = self.session.heartbeat(state, &report, &controls, self.length).await;
         match (
             std::mem::replace(&mut *self.failure.lock(), outcome.as_ref().err().cloned()),
@@ -159,12 +186,14 @@ impl Lease {
             (Some(_), Ok(_)) => tracing::info!("PostgreSQL is available again"),
             _ => {}
         }
-        let answer = outcome?;
+        // After a crash of PostgreSQL, a revision may be given out a second time.
+        let answer = outcome.inspect_err(|_| self.nodes.lock().membership = None)?;
+        let membership = answer.membership;
         // PostgreSQL has the old list now, and may get the new one without this node's hearing of it.
         let old = std::mem::replace(&mut *controls, answer.controls.clone());
         self.term.lock().renew(sent_at, old.into_iter().chain(controls.clone()));
         self.answers.send_replace(Some(answer));
-        Ok(())
+        Ok(membership)
     }
 }
 

@@ -37,7 +37,6 @@ pub struct Logs {
     pub(super) feed_position: Mutex<u64>,
     /// This node's id of the last audit record that PostgreSQL has, if that is known.
     pub(super) audit_position: Mutex<Option<i64>>,
-    pub(super) events_turn: Mutex<()>,
 }
 
 impl Logs {
@@ -50,6 +49,7 @@ impl Logs {
         // Otherwise events from before the call would come as new ones.
         if after == 0 {
             tokio::join!(self.store_events(), self.tell_others(&Call::StoreEvents)).0?;
+            self.session.store.number_events().await?;
         }
         self.read_events().await?;
         Ok(self.feed.subscribe(caller, sandbox, after))
@@ -60,7 +60,7 @@ impl Logs {
     }
 
     async fn tell_others(&self, call: &Call) {
-        let nodes = self.lease.nodes();
+        let nodes = self.session.store.nodes().await.unwrap_or_default();
         self.peers
             .tell_all(nodes.iter().filter(|it| it.id != self.session.node), call, STORE_TIMEOUT)
             .await;
@@ -69,36 +69,21 @@ impl Logs {
     async fn read_events(&self) -> Result<()> {
         let mut position = self.feed_position.lock().await;
         for (id, json) in self.session.store.events_after(*position, MAX_KEPT).await? {
-            // One that only a later release knows leaves a gap.
-            if let Ok(event) = serde_json::from_str(&json) {
-                self.feed.add(Some(id), event);
+            // What is no event, or one that only a later release knows, leaves a gap.
+            match serde_json::from_str(&json) {
+                Ok(event) => self.feed.add(Some(id), event),
+                Err(_) => self.feed.add_gap(id),
             }
             *position = id;
         }
         Ok(())
     }
 
-    /// After an error, some may be stored twice.
     pub async fn store_events(&self) -> Result<()> {
-        let _turn = self.events_turn.lock().await;
         if self.own_events.save() {
             <dyn Journal>::await_submitted(&*self.mirror).await?;
         }
-        let events = std::mem::take(&mut self.mirror.holdings.lock().events);
-        if events.is_empty() {
-            return Ok(());
-        }
-        let texts: Vec<_> = events.iter().map(|it| serde_json::json!(it).to_string()).collect();
-        // A subscriber that hears of a change must find it when it lists the sandboxes.
-        let store = async {
-            self.mirror.flush().await?;
-            Ok(self.session.store.add_events(&texts).await?)
-        };
-        store.await.inspect_err(|_| {
-            let mut holdings = self.mirror.holdings.lock();
-            let newer = std::mem::replace(&mut holdings.events, events);
-            holdings.add_events(newer);
-        })
+        self.mirror.store_events().await
     }
 
     pub async fn store_audit(&self) -> Result<()> {

@@ -29,6 +29,7 @@ pub struct Mirror {
     pub(super) holdings: Arc<Mutex<Holdings>>,
     /// Held during a write. It is false while a host that joins has snapshots left to upload.
     is_open: Arc<tokio::sync::Mutex<bool>>,
+    events_turn: tokio::sync::Mutex<()>,
     writer: Arc<Writer>,
 }
 
@@ -80,6 +81,7 @@ impl Mirror {
             local,
             holdings,
             is_open: Arc::new((!is_joining).into()),
+            events_turn: Default::default(),
             writer: writer.into(),
         })
     }
@@ -98,10 +100,32 @@ impl Mirror {
         tokio::spawn(async move { writer.write_all().await.map(|()| drop(is_open)) }).await?
     }
 
+    /// Stores the events that have been committed. After an error, some may be stored twice.
+    pub(super) async fn store_events(&self) -> Result<()> {
+        let _turn = self.events_turn.lock().await;
+        let events = std::mem::take(&mut self.holdings.lock().events);
+        if events.is_empty() {
+            return Ok(());
+        }
+        let texts: Vec<_> = events.iter().map(|it| serde_json::json!(it).to_string()).collect();
+        // A subscriber that hears of a change must find it when it lists the sandboxes.
+        let store = async {
+            self.flush().await?;
+            Ok(self.writer.session.store.add_events(&texts).await?)
+        };
+        store.await.inspect_err(|_| {
+            let mut holdings = self.holdings.lock();
+            let newer = std::mem::replace(&mut holdings.events, events);
+            holdings.add_events(newer);
+        })
+    }
+
     /// Gives these records to another node, and forgets them. It does not return before it knows who
     /// has them, unless the node has been declared lost.
     pub(super) async fn hand_over(&self, ids: &[String], to: &str) -> Result<()> {
         Journal::sync(self).await?;
+        // A sandbox's events on this node must come before those on the next.
+        self.store_events().await?;
         let epoch = |id: &String| Some((id.clone(), self.holdings.lock().held.get(id)?.epoch));
         let records: Vec<_> = ids.iter().filter_map(epoch).collect();
         loop {
@@ -204,6 +228,11 @@ impl Journal for Mirror {
     }
 
     async fn share(&self) -> Result<()> {
+        self.flush().await
+    }
+
+    async fn share_submitted(&self) -> Result<()> {
+        <dyn Journal>::await_submitted(self).await?;
         self.flush().await
     }
 

@@ -21,10 +21,12 @@ mod spill;
 mod unit_locks;
 mod upkeep;
 
+pub use self::lease::Lease;
 pub use self::membership::{Membership, NodeOptions};
 pub(crate) use self::mirror::Mirror;
 pub use self::node::Node;
 pub(crate) use self::node::NodeParts;
 pub(crate) use self::settings::share_secrets;
 pub use self::unit_locks::Stay;
+pub use self::upkeep::{EVENTS_PERIOD, REPORT_PERIOD};
 pub(crate) use self::upkeep::{fence, run as run_upkeep};

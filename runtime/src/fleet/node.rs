@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
 use kindling_metastore::{Metastore, Report, Session};
 use kindling_model::{Drained, NodeState, PoolName, Sandbox, SandboxId, State, Usage};
 use kindling_pool::Bounds;
+use tokio::time::timeout;
 
 use super::arrivals::Arrivals;
 use super::departures::Departures;
@@ -31,6 +33,8 @@ use crate::microvms::MicroVms;
 use crate::snapshot::{self, SnapshotStore};
 use crate::tenants::Tenants;
 use crate::volume_store::VolumeStore;
+
+const FIRST_TAKEOVER_TIME: Duration = Duration::from_secs(5);
 
 pub struct Node {
     pub routing: Routing,
@@ -125,7 +129,7 @@ impl Node {
                 volumes,
                 capacity
             }),
-            logs: part!(Logs { session, lease, peers, mirror, own_events, gateway, feed; feed_position, audit_position, events_turn }),
+            logs: part!(Logs { session, lease, peers, mirror, own_events, gateway, feed; feed_position, audit_position }),
             pages: Pages { store: session.store.clone(), tenants },
             transfers: transfers.clone(),
             states: states.clone(),
@@ -162,6 +166,8 @@ impl Node {
         }
         let pools = self.host.config.pools.iter().map(|(name, setting)| (name, setting.bounds()));
         self.settings.start(pools).await?;
+        // Such as a run's sandbox whose delete the last daemon did not share. The upkeep does the rest.
+        let _ = timeout(FIRST_TAKEOVER_TIME, self.arrivals.take_over_all()).await;
         Ok(self.mirror.sync().await?)
     }
 
@@ -240,10 +246,9 @@ impl Node {
         Ok(())
     }
 
-    /// Returns once PostgreSQL has every change that was submitted, even if nobody waits for it.
+    /// See [`Journal::share_submitted`].
     pub async fn share_submitted(&self) -> Result<()> {
-        <dyn Journal>::await_submitted(&*self.mirror).await?;
-        self.mirror.flush().await
+        self.mirror.share_submitted().await
     }
 
     pub async fn apply_settings(&self) -> Result<()> {
@@ -302,7 +307,7 @@ impl Node {
             let _turn = this.drain_turn.lock().await;
             let drained = this.departures.move_all().await;
             this.report();
-            let _ = this.lease().heartbeat().await;
+            let _ = this.lease().exchange_reports().await;
             drained
         };
         Ok(tokio::spawn(drain).await?)
@@ -311,7 +316,7 @@ impl Node {
     pub async fn set_closed(&self, is_closed: bool) {
         self.capacity.set_drained(is_closed);
         self.report();
-        let _ = self.lease().heartbeat().await;
+        let _ = self.lease().exchange_reports().await;
     }
 
     /// Has the next heartbeat carry what the node has now.

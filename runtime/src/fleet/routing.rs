@@ -134,7 +134,7 @@ impl Routing {
         if is_own_platform && !self.capacity.is_drained() && self.capacity.has_room(memory_mib) {
             return Ok(());
         }
-        self.lease.heartbeat().await?;
+        self.lease.exchange_reports().await?;
         let nodes = self.lease.nodes();
         let able = nodes.iter().filter(|it| {
             let is_free =

@@ -10,6 +10,12 @@ use tokio::time::{Instant, sleep};
 use super::node::Node;
 use crate::error::Result;
 
+/// How often a node looks for a change in its report.
+pub const REPORT_PERIOD: Duration = Duration::from_millis(100);
+
+/// The events of this long share one write.
+pub const EVENTS_PERIOD: Duration = Duration::from_millis(500);
+
 const OFTEN: Duration = Duration::from_millis(100);
 const SELDOM: Duration = Duration::from_millis(500);
 const AFTER_ERROR: Duration = Duration::from_secs(1);
@@ -28,15 +34,15 @@ pub async fn run(node: Arc<Node>) {
     tokio::join!(
         follow_drains(&node),
         delete_orphaned_secrets(&node),
-        repeat("a report", OFTEN, async || {
+        repeat("a report", REPORT_PERIOD, async || {
             node.report();
             Ok(())
         }),
         repeat("a write of records", OFTEN, async || {
             node.mirror.flush().await?;
-            logs.store_events().await?;
             Ok(membership.index.flush().await?)
         }),
+        repeat("a write of events", EVENTS_PERIOD, async || logs.store_events().await),
         repeat("a read of events", OFTEN, async || logs.follow_events().await),
         repeat("a write of audit records", SELDOM, async || logs.store_audit().await),
         repeat("a change of pools", SELDOM, async || {

@@ -31,6 +31,11 @@ pub trait Journal: Send + Sync {
         Ok(())
     }
 
+    /// Like [`Self::share`], for all that has been submitted, even if nobody waits for its commit.
+    async fn share_submitted(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// On a node: returns the reply that any node has given to this key, or else lets only this node
     /// give one. The reply in `wanted` is empty.
     async fn claim_key(&self, _wanted: &ReplyRecord) -> Result<Option<String>> {

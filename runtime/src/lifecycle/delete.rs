@@ -74,6 +74,13 @@ impl<V: Vms> Deleter<V> {
         );
     }
 
+    /// Like [`Self::remove_or_retry`], and then no listing has the sandbox, unless a write has failed.
+    pub async fn discard(self: &Arc<Self>, id: SandboxId) {
+        self.remove_or_retry(id);
+        // A node repeats a write that has failed.
+        let _ = self.journal.share_submitted().await;
+    }
+
     async fn save_and_remove(self: Arc<Self>, entry: Arc<Entry<V>>) -> Result<()> {
         let save = async {
             let turn = entry.turn().await?;

@@ -87,7 +87,7 @@ async fn a_fork_starts_beside_its_parent_and_spills_over() {
 
 #[tokio::test]
 async fn a_pool_is_spread_over_the_nodes_and_follows_demand() {
-    let daemon = Daemon::start_fleet("berths = 0\npools.base = 4").await;
+    let mut daemon = Daemon::start_fleet("berths = 0\npools.base = 4").await;
     daemon.await_ready_vms([2, 2], 0).await;
     let second = daemon.second_control();
     assert_eq!(second.resize_pool("base", 2).await.unwrap().size, 2);
@@ -108,6 +108,9 @@ async fn a_pool_is_spread_over_the_nodes_and_follows_demand() {
     daemon.await_ready_vms([2, 2], 8).await;
     let pool = second.pool_details().await.unwrap().remove(0);
     assert_eq!((pool.size, pool.min_size, pool.max_size), (4, Some(2), Some(4)));
+
+    daemon.lose(NODES[0]).await;
+    assert_eq!(daemon.nodes().await.unwrap()[0].ready_vms, 0);
 }
 
 #[tokio::test]

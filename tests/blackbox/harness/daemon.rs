@@ -220,14 +220,19 @@ impl Daemon {
         result.stdout.trim().into()
     }
 
-    /// The sum of the series that have this name, after `kindling_`. A fleet's nodes count too.
-    pub async fn metric(&self, name: &str) -> u64 {
+    /// A fleet's has its nodes' too.
+    pub async fn metrics_text(&self) -> String {
         let nodes = self.fleet.iter().flat_map(|_| NODES).map(|id| format!("/metrics?node={id}"));
         let mut text = Vec::new();
         for path in nodes.chain(["/metrics".into()]) {
             text.extend(self.send("GET", &path, &[], "").await.unwrap().bytes().await.unwrap());
         }
-        let (text, name) = (String::from_utf8(text).unwrap(), format!("kindling_{name}"));
+        String::from_utf8(text).unwrap()
+    }
+
+    /// The sum of the series that have this name, after `kindling_`.
+    pub async fn metric(&self, name: &str) -> u64 {
+        let (text, name) = (self.metrics_text().await, format!("kindling_{name}"));
         let series = text.lines().filter_map(|line| line.rsplit_once(' '));
         let values = series.filter(|(series, _)| series.split('{').next() == Some(&name));
         values
@@ -243,6 +248,11 @@ impl Daemon {
     pub async fn await_ready(&self, vms: usize, berths: usize) {
         let ready = |pool: Pool| (pool.ready, pool.berths_ready);
         eventually((vms, berths), async || ready(self.pool().await)).await;
+        // A control places by what the nodes have reported.
+        if self.fleet.is_some() {
+            let reported = async || self.nodes().await.unwrap().into_iter().map(|it| it.ready_vms);
+            eventually(true, async || reported().await.sum::<usize>() >= vms).await;
+        }
     }
 
     /// Waits for a sandbox to fail, and returns the reason.

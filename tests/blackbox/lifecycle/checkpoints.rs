@@ -63,13 +63,15 @@ async fn a_checkpoint_is_rolled_back_to_and_outlives_its_sandbox() {
     assert!(listed.iter().map(|it| &it.id).eq(marks.iter().map(|mark| &mark.0)));
     printed(daemon.kindling(&["checkpoint", "rm"]).args(listed.iter().map(|it| &it.id)));
     assert_refused(create(json!({"checkpoint": first})).await, 404, first);
-    daemon.await_snapshots(0).await;
+    daemon.await_only_parent_snapshots(1).await;
     assert_eq!(counter.within(&heir).next(&daemon).await, 2);
     assert_eq!(daemon.sh(&heir, "echo $A $B $HOSTNAME").await, format!("old new {heir}"));
 
     let brief = CreateCheckpoint { ttl_s: Some(1), metadata: None };
     daemon.checkpoint(&heir, &brief).await.unwrap();
     eventually(0, async || daemon.checkpoints(None).await.unwrap().len()).await;
+    daemon.delete(&heir).await.unwrap();
+    daemon.await_snapshots(0).await;
 }
 
 #[tokio::test]

@@ -109,7 +109,7 @@ async fn a_fork_makes_all_or_none_and_its_parent_carries_on() {
     let children = retry().await;
     assert_eq!((retry().await, daemon.state_of(&id).await), (children.clone(), State::Suspended));
     daemon.delete(&id).await.unwrap();
-    daemon.await_snapshots(0).await;
+    daemon.await_only_parent_snapshots(1).await;
     assert_eq!(counter.within(&children[1].id).next(&daemon).await, 2);
 }
 

@@ -107,4 +107,10 @@ impl Daemon {
     pub async fn await_snapshots(&self, count: usize) {
         eventually(count, async || self.snapshots().len()).await;
     }
+
+    /// For when nothing but running VMs is left. In a fleet those keep the `parents` snapshots that
+    /// their next uploads build on.
+    pub async fn await_only_parent_snapshots(&self, parents: usize) {
+        self.await_snapshots(if self.controls > 0 { parents } else { 0 }).await;
+    }
 }

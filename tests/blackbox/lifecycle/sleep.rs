@@ -43,6 +43,9 @@ async fn memory_and_files_survive_ten_suspends_and_a_chain_of_five_forks() {
     assert_eq!(daemon.sh(&id, read).await, "1 2 3 4 5 6 7 8 9 10 11 12 13 14 15");
     let all: String = (1..=16).map(|count| format!("{count}\n")).collect();
     assert_eq!(daemon.command(&id, &counter.command).await.unwrap().stdout, all);
+    // The last fork's, and the last that was uploaded.
+    daemon.await_only_parent_snapshots(2).await;
+    daemon.delete(&id).await.unwrap();
     daemon.await_snapshots(0).await;
 }
 
@@ -204,5 +207,9 @@ async fn racing_requests_are_put_in_order() {
         assert!(event.state.is_none_or(|state| std::mem::replace(&mut last, state) != state));
     }
     daemon.await_vms(2).await;
+    // Which snapshots a fleet keeps for the child depends on the order.
+    if daemon.controls > 0 {
+        daemon.delete(&daemon.sandboxes(&[]).await.unwrap()[0].id).await.unwrap();
+    }
     daemon.await_snapshots(1).await;
 }

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use kindling_metastore::{NodeUsage, Record, WRITE_STATEMENT};
+use kindling_metastore::{NodeUsage, Record, WRITE_OPTIONS, WRITE_STATEMENT};
 use kindling_snapfs::run_tool;
 use serde_json::json;
 
@@ -41,6 +41,7 @@ pub async fn run(fleet: &SimulatedFleet, clients: usize, length: Duration) -> Re
         command.args(["--define", variable]);
     }
     command.arg(fleet.database.url_without_password()).env("LC_ALL", "C");
+    command.env("PGOPTIONS", WRITE_OPTIONS);
     let output = tokio::task::spawn_blocking(move || run_tool(&mut command)).await??;
     let output = String::from_utf8_lossy(&output);
     let number = |label: &str| {

@@ -1,40 +1,36 @@
 //! One simulated node: what it holds, and its calls to PostgreSQL.
 //!
-//! It makes the calls that `mirror.rs`, `lease.rs` and `upkeep.rs` in `runtime/src/fleet` make, as
-//! often and on as many connections of its own. Keep it in step with those.
+//! Its heartbeats are a real node's. It writes as `mirror.rs` and `logs.rs` in `runtime/src/fleet` do,
+//! as often and on as many connections of its own. Keep it in step with those.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use kindling_metastore::{Batch, Metastore, NodeUsage, Session};
 use kindling_model::{CreateSandbox, LifeEventKind, NodeState, Sandbox, SandboxId};
 use kindling_peer::heartbeat_period;
+use kindling_runtime::fleet::{EVENTS_PERIOD, Lease, REPORT_PERIOD};
 use kindling_runtime::journal::{EventRecord, SandboxRecord};
 use parking_lot::Mutex;
-use tokio::sync::Notify;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::sleep;
 
 use super::Shared;
 use super::model::{self, Entry};
 use crate::lab::fleet::control::LEASE;
 
 const CONNECTIONS: usize = 4;
-
-/// How often a node looks for a change in its report, and for events to write.
-const OFTEN: Duration = Duration::from_millis(100);
 const SEED_ATTEMPTS: usize = 5;
 
 pub struct Node {
-    pub session: Session,
+    pub session: Arc<Session>,
     pub shared: Arc<Shared>,
     holdings: Mutex<Holdings>,
     /// Held during a write, so that all changes which come meanwhile share the next.
     write_turn: tokio::sync::Mutex<()>,
-    report_changed: Notify,
+    lease: Lease,
 }
 
 #[derive(Default)]
@@ -59,12 +55,15 @@ impl Node {
             .register(&id, &id, &address.to_string(), false)
             .await?
             .context("its id is taken")?;
-        let (holdings, write_turn, report_changed) = Default::default();
-        let node = Arc::new(Self { session, shared, holdings, write_turn, report_changed });
+        let (session, (holdings, write_turn)) = (Arc::new(session), Default::default());
+        let lease = Lease::new(session.clone(), LEASE);
+        let node = Arc::new(Self { session, shared, holdings, write_turn, lease });
         let this = node.clone();
         tokio::spawn(async move {
             // Real nodes do not start in the same instant.
             sleep(heartbeat_period(LEASE).mul_f64(fastrand::f64())).await;
+            this.report();
+            this.count_failure(this.lease.set_state(NodeState::Ready).await);
             tokio::join!(this.send_heartbeats(), this.watch_report(), this.write_events());
         });
         Ok(node)
@@ -137,36 +136,24 @@ impl Node {
     }
 
     async fn send_heartbeats(&self) {
-        let (period, mut read_at, mut controls) =
-            (heartbeat_period(LEASE), None::<Instant>, vec![]);
         loop {
             if self.shared.has_turn.load(Relaxed) {
-                let is_due = read_at.is_none_or(|it| it.elapsed() >= period);
-                let report = self.shared.model.report(self.holdings.lock().running);
-                let answer =
-                    self.session.heartbeat(NodeState::Ready, &report, &controls, LEASE).await;
+                self.count_failure(self.lease.send_heartbeat().await);
                 self.shared.heartbeats.fetch_add(1, Relaxed);
-                if let Some(answer) = self.count_failure(answer) {
-                    controls = answer.controls;
-                    if is_due {
-                        read_at = Some(Instant::now());
-                        self.count_failure(self.session.nodes().await);
-                    }
-                }
             }
-            let _ = timeout(period, self.report_changed.notified()).await;
+            self.lease.await_next_heartbeat().await;
         }
     }
 
     async fn watch_report(&self) {
-        let mut reported = 0;
         loop {
-            let running = self.holdings.lock().running;
-            if std::mem::replace(&mut reported, running) != running {
-                self.report_changed.notify_one();
-            }
-            sleep(OFTEN).await;
+            self.report();
+            sleep(REPORT_PERIOD).await;
         }
+    }
+
+    fn report(&self) {
+        self.lease.set_report(self.shared.model.report(self.holdings.lock().running));
     }
 
     async fn write_events(&self) {
@@ -178,7 +165,7 @@ impl Node {
                     self.holdings.lock().events.drain(..events.len());
                 }
             }
-            sleep(OFTEN).await;
+            sleep(EVENTS_PERIOD).await;
         }
     }
 
