@@ -7,7 +7,7 @@ RELEASE = 7da9260
 
 .PHONY: demo test test-all build packages lint test-unit test-qemu test-firecracker test-install
 .PHONY: test-planted test-setup test-package test-faults test-bench bench bench-parts deb
-.PHONY: image test-upgrade record-release test-fleet test-fleet-faults test-kubernetes
+.PHONY: image test-upgrade record-release test-fleet test-fleet-faults test-fleet-units test-kubernetes
 .NOTPARALLEL:
 
 demo: build
@@ -22,7 +22,7 @@ test: build
 		'$(MAKE) test-qemu test-fleet test-setup test-bench'
 
 test-all: lint test-unit test-planted test-qemu test-firecracker test-setup test-install test-package test-bench
-	$(MAKE) test-fleet test-fleet-faults test-kubernetes
+	$(MAKE) test-fleet test-fleet-faults test-fleet-units test-kubernetes
 	scripts/bench qemu --fleet --quick
 	$(MAKE) test-upgrade VMM=qemu
 	$(MAKE) test-upgrade VMM=firecracker
@@ -59,6 +59,9 @@ test-fleet: build
 
 test-fleet-faults: build
 	KINDLING_TEST_FLEET_FAULTS=100 scripts/blackbox qemu fleet::faults
+
+test-fleet-units: build
+	scripts/check-fleet-units
 
 test-kubernetes: build
 	scripts/check-chart

@@ -8,7 +8,7 @@ pub enum Merge {
     Totals,
     /// Each pool is listed once, with its totals.
     Pools,
-    /// A tenant's key is as far as it is on the node that is least far.
+    /// A tenant's key is active, or sealed, only if it is so on every node.
     LeastSealed,
 }
 
@@ -19,7 +19,12 @@ impl Merge {
             Self::LeastSealed if next["sealed"] == false && next["state"] == all["state"] => {
                 return next;
             }
-            Self::LeastSealed if next["state"] != all["state"] => all["sealed"] = false.into(),
+            Self::LeastSealed if next["state"] != all["state"] => {
+                if next["state"] == "revoked" || all["state"] == "active" {
+                    all = next;
+                }
+                all["sealed"] = false.into();
+            }
             Self::LeastSealed => {}
             Self::Pools => {
                 let key = "template";
@@ -63,6 +68,19 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_key_has_its_worst_state_on_any_node() {
+        let key = |state: &str| json!({"state": state, "sealed": state == "revoked"});
+        for (better, worse) in
+            [("active", "unreachable"), ("active", "revoked"), ("unreachable", "revoked")]
+        {
+            for (one, other) in [(better, worse), (worse, better)] {
+                let merged = Merge::LeastSealed.of(key(one), key(other));
+                assert_eq!(merged, json!({"state": worse, "sealed": false}));
+            }
+        }
+    }
 
     #[test]
     fn totals_are_added_and_failures_joined() {

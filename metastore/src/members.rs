@@ -106,6 +106,11 @@ impl Metastore {
         Ok(self.query(sql, &[]).await?.iter().map(read).collect())
     }
 
+    /// See [`Heartbeat::membership`].
+    pub async fn membership(&self) -> Result<i64> {
+        Ok(self.query("SELECT revision FROM membership", &[]).await?[0].get(0))
+    }
+
     /// Returns false if there is no such node.
     pub async fn set_draining(&self, node: &str, is_draining: bool) -> Result<bool> {
         let sql = "UPDATE nodes SET is_draining = $2 WHERE id = $1 RETURNING 1";

@@ -91,7 +91,10 @@ async fn sizes_stay_within_limits_and_quotas_and_unused_ones_are_evicted() {
     let first = create(&tenant, 192).await.unwrap().id;
     create(&tenant, 256).await.unwrap();
     assert_eq!(tenant.tenants().await.unwrap()[0].usage.memory_mib, 448);
-    eventually(vec!["1x256x4096/1".into()], async || stored(&daemon)).await;
+    // In a fleet each node has its own sizes, and the two may be on different ones.
+    if daemon.controls == 0 {
+        eventually(vec!["1x256x4096/1".into()], async || stored(&daemon)).await;
+    }
 
     assert!(daemon.end(Signal::TERM));
     daemon.serve(&format!("{BARE}limits.size_idle_s = 1")).await;
@@ -120,7 +123,13 @@ async fn a_size_counts_against_its_templates_owner_and_one_that_fails_leaves_not
         tenant.create_with(&SandboxSpec { memory_mib: Some(256), ..app.clone() }).await.unwrap();
     tenant.delete(&small.id).await.unwrap();
     eventually(true, async || (4097..4096 + 512).contains(&used_mib().await)).await;
-    // The size gives way to a sandbox that needs its room.
+    // The size gives way to a sandbox that needs its room, on its own node.
+    for node in daemon.nodes().await.unwrap() {
+        let sizes = host::stored(daemon.fleet().state(&node.id), "templates");
+        if !sizes.iter().any(|it| it.ends_with("app@acme+1x256x4096")) {
+            printed(&mut daemon.kindling(&["nodes", "drain", &node.id]));
+        }
+    }
     printed(&mut daemon.kindling(&["tenant", "quota", "acme", "--disk-mib", "8192"]));
     tenant.create_with(&app).await.unwrap();
     assert_eq!(used_mib().await, 8192);

@@ -111,16 +111,16 @@ impl Gate {
                 let names: Vec<_> = names.split(',').map(String::from).collect();
                 return routing.gather_volumes(&caller, &names, headers.contains_key(PULL)).await;
             }
-            Target::Home(Some(tenant)) => routing.require_home(tenant)?,
+            Target::Home(Some(tenant)) => routing.require_home(tenant).await?,
             Target::Home(None) if let Some(caller) = self.caller(headers) => {
-                routing.require_home(caller.tenant().as_str())?
+                routing.require_home(caller.tenant().as_str()).await?
             }
             // One of E2B's that has not begun is a draft on the tenant's node.
             Target::Build(id)
                 if let Some(caller) = self.caller(headers)
                     && self.app.builder.find_own(&caller, id).is_none() =>
             {
-                routing.require_home(caller.tenant().as_str())?;
+                routing.require_home(caller.tenant().as_str()).await?;
             }
             _ => {}
         }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use kindling_model::{PoolName, Size, TemplateKey, Tenant, TenantName};
+use kindling_model::{PoolName, Size, TemplateKey, TenantName};
 use kindling_snapfs::{TemplateFile, allocated_bytes, clone_file};
 use kindling_vmm::Shape;
 use parking_lot::Mutex;
@@ -102,9 +102,7 @@ impl Sizes {
     /// sizes that count in it are evicted first.
     pub(crate) fn reserve_quota(&self, owner: &Caller, size: Size) -> Result<QuotaReservation> {
         owner.reserve_sandbox(size).or_else(|error| {
-            let Tenant { quota, usage, .. } = owner.describe();
-            let needed = usage.disk_mib + u64::from(size.disk_mib);
-            if quota.disk_mib.is_none_or(|most| needed <= most.into()) {
+            if owner.has_disk_for(size.disk_mib) {
                 return Err(error);
             }
             let counts = |it: &Entry| it.tenant == *owner.tenant() && it.quota.is_some();

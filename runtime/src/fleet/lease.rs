@@ -157,13 +157,23 @@ impl Lease {
         Ok(())
     }
 
-    /// Reads the nodes only if they have changed, since the list of a large fleet is long.
     pub async fn send_heartbeat(&self) -> Result<(), Error> {
-        let membership = self.renew().await?;
+        self.read_nodes_if_changed(self.renew().await?).await;
+        Ok(())
+    }
+
+    /// Brings [`Self::nodes`] up to date, for a choice on which all nodes must agree at once.
+    pub async fn refresh_nodes(&self) -> Result<(), Error> {
+        self.check_database().await?;
+        self.read_nodes_if_changed(self.session.store.membership().await?).await;
+        Ok(())
+    }
+
+    /// The list of a large fleet is long.
+    async fn read_nodes_if_changed(&self, membership: i64) {
         if self.nodes.lock().membership != Some(membership) {
             self.read_nodes(membership).await;
         }
-        Ok(())
     }
 
     async fn read_nodes(&self, membership: i64) {

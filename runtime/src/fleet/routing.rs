@@ -155,7 +155,8 @@ impl Routing {
     }
 
     /// A tenant's uploads and builds all go to one node, which has its build cache.
-    pub fn require_home(&self, tenant: &str) -> Result<()> {
+    pub async fn require_home(&self, tenant: &str) -> Result<()> {
+        self.lease.refresh_nodes().await?;
         let nodes = self.lease.nodes();
         let ready = nodes.iter().filter(|it| it.state == NodeState::Ready);
         match placement::ranked(ready, tenant).first().filter(|it| it.id != self.session.node) {

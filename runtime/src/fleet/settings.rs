@@ -167,7 +167,7 @@ impl Settings {
             SettingKind::Pool => {
                 let (min, max) = setting.value()?.unwrap_or_default();
                 // The shares add up only if all nodes know of one that has just started.
-                self.lease.send_heartbeat().await?;
+                self.lease.refresh_nodes().await?;
                 self.pools.lock().insert(
                     setting.name.parse()?,
                     FleetPool { bounds: Bounds { min, max }, share: None },

@@ -128,7 +128,7 @@ async fn delete_orphaned_secrets(node: &Node) {
         let earlier = std::mem::take(&mut suspects);
         for scope in vault.scopes() {
             if let Scope::Sandbox(id) = &scope
-                && node.routing.require_home(id).is_ok()
+                && node.routing.require_home(id).await.is_ok()
                 && matches!(node.store().owner(id).await, Ok(None))
             {
                 match earlier.contains(&scope) {

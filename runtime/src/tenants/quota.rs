@@ -222,6 +222,12 @@ impl Caller {
         Ok(QuotaReservation(self.clone(), amount))
     }
 
+    pub(crate) fn has_disk_for(&self, disk_mib: u32) -> bool {
+        let elsewhere = self.0.elsewhere.lock().disk_mib;
+        let needed = elsewhere + self.0.usage.lock().disk_mib + u64::from(disk_mib);
+        self.0.quota.lock().disk_mib.is_none_or(|most| needed <= most.into())
+    }
+
     /// For a sandbox and its VM together.
     pub(crate) fn reserve_sandbox(&self, size: Size) -> Result<QuotaReservation> {
         self.reserve(Usage { memory_mib: size.memory_mib.into(), ..sandbox_usage(size) })

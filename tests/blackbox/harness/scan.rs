@@ -36,9 +36,12 @@ pub fn memory<const N: usize>(vmm: u32, needles: [&str; N]) -> [bool; N] {
     search(&open("mem"), present, needles)
 }
 
-/// Returns whether the file contains each needle.
+/// Returns whether the file contains each needle. One that has been deleted contains none.
 pub fn file<const N: usize>(path: &Path, needles: [&str; N]) -> [bool; N] {
-    let (file, mut end) = (File::open(path).unwrap(), 0);
+    let (file, mut end) = match File::open(path) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return [false; N],
+        file => (file.unwrap(), 0),
+    };
     let extents = std::iter::from_fn(|| {
         let start = seek(&file, SeekFrom::Data(end)).ok()?;
         end = seek(&file, SeekFrom::Hole(start)).unwrap();
