@@ -184,9 +184,13 @@ impl Control {
 
     /// Every control does it, so that events do not wait for a new leader.
     async fn number_events(&self) {
+        let mut has_failed = false;
         loop {
-            // The heartbeats report a failure.
-            let _ = self.store.number_events().await;
+            let outcome = self.store.number_events().await;
+            if let (false, Err(error)) = (has_failed, &outcome) {
+                tracing::warn!("new events wait for now: {error}");
+            }
+            has_failed = outcome.is_err();
             sleep(NUMBERING_PERIOD).await;
         }
     }

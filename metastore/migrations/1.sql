@@ -38,8 +38,11 @@ CREATE TABLE nodes (
 );
 
 -- Rises when a node comes, goes, or changes its state or address. Nodes read `nodes` only then.
-CREATE TABLE membership (revision bigint NOT NULL);
-INSERT INTO membership VALUES (1);
+CREATE TABLE membership (
+    is_only boolean PRIMARY KEY DEFAULT true CHECK (is_only),
+    revision bigint NOT NULL
+);
+INSERT INTO membership (revision) VALUES (1);
 CREATE FUNCTION raise_membership() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
     UPDATE membership SET revision = revision + 1;
     RETURN NULL;
@@ -138,7 +141,10 @@ CREATE INDEX ON builds (tenant, created_at_us);
 CREATE INDEX ON builds (alias);
 
 -- Nodes add events here, with no lock. The controls move them to `events`, and number them.
-CREATE TABLE new_events (batch bigint GENERATED ALWAYS AS IDENTITY, bodies text[] NOT NULL);
+CREATE TABLE new_events (
+    batch bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    bodies text[] NOT NULL
+);
 CREATE TABLE events (id bigint PRIMARY KEY, body text NOT NULL);
 
 -- A node that has not stopped in good order may have had more events. A body that is no event leaves

@@ -22,7 +22,7 @@ pub use artifacts::UsedArtifact;
 pub use builds::{BuildRow, LogChunk};
 pub use connections::{Error, Metastore, Result, WRITE_OPTIONS, block_on};
 pub use leader::{Leader, StrandedUnit};
-pub use logs::AuditRow;
+pub use logs::{AuditRow, EVENT_GAP};
 pub use members::{Heartbeat, MAX_OUTAGE, NodeRow, Report, Session};
 pub use records::{Kind, Listing, Ownership, Record};
 pub use replies::{Claim, Reply};

@@ -5,8 +5,11 @@ use tokio_postgres::types::ToSql;
 use crate::connections::{Lock, query};
 use crate::{Error, Metastore, Result, Session};
 
-/// Keeps a statement within its time limit after all controls have been down.
-const MAX_NUMBERED_BATCHES: i64 = 5000;
+/// Stands in the place of events that are lost.
+pub const EVENT_GAP: &str = "gap";
+
+/// A statement takes no more batches once it has this many events.
+const MAX_NUMBERED: i64 = 10_000;
 
 pub struct AuditRow {
     pub tenant: String,
@@ -29,15 +32,20 @@ impl Metastore {
             let db = self.lock(&Lock::Events.exclusive(0)).await?;
             // The first id is 2, since a client that says 0 has none.
             let sql = "WITH taken AS (
-                    DELETE FROM new_events
-                    WHERE batch <= (SELECT min(batch) FROM new_events) + $1 RETURNING *
+                    DELETE FROM new_events WHERE batch IN (
+                        SELECT batch FROM (
+                            SELECT batch,
+                                sum(cardinality(bodies)) OVER (ORDER BY batch) - cardinality(bodies)
+                            FROM new_events ORDER BY batch LIMIT $1
+                        ) oldest (batch, earlier) WHERE earlier < $1
+                    ) RETURNING *
                 )
                 INSERT INTO events SELECT
                     (SELECT coalesce(max(id), 1) FROM events)
                         + row_number() OVER (ORDER BY batch, place),
                     body
                 FROM taken, unnest(bodies) WITH ORDINALITY AS new (body, place)";
-            query(&db, sql, &[&MAX_NUMBERED_BATCHES]).await?;
+            query(&db, sql, &[&MAX_NUMBERED]).await?;
             db.commit().await
         })
         .await

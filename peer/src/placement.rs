@@ -50,7 +50,10 @@ fn load(report: &Report) -> f64 {
 /// placements meanwhile, so a small change in load can wait.
 pub fn is_urgent_change(old: &Report, new: &Report) -> bool {
     let standing = |it: &Report| (it.is_closed, has_room(it, USUAL_MEMORY_MIB));
+    // A control that has counted down a pool's VMs must hear that it has been refilled.
+    let added = new.sandboxes.saturating_sub(old.sandboxes);
     standing(old) != standing(new)
+        || old.ready.values().any(|ready| added >= *ready)
         || old.platform != new.platform
         || old.ready.keys().ne(new.ready.keys())
         || (load(old) - load(new)).abs() >= URGENT_LOAD_CHANGE
@@ -156,9 +159,10 @@ mod tests {
             change(&mut new);
             is_urgent_change(old, &new)
         };
-        assert!(!is_urgent(&old, |it| (it.sandboxes, it.store_free_mib) = (10, 5)));
+        assert!(!is_urgent(&old, |it| (it.sandboxes, it.store_free_mib) = (3, 5)));
+        assert!(is_urgent(&old, |it| it.sandboxes = 4));
         assert!(!is_urgent(&old, |it| _ = it.ready.insert("base".into(), 1)));
-        assert!(is_urgent(&old, |it| it.sandboxes = 30));
+        assert!(is_urgent(&old, |it| it.memory_mib = 1 << 15));
         assert!(is_urgent(&old, |it| it.ready.clear()));
         assert!(is_urgent(&old, |it| it.is_closed = true));
         assert!(is_urgent(&Report { sandboxes: 1000, ..old }, |it| it.sandboxes -= 1));

@@ -78,7 +78,7 @@ impl Gate {
             // A request that has failed may have changed something, as a run does whose program is
             // missing. A 503 must not wait for PostgreSQL again. The node repeats a failed write.
             (Some(Reroute::No), _)
-                if is_change && response.status() != StatusCode::SERVICE_UNAVAILABLE =>
+                if is_change && !matches!(response.status().as_u16(), 401 | 503) =>
             {
                 _ = self.node.share_submitted().await
             }

@@ -12,8 +12,8 @@ use crate::ports::preview_target;
 #[derive(Debug, PartialEq)]
 pub struct Route {
     pub target: Target,
-    /// It carries commands, files or a port's traffic. Such a request works while PostgreSQL is down,
-    /// and its body may be endless.
+    /// It carries commands, files or a port's traffic. Its body may be endless, and if it is for a
+    /// running sandbox, it works while PostgreSQL is down.
     pub is_traffic: bool,
 }
 

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use kindling_metastore::{Record, Reply};
+use kindling_metastore::{EVENT_GAP, Record, Reply};
 use kindling_model::{SandboxId, TenantName};
 
 use super::items::Item;
@@ -22,7 +22,8 @@ pub struct Holdings {
     /// By the id of the volume.
     writers: HashMap<String, SandboxId>,
     pub unwritten: Unwritten,
-    pub events: Vec<EventRecord>,
+    events: Vec<EventRecord>,
+    has_dropped_events: bool,
 }
 
 pub struct Held {
@@ -87,9 +88,18 @@ impl Holdings {
         }
     }
 
-    pub fn add_events(&mut self, events: impl IntoIterator<Item = EventRecord>) {
+    fn add_events(&mut self, events: impl IntoIterator<Item = EventRecord>) {
         self.events.extend(events);
-        self.events.drain(..self.events.len().saturating_sub(MAX_EVENTS));
+        let excess = self.events.len().saturating_sub(MAX_EVENTS);
+        self.events.drain(..excess);
+        self.has_dropped_events |= excess > 0;
+    }
+
+    /// As PostgreSQL stores them.
+    pub fn take_events(&mut self) -> Vec<String> {
+        let gap = std::mem::take(&mut self.has_dropped_events).then(|| EVENT_GAP.into());
+        let events = self.events.drain(..).map(|it| serde_json::json!(it).to_string());
+        gap.into_iter().chain(events).collect()
     }
 
     pub fn put(&mut self, item: Item) {
@@ -267,6 +277,18 @@ mod tests {
         holdings.apply(Change::StatusChanged(id, Status::new(None)));
         holdings.apply(Change::SandboxDeleted(id));
         assert!(holdings.has(SANDBOX).is_none() && holdings.unwritten.deleted.is_empty());
+    }
+
+    #[test]
+    fn events_that_are_dropped_leave_a_gap() {
+        let (mut holdings, kind) = (holdings(), kindling_model::LifeEventKind::Created);
+        let event = EventRecord::new(kind, SANDBOX.parse().unwrap(), TenantName::admin());
+        for (count, has_gap) in [(MAX_EVENTS + 1, true), (MAX_EVENTS, false)] {
+            holdings.add_events(vec![event.clone(); count]);
+            let taken = holdings.take_events();
+            assert_eq!(taken[0] == EVENT_GAP, has_gap);
+            assert_eq!(taken.len(), MAX_EVENTS + usize::from(has_gap));
+        }
     }
 
     #[test]

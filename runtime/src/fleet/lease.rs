@@ -95,7 +95,7 @@ impl Lease {
             (lease.clone(), tokio::runtime::Builder::new_current_thread().enable_time().build()?);
         let heartbeats = async move {
             while !this.ended.is_cancelled() {
-                // A failure is logged, and kept for `check_database`.
+                // `renew` logs a failure, and the next round repeats all of it.
                 let _ = this.send_heartbeat().await;
                 this.await_next_heartbeat().await;
             }
@@ -152,34 +152,29 @@ impl Lease {
 
     /// Reports now, and reads the other nodes' reports.
     pub async fn exchange_reports(&self) -> Result<(), Error> {
-        let membership = self.renew().await?;
-        self.read_nodes(membership).await;
-        Ok(())
+        self.read_nodes(self.renew().await?).await
     }
 
     pub async fn send_heartbeat(&self) -> Result<(), Error> {
-        self.read_nodes_if_changed(self.renew().await?).await;
-        Ok(())
+        self.read_nodes_if_changed(self.renew().await?).await
     }
 
     /// Brings [`Self::nodes`] up to date, for a choice on which all nodes must agree at once.
     pub async fn refresh_nodes(&self) -> Result<(), Error> {
         self.check_database().await?;
-        self.read_nodes_if_changed(self.session.store.membership().await?).await;
-        Ok(())
+        self.read_nodes_if_changed(self.session.store.membership().await?).await
     }
 
     /// The list of a large fleet is long.
-    async fn read_nodes_if_changed(&self, membership: i64) {
-        if self.nodes.lock().membership != Some(membership) {
-            self.read_nodes(membership).await;
-        }
+    async fn read_nodes_if_changed(&self, membership: i64) -> Result<(), Error> {
+        let is_known = self.nodes.lock().membership == Some(membership);
+        if is_known { Ok(()) } else { self.read_nodes(membership).await }
     }
 
-    async fn read_nodes(&self, membership: i64) {
-        if let Ok(rows) = self.session.nodes().await {
-            *self.nodes.lock() = KnownNodes { rows: rows.into(), membership: Some(membership) };
-        }
+    async fn read_nodes(&self, membership: i64) -> Result<(), Error> {
+        let rows = self.session.nodes().await?.into();
+        *self.nodes.lock() = KnownNodes { rows, membership: Some(membership) };
+        Ok(())
     }
 
     /// Returns the revision of the fleet's membership.

@@ -46,6 +46,7 @@ impl Logs {
         sandbox: Option<String>,
         after: u64,
     ) -> Result<Subscription> {
+        self.lease.check_database().await?;
         // Otherwise events from before the call would come as new ones.
         if after == 0 {
             tokio::join!(self.store_events(), self.tell_others(&Call::StoreEvents)).0?;

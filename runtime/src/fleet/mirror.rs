@@ -29,7 +29,8 @@ pub struct Mirror {
     pub(super) holdings: Arc<Mutex<Holdings>>,
     /// Held during a write. It is false while a host that joins has snapshots left to upload.
     is_open: Arc<tokio::sync::Mutex<bool>>,
-    events_turn: tokio::sync::Mutex<()>,
+    /// They stay here until they are stored.
+    taken_events: tokio::sync::Mutex<Vec<String>>,
     writer: Arc<Writer>,
 }
 
@@ -81,7 +82,7 @@ impl Mirror {
             local,
             holdings,
             is_open: Arc::new((!is_joining).into()),
-            events_turn: Default::default(),
+            taken_events: Default::default(),
             writer: writer.into(),
         })
     }
@@ -100,24 +101,23 @@ impl Mirror {
         tokio::spawn(async move { writer.write_all().await.map(|()| drop(is_open)) }).await?
     }
 
-    /// Stores the events that have been committed. After an error, some may be stored twice.
+    /// Stores the events that have been committed. After an error, or if it is dropped, some may be
+    /// stored twice.
     pub(super) async fn store_events(&self) -> Result<()> {
-        let _turn = self.events_turn.lock().await;
-        let events = std::mem::take(&mut self.holdings.lock().events);
-        if events.is_empty() {
-            return Ok(());
-        }
-        let texts: Vec<_> = events.iter().map(|it| serde_json::json!(it).to_string()).collect();
-        // A subscriber that hears of a change must find it when it lists the sandboxes.
-        let store = async {
+        let mut taken = self.taken_events.lock().await;
+        self.store_taken_events(&mut taken).await?;
+        *taken = self.holdings.lock().take_events();
+        self.store_taken_events(&mut taken).await
+    }
+
+    async fn store_taken_events(&self, taken: &mut Vec<String>) -> Result<()> {
+        if !taken.is_empty() {
+            // A subscriber that hears of a change must find it when it lists the sandboxes.
             self.flush().await?;
-            Ok(self.writer.session.store.add_events(&texts).await?)
-        };
-        store.await.inspect_err(|_| {
-            let mut holdings = self.holdings.lock();
-            let newer = std::mem::replace(&mut holdings.events, events);
-            holdings.add_events(newer);
-        })
+            self.writer.session.store.add_events(taken).await?;
+            taken.clear();
+        }
+        Ok(())
     }
 
     /// Gives these records to another node, and forgets them. It does not return before it knows who

@@ -181,13 +181,14 @@ impl Node {
 
     /// The controls then wait longer for it, since its VMs have no network until the next daemon.
     pub async fn announce_stop(&self) {
+        self.report();
         let stop = async {
-            let _ = tokio::join!(self.logs.store_events(), self.logs.store_audit());
+            // The fleet takes it that a node which is restarting has stored all of its events.
+            tokio::join!(self.logs.store_events(), self.logs.store_audit()).0?;
+            self.lease().set_state(NodeState::Restarting).await?;
             self.mirror.flush().await
         };
-        self.report();
-        let outcome = self.lease().set_state(NodeState::Restarting).await.map_err(Error::from);
-        if let Err(error) = outcome.and(stop.await) {
+        if let Err(error) = stop.await {
             tracing::warn!("the fleet may not know that this node has stopped: {error}");
         }
         self.logs.feed.close();

@@ -23,7 +23,13 @@ async fn a_lost_nodes_sandboxes_come_back_from_their_snapshots() {
     let checkpoint = daemon.saved(&saved).await;
     assert_eq!(counters[1].clone().next(&daemon).await, 1);
 
+    let (mut events, mut text) =
+        (daemon.send("GET", "/v1/events", &[], "").await.unwrap(), String::new());
     daemon.lose(lost).await;
+    while !text.contains("event: failed") {
+        text += str::from_utf8(&events.piece().await.unwrap().unwrap()).unwrap();
+    }
+    assert!(text.contains("event: lost"), "{text}");
     assert!(daemon.await_failure(&saved).await.contains(&checkpoint));
     assert!(daemon.await_failure(&unsaved).await.contains("its node was lost"));
     assert_refused(daemon.exec(&saved, &RunCommand::shell("true")).await, 409, &checkpoint);

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use kindling_client::model::{CreateCheckpoint, IssueKey, State};
+use kindling_client::model::{CreateCheckpoint, IssueKey, LifeEventKind, State};
 use rustix::process::Signal;
 use serde_json::json;
 
 use super::witness::Witness;
 use super::{LEASE, assert_retryable, post_once, retried, with_short_lease};
-use crate::harness::fleet::{CONTROLS, NODES};
+use crate::harness::fleet::{CONTROLS, NODES, Peer};
 use crate::harness::{BARE, Daemon, eventually, host};
 use crate::lifecycle::Counter;
 use crate::storage::sh;
@@ -65,6 +65,30 @@ async fn with_postgresql_down_commands_go_on_and_other_calls_can_be_retried() {
         now
     })
     .await;
+}
+
+#[tokio::test]
+async fn a_silent_postgresql_gives_refusals_too_and_no_event_is_lost() {
+    let daemon = Daemon::start_fleet(&with_short_lease()).await;
+    let mut events = daemon.life_events(None).await.unwrap();
+    let (id, hosts) = (daemon.new_sandbox().await, [CONTROLS, NODES].concat());
+    hosts.iter().for_each(|host| daemon.fleet().cut(host, &[Peer::Database]));
+    let request = Default::default();
+    tokio::join!(
+        assert_retryable(daemon.sandboxes(&[])),
+        assert_retryable(daemon.life_events(None)),
+        assert_retryable(daemon.create(&request)),
+    );
+    assert_eq!(daemon.sh(&id, "echo on").await, "on");
+
+    hosts.iter().for_each(|host| daemon.fleet().heal(host));
+    retried(async || daemon.pause(&id).await).await;
+    let mut kinds = Vec::new();
+    while kinds.last() != Some(&LifeEventKind::Paused) {
+        kinds.push(events.next().await.unwrap().unwrap().kind);
+    }
+    kinds.dedup();
+    assert_eq!(kinds, [LifeEventKind::Created, LifeEventKind::Paused]);
 }
 
 #[tokio::test]
