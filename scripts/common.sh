@@ -41,6 +41,11 @@ debian_tree() {
         --keyring /usr/share/keyrings/debian-archive-keyring.gpg trixie "$3" ${mirror:+"$mirror"}
 }
 
+# The folder of Debian's newest PostgreSQL.
+postgresql_programs() {
+    dirname "$(printf '%s\n' /usr/lib/postgresql/*/bin/postgres | sort -V | tail -1)"
+}
+
 has_kvm() {
     [[ -e /dev/kvm ]] && grep -qwE 'vmx|svm' /proc/cpuinfo
 }

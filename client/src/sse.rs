@@ -75,7 +75,9 @@ impl LifeEvents {
         loop {
             while let Some((name, data)) = self.1.next() {
                 if name == b"lost" {
-                    return Err(Error::Reply("events came faster than they were read".into()));
+                    return Err(Error::Reply(
+                        "some events are lost; list the sandboxes again".into(),
+                    ));
                 }
                 if let Ok(event) = json(&data) {
                     return Ok(Some(event));
