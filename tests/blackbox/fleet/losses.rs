@@ -7,25 +7,28 @@ use super::witness::Witness;
 use super::{LEASE, other, retried, with_short_lease};
 use crate::harness::fleet::{CONTROLS, NODES, Peer};
 use crate::harness::{Daemon, assert_refused, eventually};
-use crate::lifecycle::Counter;
+use crate::lifecycle::{Counter, next_event_id};
 use crate::storage::{mounting, new_volume, read, writer};
 
 #[tokio::test]
 async fn a_lost_nodes_sandboxes_come_back_from_their_snapshots() {
     let mut daemon = Daemon::start_fleet(&with_short_lease()).await;
     let ([lost, kept], mut counters) = (NODES, Vec::new());
+    let mut events = daemon.send("GET", "/v1/events", &[], "").await.unwrap();
     for _ in 0..3 {
         let id = daemon.sandbox_on(lost, &daemon, &Default::default()).await;
         counters.push(Counter::start(&daemon, &id).await);
     }
+    let first_event = next_event_id(&mut events).await;
     let [suspended, saved, unsaved] = [0, 1, 2].map(|at| counters[at].sandbox.clone());
     daemon.suspend(&suspended).await.unwrap();
     let checkpoint = daemon.saved(&saved).await;
     assert_eq!(counters[1].clone().next(&daemon).await, 1);
 
-    let (mut events, mut text) =
-        (daemon.send("GET", "/v1/events", &[], "").await.unwrap(), String::new());
     daemon.lose(lost).await;
+    let header = [("last-event-id", &*first_event)];
+    let (mut events, mut text) =
+        (daemon.send("GET", "/v1/events", &header, "").await.unwrap(), String::new());
     while !text.contains("event: failed") {
         text += str::from_utf8(&events.piece().await.unwrap().unwrap()).unwrap();
     }

@@ -9,6 +9,7 @@ use kindling_client::model::{
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
+use super::next_event_id;
 use crate::harness::volume::Volume;
 use crate::harness::{BARE, Daemon, assert_refused, drain, eventually, host, is_in_the_rig};
 
@@ -30,8 +31,7 @@ async fn idempotency_keys_builds_and_events_outlive_the_daemon() {
         [created, forked, post(daemon, &format!("{path}/checkpoints"), &key, json!({})).await]
     };
     let first = send_all(&daemon).await;
-    let text = String::from_utf8(events.piece().await.unwrap().unwrap().into()).unwrap();
-    let first_event = text.lines().next().unwrap().strip_prefix("id: ").unwrap().to_owned();
+    let first_event = next_event_id(&mut events).await;
     let build = async |daemon: &Daemon, image: &str| {
         let dockerfile = Some(format!("FROM {image}\nRUN sleep 1000"));
         let request = BuildTemplate { name: "app".into(), dockerfile, ..Default::default() };

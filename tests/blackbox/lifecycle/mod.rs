@@ -15,7 +15,7 @@ use std::time::SystemTime;
 use kindling_client::model::{
     CreateCheckpoint, Event, Fork, LifeEventKind, Rollback, RunCommand, State, Wake,
 };
-use kindling_client::{Client, LifeEvents};
+use kindling_client::{Client, LifeEvents, Reply};
 
 use crate::harness::{Daemon, eventually, host, setting};
 
@@ -64,6 +64,16 @@ pub fn is_firecracker() -> bool {
 
 pub fn to(checkpoint: &str) -> Rollback {
     Rollback { checkpoint: checkpoint.into(), disk_only: None }
+}
+
+pub async fn next_event_id(events: &mut Reply) -> String {
+    let mut text = String::new();
+    loop {
+        text += str::from_utf8(&events.piece().await.unwrap().unwrap()).unwrap();
+        if let Some(id) = text.lines().find_map(|line| line.strip_prefix("id: ")) {
+            return id.into();
+        }
+    }
 }
 
 pub async fn kinds(events: &mut LifeEvents, count: usize) -> Vec<LifeEventKind> {
