@@ -64,6 +64,18 @@ impl<S: Send + Sync> FromRequestParts<S> for Name {
     }
 }
 
+/// Turns E2B's form of a sandbox's id, which has no hyphen, into the native one. Other text stays.
+pub fn native_id(text: &str) -> String {
+    let id =
+        text.strip_prefix("sb").and_then(|rest| format!("sb-{rest}").parse::<SandboxId>().ok());
+    id.map_or_else(|| text.into(), |id| id.to_string())
+}
+
+/// Takes either form of a sandbox's id.
+pub fn parse_id(text: &str) -> std::result::Result<SandboxId, UnknownId> {
+    text.parse().or_else(|_| native_id(text).parse())
+}
+
 /// The route's one path parameter, as an id. A malformed id gets 404, like an unknown one.
 pub struct Id<T = SandboxId>(pub T);
 
@@ -71,7 +83,8 @@ impl<S: Send + Sync, T: FromStr<Err = UnknownId>> FromRequestParts<S> for Id<T> 
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
-        Ok(Self(Name::from_request_parts(parts, state).await?.0.parse()?))
+        let Name(text) = Name::from_request_parts(parts, state).await?;
+        Ok(Self(text.parse().or_else(|_| native_id(&text).parse())?))
     }
 }
 
@@ -83,7 +96,7 @@ impl<S: Send + Sync> FromRequestParts<S> for IdAndName {
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
         let Names(id, name) = Names::from_request_parts(parts, state).await?;
-        Ok(Self(id.parse()?, name))
+        Ok(Self(parse_id(&id)?, name))
     }
 }
 
@@ -122,15 +135,15 @@ impl<S: Send + Sync> FromRequestParts<S> for Names {
     }
 }
 
-/// The last event that the client has, or 0.
-pub struct LastEventId(pub u64);
+/// The last event that the client has. 0 comes before all events.
+pub struct LastEventId(pub Option<u64>);
 
 impl<S: Send + Sync> FromRequestParts<S> for LastEventId {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
         let header = parts.headers.get("last-event-id").filter(|id| !id.is_empty());
-        let id = header.map_or(Some(0), |id| id.to_str().ok()?.parse().ok());
+        let id = header.map_or(Some(None), |id| id.to_str().ok()?.parse().ok().map(Some));
         id.map(Self).ok_or_else(|| ApiError::invalid("Last-Event-ID is no event's id"))
     }
 }

@@ -89,6 +89,9 @@ pub enum Remote {
         /// Only those in this state: running, paused, suspended or failed
         #[arg(long)]
         state: Option<String>,
+        /// Only this tenant's
+        #[arg(long, value_name = "NAME")]
+        tenant: Option<String>,
         /// Only those with this label
         #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
         metadata: Vec<(String, String)>,

@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
+use jiff::tz::TimeZone;
+use jiff::{Span, Timestamp};
 use kindling_client::model::Network;
 
 use crate::storage_args::CustomerKeyAction;
@@ -115,8 +117,8 @@ pub struct AuditArgs {
     /// Only the uses of this secret
     #[arg(long, value_name = "NAME")]
     pub secret: Option<String>,
-    /// Only those from this time on, such as 2030-01-31T09:00:00Z
-    #[arg(long, value_name = "TIME")]
+    /// Only those from this time on, such as 2030-01-31T09:00:00Z, or of the last 90s, 1h or 2d
+    #[arg(long, value_name = "TIME", value_parser = time_or_age)]
     pub since: Option<String>,
     /// The most to list
     #[arg(long, value_name = "N", default_value_t = 100)]
@@ -163,4 +165,29 @@ pub enum TenantAction {
         #[command(subcommand)]
         action: CustomerKeyAction,
     },
+}
+
+/// Returns the time in RFC 3339.
+fn time_or_age(text: &str) -> Result<String, &'static str> {
+    let ago = |age: Span| Timestamp::now().to_zoned_datetime(TimeZone::UTC).checked_sub(age.abs());
+    let time = text.parse().or_else(|_| text.parse().and_then(ago).map(|it| it.timestamp()));
+    time.map(|it| it.to_string()).map_err(|_| "it must be like 2030-01-31T09:00:00Z, or like 1h")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn since_takes_a_time_or_an_age() {
+        assert_eq!(time_or_age("2030-01-31T10:00:00+01:00").unwrap(), "2030-01-31T09:00:00Z");
+        for (text, seconds) in [("90s", 90), ("1h", 3600), ("1h30m", 5400), ("2d", 172_800)] {
+            let time: Timestamp = time_or_age(text).unwrap().parse().unwrap();
+            let age = Timestamp::now().duration_since(time).as_secs();
+            assert!((seconds..seconds + 60).contains(&age), "{text}: {age}");
+        }
+        for text in ["", "1", "yesterday", "2030-01-31", "19000y"] {
+            assert!(time_or_age(text).is_err(), "{text}");
+        }
+    }
 }

@@ -34,7 +34,7 @@ use std::os::fd::AsFd;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use kindling_snapfs::StateDir;
 
 use crate::args::{Cli, Command, Remote};
@@ -43,7 +43,7 @@ use crate::args::{Cli, Command, Remote};
 const AGENT: &[u8] = include_bytes!(env!("KINDLING_AGENT"));
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = Cli::try_parse().unwrap_or_else(|error| without_variables(error).exit());
     // These exit with their command's status, so their own failure uses a status that is rare.
     let runs_a_command = matches!(&cli.command, Command::Remote(it) if matches!(**it, Remote::Run { .. } | Remote::Exec { .. } | Remote::Shell { .. }));
     match run(cli) {
@@ -54,6 +54,12 @@ fn main() -> ExitCode {
             ExitCode::from(if runs_a_command { 125 } else { 1 })
         }
     }
+}
+
+/// An error's usage line would show `--state-dir` as required when a variable has set it.
+fn without_variables(error: clap::Error) -> clap::Error {
+    let command = Cli::command().mut_arg("state_dir", |flag| flag.env(None));
+    command.try_get_matches().err().filter(clap::Error::use_stderr).unwrap_or(error)
 }
 
 fn run(cli: Cli) -> Result<u8> {

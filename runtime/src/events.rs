@@ -126,15 +126,20 @@ impl Feed {
         self.closed.cancel();
     }
 
-    /// The events that follow the one with the id `after`, or if that is 0, those from now on.
+    /// The events that follow the one with the id `after`. With 0 that is all that are kept, and with
+    /// `None` those from now on.
     pub fn subscribe(
         self: &Arc<Self>,
         caller: Caller,
         sandbox: Option<String>,
-        after: u64,
+        after: Option<u64>,
     ) -> Subscription {
-        let end = self.recent.lock().next_id;
-        let next_id = if after == 0 { end } else { after.saturating_add(1).min(end) };
+        let recent = self.recent.lock();
+        let next_id = match after {
+            None => recent.next_id,
+            Some(0) => recent.events.front().map_or(recent.next_id, |(id, _)| *id),
+            Some(after) => after.saturating_add(1).min(recent.next_id),
+        };
         Subscription { feed: self.clone(), caller, sandbox, next_id }
     }
 }

@@ -57,12 +57,12 @@ impl Listings {
         }
     }
 
-    /// The events that follow the one with the id `after`, or if that is 0, those from now on.
+    /// See [`Feed::subscribe`](crate::events::Feed::subscribe).
     pub async fn events(
         &self,
         caller: Caller,
         sandbox: Option<String>,
-        after: u64,
+        after: Option<u64>,
     ) -> Result<Subscription> {
         match &self.node {
             Some(node) => node.logs.subscribe(caller, sandbox, after).await,

@@ -43,26 +43,56 @@ async fn the_commands_manage_keys_policy_and_secrets() {
     let internet = Internet::start();
     let daemon = internet.daemon("").await;
     let key = printed(&mut daemon.kindling(&["key", "issue", "acme", "--name", "ci"]));
-    printed(&mut daemon.kindling(&["tenant", "quota", "acme", "--sandboxes", "3"]));
+    for (tenant, said) in
+        [("acme", ""), ("acne", "There was no tenant acne, so it has been created.\n")]
+    {
+        let (status, _, errors) =
+            outcome(&mut daemon.kindling(&["tenant", "quota", tenant, "--sandboxes", "3"]));
+        assert_eq!((status, &*errors), (0, said));
+    }
     let as_tenant = |line: &str| {
         let mut command = daemon.kindling(&line.split(' ').collect::<Vec<_>>());
         command.env("KINDLING_API_KEY", &key);
         command
     };
     let text = |line: &str| printed(&mut as_tenant(line));
-    let file = internet.folder().join("token");
-    fs::write(&file, "\u{feff}hunter2\r\n\r\n").unwrap();
-    printed(as_tenant("secret set api --host allowed.test").stdin(fs::File::open(file).unwrap()));
+    let token = internet.folder().join("token");
+    fs::write(&token, "\u{feff}hunter2\r\n\r\n").unwrap();
+    printed(as_tenant("secret set api --host allowed.test").stdin(fs::File::open(&token).unwrap()));
     assert!(text("secret ls").contains("tenant:acme  allowed.test"));
     let fetch =
         "run --allow allowed.test,other.test --secret api -- curl -sS https://allowed.test/";
     assert_eq!(text(fetch), "allowed.test got 0 bytes by HTTP/2.0");
     assert_eq!(internet.requests(), ["GET allowed.test/ Bearer hunter2"]);
-    assert!(text("audit --secret api").ends_with("allowed.test:443  allowed.test  GET / +api"));
+    assert!(
+        text("audit --secret api --since 1h")
+            .ends_with("allowed.test:443  allowed.test  GET / +api")
+    );
 
     let id = text("create");
     text(&format!("network set {id} --allow * --deny a.test"));
     assert_eq!(text(&format!("network show {id}")), "LIST   RULE\nallow  *\ndeny   a.test");
+    let admins = |line: &str| printed(&mut daemon.kindling(&line.split(' ').collect::<Vec<_>>()));
+    assert!(admins("ls --tenant acme").contains(&id) && text("ls --tenant acme").contains(&id));
+    assert_eq!([admins("ls --tenant acne --json"), text("ls --tenant admin --json")], ["[]", "[]"]);
+
+    let e2bs = id.replace('-', "");
+    assert_fails(&mut as_tenant(&format!("exec {e2bs} -- curl -sSf http://a.test/")), 22, "403");
+    assert!(text(&format!("audit --sandbox {e2bs}")).contains("a.test"));
+    assert_eq!(text(&format!("cp {e2bs}:/proc/sys/kernel/hostname -")), id);
+    text(&format!(
+        "secret set own --scope sandbox:{e2bs} --host b.test --from-file {}",
+        token.display()
+    ));
+    assert!(text("secret ls").contains(&id));
+    let mut events = daemon
+        .send("GET", &format!("/v1/events?sandbox={e2bs}"), &[("last-event-id", "0")], "")
+        .await
+        .unwrap();
+    let first = events.piece().await.unwrap().unwrap();
+    assert!(str::from_utf8(&first).unwrap().contains("event: created"), "{first:?}");
+
+    assert_fails(&mut as_tenant("exec"), 2, "Usage: kindling exec <ID>");
     assert!(text("tenant").contains("1 of 3") && text("template ls").contains("base"));
     assert_fails(&mut as_tenant("create --allow https://a.test"), 1, "no URL");
     assert_fails(&mut as_tenant("key ls"), 1, "admin key");

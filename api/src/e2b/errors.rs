@@ -142,13 +142,13 @@ pub fn in_connect(error: ApiError) -> Value {
         {
             code.as_str()
         }
-        400 => "invalid_argument",
+        400 | 413 => "invalid_argument",
         401 => "unauthenticated",
         403 => "permission_denied",
         404 => "not_found",
         408 => "deadline_exceeded",
         409 => "failed_precondition",
-        413 | 429 | 507 => "resource_exhausted",
+        429 | 507 => "resource_exhausted",
         501 => "unimplemented",
         502 | 503 => "unavailable",
         _ => "internal",

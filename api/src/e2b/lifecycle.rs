@@ -10,13 +10,12 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::errors::{refuse_if_given, refuse_if_off, unsupported};
-use super::names::Id;
 use super::sandboxes::{DEFAULT_TIMEOUT_S, refuse_resize};
 use super::view::{Handle, View};
 use crate::State;
 use crate::auth::Who;
 use crate::error::Result;
-use crate::extract::Body;
+use crate::extract::{Body, Id};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]

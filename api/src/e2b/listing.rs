@@ -50,7 +50,7 @@ pub async fn running(app: State, Who(caller): Who, parameters: Parameters) -> Re
 }
 
 async fn list(app: &App, caller: &Caller, filter: Filter) -> Result<Response> {
-    let native = &SandboxFilter { state: None, metadata: filter.metadata.clone() };
+    let native = &SandboxFilter { metadata: filter.metadata.clone(), ..SandboxFilter::default() };
     let fetch = |page| async move { app.runtime.listings.sandboxes(caller, native, &page).await };
     let select = |details| {
         let view = View::of(details).filter(|view| filter.passes(view))?;

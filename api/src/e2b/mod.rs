@@ -27,7 +27,7 @@ use kindling_model::{ErrorCode, SandboxId};
 pub use self::envd::has_signer;
 pub use self::errors::ErrorForm;
 use self::errors::unsupported;
-pub use self::names::{Plane, named_sandbox, parse_id};
+pub use self::names::{Plane, named_sandbox};
 pub use self::templates::key as template_key;
 use crate::error::{ApiError, Result};
 use crate::{App, State, auth};

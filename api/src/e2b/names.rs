@@ -1,15 +1,12 @@
 //! Sandboxes' ids as E2B writes them, their host names, and their tokens.
 
 use aws_lc_rs::hmac;
-use axum::extract::FromRequestParts;
 use axum::http::header::HOST;
-use axum::http::request::Parts;
 use axum::http::{HeaderMap, Uri};
-use kindling_model::{SandboxId, UnknownId, VolumeId};
+use kindling_model::{SandboxId, VolumeId};
 use subtle::ConstantTimeEq;
 
-use crate::error::{ApiError, Result};
-use crate::extract::Name;
+use crate::extract::parse_id;
 
 /// The first segments of the paths of each plane.
 const CONTROL: [&str; 9] = [
@@ -57,25 +54,6 @@ pub fn named_sandbox(headers: &HeaderMap) -> Option<SandboxId> {
 /// E2B's ids hold only letters and digits.
 pub fn e2b_id(id: impl ToString) -> String {
     id.to_string().replacen('-', "", 1)
-}
-
-/// Takes E2B's form of an id, or the native one.
-pub fn parse_id(text: &str) -> std::result::Result<SandboxId, UnknownId> {
-    match text.strip_prefix("sb") {
-        Some(rest) if !rest.starts_with('-') => format!("sb-{rest}").parse(),
-        _ => text.parse(),
-    }
-}
-
-/// The sandbox in the route's path.
-pub struct Id(pub SandboxId);
-
-impl<S: Send + Sync> FromRequestParts<S> for Id {
-    type Rejection = ApiError;
-
-    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
-        Ok(Self(parse_id(&Name::from_request_parts(parts, state).await?.0)?))
-    }
 }
 
 pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {

@@ -11,11 +11,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::errors::{refuse_if_given, refuse_if_off, unsupported};
-use super::names::Id;
 use super::view::{E2bSettings, View};
 use crate::auth::Who;
 use crate::error::{ApiError, Result};
-use crate::extract::Body;
+use crate::extract::{Body, Id};
 use crate::{App, State};
 
 #[derive(Default, Serialize, Deserialize)]

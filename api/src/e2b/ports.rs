@@ -12,7 +12,7 @@ use super::envd;
 use super::errors::not_running;
 use super::names::{self, Purpose};
 use crate::error::{ApiError, Result};
-use crate::extract::Body;
+use crate::extract::{Body, parse_id};
 use crate::ports::{confine_cookies, proxy};
 use crate::{State, auth};
 
@@ -23,7 +23,7 @@ pub async fn forward(app: State, mut request: Request) -> Result<Response> {
     let headers = request.headers();
     let (port, id) =
         names::addressed(headers).ok_or_else(|| ApiError::invalid("no port is named"))?;
-    let id = names::parse_id(&id).map_err(not_running)?;
+    let id = parse_id(&id).map_err(not_running)?;
     let view = envd::find_reachable(&app, id)?;
     let has = |purpose| app.e2b.tokens.holder(purpose, headers) == Some(id);
     // The SDKs send no access token with their calls about contexts.

@@ -13,13 +13,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::errors::{refuse_if_given, refuse_if_off, unsupported};
-use super::names::Id;
 use super::view::{E2bSettings, Handle, View};
 use super::{network, snapshots, templates};
 use crate::State;
 use crate::auth::Who;
 use crate::error::Result;
-use crate::extract::{Body, Key};
+use crate::extract::{Body, Id, Key};
 use crate::query::Query;
 use crate::routes::{Created, server_timing};
 

@@ -10,12 +10,11 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::errors::refuse_if_off;
-use super::names::{Id, parse_id};
 use super::view::View;
 use super::{listing, templates};
 use crate::auth::Who;
 use crate::error::{ApiError, Result};
-use crate::extract::Body;
+use crate::extract::{Body, Id, parse_id};
 use crate::query::{Limit, Query, collect_pages};
 use crate::{App, State};
 

@@ -7,6 +7,7 @@ use kindling_model::{SandboxId, SnapshotId, VolumeId};
 use percent_encoding::percent_decode_str;
 
 use crate::e2b::{self, Plane};
+use crate::extract::parse_id;
 use crate::ports::preview_target;
 
 #[derive(Debug, PartialEq)]
@@ -93,11 +94,11 @@ fn native(method: &Method, path: &[&str]) -> (Target, bool) {
         ["sandboxes" | "run" | "volumes"] if is_post => Target::New,
         ["sandboxes", id]
         | ["sandboxes", id, "pause" | "suspend" | "fork" | "checkpoints" | "network"] => {
-            sandbox(id.parse().ok(), false)
+            sandbox(parse_id(id).ok(), false)
         }
-        ["sandboxes", id, "wake" | "rollback"] => sandbox(id.parse().ok(), true),
+        ["sandboxes", id, "wake" | "rollback"] => sandbox(parse_id(id).ok(), true),
         ["sandboxes", id, part, ..] => {
-            return (sandbox(id.parse().ok(), !matches!(part, "usage" | "previews")), true);
+            return (sandbox(parse_id(id).ok(), !matches!(part, "usage" | "previews")), true);
         }
         ["checkpoints", id] => record::<SnapshotId>(id),
         ["volumes", name, ref rest @ ..] => {
@@ -121,7 +122,7 @@ fn native(method: &Method, path: &[&str]) -> (Target, bool) {
 fn of_e2b(method: &Method, path: &[&str]) -> (Target, bool) {
     let target = match *path {
         ["sandboxes" | "volumes"] if method == Method::POST => Target::New,
-        ["sandboxes", id, ref rest @ ..] => sandbox(e2b::parse_id(id).ok(), rest == ["connect"]),
+        ["sandboxes", id, ref rest @ ..] => sandbox(parse_id(id).ok(), rest == ["connect"]),
         ["volumes", id] => record::<VolumeId>(id),
         ["volumecontent", id, ..] => return (record::<VolumeId>(id), true),
         ["templates", "uploads", tenant, _] => return (Target::Home(Some(tenant.into())), true),
@@ -163,6 +164,7 @@ mod tests {
             (format!("DELETE /v1/sandboxes/{ID}"), vec![], false),
             (format!("POST /v1/sandboxes/{}/suspend", ID.replace('-', "%2d")), vec![], false),
             (format!("PUT /v1/sandboxes/{ID}/ports/80/v1/nodes"), vec![], true),
+            (format!("GET /v1/sandboxes/{short}"), vec![], false),
             (format!("POST /v2/sandboxes/{short}/connect"), vec![], false),
             ("GET /metrics".into(), vec![("host", host(&format!("80-{ID}")))], true),
             ("GET /v1/nodes".into(), vec![("host", host(&format!("80-{short}")))], true),

@@ -11,6 +11,7 @@ use super::{parse_port, proxy};
 use crate::State;
 use crate::auth::{Who, key_in};
 use crate::error::{ApiError, Result};
+use crate::extract::parse_id;
 
 /// Response headers that a browser or client would apply to the whole origin.
 const ORIGIN_HEADERS: [&str; 9] = [
@@ -37,7 +38,7 @@ pub async fn by_path(app: State, Who(caller): Who, mut request: Request) -> Resu
     let uri = request.uri().clone();
     // The path is forwarded as written, without decoding.
     let parts: Vec<_> = uri.path().splitn(7, '/').collect();
-    let (id, rest) = (parts[3].parse()?, parts.get(6).unwrap_or(&""));
+    let (id, rest) = (parse_id(parts[3])?, parts.get(6).unwrap_or(&""));
     app.runtime.lifecycle.sandboxes.get(&caller, id)?;
     let (port, prefix) = (parse_port(parts[5])?, parts[..6].join("/"));
     let target =

@@ -12,7 +12,7 @@ use super::sandboxes::placed;
 use crate::State;
 use crate::auth::Who;
 use crate::error::Result;
-use crate::extract::{Body, Id, Key};
+use crate::extract::{Body, Id, Key, parse_id};
 use crate::query::{Limit, PageQuery, Query};
 
 #[derive(Default, Deserialize)]
@@ -75,7 +75,7 @@ pub async fn checkpoints(
     Who(caller): Who,
     Query(ListQuery { sandbox, limit, cursor }): Query<ListQuery>,
 ) -> Result<Json<List<Checkpoint>>> {
-    let Ok(sandbox) = sandbox.map(|id| id.parse()).transpose() else {
+    let Ok(sandbox) = sandbox.as_deref().map(parse_id).transpose() else {
         return Ok(Json(Vec::new().into()));
     };
     let filter = CheckpointFilter { sandbox, metadata: None };

@@ -157,6 +157,7 @@ pub async fn events(
 ) -> Result<Response> {
     let (process, active) = app.runtime.guests.command(&caller, id, &command).await?;
     process.fetch_output().await;
+    let after = after.unwrap_or(0);
     let finish = async move {
         drop(active);
         Ok(())

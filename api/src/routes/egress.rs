@@ -13,7 +13,7 @@ use serde::Deserialize;
 use crate::State;
 use crate::auth::Who;
 use crate::error::{ApiError, Result};
-use crate::extract::{Body, Id, Name};
+use crate::extract::{Body, Id, Name, native_id};
 use crate::query::{Flag, Limit, Query};
 
 /// Other parameters are ignored.
@@ -75,8 +75,9 @@ pub async fn put_secret(
     Who(caller): Who,
     Name(name): Name,
     Query(PutQuery { rotate }): Query<PutQuery>,
-    Body(secret, _): Body<PutSecret>,
+    Body(mut secret, _): Body<PutSecret>,
 ) -> Result<StatusCode> {
+    secret.scope = secret.scope.map(native_scope);
     let _stay = keep_sandbox_here(&app, secret.scope.as_deref()).await?;
     if rotate.0 {
         let PutSecret { value, scope, .. } = secret.clone();
@@ -106,9 +107,14 @@ pub async fn delete_secret(
     Name(name): Name,
     Query(ScopeQuery { scope }): Query<ScopeQuery>,
 ) -> Result<StatusCode> {
+    let scope = scope.map(native_scope);
     let _stay = keep_sandbox_here(&app, scope.as_deref()).await?;
     app.runtime.secrets.delete(&caller, &name, scope.as_deref()).await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+fn native_scope(scope: String) -> String {
+    scope.strip_prefix("sandbox:").map(|id| format!("sandbox:{}", native_id(id))).unwrap_or(scope)
 }
 
 /// In a fleet, a sandbox's own secrets are changed on its node.
@@ -151,6 +157,7 @@ pub async fn audit(
 ) -> Result<Json<List<AuditRecord>>> {
     let AuditQuery { sandbox, tenant, host, decision, secret, since, limit: Limit(limit), cursor } =
         query;
+    let sandbox = sandbox.as_deref().map(native_id);
     let filter = AuditFilter { sandbox, tenant, host, decision, secret, since, limit, cursor };
     Ok(Json(app.runtime.listings.audit(&caller, filter).await?))
 }

@@ -11,7 +11,7 @@ use utoipa_axum::router::UtoipaMethodRouter;
 use crate::App;
 use crate::auth::Who;
 use crate::error::{ApiError, Result};
-use crate::extract::Name;
+use crate::extract::{Name, parse_id};
 
 const SANDBOX: &str = "/v1/sandboxes/{id}";
 const VOLUMES: &str = "/v1/volumes";
@@ -34,7 +34,7 @@ impl<S: Send + Sync> FromRequestParts<S> for FileSystem {
         let Name(name) = Name::from_request_parts(parts, state).await?;
         let of = match parts.uri.path().starts_with(VOLUMES) {
             true => Holder::Volume(name),
-            false => Holder::Sandbox(name.parse()?),
+            false => Holder::Sandbox(parse_id(&name)?),
         };
         Ok(Self { caller, of })
     }

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use super::sandboxes::{locate, placed};
 use crate::auth::Who;
 use crate::error::Result;
-use crate::extract::{Body, Id, Key, LastEventId, Nothing};
+use crate::extract::{Body, Id, Key, LastEventId, Nothing, native_id};
 use crate::query::Query;
 use crate::{State, sse};
 
@@ -107,5 +107,6 @@ pub async fn life_events(
     LastEventId(after): LastEventId,
     Query(EventsQuery { sandbox }): Query<EventsQuery>,
 ) -> Result<Response> {
+    let sandbox = sandbox.as_deref().map(native_id);
     Ok(sse::life(app.runtime.listings.events(caller, sandbox, after).await?))
 }

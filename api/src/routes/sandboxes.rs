@@ -22,6 +22,7 @@ use crate::{App, State};
 #[serde(default, deny_unknown_fields)]
 struct ListQuery {
     state: Option<model::State>,
+    tenant: Option<model::TenantName>,
     limit: Limit,
     cursor: Option<String>,
 }
@@ -86,6 +87,7 @@ pub fn server_timing(phases: &Phases) -> [(&'static str, String); 1] {
 /// Any number of `metadata.KEY=VALUE` parameters filter by metadata.
 #[utoipa::path(get, path = "/v1/sandboxes", operation_id = "list_sandboxes", params(
     ("state" = Option<model::State>, Query),
+    ("tenant" = Option<String>, Query),
     ("limit" = Option<usize>, Query, description = "1 to 1000, and 100 unless given"),
     ("cursor" = Option<String>, Query, description = "The last page's `next_cursor`"),
 ), responses(
@@ -98,8 +100,8 @@ pub async fn list(
     mut parameters: Parameters,
 ) -> Result<Json<List<PlacedSandbox>>> {
     let metadata = parameters.take_prefixed("metadata.");
-    let ListQuery { state, limit, cursor } = parameters.parse()?;
-    let (filter, page) = (SandboxFilter { state, metadata }, limit.page_after(cursor));
+    let ListQuery { state, tenant, limit, cursor } = parameters.parse()?;
+    let (filter, page) = (SandboxFilter { state, tenant, metadata }, limit.page_after(cursor));
     let List { data, next_cursor } =
         app.runtime.listings.sandboxes(&caller, &filter, &page).await?;
     let place =

@@ -102,7 +102,7 @@ pub async fn build_events(
 ) -> Result<Response> {
     Ok(sse::log(
         None,
-        app.builder.find(&caller, id).await?.log.reader(after),
+        app.builder.find(&caller, id).await?.log.reader(after.unwrap_or(0)),
         std::future::ready(Ok(())),
     ))
 }

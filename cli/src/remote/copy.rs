@@ -24,7 +24,13 @@ pub async fn run(client: &Client, CopyArgs { from, to, user }: &CopyArgs) -> Res
 }
 
 fn place_in(text: &str) -> Option<Place<'_>> {
-    let start = ["sb-", "volume:"].into_iter().find(|start| text.starts_with(start))?.len();
+    // E2B's form of an id has no hyphen.
+    let is_e2bs = |id: &str| id.len() == 18 && id[2..].bytes().all(|it| it.is_ascii_hexdigit());
+    let sandbox = match text.split_once(':') {
+        Some((id, _)) if id.starts_with("sb") && is_e2bs(id) => "sb",
+        _ => "sb-",
+    };
+    let start = [sandbox, "volume:"].into_iter().find(|start| text.starts_with(start))?.len();
     let end = start + text[start..].find(':')?;
     let (id, path) = Some((&text[..end], &text[end + 1..])).filter(|(id, _)| !id.contains('/'))?;
     Some(Place::new(id, if path.is_empty() { "." } else { path }))

@@ -91,11 +91,12 @@ pub async fn run(state: &StateDir, remote: Remote) -> Result<u8> {
                 new.id.clone()
             })?
         }
-        Remote::Ls { state, metadata, json } => {
+        Remote::Ls { state, tenant, metadata, json } => {
             let labels =
                 metadata.into_iter().map(|(key, value)| (format!("metadata.{key}"), value));
-            let filters: Vec<_> =
-                labels.chain(state.map(|state| ("state".into(), state))).collect();
+            let given = [("state", state), ("tenant", tenant)].into_iter();
+            let given = given.filter_map(|(name, value)| Some((name.into(), value?)));
+            let filters: Vec<_> = labels.chain(given).collect();
             show::json_or_text(
                 json,
                 &client.placed_sandboxes(&filters).await?[..],

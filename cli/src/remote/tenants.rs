@@ -24,7 +24,13 @@ pub async fn tenant(client: &Client, action: Option<TenantAction>, json: bool) -
         TenantAction::Ls => client.tenants().await?,
         TenantAction::Key { action } => return customer_keys::run(client, action, json).await,
         TenantAction::Quota { tenant, sandboxes, memory_mib, disk_mib } => {
-            vec![client.set_quota(&tenant, &Quota { sandboxes, memory_mib, disk_mib }).await?]
+            let is_new = !client.tenants().await?.iter().any(|it| it.name == tenant);
+            let changed =
+                client.set_quota(&tenant, &Quota { sandboxes, memory_mib, disk_mib }).await?;
+            if is_new {
+                eprintln!("There was no tenant {tenant}, so it has been created.");
+            }
+            vec![changed]
         }
     };
     Ok(json_or_text(json, &tenants[..], show_tenants)?)

@@ -44,11 +44,11 @@ impl Logs {
         &self,
         caller: Caller,
         sandbox: Option<String>,
-        after: u64,
+        after: Option<u64>,
     ) -> Result<Subscription> {
         self.lease.check_database().await?;
         // Otherwise events from before the call would come as new ones.
-        if after == 0 {
+        if after.is_none() {
             tokio::join!(self.store_events(), self.tell_others(&Call::StoreEvents)).0?;
             self.session.store.number_events().await?;
         }

@@ -29,6 +29,7 @@ impl Pages {
         let listing = Listing {
             kind: Kind::Sandbox,
             state: filter.state.map(state_name),
+            tenant: filter.tenant.as_ref().map(ToString::to_string),
             labels,
             ..Listing::default()
         };
@@ -86,8 +87,12 @@ impl Pages {
     }
 
     async fn page(&self, caller: &Caller, listing: Listing, page: &Page) -> Result<List<Record>> {
+        let own = caller.visible_tenant().map(ToString::to_string);
+        if own.is_some() && listing.tenant.is_some() && own != listing.tenant {
+            return Ok(Vec::new().into());
+        }
         let listing = Listing {
-            tenant: caller.visible_tenant().map(ToString::to_string),
+            tenant: own.or(listing.tenant),
             after: page.cursor.clone(),
             is_newest_first: page.is_newest_first,
             limit: page.limit + 1,

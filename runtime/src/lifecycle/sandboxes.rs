@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use kindling_model::{
-    LifeEventKind as Kind, List, Network, Sandbox, SandboxId, Size, State, UpdateSandbox,
+    LifeEventKind as Kind, List, Network, Sandbox, SandboxId, Size, State, TenantName,
+    UpdateSandbox,
 };
 
 use super::checkpoints::Checkpoints;
@@ -29,6 +30,7 @@ pub struct Sandboxes<V: Vms> {
 #[derive(Default)]
 pub struct SandboxFilter {
     pub state: Option<State>,
+    pub tenant: Option<TenantName>,
     /// Keys and values that the metadata must have.
     pub metadata: Vec<(String, String)>,
 }
@@ -187,6 +189,7 @@ impl SandboxFilter {
             entry.current.lock().record.settings.metadata.get(key) == Some(value)
         };
         caller.sees(entry.owner.tenant())
+            && self.tenant.as_ref().is_none_or(|it| it == entry.owner.tenant())
             && self.state.is_none_or(|state| state == entry.state())
             && self.metadata.iter().all(has)
     }

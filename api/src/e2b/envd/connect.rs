@@ -64,8 +64,8 @@ impl<T: DeserializeOwned> FromRequest<std::sync::Arc<App>> for SingleMessage<T> 
             return Err(unsupported(format!("streams other than {STREAM}")));
         }
         let (bytes, reservation) = app.body_budget.read(request).await?;
-        let (len, body) = (bytes.len(), stream::iter([Ok(Bytes::from(bytes))]));
-        let first = std::pin::pin!(messages(body, len)).next().await;
+        let body = stream::iter([Ok(Bytes::from(bytes))]);
+        let first = std::pin::pin!(messages(body, app.body_budget.max_body_bytes)).next().await;
         let first = first.ok_or_else(|| ApiError::invalid("the request has no message"))?;
         Ok(Self(first?, reservation))
     }
@@ -78,10 +78,13 @@ pub fn messages<T: DeserializeOwned>(
     let mut framing = LengthDelimitedCodec::builder();
     framing.length_field_offset(1).num_skip(0).length_adjustment(HEAD_BYTES as isize);
     let reader = StreamReader::new(pieces.map_err(io::Error::other));
-    framing.max_frame_length(most_bytes).new_read(reader).map(|frame| match frame {
+    framing.max_frame_length(most_bytes).new_read(reader).map(move |frame| match frame {
         Ok(frame) if frame[0] == MESSAGE => extract::parse(&frame[HEAD_BYTES..]),
         Ok(_) => Err(unsupported("compressed messages")),
-        Err(error) => Err(ApiError::invalid(format!("a message is cut off or too long: {error}"))),
+        Err(error) if error.kind() == io::ErrorKind::InvalidData => Err(ApiError::invalid(
+            format!("a message is over {most_bytes} bytes, which is limits.body_bytes"),
+        )),
+        Err(error) => Err(ApiError::invalid(format!("a message is cut off: {error}"))),
     })
 }
 
@@ -147,6 +150,12 @@ mod tests {
     fn read(bytes: &[u8], step: usize) -> Result<Vec<Value>> {
         let pieces = bytes.chunks(step).map(|piece| Ok(Bytes::copy_from_slice(piece)));
         messages(stream::iter(pieces), 1000).try_collect().now_or_never().unwrap()
+    }
+
+    #[test]
+    fn a_message_that_is_too_long_is_told_the_limit() {
+        let error = read(&frame(MESSAGE, &json!({"text": "x".repeat(1000)})), 7).unwrap_err();
+        assert_eq!(error.message, "a message is over 1000 bytes, which is limits.body_bytes");
     }
 
     proptest! {

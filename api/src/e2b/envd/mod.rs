@@ -29,6 +29,7 @@ use super::view::View;
 use crate::App;
 use crate::body::Sender;
 use crate::error::{ApiError, Result};
+use crate::extract::parse_id;
 
 /// The user for a template that sets none.
 pub const DEFAULT_USER: &str = kindling_model::E2B_USER;
@@ -91,8 +92,7 @@ impl FromRequestParts<Arc<App>> for Guest {
     async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self> {
         let named = names::addressed(&parts.headers).map(|(_, id)| id);
         let id = app.e2b.tokens.holder(Purpose::Access, &parts.headers);
-        let id =
-            id.filter(|id| named.is_none_or(|named| names::parse_id(&named).ok() == Some(*id)));
+        let id = id.filter(|id| named.is_none_or(|named| parse_id(&named).ok() == Some(*id)));
         let id =
             id.ok_or_else(|| unauthorized("the sandbox's X-Access-Token is missing, or wrong"))?;
         let user =

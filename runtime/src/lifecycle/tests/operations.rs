@@ -214,7 +214,7 @@ fn events_outlive_a_restart_and_only_a_crash_leaves_a_gap() {
     for is_clean in [true, false] {
         let mut world = World::default();
         let first = run(&mut world, async |daemon| {
-            let mut events = daemon.events.feed.subscribe(daemon.caller.clone(), None, 0);
+            let mut events = daemon.events.feed.subscribe(daemon.caller.clone(), None, None);
             daemon.states.pause(&daemon.caller, create(daemon).await).await.unwrap();
             wait_s(1).await;
             if is_clean {
@@ -224,7 +224,7 @@ fn events_outlive_a_restart_and_only_a_crash_leaves_a_gap() {
         });
         run(&mut world, async |daemon| {
             let (mut events, mut kinds) =
-                (daemon.events.feed.subscribe(daemon.caller.clone(), None, first), vec![]);
+                (daemon.events.feed.subscribe(daemon.caller.clone(), None, Some(first)), vec![]);
             while let Ok(Some((_, notice))) = timeout(Duration::from_secs(5), events.next()).await {
                 kinds.push(if let Notice::Event(event) = notice { Some(event.kind) } else { None });
             }
