@@ -16,12 +16,13 @@ Type=oneshot
 ExecStart=$check $2 $1
 StandardOutput=append:/out/log
 END
+    printf '%s\n' '[Manager]' ShowStatus=no >/etc/systemd/system.conf
     for unit in getty.target tmp.mount systemd-{udevd,udev-trigger,remount-fs,sysctl,modules-load}.service; do
         ln -sf /dev/null "/etc/systemd/system/$unit"
     done
     # A unit gets its credentials only if mounts are shared, and in a container systemd does not see to that.
     env -i container=rig unshare --pid --fork --mount-proc sh -c \
-        'mount --make-rshared / && exec /usr/lib/systemd/systemd --show-status=no --unit check.service'
+        'mount --make-rshared / && exec /usr/lib/systemd/systemd --unit check.service'
 }
 
 # Creates a sandbox with a process that counts in its memory.
@@ -51,7 +52,8 @@ check_under_systemd() {
         "$repo/scripts/rig" --with "$package" "$check" in_the_rig "$package"
         ;;
     in_the_rig)
-        trap 'cat /out/log' EXIT
+        touch /out/log
+        tail --follow --pid $$ /out/log &
         boot "$2" first_boot
         boot "$2" second_boot
         [[ -e /out/passed ]] || die "it did not pass"

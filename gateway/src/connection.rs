@@ -68,7 +68,9 @@ async fn serve_tls(
     };
     // Without SNI the destination is the IP address, whatever name the guest resolved to it.
     let to = flow.to(hello.name.map_or(Host::Address(presumed.address.into()), Host::Name));
-    if flow.guest.policy().evaluate(&to, Traffic::Passthrough).is_ok() {
+    // A secret can be added only inside TLS that the gateway terminates.
+    let may_pass = flow.guest.policy().evaluate(&to, Traffic::Passthrough).is_ok();
+    if may_pass && !flow.guest.has_secret_for(&to) {
         pass_through(flow, guest, &to).await;
         return Ok(());
     }
@@ -115,8 +117,16 @@ async fn pass_through(flow: &Flow, guest: Peeked<Socket>, to: &Destination) {
     if flow.decide("tls", to, Traffic::Passthrough).await.is_err() {
         return flow.reset.cancel();
     }
-    match flow.dial(to, Traffic::Passthrough).await {
-        Ok(server) => relay::between_sockets(flow, guest, server).await,
-        Err(refusal) => flow.refuse("tls", to, &refusal).await,
+    let server = match flow.dial(to, Traffic::Passthrough).await {
+        Ok(server) => server,
+        Err(refusal) => return flow.refuse("tls", to, &refusal).await,
+    };
+    let mut relay = std::pin::pin!(relay::between_sockets(flow, guest, server));
+    tokio::select! {
+        () = &mut relay => {}
+        // The client's next connection gets the secret.
+        () = flow.guest.await_secret_for(to) => {
+            flow.refuse("tls", to, &Refusal::forbidden("it was passed through, and its host now has a secret")).await
+        }
     }
 }

@@ -78,6 +78,20 @@ impl Guest {
         self.owner.get().map(|owner| self.shared.vault.of(owner)).unwrap_or_default()
     }
 
+    pub fn has_secret_for(&self, to: &Destination) -> bool {
+        self.secrets().iter().any(|secret| secret.is_for(to))
+    }
+
+    pub async fn await_secret_for(&self, to: &Destination) {
+        loop {
+            let inserted = self.shared.vault.next_insert();
+            if self.has_secret_for(to) {
+                return;
+            }
+            inserted.await;
+        }
+    }
+
     /// Infers the destination of a connection that names no host from the guest's DNS answers. If
     /// several names share the address, a denied name is preferred, then an allowed one.
     pub fn destination_at(&self, address: SocketAddrV4) -> Destination {

@@ -14,6 +14,7 @@ use kindling_snapfs::{Database, open_database};
 use parking_lot::RwLock;
 use rusqlite::{Connection, Row, params};
 use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
 
 use super::{Scope, Secret};
 use crate::Owner;
@@ -38,6 +39,12 @@ const MATCHING: &str = "FROM secrets WHERE scope = ? AND coalesce(name = ?, true
 
 type Table = BTreeMap<Scope, BTreeMap<String, Arc<Secret>>>;
 
+/// The secrets that are in memory.
+struct Loaded {
+    by_scope: RwLock<Table>,
+    inserted: Notify,
+}
+
 pub enum RotationError {
     NoSuchSecret,
     InvalidValue(String),
@@ -46,7 +53,7 @@ pub enum RotationError {
 pub struct Vault {
     db: Database,
     key: Arc<Keys>,
-    table: Arc<RwLock<Table>>,
+    table: Arc<Loaded>,
 }
 
 /// A secret in the form in which a fleet's nodes share it.
@@ -86,7 +93,11 @@ impl Vault {
         })?;
         let db = Database::start("secrets", db)?;
         let key = Arc::new(Keys { share: OnceLock::new(), host: key, tenants: RwLock::default() });
-        Ok(Self { db, key, table: Arc::new(table.into()) })
+        Ok(Self {
+            db,
+            key,
+            table: Arc::new(Loaded { by_scope: table.into(), inserted: Notify::new() }),
+        })
     }
 
     /// The key in `secrets.key`.
@@ -100,7 +111,7 @@ impl Vault {
         let (keys, table) = (self.key.clone(), self.table.clone());
         let unlock = move |db: &Connection| {
             for (scope, secrets) in read(db, key.sealing(), Some(&tenant))? {
-                let mut table = table.write();
+                let mut table = table.by_scope.write();
                 let loaded = table.entry(scope).or_default();
                 secrets
                     .into_iter()
@@ -121,7 +132,7 @@ impl Vault {
     pub async fn lock(&self, tenant: String) -> Result<()> {
         let (keys, table) = (self.key.clone(), self.table.clone());
         let lock = move |_: &Connection| {
-            table.write().retain(|_, secrets| {
+            table.by_scope.write().retain(|_, secrets| {
                 let own = secrets.extract_if(.., |_, it| it.tenant.as_ref() == Some(&tenant));
                 own.for_each(|(_, secret)| secret.revoked.cancel());
                 !secrets.is_empty()
@@ -149,7 +160,7 @@ impl Vault {
         let (key, table) = (self.key.clone(), self.table.clone());
         // The lookup runs on the database's thread, so no other change can come before the save.
         let rotate = move |db: &Connection| {
-            let old = table.read().get(&scope).and_then(|all| all.get(&name).cloned());
+            let old = table.by_scope.read().get(&scope).and_then(|all| all.get(&name).cloned());
             match old.map(|old| old.with_value(&value)) {
                 Some(Ok(new)) => save(db, &key, &table, new).map(Ok),
                 Some(Err(message)) => Ok(Err(RotationError::InvalidValue(message))),
@@ -161,7 +172,7 @@ impl Vault {
 
     /// Copies the secrets of the scope `from` to `to`. The copies share the originals' rate limits.
     pub async fn copy(&self, from: &Scope, to: &Scope) -> Result<()> {
-        let originals = self.table.read().get(from).cloned().unwrap_or_default();
+        let originals = self.table.by_scope.read().get(from).cloned().unwrap_or_default();
         for original in originals.into_values() {
             let about = model::Secret { scope: to.to_string(), ..original.about.clone() };
             let copy = Secret::assemble(about, original.tenant.clone(), original.value.clone());
@@ -260,7 +271,7 @@ impl Vault {
 
     /// Lists one tenant's secrets, or all secrets if `tenant` is `None`.
     pub fn list(&self, tenant: Option<&str>) -> Vec<Arc<Secret>> {
-        let table = self.table.read();
+        let table = self.table.by_scope.read();
         let all = table.values().flat_map(BTreeMap::values);
         all.filter(|secret| tenant.is_none() || secret.tenant.as_deref() == tenant)
             .cloned()
@@ -270,23 +281,29 @@ impl Vault {
     /// Whether the scope has a secret of that name or, if `name` is `None`, any secret.
     pub fn has(&self, scope: &Scope, name: Option<&str>) -> bool {
         self.table
+            .by_scope
             .read()
             .get(scope)
             .is_some_and(|all| name.is_none_or(|name| all.contains_key(name)))
     }
 
     pub fn count(&self, scope: &Scope) -> usize {
-        self.table.read().get(scope).map_or(0, BTreeMap::len)
+        self.table.by_scope.read().get(scope).map_or(0, BTreeMap::len)
     }
 
     pub fn scopes(&self) -> Vec<Scope> {
-        self.table.read().keys().cloned().collect()
+        self.table.by_scope.read().keys().cloned().collect()
+    }
+
+    /// Completes when any secret is stored after this call.
+    pub(crate) fn next_insert(&self) -> impl Future<Output = ()> {
+        self.table.inserted.notified()
     }
 
     /// The secrets that a sandbox may use: its own, and for each other name that it asked for, the
     /// one with the narrowest scope. Sorted by scope, then by longest path prefix.
     pub(crate) fn of(&self, owner: &Owner) -> Vec<Arc<Secret>> {
-        let table = self.table.read();
+        let table = self.table.by_scope.read();
         let own = table.get(&Scope::Sandbox(owner.sandbox.clone()));
         let wider =
             [Scope::Tenant(owner.tenant.clone()), Scope::Installation].map(|it| table.get(&it));
@@ -329,28 +346,24 @@ fn write(db: &Connection, keys: &Keys, secret: &Secret) -> Result<()> {
     Ok(db.execute(REPLACE, values).map(drop)?)
 }
 
-fn save(db: &Connection, keys: &Keys, table: &RwLock<Table>, secret: Secret) -> Result<()> {
+fn save(db: &Connection, keys: &Keys, table: &Loaded, secret: Secret) -> Result<()> {
     write(db, keys, &secret).map(|()| insert(table, secret))
 }
 
-fn insert(table: &RwLock<Table>, mut secret: Secret) {
+fn insert(table: &Loaded, mut secret: Secret) {
     let name = &secret.about.name;
-    let mut table = table.write();
-    let scope = table.entry(secret.scope.clone()).or_default();
+    let mut by_scope = table.by_scope.write();
+    let scope = by_scope.entry(secret.scope.clone()).or_default();
     if let Some(old) = scope.get(name) {
         (secret.revoked, secret.uses) = (old.revoked.clone(), old.uses.clone());
     }
     scope.insert(name.clone(), secret.into());
+    table.inserted.notify_waiters();
 }
 
-fn delete(
-    db: &Connection,
-    table: &RwLock<Table>,
-    scope: &Scope,
-    name: Option<&str>,
-) -> Result<bool> {
+fn delete(db: &Connection, table: &Loaded, scope: &Scope, name: Option<&str>) -> Result<bool> {
     let count = db.execute(&format!("DELETE {MATCHING}"), params![scope.to_string(), name])?;
-    let mut table = table.write();
+    let mut table = table.by_scope.write();
     let secrets = table.entry(scope.clone()).or_default();
     let deleted = secrets.extract_if(.., |own, _| name.is_none_or(|name| name == own));
     deleted.for_each(|(_, secret)| secret.revoked.cancel());
