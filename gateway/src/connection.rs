@@ -68,9 +68,8 @@ async fn serve_tls(
     };
     // Without SNI the destination is the IP address, whatever name the guest resolved to it.
     let to = flow.to(hello.name.map_or(Host::Address(presumed.address.into()), Host::Name));
-    // A secret can be added only inside TLS that the gateway terminates.
     let may_pass = flow.guest.policy().evaluate(&to, Traffic::Passthrough).is_ok();
-    if may_pass && !flow.guest.has_secret_for(&to) {
+    if may_pass && !flow.guest.must_decrypt(&to) {
         pass_through(flow, guest, &to).await;
         return Ok(());
     }
@@ -125,7 +124,7 @@ async fn pass_through(flow: &Flow, guest: Peeked<Socket>, to: &Destination) {
     tokio::select! {
         () = &mut relay => {}
         // The client's next connection gets the secret.
-        () = flow.guest.await_secret_for(to) => {
+        () = flow.guest.await_must_decrypt(to) => {
             flow.refuse("tls", to, &Refusal::forbidden("it was passed through, and its host now has a secret")).await
         }
     }

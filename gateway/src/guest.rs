@@ -78,17 +78,20 @@ impl Guest {
         self.owner.get().map(|owner| self.shared.vault.of(owner)).unwrap_or_default()
     }
 
-    pub fn has_secret_for(&self, to: &Destination) -> bool {
+    /// A secret can be added only inside TLS that the gateway terminates. So it overrides the
+    /// `passthrough` rule `*`, but no rule that the tenant has written for that host.
+    pub fn must_decrypt(&self, to: &Destination) -> bool {
         self.secrets().iter().any(|secret| secret.is_for(to))
+            && !self.policy().lists_for_passthrough(to)
     }
 
-    pub async fn await_secret_for(&self, to: &Destination) {
+    pub async fn await_must_decrypt(&self, to: &Destination) {
         loop {
-            let inserted = self.shared.vault.next_insert();
-            if self.has_secret_for(to) {
+            let changed = self.shared.vault.next_change();
+            if self.must_decrypt(to) {
                 return;
             }
-            inserted.await;
+            changed.await;
         }
     }
 

@@ -30,7 +30,7 @@ impl Metastore {
         }
         self.in_time(async {
             let db = self.lock(&Lock::Events.exclusive(0)).await?;
-            // The first id is 2, since a client that says 0 has none.
+            // The first id is 2, which is where a node's empty feed stands.
             let sql = "WITH taken AS (
                     DELETE FROM new_events WHERE batch IN (
                         SELECT batch FROM (

@@ -114,14 +114,14 @@ async fn usage(client: &Client, mut ids: Vec<String>, json: bool) -> Result<Stri
         [
             id.clone(),
             format!("{:.2}", usage.cpu_ms as f64 / 1000.0),
-            usage.memory_mib.to_string(),
             // It includes the VMM's own memory, so it can be more than the guest's.
             (usage.memory_bytes >> 20).to_string(),
+            usage.memory_mib.to_string(),
             format!("{} of {}", usage.disk_bytes >> 20, usage.disk_mib),
         ]
     };
     Ok(json_or_text(json, &all, |all| {
-        table(["ID", "CPU S", "GUEST MEMORY MIB", "RESIDENT MIB", "DISK MIB"], all.iter().map(row))
+        table(["ID", "CPU S", "RESIDENT MIB", "GUEST MEMORY MIB", "DISK MIB"], all.iter().map(row))
     })?)
 }
 

@@ -86,6 +86,13 @@ impl Policy {
         }
     }
 
+    /// Whether a `passthrough` rule other than `*` matches.
+    pub(crate) fn lists_for_passthrough(&self, to: &Destination) -> bool {
+        let hosts = [&to.host, &Host::Address(to.address.into())];
+        let matches = |rule: &Rule| hosts.iter().any(|host| rule.matches(host, to.port));
+        self.passthrough.iter().any(|rule| !rule.is_any() && matches(rule))
+    }
+
     /// A name may be looked up if it is allowed on some port.
     pub(crate) fn evaluate_lookup(&self, name: &Host) -> Result<Arc<str>, Refusal> {
         let denies = |port| {

@@ -42,7 +42,7 @@ type Table = BTreeMap<Scope, BTreeMap<String, Arc<Secret>>>;
 /// The secrets that are in memory.
 struct Loaded {
     by_scope: RwLock<Table>,
-    inserted: Notify,
+    changed: Notify,
 }
 
 pub enum RotationError {
@@ -96,7 +96,7 @@ impl Vault {
         Ok(Self {
             db,
             key,
-            table: Arc::new(Loaded { by_scope: table.into(), inserted: Notify::new() }),
+            table: Arc::new(Loaded { by_scope: table.into(), changed: Notify::new() }),
         })
     }
 
@@ -295,9 +295,9 @@ impl Vault {
         self.table.by_scope.read().keys().cloned().collect()
     }
 
-    /// Completes when any secret is stored after this call.
-    pub(crate) fn next_insert(&self) -> impl Future<Output = ()> {
-        self.table.inserted.notified()
+    /// Completes when any secret is stored or deleted after this call.
+    pub(crate) fn next_change(&self) -> impl Future<Output = ()> {
+        self.table.changed.notified()
     }
 
     /// The secrets that a sandbox may use: its own, and for each other name that it asked for, the
@@ -358,18 +358,20 @@ fn insert(table: &Loaded, mut secret: Secret) {
         (secret.revoked, secret.uses) = (old.revoked.clone(), old.uses.clone());
     }
     scope.insert(name.clone(), secret.into());
-    table.inserted.notify_waiters();
+    table.changed.notify_waiters();
 }
 
 fn delete(db: &Connection, table: &Loaded, scope: &Scope, name: Option<&str>) -> Result<bool> {
     let count = db.execute(&format!("DELETE {MATCHING}"), params![scope.to_string(), name])?;
-    let mut table = table.by_scope.write();
-    let secrets = table.entry(scope.clone()).or_default();
+    let mut by_scope = table.by_scope.write();
+    let secrets = by_scope.entry(scope.clone()).or_default();
     let deleted = secrets.extract_if(.., |own, _| name.is_none_or(|name| name == own));
     deleted.for_each(|(_, secret)| secret.revoked.cancel());
     if secrets.is_empty() {
-        table.remove(scope);
+        by_scope.remove(scope);
     }
+    // One of a wider scope may take its place.
+    table.changed.notify_waiters();
     Ok(count > 0)
 }
 

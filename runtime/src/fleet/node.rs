@@ -184,8 +184,10 @@ impl Node {
         self.report();
         let stop = async {
             // The fleet takes it that a node which is restarting has stored all of its events.
-            tokio::join!(self.logs.store_events(), self.logs.store_audit()).0?;
+            let _ = tokio::join!(self.logs.store_events(), self.logs.store_audit());
+            // Its sandboxes depend on this, so an error above does not skip it, and gets a second try.
             self.lease().set_state(NodeState::Restarting).await?;
+            self.logs.store_events().await?;
             self.mirror.flush().await
         };
         if let Err(error) = stop.await {

@@ -68,18 +68,19 @@ for sent in [head, b"late" + head]:
 }
 
 #[tokio::test]
-async fn a_host_that_gets_a_secret_is_no_longer_passed_through() {
+async fn a_host_that_gets_a_secret_is_passed_through_only_by_a_rule_of_its_own() {
     let internet = Internet::start();
     let daemon = internet.daemon("").await;
-    let id = daemon.sandbox_with(json!({"passthrough": ["*"]}), &[]).await;
+    let id = daemon.sandbox_with(json!({"passthrough": ["*", "denied.test"]}), &[]).await;
     let authority = fs::read_to_string(internet.folder().join("ca.pem")).unwrap();
     let script = r#"
 own_trust, trusting = trusting, ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 trusting.load_verify_locations(cadata=AUTHORITY)
-early, other = [tls(host, host) for host in ["allowed.test", "other.test"]]
+early, other, listed = [tls(host, host) for host in ["allowed.test", "other.test", "denied.test"]]
 print("open")
 expect(RESET, lambda: talk(early) or RESET)
 expect("200", lambda: status(other, "other.test"))
+expect("200", lambda: status(listed, "denied.test"))
 trusting = own_trust
 expect("200", lambda: status(tls("allowed.test", "allowed.test"), "allowed.test"))
 "#;
@@ -88,11 +89,15 @@ expect("200", lambda: status(tls("allowed.test", "allowed.test"), "allowed.test"
     while !matches!(events.next().await.unwrap().unwrap(), Event::Stdout(_) | Event::Stderr(_)) {}
 
     let scope = format!("sandbox:{id}");
-    let secret = json!({"value": "hunter2", "hosts": ["allowed.test"], "scope": scope});
+    let secret =
+        json!({"value": "hunter2", "hosts": ["allowed.test", "denied.test"], "scope": scope});
     daemon.store_secret("key", secret).await;
     let (_, errors, exit) = drain(&mut events).await.unwrap();
     assert_eq!(exit.exit_code, 0, "{}", String::from_utf8_lossy(&errors));
-    assert_eq!(internet.requests(), ["GET other.test/", "GET allowed.test/ Bearer hunter2"]);
+    assert_eq!(
+        internet.requests(),
+        ["GET other.test/", "GET denied.test/", "GET allowed.test/ Bearer hunter2"]
+    );
 }
 
 #[tokio::test]
