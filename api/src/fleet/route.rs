@@ -127,6 +127,8 @@ fn of_e2b(method: &Method, path: &[&str]) -> (Target, bool) {
         ["volumecontent", id, ..] => return (record::<VolumeId>(id), true),
         ["templates", "uploads", tenant, _] => return (Target::Home(Some(tenant.into())), true),
         ["templates", _, "builds", id, "status"] => Target::Build(id.into()),
+        // It may be a snapshot, so only the route can tell which node should have it.
+        ["templates", _] if method == Method::DELETE => Target::AnyNode,
         ["templates", ..] => Target::Home(None),
         _ => Target::AnyNode,
     };

@@ -137,6 +137,20 @@ async fn a_volume_has_one_writer_and_follows_it_to_any_node() {
 }
 
 #[tokio::test]
+async fn a_snapshot_is_deleted_through_e2bs_api_whichever_node_has_it() {
+    let daemon = Daemon::start_fleet(BARE).await;
+    let key = daemon.key();
+    for id in daemon.sandbox_on_each_node(&daemon, &Default::default()).await {
+        let path = format!("/templates/{}", daemon.saved(&id).await);
+        for status in [204, 404] {
+            let reply = daemon.send("DELETE", &path, &[("x-api-key", &key)], "").await.unwrap();
+            assert_eq!(reply.status, status);
+        }
+    }
+    assert_eq!(daemon.checkpoints(None).await.unwrap(), []);
+}
+
+#[tokio::test]
 async fn a_checkpoint_is_used_on_any_node_and_leaves_the_bucket_when_deleted() {
     let daemon = Daemon::start_fleet(BARE).await;
     let (at_first, second) = (daemon.settled_objects().await, daemon.second_control());

@@ -252,7 +252,12 @@ pub async fn remove(app: State, Who(caller): Who, Name(name): Name) -> Result<St
             let _stay = app.runtime.keep_here(&checkpoint.to_string()).await?;
             app.runtime.lifecycle.checkpoints.delete(&caller, checkpoint).await
         }
-        None => app.runtime.catalog.delete(&caller, &key(&name)).await,
+        None => {
+            if let Some(node) = &app.runtime.node {
+                node.routing.require_home(caller.tenant().as_str()).await?;
+            }
+            app.runtime.catalog.delete(&caller, &key(&name)).await
+        }
     };
     Ok(removed.map(|()| StatusCode::NO_CONTENT)?)
 }
