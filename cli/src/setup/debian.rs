@@ -13,7 +13,7 @@ pub const DEFAULT_DISK_MIB: u64 = 4096;
 
 const PACKAGES: &str = "adduser,bash,bzip2,ca-certificates,curl,file,git,iproute2,iputils-ping,jq,\
                         kmod,less,mount,netbase,openssh-client,passwd,patch,procps,python3,\
-                        python3-pip,python3-venv,python-is-python3,sudo,unzip,wget,xz-utils";
+                        python3-pip,python3-venv,python-is-python3,rsync,sudo,unzip,wget,xz-utils";
 
 const KERNEL: &str = "linux-image-cloud-amd64";
 
