@@ -7,8 +7,7 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
 use kindling_model::ErrorCode;
-use kindling_runtime::{Caller, Error};
-use subtle::ConstantTimeEq;
+use kindling_runtime::{Caller, Error, KeyRefusal};
 
 use crate::error::{ApiError, Result};
 use crate::{App, State};
@@ -41,19 +40,25 @@ pub fn keys_in(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
     key_in(headers).into_iter().chain(headers.get("x-api-key").map(|it| it.as_bytes()))
 }
 
-pub fn holder(app: &App, headers: &HeaderMap) -> Result<Caller> {
-    let key = key_in(headers).ok_or_else(|| {
+pub fn require_bearer(headers: &HeaderMap) -> Result<&[u8]> {
+    key_in(headers).ok_or_else(|| {
         refuse("the request has no API key; send the header `Authorization: Bearer KEY`")
-    })?;
-    holder_of(app, key)
+    })
+}
+
+pub fn holder(app: &App, headers: &HeaderMap) -> Result<Caller> {
+    holder_of(app, require_bearer(headers)?)
 }
 
 pub fn holder_of(app: &App, key: &[u8]) -> Result<Caller> {
     let tenants = &app.runtime.tenants;
-    match key.ct_eq(app.admin_key.as_bytes()).into() {
-        true => Ok(tenants.admin()),
-        false => tenants.holder_of(key).ok_or_else(|| refuse("the API key is wrong, or revoked")),
+    if app.admin_key.matches(key) {
+        return Ok(tenants.admin());
     }
+    tenants.holder_of(key).map_err(|refusal| match refusal {
+        KeyRefusal::Unknown => refuse("the API key is wrong, or revoked"),
+        KeyRefusal::Expired(time) => refuse(&format!("the API key expired at {time:.0}")),
+    })
 }
 
 fn refuse(message: &str) -> ApiError {
@@ -64,7 +69,7 @@ pub async fn require_admin(Who(caller): Who, request: Request, next: Next) -> Re
     match caller.is_admin() {
         true => Ok(next.run(request).await),
         false => Err(Error::admin_only(
-            "pools, keys, quotas, metrics, the store, backups, nodes and drains",
+            "pools, keys, changes to tenants, metrics, the store, backups, nodes and drains",
         )
         .into()),
     }

@@ -40,6 +40,13 @@ pub struct BodyBudget {
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct Sender(pub String);
 
+impl Sender {
+    /// For a server that does not know whose a key is. The keys then share the budget in 64 groups.
+    pub fn of_key(key: &[u8]) -> Self {
+        Self((crc32fast::hash(key) % 64).to_string())
+    }
+}
+
 /// A part of the body budget, released on drop.
 #[derive(Default)]
 pub struct BodyReservation(Option<[OwnedSemaphorePermit; 2]>);

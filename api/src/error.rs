@@ -18,6 +18,8 @@ pub struct ApiError {
     pub code: ErrorCode,
     pub message: String,
     pub reroute: Reroute,
+    /// A quota or a host is full, and may have room once other work has ended.
+    pub is_at_capacity: bool,
 }
 
 /// Whether a fleet's control should send the request elsewhere. The reply for any error has it as an
@@ -34,7 +36,7 @@ pub enum Reroute {
 impl ApiError {
     pub fn new(status: StatusCode, code: ErrorCode, message: impl AsRef<str>) -> Self {
         let message = message.as_ref().chars().take(MAX_MESSAGE_LEN).collect();
-        Self { status, code, message, reroute: Reroute::No }
+        Self { status, code, message, reroute: Reroute::No, is_at_capacity: false }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -61,7 +63,9 @@ impl From<Error> for ApiError {
             | Error::Interrupted(_)
             | Error::Unusable(_) => StatusCode::CONFLICT,
             Error::NotStarted(_) => StatusCode::UNPROCESSABLE_ENTITY,
-            Error::Limit(_) | Error::HostFull(_) => StatusCode::TOO_MANY_REQUESTS,
+            Error::Limit(_) | Error::QuotaFull(_) | Error::HostFull(_) => {
+                StatusCode::TOO_MANY_REQUESTS
+            }
             Error::Busy(_) | Error::Elsewhere(_) | Error::KeyUnreachable(_) => {
                 StatusCode::SERVICE_UNAVAILABLE
             }
@@ -78,7 +82,8 @@ impl From<Error> for ApiError {
             Error::NotFound(_) => Reroute::IfMoved,
             _ => Reroute::No,
         };
-        Self { reroute, ..Self::new(status, error.code(), error.to_string()) }
+        let is_at_capacity = matches!(error, Error::QuotaFull(_) | Error::HostFull(_));
+        Self { reroute, is_at_capacity, ..Self::new(status, error.code(), error.to_string()) }
     }
 }
 

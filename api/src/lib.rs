@@ -5,6 +5,7 @@
 
 #![deny(unsafe_code)]
 
+mod admin_key;
 mod auth;
 mod body;
 mod buffered;
@@ -13,6 +14,7 @@ mod e2b;
 mod error;
 mod extract;
 mod fleet;
+mod mcp;
 mod ports;
 mod query;
 mod routes;
@@ -23,6 +25,7 @@ mod tls;
 
 use std::sync::Arc;
 
+pub use admin_key::AdminKey;
 pub use fleet::Traces;
 use kindling_builder::Builder;
 use kindling_runtime::Runtime;
@@ -35,7 +38,7 @@ use tokio_util::task::TaskTracker;
 struct App {
     runtime: Arc<Runtime>,
     builder: Arc<Builder>,
-    admin_key: String,
+    admin_key: AdminKey,
     body_budget: body::BodyBudget,
     /// Bytes of output that all buffered replies together may hold.
     output_budget: Arc<Semaphore>,

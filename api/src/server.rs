@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use axum::body::Body;
+use axum::response::IntoResponse;
 use axum::response::Response;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Either};
@@ -19,6 +20,7 @@ use kindling_gateway::DrainOnDrop;
 use kindling_peer::Credential;
 use kindling_runtime::{Error, Limits, Runtime, Shards};
 use socket2::{Domain, Socket, Type};
+use tokio::io::DuplexStream;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
@@ -26,10 +28,12 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::admin_key::AdminKey;
 use crate::body::BodyBudget;
 use crate::dispatch::Routes;
 use crate::error::ApiError;
 use crate::fleet::{Gate, Relay};
+use crate::mcp::Mcp;
 use crate::ports::Previews;
 use crate::{App, Tls, e2b};
 
@@ -87,6 +91,7 @@ impl Listeners {
 #[derive(Clone)]
 pub struct Server {
     role: Role,
+    mcp: Arc<Mcp>,
     tls: Option<TlsAcceptor>,
     connections: TaskTracker,
     max_connections: usize,
@@ -104,7 +109,7 @@ type Daemon = (Arc<Runtime>, Arc<Builder>);
 
 fn new_app(
     (runtime, builder): Daemon,
-    admin_key: String,
+    admin_key: AdminKey,
     port: u16,
     has_tls: bool,
 ) -> anyhow::Result<Arc<App>> {
@@ -133,18 +138,18 @@ impl Server {
         listeners: Listeners,
         shards: &Shards,
         daemon: Daemon,
-        admin_key: String,
+        admin_key: AdminKey,
         tls: Option<Tls>,
     ) -> anyhow::Result<Self> {
         let app = new_app(daemon, admin_key, listeners.address.port(), tls.is_some())?;
-        let (role, most) =
-            (Role::Host(Routes::new(app.clone()).into()), app.runtime.config().limits.connections);
+        let (role, limits) =
+            (Role::Host(Routes::new(app.clone()).into()), &app.runtime.config().limits);
         Self::start(
             listeners,
             shards,
             role,
             tls.map(|it| it.acceptor),
-            (app.connections.clone(), most),
+            (app.connections.clone(), limits),
         )
     }
 
@@ -153,13 +158,14 @@ impl Server {
         listeners: Listeners,
         shards: &Shards,
         daemon: Daemon,
-        admin_key: String,
+        admin_key: AdminKey,
         credential: &Credential,
     ) -> anyhow::Result<Self> {
         let app = new_app(daemon, admin_key, listeners.address.port(), false)?;
         let node = app.runtime.node.clone().context("the host is in no fleet")?;
-        let connections = (app.connections.clone(), app.runtime.config().limits.connections);
-        let role = Role::Node(Gate { routes: Routes::new(app.clone()), app, node }.into());
+        let connections = (app.connections.clone(), &app.runtime.config().limits);
+        let role =
+            Role::Node(Gate { routes: Routes::new(app.clone()), app: app.clone(), node }.into());
         Self::start(listeners, shards, role, Some(credential.server().into()), connections)
     }
 
@@ -167,12 +173,12 @@ impl Server {
         listeners: Listeners,
         shards: &Shards,
         control: Arc<Control>,
-        admin_key: String,
+        admin_key: AdminKey,
         limits: &Limits,
         tls: Option<Tls>,
     ) -> anyhow::Result<Self> {
         let relay = Arc::new(Relay::new(control, admin_key, limits, tls.is_some()));
-        let connections = (relay.connections.clone(), limits.connections);
+        let connections = (relay.connections.clone(), limits);
         Self::start(listeners, shards, Role::Control(relay), tls.map(|it| it.acceptor), connections)
     }
 
@@ -181,10 +187,17 @@ impl Server {
         shards: &Shards,
         role: Role,
         tls: Option<TlsAcceptor>,
-        (connections, max_connections): (TaskTracker, usize),
+        (connections, limits): (TaskTracker, &Limits),
     ) -> anyhow::Result<Self> {
-        let server =
-            Self { role, tls, connections, max_connections, stopping: CancellationToken::new() };
+        let (mcp, max_connections) = (Mcp::new(limits).into(), limits.connections);
+        let server = Self {
+            role,
+            mcp,
+            tls,
+            connections,
+            max_connections,
+            stopping: CancellationToken::new(),
+        };
         for (socket, shard) in listeners.sockets.into_iter().zip(shards.handles()) {
             let _on_the_shard = shard.enter();
             shard.spawn(server.clone().accept(TcpListener::from_std(socket.into())?));
@@ -237,7 +250,12 @@ impl Server {
     async fn serve_http(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
         let service = service_fn(|request| {
             let request = DrainOnDrop::wrap(request);
-            let fleet: BoxFuture<Response> = match self.role.clone() {
+            let boxed: BoxFuture<Response> = match self.role.clone() {
+                Role::Host(_) | Role::Control(_)
+                    if Mcp::takes(request.uri(), request.headers()) =>
+                {
+                    self.answer_mcp(request.map(Body::new))
+                }
                 Role::Host(routes) => return Either::Left(routes.call(request)),
                 Role::Node(gate) => {
                     Box::pin(async move { gate.handle(request.map(Body::new)).await })
@@ -246,7 +264,7 @@ impl Server {
                     Box::pin(async move { relay.handle(request.map(Body::new)).await })
                 }
             };
-            Either::Right(fleet.map(Ok))
+            Either::Right(boxed.map(Ok))
         });
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
@@ -259,6 +277,19 @@ impl Server {
             connection.as_mut().graceful_shutdown();
             let _ = connection.await;
         }
+    }
+
+    fn answer_mcp(&self, request: axum::extract::Request) -> BoxFuture<'static, Response> {
+        let (mcp, this) = (self.mcp.clone(), self.clone());
+        Box::pin(async move {
+            mcp.answer(request, Box::new(move || this.connect_in_process())).await.into_response()
+        })
+    }
+
+    fn connect_in_process(&self) -> DuplexStream {
+        let (client, server) = tokio::io::duplex(BUFFER_BYTES);
+        self.connections.spawn(self.clone().serve_http(server));
+        client
     }
 
     /// Answers a request in the clear on a port that serves TLS. A probe has no certificate, so a node

@@ -21,6 +21,8 @@ pub struct Build {
     pub(crate) deadline: OnceLock<Instant>,
     pub(crate) outcome: OnceLock<Outcome>,
     pub(crate) cancelled: CancellationToken,
+    /// The uploads that it holds open until it ends.
+    pub(crate) open_files: usize,
     /// Whether the build was cancelled because the daemon is stopping.
     is_interrupted: AtomicBool,
 }
@@ -53,7 +55,7 @@ impl Outcome {
 impl Build {
     pub(crate) fn new(record: BuildRecord, cancelled: CancellationToken) -> Self {
         let (log, deadline, outcome, is_interrupted) = Default::default();
-        Self { log, record, deadline, outcome, cancelled, is_interrupted }
+        Self { log, record, deadline, outcome, cancelled, open_files: 0, is_interrupted }
     }
 
     pub fn describe(&self, caller: &Caller) -> model::Build {
@@ -78,8 +80,14 @@ impl Build {
     /// Returns once the build has ended.
     pub async fn cancel(&self) {
         self.cancelled.cancel();
+        self.wait().await;
+    }
+
+    /// Returns once the build has ended, with its error if it has failed.
+    pub async fn wait(&self) -> Option<String> {
         let mut reader = self.log.reader(u64::MAX);
         while !matches!(reader.next().await, (_, Record::End(_))) {}
+        self.outcome.get()?.error.clone()
     }
 
     pub(crate) fn interrupt(&self) {

@@ -23,6 +23,8 @@ pub struct BuildContext {
     pub caller: Caller,
     pub build: Arc<Build>,
     pub request: BuildRequest,
+    /// Set for a build of E2B's API.
+    pub fingerprint: Option<String>,
 }
 
 impl BuildContext {
@@ -45,8 +47,8 @@ impl BuildContext {
     pub fn open_network(&self, egress: &Egress) -> Result<()> {
         let (tenant, sandbox) =
             (self.caller.tenant().to_string(), self.build.record.id.to_string());
-        let owner = Owner { tenant, sandbox, secrets: self.request.spec.secrets.clone() };
-        self.policy().map(|policy| egress.claim(owner, policy))
+        let secrets = &self.request.spec.secrets;
+        self.policy().map(|policy| egress.claim(Owner { tenant, sandbox }, secrets, policy))
     }
 
     pub fn policy(&self) -> Result<Policy> {

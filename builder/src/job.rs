@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context as _, Result, ensure};
 use kindling_image::{ImageConfig, PullOptions};
 use kindling_model::{BUILD_NEEDS_CONTEXT, BuildSpec, Size};
+use kindling_runtime::catalog::BuildNote;
 use kindling_runtime::template::{self, Recipe, Service};
 use kindling_vmm::Shape;
 
@@ -66,7 +67,12 @@ async fn run_steps(job: &BuildContext) -> Result<()> {
 
     job.build.log_line("Booting it and taking its snapshot");
     let version = template::build(host, &key.clone().into(), &disk, recipe).await?;
-    catalog.install_built(key, version, spec.pool_size)
+    let note = |fingerprint| BuildNote {
+        fingerprint,
+        ids: Vec::from_iter(job.build.record.alias.clone()),
+        built_at: kindling_runtime::now(),
+    };
+    catalog.install_built(key, version, spec.pool_size, job.fingerprint.clone().map(note))
 }
 
 /// Also returns the size of the disk.

@@ -50,6 +50,15 @@ pub use crate::host_unpack::{UNPACK_SUBCOMMAND, unpack_standard_input};
 const MAX_PENDING: usize = 16;
 const MAX_REMEMBERED: usize = 32;
 
+/// E2B's clients start a build for each task at once, so they have a longer queue.
+const MAX_PENDING_OF_E2B: usize = 128;
+
+/// The most uploads that one tenant's builds may hold open.
+const MAX_OPEN_FILES: usize = 2048;
+
+/// How often a build of E2B's API looks whether there is room for its VM.
+const ROOM_CHECK: Duration = Duration::from_secs(3);
+
 const SHARE_RETRY: Duration = Duration::from_secs(1);
 
 const DAEMON_STOPPED: &str = "the daemon stopped before the build was finished";
@@ -74,6 +83,8 @@ pub struct Extras {
     pub context_parts: Vec<String>,
     /// Another id by which the build can be found.
     pub alias: Option<String>,
+    /// It is noted with the template. A build that has one waits for room, where another would fail.
+    pub fingerprint: Option<String>,
 }
 
 impl Builder {
@@ -107,10 +118,10 @@ impl Builder {
         self: &Arc<Self>,
         caller: &Caller,
         spec: BuildSpec,
-        Extras { context_parts, alias }: Extras,
+        Extras { context_parts, alias, fingerprint }: Extras,
     ) -> Result<model::Build> {
         caller.check_key()?;
-        let (this, owner) = (self.clone(), caller.clone());
+        let (this, owner, open_files) = (self.clone(), caller.clone(), context_parts.len());
         let check = move || {
             Ok(Some(request::check(&this.host, &this.catalog, &owner, spec, &context_parts)?))
         };
@@ -123,7 +134,9 @@ impl Builder {
             created_at: kindling_runtime::now(),
             alias,
         };
-        let build = Arc::new(Build::new(record, self.host.closing.child_token()));
+        let mut build = Build::new(record, self.host.closing.child_token());
+        build.open_files = open_files;
+        let build = Arc::new(build);
         let (forgotten, queued) = (self.add(build.clone())?, build.describe(caller));
         let context = BuildContext {
             host: self.host.clone(),
@@ -132,6 +145,7 @@ impl Builder {
             caller: caller.clone(),
             build: build.clone(),
             request,
+            fingerprint,
         };
         let (this, (recorded, outcome)) = (self.clone(), tokio::sync::oneshot::channel());
         self.tasks.spawn(async move {
@@ -139,7 +153,9 @@ impl Builder {
                 this.records.insert(build.record.clone(), forgotten).await.map_err(Error::from);
             let inserted = inserted.and(this.share(&build, false).await);
             let _ = recorded.send(inserted.clone());
-            let result = async { inserted.map(|()| this.run(context))?.await }.await;
+            let result =
+                async { inserted.map(|()| this.run_when_there_is_room(context.into()))?.await }
+                    .await;
             build.end(
                 result.map_or_else(|error| job::describe_failure(&error), |()| Outcome::SUCCESS),
             );
@@ -204,6 +220,27 @@ impl Builder {
         caller.unless_key_revoked(self.uploads.receive(&self.host, caller.tenant(), pieces)).await?
     }
 
+    /// Gives one of the caller's templates a second name.
+    pub async fn copy_template(&self, caller: &Caller, from: &str, to: &str) -> Result<()> {
+        let to = caller.template_key(to.parse()?);
+        request::check_count(&self.host, &self.catalog, caller, &to)?;
+        self.catalog.copy(caller, from, to).await
+    }
+
+    /// Cancels a tenant's builds on this host, and forgets them.
+    pub async fn delete_tenant(&self, owner: &Caller) -> Result<()> {
+        let own: Vec<_> = self
+            .builds
+            .lock()
+            .iter()
+            .filter(|it| it.record.tenant == *owner.tenant())
+            .cloned()
+            .collect();
+        futures_util::future::join_all(own.iter().map(|build| build.cancel())).await;
+        self.builds.lock().retain(|it| it.record.tenant != *owner.tenant());
+        Ok(self.records.delete_tenant(owner.tenant().to_string()).await?)
+    }
+
     /// Cancels the builds under way, and waits until their outcomes are recorded.
     pub async fn stop(&self) {
         self.builds.lock().iter().for_each(|build| build.interrupt());
@@ -220,10 +257,15 @@ impl Builder {
     fn add(&self, build: Arc<Build>) -> Result<Option<BuildId>> {
         let mut all = self.builds.lock();
         let is_own = |other: &&Arc<Build>| other.record.tenant == build.record.tenant;
-        if all.iter().filter(is_own).filter(|other| !other.has_ended()).count() >= MAX_PENDING {
-            return Err(Error::Busy(format!(
-                "{MAX_PENDING} builds are waiting, which is the limit"
-            )));
+        let pending = all.iter().filter(is_own).filter(|other| !other.has_ended());
+        let (count, open_files) =
+            pending.fold((0, build.open_files), |sum, it| (sum.0 + 1, sum.1 + it.open_files));
+        let (most, refusal): (_, fn(_) -> _) = match build.record.alias {
+            Some(_) => (MAX_PENDING_OF_E2B, Error::QuotaFull),
+            None => (MAX_PENDING, Error::Busy),
+        };
+        if count >= most || open_files > MAX_OPEN_FILES {
+            return Err(refusal(format!("{count} builds are waiting, which is the limit")));
         }
         let is_full = all.iter().filter(is_own).count() >= MAX_REMEMBERED;
         let oldest = all.iter().position(|old| is_full && is_own(&old) && old.has_ended());
@@ -232,8 +274,44 @@ impl Builder {
         Ok(forgotten)
     }
 
+    /// While it waits for room it has no turn, so it holds up no other build.
+    async fn run_when_there_is_room(&self, context: Arc<BuildContext>) -> anyhow::Result<()> {
+        let BuildContext { build, caller, .. } = &*context;
+        loop {
+            let outcome = self.run(context.clone()).await;
+            let cause = outcome
+                .as_ref()
+                .err()
+                .and_then(|error| error.downcast_ref())
+                .filter(|_| context.fingerprint.is_some());
+            let (Some(Error::QuotaFull(why) | Error::HostFull(why)), Some(deadline)) =
+                (cause, build.deadline.get())
+            else {
+                return outcome;
+            };
+            build.log_line(format!("Waiting, since {why}"));
+            let one_sandbox = model::Usage { sandboxes: 1, ..Default::default() };
+            let room = async {
+                tokio::time::sleep(ROOM_CHECK).await;
+                while caller.within_quota(|| caller.reserve(one_sandbox)).await.is_err() {
+                    tokio::time::sleep(ROOM_CHECK / 3).await;
+                }
+            };
+            // After a cancellation, the next turn gives the error.
+            if tokio::time::timeout_at(
+                (*deadline).into(),
+                build.cancelled.run_until_cancelled(room),
+            )
+            .await
+            .is_err()
+            {
+                return outcome;
+            }
+        }
+    }
+
     /// Waits for the build's turn, and runs it on a thread of its own.
-    async fn run(&self, context: BuildContext) -> anyhow::Result<()> {
+    async fn run(&self, context: Arc<BuildContext>) -> anyhow::Result<()> {
         let build = context.build.clone();
         let stopped = |build: &Build| {
             anyhow::anyhow!(if build.is_interrupted() {

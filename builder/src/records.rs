@@ -58,6 +58,12 @@ impl Records {
         self.0.run(insert).await.context("cannot record the build")
     }
 
+    pub async fn delete_tenant(&self, tenant: String) -> Result<()> {
+        self.0
+            .run(|db| Ok(db.execute("DELETE FROM builds WHERE tenant = ?", [tenant]).map(drop)?))
+            .await
+    }
+
     pub async fn finish(&self, build: Arc<Build>) -> Result<()> {
         let finish = move |db: &Connection| {
             let (db, id) = (db.unchecked_transaction()?, build.record.id.to_string());

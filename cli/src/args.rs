@@ -15,7 +15,7 @@ use crate::lifecycle_args::{Lifecycle, StoreAction, TimerArgs};
 use crate::shared_args::{HostArgs, TlsArgs, pair};
 use crate::storage_args::{BackupArgs, RestoreArgs, VolumeAction, mount};
 use crate::template_args::TemplateAction;
-use crate::workspace_args::{CommandAction, CopyArgs, FileAction, ForwardArgs};
+use crate::workspace_args::{CommandAction, CopyArgs, FileAction, ForwardArgs, SshArgs};
 
 /// A microVM for each AI-agent task
 #[derive(Parser)]
@@ -123,6 +123,18 @@ pub enum Remote {
         #[arg(long, value_name = "DIR")]
         cwd: Option<String>,
     },
+    /// Reach a sandbox as with ssh; as ssh's ProxyCommand, it lets scp, rsync and editors in
+    Ssh(SshArgs),
+    /// Serve the Model Context Protocol on standard input and output
+    Mcp,
+    /// Print a sandbox's lifecycle events and what its kernel said, even after it is deleted
+    Logs {
+        /// The sandbox
+        id: String,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// List a sandbox's commands, attach to one, or signal it
     Command {
         #[command(subcommand)]
@@ -188,7 +200,7 @@ pub enum Remote {
     },
     /// List the gateway's decisions, newest first
     Audit(AuditArgs),
-    /// Issue, list and revoke tenants' API keys
+    /// Issue, list and revoke tenants' API keys, or replace the admin key
     Key {
         #[command(subcommand)]
         action: Option<KeyAction>,
@@ -196,7 +208,7 @@ pub enum Remote {
         #[arg(long, global = true)]
         json: bool,
     },
-    /// List tenants, or set a tenant's quota or its own key
+    /// List and delete tenants, or set a tenant's quota, ceiling or own key
     Tenant {
         #[command(subcommand)]
         action: Option<TenantAction>,

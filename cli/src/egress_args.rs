@@ -3,10 +3,9 @@
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
-use jiff::tz::TimeZone;
-use jiff::{Span, Timestamp};
 use kindling_client::model::Network;
 
+use crate::shared_args::time_or_age;
 use crate::storage_args::CustomerKeyAction;
 
 #[derive(Clone, Args)]
@@ -55,6 +54,20 @@ pub enum SecretAction {
         /// The scope that the secret was stored with [default: tenant]
         #[arg(long)]
         scope: Option<String>,
+    },
+    /// Give a sandbox more of the tenant's or the installation's secrets, while it runs
+    Attach {
+        /// The sandbox
+        id: String,
+        #[arg(required = true)]
+        names: Vec<String>,
+    },
+    /// Take secrets away from a sandbox
+    Detach {
+        /// The sandbox
+        id: String,
+        #[arg(required = true)]
+        names: Vec<String>,
     },
     /// Revoke a secret
     Rm {
@@ -138,7 +151,12 @@ pub enum KeyAction {
         /// A label of your own
         #[arg(long)]
         name: Option<String>,
+        /// Let the key expire after this long
+        #[arg(long, value_name = "SECONDS")]
+        ttl_s: Option<u64>,
     },
+    /// Replace the admin key, and print the new one
+    RotateAdmin,
     /// Revoke a key, by the id that `ls` shows
     Revoke { id: String },
 }
@@ -160,6 +178,13 @@ pub enum TenantAction {
         #[arg(long, value_name = "MIB")]
         disk_mib: Option<u32>,
     },
+    /// Show, set or remove the ceiling on what a tenant's sandboxes and builds may reach
+    Network {
+        #[command(subcommand)]
+        action: CeilingAction,
+    },
+    /// Delete a tenant with its sandboxes, checkpoints, volumes, templates, secrets, keys and logs
+    Rm { tenant: String },
     /// Seal a tenant's data under a key of its own, or show or rotate that key
     Key {
         #[command(subcommand)]
@@ -167,11 +192,18 @@ pub enum TenantAction {
     },
 }
 
-/// Returns the time in RFC 3339.
-fn time_or_age(text: &str) -> Result<String, &'static str> {
-    let ago = |age: Span| Timestamp::now().to_zoned_datetime(TimeZone::UTC).checked_sub(age.abs());
-    let time = text.parse().or_else(|_| text.parse().and_then(ago).map(|it| it.timestamp()));
-    time.map(|it| it.to_string()).map_err(|_| "it must be like 2030-01-31T09:00:00Z, or like 1h")
+#[derive(Subcommand)]
+pub enum CeilingAction {
+    /// Show the ceiling
+    Show { tenant: String },
+    /// Replace the ceiling, and close connections that it denies; no rules means no access
+    Set {
+        tenant: String,
+        #[command(flatten)]
+        policy: PolicyArgs,
+    },
+    /// Remove the ceiling
+    Rm { tenant: String },
 }
 
 #[cfg(test)]

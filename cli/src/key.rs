@@ -3,13 +3,21 @@
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
+use kindling_api::AdminKey;
 use kindling_snapfs::{StateDir, write_private};
 
-const VARIABLE: &str = "KINDLING_API_KEY";
-
 pub fn from_env() -> Result<Option<String>> {
-    let text = std::env::var_os(VARIABLE).filter(|text| !text.is_empty());
-    text.map(|text| clean(&text.to_string_lossy()).context(VARIABLE)).transpose()
+    from_variable("KINDLING_API_KEY")
+}
+
+fn from_variable(name: &'static str) -> Result<Option<String>> {
+    let text = std::env::var_os(name).filter(|text| !text.is_empty());
+    text.map(|text| clean(&text.to_string_lossy()).context(name)).transpose()
+}
+
+/// For a server whose key is in its environment.
+pub fn with_previous(key: String) -> Result<AdminKey> {
+    Ok(AdminKey::new(key, from_variable("KINDLING_PREVIOUS_API_KEY")?, None))
 }
 
 pub fn from_file(state: &StateDir) -> Result<String> {
@@ -19,14 +27,14 @@ pub fn from_file(state: &StateDir) -> Result<String> {
 }
 
 /// The daemon's key, which is made on its first start.
-pub fn for_daemon(state: &StateDir) -> Result<String> {
+pub fn for_daemon(state: &StateDir) -> Result<AdminKey> {
     if let Some(key) = from_env()? {
-        return Ok(key);
+        return with_previous(key);
     }
     if !state.api_key().exists() {
         write_private(&state.api_key(), &format!("{}\n", kindling_keys::new_api_key()))?;
     }
-    from_file(state)
+    Ok(AdminKey::new(from_file(state)?, None, Some(state.api_key())))
 }
 
 fn clean(text: &str) -> Result<String> {

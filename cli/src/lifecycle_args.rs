@@ -2,7 +2,7 @@
 
 use clap::{Args, Subcommand, value_parser};
 
-use crate::shared_args::pair;
+use crate::shared_args::{pair, time_or_age};
 
 #[derive(Subcommand)]
 pub enum Lifecycle {
@@ -58,14 +58,8 @@ pub enum Lifecycle {
         #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
         metadata: Vec<(String, String)>,
     },
-    /// Show what sandboxes cost the host
-    Usage {
-        /// The sandboxes [default: all]
-        ids: Vec<String>,
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
+    /// Show what sandboxes cost the host now, or with a range or groups, what they have used over time
+    Usage(UsageArgs),
     /// Print sandboxes' lifecycle events as they happen
     Events {
         /// Only this sandbox's events
@@ -80,6 +74,33 @@ pub enum Lifecycle {
         #[arg(long)]
         undo: bool,
     },
+}
+
+#[derive(Args)]
+pub struct UsageArgs {
+    /// The sandboxes [default: all]
+    pub ids: Vec<String>,
+    /// The range's start, such as 2030-01-31T09:00:00Z or 2030-01-31, or 1h for an hour ago
+    #[arg(long, value_name = "TIME", value_parser = time_or_age)]
+    pub from: Option<String>,
+    /// The range's end [default: now]
+    #[arg(long, value_name = "TIME", value_parser = time_or_age)]
+    pub to: Option<String>,
+    /// Sum by tenant, metadata or metadata.KEY
+    #[arg(long, value_name = "FIELD", value_delimiter = ',', conflicts_with = "ids")]
+    pub group_by: Vec<String>,
+    /// Only this tenant's
+    #[arg(long, value_name = "NAME")]
+    pub tenant: Option<String>,
+    /// Only those with this label
+    #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
+    pub metadata: Vec<(String, String)>,
+    /// Print CSV
+    #[arg(long, conflicts_with = "json")]
+    pub csv: bool,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Args)]

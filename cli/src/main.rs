@@ -45,7 +45,7 @@ const AGENT: &[u8] = include_bytes!(env!("KINDLING_AGENT"));
 fn main() -> ExitCode {
     let cli = Cli::try_parse().unwrap_or_else(|error| without_variables(error).exit());
     // These exit with their command's status, so their own failure uses a status that is rare.
-    let runs_a_command = matches!(&cli.command, Command::Remote(it) if matches!(**it, Remote::Run { .. } | Remote::Exec { .. } | Remote::Shell { .. }));
+    let runs_a_command = matches!(&cli.command, Command::Remote(it) if matches!(**it, Remote::Run { .. } | Remote::Exec { .. } | Remote::Shell { .. } | Remote::Ssh(_)));
     match run(cli) {
         Ok(status) => ExitCode::from(status),
         Err(error) if is_broken_pipe(&error) => ExitCode::from(128 + 13),
@@ -74,7 +74,12 @@ fn run(cli: Cli) -> Result<u8> {
         Command::Control(args) => runtime.block_on(control::run(args)).map(|()| 0),
         Command::Node(args) => runtime.block_on(node::run(&state, args)).map(|()| 0),
         Command::Bench(args) => runtime.block_on(bench::run(&state, *args)),
-        Command::Remote(command) => runtime.block_on(remote::run(&state, *command)),
+        Command::Remote(command) => {
+            let outcome = runtime.block_on(remote::run(&state, *command));
+            // A read of standard input cannot be cancelled.
+            runtime.shutdown_background();
+            outcome
+        }
         Command::Store { action, json } => {
             runtime.block_on(store::run(&state, action, json)).map(|()| 0)
         }

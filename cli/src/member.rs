@@ -13,8 +13,8 @@ const DATABASE_URL: &str = "KINDLING_DATABASE_URL";
 const FLEET_KEY: &str = "KINDLING_FLEET_KEY";
 const MAX_ID_LEN: usize = 253;
 
-pub fn admin_key() -> Result<String> {
-    key::from_env()?.context("set KINDLING_API_KEY to the fleet's admin key")
+pub fn admin_key() -> Result<kindling_api::AdminKey> {
+    key::with_previous(key::from_env()?.context("set KINDLING_API_KEY to the fleet's admin key")?)
 }
 
 /// It opens connections only as it needs them.

@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
+use jiff::tz::TimeZone;
+use jiff::{Span, Timestamp};
 use kindling_runtime::TlsFiles;
 
 #[derive(Args)]
@@ -43,4 +45,15 @@ pub enum Vmm {
 
 pub fn pair(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("it has no \"=\"")
+}
+
+/// Returns the time in RFC 3339. A date stands for its start in UTC.
+pub fn time_or_age(text: &str) -> Result<String, &'static str> {
+    let ago = |age: Span| Timestamp::now().to_zoned_datetime(TimeZone::UTC).checked_sub(age.abs());
+    let time = text
+        .parse()
+        .or_else(|_| format!("{text}T00:00:00Z").parse())
+        .or_else(|_| text.parse().and_then(ago).map(|it| it.timestamp()));
+    time.map(|it| it.to_string())
+        .map_err(|_| "it must be like 2030-01-31T09:00:00Z, 2030-01-31 or 1h")
 }

@@ -19,6 +19,21 @@ pub struct CopyArgs {
     pub user: Option<String>,
 }
 
+#[derive(Args)]
+#[command(
+    after_help = "With no command, and no terminal as its input, it speaks the SSH protocol:\n  ssh -o ProxyCommand='kindling ssh %h' ID"
+)]
+pub struct SshArgs {
+    /// The account to act as [default: the SSH client's if the sandbox has it, or else the template's, or root]
+    #[arg(long, short = 'l', short_alias = 'u')]
+    pub user: Option<String>,
+    /// The sandbox; a domain after it is ignored
+    pub id: String,
+    /// A shell command [default: an interactive shell]
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    pub command: Vec<String>,
+}
+
 #[derive(Subcommand)]
 pub enum FileAction {
     /// List a directory

@@ -1,4 +1,4 @@
-//! One method for each route. More are in `workspace.rs`, `lifecycle.rs` and `storage.rs`.
+//! One method for each route. More are in the files beside this one.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use hyper::body::Frame;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::http::Server;
+use crate::http::{Connector, Server};
 use crate::model::{
     AuditRecord, Build, BuildSpec, BuildTemplate, CommandResult, CreateSandbox, IssueKey, Key,
     List, Network, PlacedSandbox, Pool, PoolDetails, PoolSpec, PutSecret, Quota, ResizePool,
@@ -40,6 +40,14 @@ impl Client {
     /// differently.
     pub fn keyless(url: &str) -> Result<Self> {
         Ok(Self(Arc::new(Server::new(url, None, Trust::of_host)?)))
+    }
+
+    /// For Kindling's own server. It is not a part of this crate's stable interface.
+    #[doc(hidden)]
+    pub fn in_process(key: &str, connector: Connector) -> Result<Self> {
+        let mut server = Server::new("http://localhost", Some(key), Trust::of_host)?;
+        server.connector = Some(connector);
+        Ok(Self(Arc::new(server)))
     }
 
     /// Sends any request, and returns the reply whatever its status.

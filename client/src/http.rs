@@ -14,6 +14,7 @@ use hyper::{HeaderMap, Request, Uri};
 use hyper_util::rt::TokioIo;
 use rustls::pki_types::ServerName;
 use serde::de::DeserializeOwned;
+use tokio::io::DuplexStream;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
@@ -29,7 +30,11 @@ type Connection = SendRequest<Body>;
 
 pub type Body = UnsyncBoxBody<Bytes, std::io::Error>;
 
+/// Opens a connection to a server in this process.
+pub type Connector = Box<dyn Fn() -> DuplexStream + Send + Sync>;
+
 pub struct Server {
+    pub connector: Option<Connector>,
     address: String,
     tls: Option<(TlsConnector, ServerName<'static>)>,
     prefix: String,
@@ -62,6 +67,7 @@ impl Server {
             .transpose()
             .map_err(|_| Error::Settings("the API key has a control character".into()))?;
         Ok(Self {
+            connector: None,
             address: format!("{host}:{}", uri.port_u16().unwrap_or(port)),
             host: uri.port().map_or(host.into(), |port| format!("{host}:{port}")),
             tls,
@@ -107,6 +113,9 @@ impl Server {
             if since.elapsed() < MAX_IDLE && connection.ready().await.is_ok() {
                 return Ok(connection);
             }
+        }
+        if let Some(connect) = &self.connector {
+            return handshake(connect()).await;
         }
         let stream = TcpStream::connect(&self.address)
             .await

@@ -5,6 +5,7 @@
 mod client;
 mod http;
 mod lifecycle;
+mod operation;
 mod sse;
 mod storage;
 pub mod tls;

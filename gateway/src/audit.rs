@@ -5,16 +5,18 @@
 //! most. A guest therefore cannot push out others' records, or those of its own uses of secrets.
 
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use kindling_model::{AuditRecord, Decision, List};
+use kindling_model::{AuditDetails, AuditRecord, Decision, List};
 use kindling_snapfs::open_database;
 use rusqlite::{Connection, named_params, params};
 use tokio::sync::{Mutex, mpsc, oneshot};
 
 use crate::Owner;
+use crate::byte_counts::{ByteCounts, Direction};
 use crate::policy::{Destination, Host};
 use crate::refusal::Refusal;
 
@@ -29,6 +31,11 @@ const SCHEMA: &str = "
     CREATE INDEX by_tenant ON records (tenant);
     CREATE INDEX by_sandbox ON records (sandbox);
     CREATE INDEX by_kind ON records (sandbox, has_secrets)";
+
+/// A record that is completed takes another number from the sequence of ids, as its revision.
+const REVISIONS: &str = "
+    ALTER TABLE records ADD revision INTEGER;
+    CREATE INDEX by_revision ON records (coalesce(revision, id))";
 
 const QUEUE_LEN: usize = 1024;
 
@@ -101,11 +108,46 @@ pub struct AuditFilter {
     pub limit: usize,
 }
 
+/// The id that a record has been given, once it is written.
+type WrittenId = Arc<AtomicI64>;
+
+#[expect(clippy::large_enum_variant, reason = "most jobs are inserts")]
+enum Write {
+    Insert(AuditRecord, WrittenId),
+    /// Adds these fields to a record.
+    Complete(WrittenId, serde_json::Value),
+}
+
 #[expect(clippy::large_enum_variant, reason = "nearly every job is a write")]
 enum Job {
-    Write(AuditRecord),
+    Write(Write),
     /// It runs after the writes that were queued before it.
     Read(Box<dyn FnOnce(&Log) + Send>),
+}
+
+/// The record of a request or a connection that is under way. Dropping this adds its outcome.
+pub struct OpenRecord {
+    pub status: Option<u16>,
+    pub counts: Arc<ByteCounts>,
+    id: WrittenId,
+    jobs: mpsc::Sender<Job>,
+}
+
+impl Drop for OpenRecord {
+    fn drop(&mut self) {
+        let outcome = serde_json::json!({
+            "status": self.status,
+            "sent_bytes": self.counts.get(Direction::FromGuest),
+            "received_bytes": self.counts.get(Direction::ToGuest),
+        });
+        let job = Job::Write(Write::Complete(self.id.clone(), outcome));
+        if let Err(full) = self.jobs.try_send(job)
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            let jobs = self.jobs.clone();
+            runtime.spawn(async move { drop(jobs.send(full.into_inner()).await) });
+        }
+    }
 }
 
 pub struct Audit {
@@ -130,28 +172,51 @@ impl Audit {
         Ok(Self { jobs, reader: Mutex::new(()), allowed: 0.into(), denied: 0.into() })
     }
 
-    pub(crate) async fn write(&self, record: AuditRecord) {
+    pub(crate) async fn write_open(
+        &self,
+        record: AuditRecord,
+        counts: Arc<ByteCounts>,
+    ) -> OpenRecord {
+        OpenRecord { id: self.write(record).await, status: None, counts, jobs: self.jobs.clone() }
+    }
+
+    pub(crate) async fn write(&self, record: AuditRecord) -> WrittenId {
         let count = if record.decision == Decision::Allowed { &self.allowed } else { &self.denied };
         count.fetch_add(1, Relaxed);
-        let _ = self.jobs.send(Job::Write(record)).await;
+        let id = WrittenId::default();
+        let _ = self.jobs.send(Job::Write(Write::Insert(record, id.clone()))).await;
+        id
     }
 
     /// Lists records newest first, including every decision made before the call. A page may be
     /// short or empty and still have a next page.
-    pub async fn list(&self, filter: AuditFilter) -> Result<List<AuditRecord>> {
+    pub async fn list(&self, filter: AuditFilter) -> Result<List<AuditDetails>> {
         self.read(move |log| log.read(&filter)).await
     }
 
-    /// Up to `most` records that follow the one with the id `after`, oldest first, each with its id.
-    pub async fn following(&self, after: i64, most: usize) -> Result<Vec<(i64, AuditRecord)>> {
+    /// Up to `most` records that were written or completed after the revision `after`, in that order.
+    /// Each comes with its revision and its id.
+    pub async fn following(
+        &self,
+        after: i64,
+        most: usize,
+    ) -> Result<Vec<(i64, i64, AuditDetails)>> {
         let read = move |log: &Log| {
-            let sql = "SELECT id, record_json FROM records WHERE id > ? ORDER BY id LIMIT ?";
+            let sql = "SELECT coalesce(revision, id), id, record_json FROM records \
+                       WHERE coalesce(revision, id) > ? ORDER BY 1 LIMIT ?";
             let parse = |row: &rusqlite::Row| {
-                Ok((row.get(0)?, serde_json::from_str(row.get_ref(1)?.as_str()?)?))
+                Ok((row.get(0)?, row.get(1)?, serde_json::from_str(row.get_ref(2)?.as_str()?)?))
             };
             log.db.prepare_cached(sql)?.query_and_then([after, most as i64], parse)?.collect()
         };
         self.read(read).await
+    }
+
+    pub async fn delete_tenant(&self, tenant: String) -> Result<()> {
+        self.read(|log| {
+            Ok(log.db.execute("DELETE FROM records WHERE tenant = ?", [tenant]).map(drop)?)
+        })
+        .await
     }
 
     async fn read<T: Send + 'static>(
@@ -188,7 +253,7 @@ struct Log {
 
 impl Log {
     fn open(path: &Path, max_bytes: u64) -> Result<Self> {
-        let db = open_database(path, &[SCHEMA])?;
+        let db = open_database(path, &[SCHEMA, REVISIONS])?;
         db.execute_batch("PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 4194304")?;
         Ok(Self { db, max_bytes, eviction_target: None, is_failing: false })
     }
@@ -207,21 +272,25 @@ impl Log {
                 tracing::error!("audit records are being lost: {error}");
             }
             self.is_failing = error.is_some();
+            // The ids of a failed transaction go to other records.
+            for write in records.iter().filter(|_| self.is_failing) {
+                if let Write::Insert(_, id) = write {
+                    id.store(0, Relaxed);
+                }
+            }
         }
         reads.into_iter().for_each(|read| read(self));
     }
 
-    fn write(&mut self, records: &[AuditRecord]) -> Result<()> {
+    fn write(&mut self, writes: &[Write]) -> Result<()> {
         let db = self.db.transaction()?;
         let used_bytes = || {
             let sql = "SELECT (page_count - freelist_count) * page_size \
                        FROM pragma_page_count, pragma_freelist_count, pragma_page_size";
             db.prepare_cached(sql)?.query_row([], |row| row.get::<_, i64>(0))
         };
-        for record in records {
-            let (has_secrets, json) = (!record.secrets.is_empty(), serde_json::to_string(record)?);
-            let values = params![record.tenant, record.sandbox, has_secrets, json];
-            db.prepare_cached("INSERT INTO records VALUES (NULL, ?, ?, ?, ?)")?.execute(values)?;
+        for write in writes {
+            write.apply(&db)?;
         }
         while used_bytes()? as u64 > self.max_bytes {
             let mut target =
@@ -231,7 +300,7 @@ impl Log {
         Ok(db.commit()?)
     }
 
-    fn read(&self, filter: &AuditFilter) -> Result<List<AuditRecord>> {
+    fn read(&self, filter: &AuditFilter) -> Result<List<AuditDetails>> {
         let (narrowing, key) = match (&filter.sandbox, &filter.tenant) {
             (Some(sandbox), _) => ("sandbox = :key", Some(sandbox)),
             (None, Some(tenant)) => ("tenant = :key", Some(tenant)),
@@ -255,11 +324,32 @@ impl Log {
             if data.len() == filter.limit || scanned == MAX_SCAN {
                 return Ok(List { data, next_cursor: Some(last.to_string()) });
             }
-            let record = serde_json::from_str(row.get_ref(1)?.as_str()?)?;
-            data.extend(filter.passes(&record).then_some(record));
+            let found: AuditDetails = serde_json::from_str(row.get_ref(1)?.as_str()?)?;
+            data.extend(filter.passes(&found.record).then_some(found));
             (last, scanned) = (row.get(0)?, scanned + 1);
         }
         Ok(data.into())
+    }
+}
+
+impl Write {
+    fn apply(&self, db: &Connection) -> Result<()> {
+        match self {
+            Self::Insert(record, id) => {
+                let (has_secrets, json) =
+                    (!record.secrets.is_empty(), serde_json::to_string(record)?);
+                let values = params![record.tenant, record.sandbox, has_secrets, json];
+                let sql = "INSERT INTO records VALUES (NULL, ?, ?, ?, ?, NULL)";
+                id.store(db.prepare_cached(sql)?.insert(values)?, Relaxed);
+            }
+            Self::Complete(id, outcome) => {
+                db.prepare_cached("UPDATE sqlite_sequence SET seq = seq + 1")?.execute([])?;
+                let sql = "UPDATE records SET record_json = json_patch(record_json, ?), \
+                           revision = (SELECT seq FROM sqlite_sequence) WHERE id = ?";
+                db.prepare_cached(sql)?.execute(params![outcome.to_string(), id.load(Relaxed)])?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -315,8 +405,7 @@ mod tests {
     use super::*;
 
     async fn write(audit: &Audit, tenant: &str, host: &str) {
-        let owner =
-            Owner { tenant: tenant.into(), sandbox: format!("sb-{tenant}"), secrets: vec![] };
+        let owner = Owner { tenant: tenant.into(), sandbox: format!("sb-{tenant}") };
         let entry = Entry::new("http", &Host::Name(host.into()), Some(80));
         let entry = entry.with_request("GET", &"/".repeat(5000));
         audit.write(entry.complete(&owner, Ok("*"))).await;
@@ -326,7 +415,7 @@ mod tests {
         let (mut hosts, mut cursor) = (Vec::new(), None);
         loop {
             let page = audit.list(AuditFilter { cursor, limit: 300, ..filter() }).await.unwrap();
-            hosts.extend(page.data.into_iter().map(|record| record.host));
+            hosts.extend(page.data.into_iter().map(|it| it.record.host));
             cursor = page.next_cursor.map(|cursor| cursor.parse().unwrap());
             if cursor.is_none() {
                 return hosts;
@@ -340,7 +429,7 @@ mod tests {
         let audit = Audit::open(&dir.path().join("audit.db"), 1 << 20).unwrap();
         write(&audit, "quiet", "early").await;
         for (sandbox, secrets) in [("sb-sibling", vec![]), ("sb-loud", vec!["key".into()])] {
-            let owner = Owner { tenant: "loud".into(), sandbox: sandbox.into(), secrets: vec![] };
+            let owner = Owner { tenant: "loud".into(), sandbox: sandbox.into() };
             let entry = Entry { secrets, ..Entry::new("https", &Host::Name(sandbox.into()), None) };
             audit.write(entry.complete(&owner, Ok("*"))).await;
         }

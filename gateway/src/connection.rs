@@ -26,7 +26,8 @@ pub async fn admit(guest: &Arc<Guest>, stream: TcpStream) {
     let flow = Arc::new(Flow::new(guest, original));
     match Socket::permits(guest, &guest.connections) {
         Ok(permits) => {
-            let socket = Socket::of_guest(stream, &flow.guest, &flow.reset, permits);
+            let socket =
+                Socket::of_guest(stream, (&flow.guest, &flow.counts), &flow.reset, permits);
             tokio::spawn(async move {
                 flow.reset.run_until_cancelled(serve(&flow, socket)).await;
                 flow.finish().await;

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{IpAddr, SocketAddrV4};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use kindling_netfast::Ports;
@@ -54,16 +55,30 @@ impl Egress {
     }
 
     /// Assigns the guest to a sandbox. Until then all traffic is refused, and nothing is recorded.
-    pub fn claim(&self, owner: Owner, policy: Policy) {
-        let _ = self.0.owner.set(owner);
-        self.set_policy(policy);
+    /// A later call changes only the secrets and the policy, and closes the connections that the
+    /// new policy does not allow.
+    pub fn claim(&self, owner: Owner, secrets: &[String], policy: Policy) {
+        let is_first = self.0.owner.set(owner).is_ok();
+        *self.0.secret_names.lock() = secrets.into();
+        self.0.set_policy(policy);
+        if !is_first {
+            self.0.shared.vault.note_change();
+        }
     }
 
     /// Also closes the connections that the new policy does not allow.
     pub fn set_policy(&self, policy: Policy) {
-        let mut state = self.0.state.lock();
-        state.active_grants.values_mut().for_each(|active| active.recheck(&policy));
-        state.policy = policy.into();
+        self.0.set_policy(policy);
+    }
+
+    /// Closes the connections that the tenant's latest ceiling does not allow.
+    pub fn apply_ceiling(&self) {
+        drop(self.0.state());
+    }
+
+    /// The bytes that the guest's connections have carried since the last call.
+    pub fn take_unmetered_bytes(&self) -> u64 {
+        self.0.unmetered_bytes.swap(0, Relaxed)
     }
 
     /// Environment variables with dummy values in place of the sandbox's secrets.

@@ -2,8 +2,8 @@
 //! connection on the guest's behalf.
 
 use std::net::{IpAddr, SocketAddr, SocketAddrV4};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -18,7 +18,8 @@ use tokio_rustls::client::TlsStream;
 use tokio_util::sync::CancellationToken;
 
 use crate::Policy;
-use crate::audit::Entry;
+use crate::audit::{Entry, OpenRecord};
+use crate::byte_counts::ByteCounts;
 use crate::grant::ActiveGrant;
 use crate::guest::Guest;
 use crate::policy::{Destination, Host, Traffic};
@@ -45,6 +46,10 @@ pub struct Flow {
     pub original: SocketAddrV4,
     /// Cancelling this resets the guest's connection and its upstream ones, discarding unsent data.
     pub reset: CancellationToken,
+    /// Of the guest's side of the connection.
+    pub counts: Arc<ByteCounts>,
+    /// The audit record that gets the counts when the flow ends.
+    record: OnceLock<OpenRecord>,
     number: u64,
 }
 
@@ -52,7 +57,8 @@ impl Flow {
     pub fn new(guest: &Arc<Guest>, original: SocketAddrV4) -> Self {
         static COUNT: AtomicU64 = AtomicU64::new(0);
         let (reset, number) = (guest.ended.child_token(), COUNT.fetch_add(1, Relaxed));
-        Self { guest: guest.clone(), original, reset, number }
+        let (counts, record) = Default::default();
+        Self { guest: guest.clone(), original, reset, counts, record, number }
     }
 
     pub fn to(&self, host: Host) -> Destination {
@@ -81,8 +87,14 @@ impl Flow {
         to: &Destination,
         traffic: Traffic,
     ) -> Result<(), Refusal> {
-        let verdict = self.admit(to, traffic).await;
-        self.guest.record(Entry::to(protocol, to), verdict.as_deref()).await;
+        let (verdict, entry) = (self.admit(to, traffic).await, Entry::to(protocol, to));
+        match &verdict {
+            Ok(rule) => {
+                let record = self.guest.record_open(entry, rule, self.counts.clone()).await;
+                drop(record.map(|record| self.record.set(record)));
+            }
+            Err(refusal) => self.guest.record(entry, Err(refusal)).await,
+        }
         verdict.map(drop)
     }
 
@@ -157,7 +169,7 @@ impl Flow {
 
     /// Removes the connection's grant. If a new policy closed the connection, records the reason.
     pub async fn finish(&self) {
-        let active = self.guest.state.lock().active_grants.remove(&self.number);
+        let active = self.guest.state().active_grants.remove(&self.number);
         if let Some(ActiveGrant { to, revoked: Some(refusal), .. }) = active {
             self.refuse("tcp", &to, &refusal).await;
         }
@@ -170,7 +182,7 @@ impl Flow {
         traffic: Traffic,
     ) -> Result<(Arc<str>, Vec<Target>), Refusal> {
         let grant = {
-            let mut state = self.guest.state.lock();
+            let mut state = self.guest.state();
             let grant = state.policy.evaluate(to, traffic)?;
             // A revoked grant must not be replaced by a new one.
             if self.reset.is_cancelled() {
@@ -220,7 +232,7 @@ impl Flow {
         // The address is recorded before it is checked, so a policy change between the two steps
         // cannot miss it.
         let policy = {
-            let mut state = self.guest.state.lock();
+            let mut state = self.guest.state();
             let (policy, active) =
                 (state.policy.clone(), state.active_grants.get_mut(&self.number));
             let is_new = |active: &&mut ActiveGrant| !active.dialled.contains(&address);
@@ -255,7 +267,7 @@ impl Flow {
 
 impl Drop for Flow {
     fn drop(&mut self) {
-        self.guest.state.lock().active_grants.remove(&self.number);
+        self.guest.state().active_grants.remove(&self.number);
     }
 }
 

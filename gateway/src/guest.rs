@@ -2,13 +2,16 @@
 
 use std::collections::HashMap;
 use std::net::SocketAddrV4;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Semaphore;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use crate::audit::Entry;
+use crate::audit::{Entry, OpenRecord};
+use crate::byte_counts::ByteCounts;
 use crate::grant::ActiveGrant;
 use crate::names::Names;
 use crate::owner::Owner;
@@ -23,20 +26,26 @@ pub struct Guest {
     pub queries: RateLimiter,
     /// Limits new connections and HTTP requests together.
     pub requests: RateLimiter,
-    pub bytes: RateLimiter,
+    bytes: RateLimiter,
     pub connections: Arc<Semaphore>,
     pub open_requests: Arc<Semaphore>,
     pub upstreams: Arc<Semaphore>,
     pub ended: CancellationToken,
     /// The policy and the grants share a lock, so no connection is granted under a replaced policy.
-    pub state: Mutex<State>,
+    state: Mutex<State>,
     pub owner: OnceLock<Owner>,
+    /// The names of the secrets that the sandbox has asked for.
+    pub secret_names: Mutex<Vec<String>>,
+    /// The bytes of all its connections that the runtime has not metered yet.
+    pub unmetered_bytes: AtomicU64,
 }
 
 #[derive(Default)]
 pub struct State {
     pub policy: Arc<Policy>,
     pub active_grants: HashMap<u64, ActiveGrant>,
+    /// That of the ceilings when `policy` was set.
+    ceilings_revision: u64,
 }
 
 impl Guest {
@@ -56,12 +65,42 @@ impl Guest {
             ended: CancellationToken::new(),
             state: Mutex::default(),
             owner: OnceLock::new(),
+            secret_names: Mutex::default(),
+            unmetered_bytes: 0.into(),
             shared,
         }
     }
 
+    /// Its policy has the tenant's latest ceiling.
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        let mut state = self.state.lock();
+        if state.ceilings_revision != self.shared.ceilings.revision() {
+            let policy = Policy::clone(&state.policy);
+            self.replace_policy(&mut state, policy);
+        }
+        state
+    }
+
     pub fn policy(&self) -> Arc<Policy> {
-        self.state.lock().policy.clone()
+        self.state().policy.clone()
+    }
+
+    /// Also closes the connections that the new policy does not allow.
+    pub fn set_policy(&self, policy: Policy) {
+        self.replace_policy(&mut self.state.lock(), policy);
+    }
+
+    fn replace_policy(&self, state: &mut State, mut policy: Policy) {
+        state.ceilings_revision = self.shared.ceilings.revision();
+        policy.ceiling = self.owner.get().and_then(|owner| self.shared.ceilings.of(&owner.tenant));
+        state.active_grants.values_mut().for_each(|active| active.recheck(&policy));
+        state.policy = policy.into();
+    }
+
+    /// Counts bytes of a connection. Returns the time until which the guest must then wait, if any.
+    pub fn charge(&self, len: usize) -> Option<Instant> {
+        self.unmetered_bytes.fetch_add(len as u64, Relaxed);
+        self.bytes.charge(len)
     }
 
     /// Whether `gateway.proxy` resolves this host instead of the gateway.
@@ -75,7 +114,8 @@ impl Guest {
 
     /// The sandbox's current secrets, narrowest scope first.
     pub fn secrets(&self) -> Vec<Arc<Secret>> {
-        self.owner.get().map(|owner| self.shared.vault.of(owner)).unwrap_or_default()
+        let names = self.secret_names.lock();
+        self.owner.get().map(|owner| self.shared.vault.of(owner, &names)).unwrap_or_default()
     }
 
     /// A secret can be added only inside TLS that the gateway terminates. So it overrides the
@@ -115,5 +155,16 @@ impl Guest {
         if let Some(owner) = self.owner.get() {
             self.shared.audit.write(entry.complete(owner, verdict)).await;
         }
+    }
+
+    /// Like [`Self::record`], for traffic that `rule` allows and `counts` will count.
+    pub async fn record_open(
+        &self,
+        entry: Entry,
+        rule: &str,
+        counts: Arc<ByteCounts>,
+    ) -> Option<OpenRecord> {
+        let record = entry.complete(self.owner.get()?, Ok(rule));
+        Some(self.shared.audit.write_open(record, counts).await)
     }
 }

@@ -8,6 +8,8 @@
 
 mod audit;
 mod authority;
+mod byte_counts;
+mod ceilings;
 mod connection;
 mod detect;
 mod dns;
@@ -43,6 +45,7 @@ use tokio::sync::{OnceCell, Semaphore};
 
 pub use crate::audit::{Audit, AuditFilter};
 use crate::authority::Authority;
+pub use crate::ceilings::Ceilings;
 pub use crate::egress::Egress;
 pub use crate::http::{DrainOnDrop, remove_hop_headers};
 pub use crate::owner::Owner;
@@ -75,6 +78,7 @@ struct Shared {
     authority: Authority,
     vault: Vault,
     audit: Audit,
+    ceilings: Ceilings,
     /// The TLS configuration for upstream servers. Loaded when the first one is dialled.
     trust: OnceCell<ClientConfig>,
     /// The gateway's share of the daemon's file descriptors.
@@ -103,6 +107,7 @@ impl Gateway {
             settings: settings.clone(),
             proxy: settings.upstream_proxy()?,
             trust: OnceCell::new(),
+            ceilings: Ceilings::default(),
             descriptors: Arc::new(Semaphore::new(descriptors)),
             threads: runtime.handle().clone(),
             perimeter,
@@ -151,6 +156,10 @@ impl Gateway {
 
     pub fn vault(&self) -> &Vault {
         &self.shared.vault
+    }
+
+    pub fn ceilings(&self) -> &Ceilings {
+        &self.shared.ceilings
     }
 
     pub fn audit(&self) -> &Audit {

@@ -4,6 +4,4 @@
 pub struct Owner {
     pub tenant: String,
     pub sandbox: String,
-    /// The names of the secrets that the sandbox asked for.
-    pub secrets: Vec<String>,
 }

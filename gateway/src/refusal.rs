@@ -47,6 +47,12 @@ impl Refusal {
         }
     }
 
+    pub fn above_ceiling(what: impl Display) -> Self {
+        Self::forbidden(format!(
+            "the tenant's ceiling, which the operator sets, does not allow {what}"
+        ))
+    }
+
     pub fn limit(reason: impl Into<String>) -> Self {
         Self { status: StatusCode::TOO_MANY_REQUESTS, ..Self::forbidden(reason) }
     }

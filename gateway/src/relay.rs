@@ -6,6 +6,7 @@ use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, Interest, split};
 use tokio::net::TcpStream;
 
+use crate::byte_counts::Direction;
 use crate::flow::Flow;
 use crate::socket::{Peeked, Socket, Stream};
 
@@ -46,8 +47,8 @@ pub async fn between_sockets(flow: &Flow, guest: Peeked<Socket>, mut server: Soc
     let relay = async {
         server.write_all(&unsent).await?;
         tokio::try_join!(
-            splice_one_way(flow, &guest.tcp, &server.tcp),
-            splice_one_way(flow, &server.tcp, &guest.tcp)
+            splice_one_way(flow, Direction::FromGuest, &guest.tcp, &server.tcp),
+            splice_one_way(flow, Direction::ToGuest, &server.tcp, &guest.tcp)
         )
     };
     if relay.await.is_err() {
@@ -55,7 +56,12 @@ pub async fn between_sockets(flow: &Flow, guest: Peeked<Socket>, mut server: Soc
     }
 }
 
-async fn splice_one_way(flow: &Flow, from: &TcpStream, to: &TcpStream) -> io::Result<()> {
+async fn splice_one_way(
+    flow: &Flow,
+    direction: Direction,
+    from: &TcpStream,
+    to: &TcpStream,
+) -> io::Result<()> {
     let (out, into) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
     let _ = fcntl_setpipe_size(&into, SPLICE_BYTES);
     let flags = SpliceFlags::MOVE | SpliceFlags::NONBLOCK;
@@ -68,7 +74,10 @@ async fn splice_one_way(flow: &Flow, from: &TcpStream, to: &TcpStream) -> io::Re
             let _ = rustix::net::shutdown(to, rustix::net::Shutdown::Write);
             break;
         }
-        flow.guest.bytes.take(len).await;
+        flow.counts.add(direction, len);
+        if let Some(time) = flow.guest.charge(len) {
+            tokio::time::sleep_until(time).await;
+        }
         while len > 0 {
             len -= to
                 .async_io(Interest::WRITABLE, || Ok(splice(&out, None, to, None, len, flags)?))

@@ -11,6 +11,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
+use crate::byte_counts::{ByteCounts, Direction};
 use crate::guest::Guest;
 use crate::refusal::Refusal;
 
@@ -25,7 +26,7 @@ pub struct Socket {
     reset: CancellationToken,
     /// Set only on the guest-side socket. Both directions count against the guest's bandwidth
     /// limit.
-    metered: Option<Arc<Guest>>,
+    metered: Option<(Arc<Guest>, Arc<ByteCounts>)>,
     pause: Option<Pin<Box<Sleep>>>,
     _permits: Permits,
 }
@@ -47,12 +48,12 @@ impl Socket {
 
     pub fn of_guest(
         tcp: TcpStream,
-        guest: &Arc<Guest>,
+        (guest, counts): (&Arc<Guest>, &Arc<ByteCounts>),
         reset: &CancellationToken,
         permits: Permits,
     ) -> Self {
         let mut socket = Self::upstream(tcp, reset, permits);
-        socket.metered = Some(guest.clone());
+        socket.metered = Some((guest.clone(), counts.clone()));
         socket
     }
 
@@ -65,6 +66,7 @@ impl Socket {
     fn transfer(
         &mut self,
         cx: &mut Context,
+        direction: Direction,
         transfer: impl FnOnce(Pin<&mut TcpStream>, &mut Context) -> Poll<io::Result<usize>>,
     ) -> Poll<io::Result<usize>> {
         if self.reset.is_cancelled() {
@@ -75,7 +77,10 @@ impl Socket {
             self.pause = None;
         }
         let len = ready!(transfer(Pin::new(&mut self.tcp), cx))?;
-        let until = self.metered.as_ref().and_then(|guest| guest.bytes.charge(len));
+        let until = self.metered.as_ref().and_then(|(guest, counts)| {
+            counts.add(direction, len);
+            guest.charge(len)
+        });
         self.pause = until.map(|time| Box::pin(sleep_until(time)));
         Poll::Ready(Ok(len))
     }
@@ -97,7 +102,7 @@ impl AsyncRead for Socket {
         buf: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
         let before = buf.filled().len();
-        let read = self.get_mut().transfer(cx, |tcp, cx| {
+        let read = self.get_mut().transfer(cx, Direction::FromGuest, |tcp, cx| {
             tcp.poll_read(cx, buf).map_ok(|()| buf.filled().len() - before)
         });
         read.map_ok(drop)
@@ -106,7 +111,7 @@ impl AsyncRead for Socket {
 
 impl AsyncWrite for Socket {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context, buf: &[u8]) -> Poll<io::Result<usize>> {
-        self.get_mut().transfer(cx, |tcp, cx| tcp.poll_write(cx, buf))
+        self.get_mut().transfer(cx, Direction::ToGuest, |tcp, cx| tcp.poll_write(cx, buf))
     }
 
     fn poll_write_vectored(
@@ -114,7 +119,7 @@ impl AsyncWrite for Socket {
         cx: &mut Context,
         bufs: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
-        self.get_mut().transfer(cx, |tcp, cx| tcp.poll_write_vectored(cx, bufs))
+        self.get_mut().transfer(cx, Direction::ToGuest, |tcp, cx| tcp.poll_write_vectored(cx, bufs))
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -15,7 +15,8 @@ const IS_ABSENT: &str = "NOT is_joining AND (state = 'lost' OR (
 ))";
 
 /// Each deletes the rows that are no longer needed.
-const CLEAN_UPS: [&str; 8] = [
+const CLEAN_UPS: [&str; 9] = [
+    "DELETE FROM key_uses WHERE key NOT IN (SELECT name FROM settings WHERE kind = 'key')",
     "DELETE FROM events WHERE id <= (SELECT max(id) FROM events) - 100000",
     "DELETE FROM replies WHERE created_at < now() - interval '1 day'",
     "DELETE FROM settings WHERE sealed IS NULL AND changed_at < now() - interval '1 day'",

@@ -15,6 +15,8 @@ pub struct AuditRow {
     pub tenant: String,
     pub sandbox: String,
     pub json: String,
+    /// A row replaces an earlier one with the same origin.
+    pub origin: String,
 }
 
 impl Metastore {
@@ -82,7 +84,7 @@ impl Metastore {
 }
 
 impl Session {
-    /// The node's own id of the last audit record that it has added.
+    /// The node's own revision of the last audit record that it has added.
     pub async fn audit_position(&self) -> Result<i64> {
         let sql = "SELECT audit_position FROM nodes WHERE id = $1 AND session = $2";
         let rows = self.store.query(sql, &[&self.node, &self.number]).await?;
@@ -95,15 +97,17 @@ impl Session {
                 UPDATE nodes SET audit_position = $4
                 WHERE id = $1 AND session = $2 AND audit_position = $3 RETURNING 1
             ), added AS (
-                INSERT INTO audit (tenant, sandbox, body)
-                SELECT new.* FROM unnest($5::text[], $6::text[], $7::text[]) new, moved
+                INSERT INTO audit (tenant, sandbox, body, origin)
+                SELECT new.* FROM unnest($5::text[], $6::text[], $7::text[], $8::text[]) new, moved
+                ON CONFLICT (origin) DO UPDATE SET body = excluded.body
             )
             SELECT FROM moved";
         let column = |of: fn(&AuditRow) -> &String| rows.iter().map(of).collect::<Vec<_>>();
         let (tenants, sandboxes, bodies) =
             (column(|it| &it.tenant), column(|it| &it.sandbox), column(|it| &it.json));
-        let values: [&(dyn ToSql + Sync); 7] =
-            [&self.node, &self.number, &from, &to, &tenants, &sandboxes, &bodies];
+        let origins = column(|it| &it.origin);
+        let values: [&(dyn ToSql + Sync); 8] =
+            [&self.node, &self.number, &from, &to, &tenants, &sandboxes, &bodies, &origins];
         Ok(!self.store.query(sql, &values).await?.is_empty())
     }
 }

@@ -5,7 +5,8 @@ use crate::{Error, Metastore, Result};
 
 /// Each comes with the oldest version whose programs can go on after it, so that one which only adds
 /// to the tables lets controls and nodes be upgraded one at a time.
-const MIGRATIONS: [(&str, i32); 1] = [(include_str!("../migrations/1.sql"), 1)];
+const MIGRATIONS: [(&str, i32); 2] =
+    [(include_str!("../migrations/1.sql"), 1), (include_str!("../migrations/2.sql"), 1)];
 
 const VERSIONS: &str = "CREATE TABLE IF NOT EXISTS migrations (
     version integer PRIMARY KEY, oldest_reader integer NOT NULL

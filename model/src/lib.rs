@@ -9,11 +9,20 @@ pub mod api;
 mod error_code;
 mod ids;
 mod names;
+mod usage_csv;
 
 pub use api::*;
 pub use error_code::ErrorCode;
 pub use ids::{BuildId, SandboxId, SnapshotId, UnknownId, VolumeId};
 pub use names::{InvalidName, PoolName, Size, TemplateKey, TemplateName, TenantName};
+pub use usage_csv::usage_csv;
 
 /// The user as whom E2B's API works in a sandbox whose template names none.
 pub const E2B_USER: &str = "user";
+
+/// The variables by which a program can tell that it is in one of E2B's sandboxes, and in which.
+pub fn e2b_variables(id: SandboxId, template: &str) -> [(String, String); 3] {
+    let id = id.to_string().replacen('-', "", 1);
+    [("E2B_SANDBOX", "true"), ("E2B_SANDBOX_ID", &id), ("E2B_TEMPLATE_ID", template)]
+        .map(|(name, value)| (name.into(), value.into()))
+}

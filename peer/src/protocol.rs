@@ -52,6 +52,10 @@ pub enum Call {
     StoreEvents,
     /// Store the latest audit records.
     StoreAudit,
+    /// Store when keys were last used.
+    StoreKeyUses,
+    /// Meter these sandboxes now, and store all usage and logs.
+    StoreMetering { tenant: Option<String>, sandbox: Option<String> },
     /// Does the node have the sandbox with this id? The reply is a boolean.
     Has { id: String },
     /// Has one of the node's sandboxes signed this query of E2B's `/files`? The reply is a boolean.
@@ -62,7 +66,7 @@ pub enum Call {
     TakeOver { unit: String, state: Option<kindling_model::State> },
     /// Start some of a fork's children, all or none. The reply is the sandboxes.
     StartChildren { manifest: String, children: Vec<serde_json::Value> },
-    /// Delete a sandbox or a checkpoint.
+    /// Delete a sandbox, a checkpoint or a volume.
     Delete { id: String },
     /// Move everything to other nodes, or stop refusing work. The reply is a `Drained`.
     Drain { is_draining: bool },

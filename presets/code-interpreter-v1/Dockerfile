@@ -1,7 +1,9 @@
 ARG BASE=base
 FROM $BASE
 RUN pip install --no-cache-dir --root-user-action=ignore ipykernel matplotlib pandas
-COPY server.py context.py /opt/interpreter/
+RUN command -v node || { apt-get update -qq && apt-get install -qq --no-install-recommends nodejs \
+    && apt-get clean; }
+COPY server.py context.py process_context.py repl.js /opt/interpreter/
 COPY kindling_kernel.py /opt/interpreter/helpers/
 USER user
 WORKDIR /home/user

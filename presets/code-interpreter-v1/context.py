@@ -35,6 +35,8 @@ FIND_HELPERS = f"__import__('sys').path.append({str(Path(__file__).with_name('he
 
 
 class Context:
+    language = "python"
+
     def __init__(self, cwd: str) -> None:
         self.cwd = cwd
         self.lock = threading.Lock()

@@ -1,4 +1,4 @@
-"""The HTTP server that E2B's code interpreter SDKs talk to. Each context is a Jupyter kernel."""
+"""The HTTP server that E2B's code interpreter SDKs talk to."""
 
 import json
 import select
@@ -13,12 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from context import Context, Event
+from process_context import PROGRAMS, ProcessContext
 
 PORT = 49999
 DEFAULT = "default"
 MAX_CONTEXTS = 16
+ALIASES = {"js": "javascript", "sh": "bash"}
 
-contexts: dict[str, Context] = {}
+contexts: dict[str, Context | ProcessContext] = {}
 creating = threading.Lock()
 
 
@@ -28,32 +30,40 @@ class Refusal(Exception):
         self.status = status
 
 
-def find(name: str) -> Context:
+def find(name: str) -> Context | ProcessContext:
     if name not in contexts:
         raise Refusal(HTTPStatus.NOT_FOUND, f"there is no context {name!r}")
     return contexts[name]
 
 
 def describe(name: str) -> dict[str, str]:
-    return {"id": name, "language": "python", "cwd": find(name).cwd}
+    return {"id": name, "language": find(name).language, "cwd": find(name).cwd}
 
 
-def require_python(request: dict[str, Any]) -> None:
-    language = request.get("language") or "python"
-    if str(language).lower() != "python":
+def language_of(request: dict[str, Any]) -> str:
+    language = str(request.get("language") or "python").lower()
+    language = ALIASES.get(language, language)
+    if language != "python" and language not in PROGRAMS:
         raise Refusal(HTTPStatus.NOT_IMPLEMENTED, f"Kindling does not support {language} code")
+    return language
 
 
-def create(request: dict[str, Any]) -> dict[str, str]:
-    require_python(request)
-    name, cwd = str(uuid.uuid4()), Path.home() / str(request.get("cwd") or "")
+def create(name: str, language: str, cwd: Path) -> str:
+    """Does nothing if there is a context of this name."""
     if not cwd.is_dir():
         raise Refusal(HTTPStatus.BAD_REQUEST, f"{cwd} is not a directory")
     with creating:
+        if name in contexts:
+            return name
         if len(contexts) >= MAX_CONTEXTS:
             raise Refusal(HTTPStatus.CONFLICT, f"there are {MAX_CONTEXTS} contexts; remove one")
-        contexts[name] = Context(str(cwd))
-    return describe(name)
+        is_python = language == "python"
+        contexts[name] = Context(str(cwd)) if is_python else ProcessContext(language, str(cwd))
+    return name
+
+
+def default_context(language: str) -> str:
+    return DEFAULT if language == "python" else create(language, language, Path.home())
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -84,7 +94,8 @@ class Handler(BaseHTTPRequestHandler):
             case "GET", ["contexts"]:
                 self.reply([describe(name) for name in list(contexts)])
             case "POST", ["contexts"]:
-                self.reply(create(request))
+                cwd = Path.home() / str(request.get("cwd") or "")
+                self.reply(describe(create(str(uuid.uuid4()), language_of(request), cwd)))
             case "POST", ["contexts", name, "restart"]:
                 find(name).restart()
                 self.reply(describe(name))
@@ -92,17 +103,16 @@ class Handler(BaseHTTPRequestHandler):
                 find(name).close()
                 self.reply({"id": name, "cwd": contexts.pop(name).cwd})
             case "GET", ["health"]:
-                find(DEFAULT).warm_up()
+                python.warm_up()
                 self.reply("OK")
             case _:
                 message = f"Kindling does not support {self.command} {self.path}"
                 raise Refusal(HTTPStatus.NOT_IMPLEMENTED, message)
 
     def execute(self, request: dict[str, Any]) -> None:
-        require_python(request)
         if not isinstance(request.get("code"), str):
             raise Refusal(HTTPStatus.BAD_REQUEST, "code is missing")
-        context = find(str(request.get("context_id") or DEFAULT))
+        context = find(str(request.get("context_id") or default_context(language_of(request))))
         sandbox_env, cell_env = (request.get(key) or {} for key in ("sandbox_env", "env_vars"))
         with closing(context.execute(request["code"], sandbox_env, cell_env)) as events:
             self.stream(events)
@@ -134,6 +144,6 @@ class Handler(BaseHTTPRequestHandler):
 
 
 if __name__ == "__main__":
-    contexts[DEFAULT] = Context(str(Path.home()))
-    contexts[DEFAULT].preload()
+    contexts[DEFAULT] = python = Context(str(Path.home()))
+    python.preload()
     ThreadingHTTPServer(("127.0.0.1", PORT), Handler).serve_forever()

@@ -176,6 +176,8 @@ pub struct Limits {
     pub volume_mib: u32,
     pub upload_mib: u32,
     pub build_cache_mib: u32,
+    /// How long metered usage is kept.
+    pub usage_days: u16,
 }
 
 impl Default for Limits {
@@ -210,6 +212,7 @@ impl Default for Limits {
             volume_mib: 1 << 22,
             upload_mib: 16_384,
             build_cache_mib: 32_768,
+            usage_days: 100,
         }
     }
 }
@@ -279,6 +282,7 @@ impl Config {
             ("limits.sandbox_disk_mib", limits.sandbox_disk_mib as usize, 64..=1 << 22),
             ("limits.volume_mib", limits.volume_mib as usize, 16..=1 << 22),
             ("limits.sizes", limits.sizes, 1..=1024),
+            ("limits.usage_days", limits.usage_days.into(), 1..=3660),
             ("limits.restores", given(limits.restores), 1..=1024),
             ("limits.waiting_creates", limits.waiting_creates, 0..=MAX_VMS),
             ("limits.connections", limits.connections, 1..=1 << 20),

@@ -31,6 +31,9 @@ pub enum Error {
     /// A limit or quota is reached, and waiting will not help until something is deleted.
     #[error("{0}")]
     Limit(String),
+    /// Like `Limit`, for a tenant's quota, which may have room once other work has ended.
+    #[error("{0}")]
+    QuotaFull(String),
     /// Like `Limit`, for the room of this host alone.
     #[error("{0}")]
     HostFull(String),
@@ -85,7 +88,7 @@ impl Error {
             Self::Interrupted(_) => ErrorCode::Interrupted,
             Self::Unusable(_) => ErrorCode::SnapshotUnusable,
             Self::NotStarted(_) => ErrorCode::NotStarted,
-            Self::Limit(_) | Self::HostFull(_) => ErrorCode::LimitReached,
+            Self::Limit(_) | Self::QuotaFull(_) | Self::HostFull(_) => ErrorCode::LimitReached,
             Self::Busy(_) | Self::Elsewhere(_) => ErrorCode::Busy,
             Self::StoreFull(_) => ErrorCode::StoreFull,
             Self::DiskFull(_) => ErrorCode::DiskFull,

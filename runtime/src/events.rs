@@ -126,6 +126,11 @@ impl Feed {
         self.closed.cancel();
     }
 
+    /// The events that are kept and whose ids are above `after`.
+    pub(crate) fn following(&self, after: u64) -> Vec<(u64, EventRecord)> {
+        self.recent.lock().since(after + 1).cloned().collect()
+    }
+
     /// The events that follow the one with the id `after`. With 0 that is all that are kept, and with
     /// `None` those from now on.
     pub fn subscribe(

@@ -154,6 +154,10 @@ impl Process {
         }
     }
 
+    pub fn is_recalled(&self) -> bool {
+        self.backlog.is_some()
+    }
+
     fn outcome(&self) -> Option<Result<Exit>> {
         let told = self.backlog.as_ref().and_then(|it| it.exit.get().copied());
         told.map(Ok).or_else(|| self.log.outcome())

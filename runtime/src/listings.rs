@@ -1,10 +1,14 @@
 //! What spans all sandboxes: listings, events, the audit log and tenants' usage. One host answers from
 //! its own parts, and a node for its whole fleet.
 
+use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
+use jiff::Timestamp;
 use kindling_gateway::{AuditFilter, Gateway};
-use kindling_model::{self as model, AuditRecord, List};
+use kindling_model::{self as model, AuditDetails, List};
+use kindling_peer::protocol::Call;
 
 use crate::age_index::Page;
 use crate::error::Result;
@@ -14,6 +18,8 @@ use crate::lifecycle::{CheckpointFilter, Checkpoints, SandboxDetails, SandboxFil
 use crate::microvms::MicroVms;
 use crate::tenants::{Caller, Tenants, add_usage};
 use crate::volume_store::VolumeStore;
+
+const KEY_USES_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Listings {
     pub(crate) node: Option<Arc<Node>>,
@@ -74,7 +80,7 @@ impl Listings {
         &self,
         caller: &Caller,
         mut filter: AuditFilter,
-    ) -> Result<List<AuditRecord>> {
+    ) -> Result<List<AuditDetails>> {
         if let Some(own) = caller.visible_tenant()
             && *filter.tenant.get_or_insert_with(|| own.to_string()) != own.as_str()
         {
@@ -84,6 +90,23 @@ impl Listings {
             Some(node) => node.logs.audit(filter).await,
             None => Ok(self.gateway.audit().list(filter).await?),
         }
+    }
+
+    /// Oldest first.
+    pub async fn keys(&self) -> Result<Vec<model::KeyDetails>> {
+        let mut keys = self.tenants.keys.list();
+        if let Some(node) = &self.node
+            && node.check_database().await.is_ok()
+        {
+            node.logs.tell_others(&Call::StoreKeyUses, KEY_USES_TIMEOUT).await;
+            let uses: HashMap<_, _> = node.store().key_uses().await?.into_iter().collect();
+            for key in &mut keys {
+                let elsewhere =
+                    uses.get(&key.id).and_then(|time| Timestamp::from_second(*time).ok());
+                key.last_used_at = key.last_used_at.max(elsewhere);
+            }
+        }
+        Ok(keys)
     }
 
     pub async fn tenants(&self, caller: &Caller) -> Result<Vec<model::Tenant>> {

@@ -111,11 +111,10 @@ pub(crate) fn create(
         "give only one of template and checkpoint".into()
     })?;
     require(!disk_only || request.checkpoint.is_some(), || "disk_only needs a checkpoint".into())?;
-    let (network, mut secrets) =
-        (request.network.unwrap_or_default(), request.secrets.unwrap_or_default());
-    count("secrets", secrets.len(), limits)?;
-    secrets.sort();
-    secrets.dedup();
+    let (network, secrets) = (
+        request.network.unwrap_or_default(),
+        secret_names(request.secrets.unwrap_or_default(), limits)?,
+    );
     let SandboxSpec { vcpus, memory_mib, disk_mib, .. } = request;
     Ok(CreateSpec {
         size: SizeRequest { vcpus, memory_mib, disk_mib }.check(limits)?,
@@ -159,6 +158,13 @@ impl CreateSpec {
             status: Status::new(self.checkpoint),
         })
     }
+}
+
+pub(crate) fn secret_names(mut names: Vec<String>, limits: &Limits) -> Result<Vec<String>> {
+    count("secrets", names.len(), limits)?;
+    names.sort();
+    names.dedup();
+    Ok(names)
 }
 
 fn mounts(mut mounts: Vec<VolumeMount>) -> Result<Vec<VolumeMount>> {
@@ -219,11 +225,14 @@ pub(crate) fn update(
 /// some server.
 pub fn check_secrets(vault: &Vault, caller: &Caller, names: &[String]) -> Result<()> {
     let scopes = || [Scope::Tenant(caller.tenant().to_string()), Scope::Installation];
-    let exists = |name: &str| scopes().iter().any(|scope| vault.has(scope, Some(name)));
-    match names.iter().find(|name| !exists(name)) {
-        Some(name) => Err(Error::NotFound(format!("there is no secret {name:?}"))),
-        None => Ok(()),
+    for name in names {
+        let found = scopes().iter().find_map(|scope| vault.get(scope, name));
+        let found = found.ok_or_else(|| Error::NotFound(format!("there is no secret {name:?}")))?;
+        require(!found.is_stored_value(), || {
+            format!("the secret {name:?} has no hosts; use it in E2B's network.rules")
+        })?;
     }
+    Ok(())
 }
 
 pub(crate) fn checkpoint(request: CreateCheckpoint, limits: &Limits) -> Result<CheckpointSpec> {

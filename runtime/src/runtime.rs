@@ -14,6 +14,7 @@ use crate::artifacts::Artifacts;
 use crate::backup::Backups;
 use crate::capacity::Capacity;
 use crate::catalog::{Catalog, Pools, startup};
+use crate::ceilings::{self, Ceilings};
 use crate::config::Config;
 use crate::customer_keys::{CustomerKeys, Sealer, StoredKeys};
 use crate::fleet::{self, Membership, Mirror, Node, NodeParts};
@@ -23,12 +24,16 @@ use crate::journal::{Contents, Journal, SandboxRecord};
 use crate::lifecycle::{Dependencies, Leftovers, Lifecycle, Snapshot};
 use crate::listings::Listings;
 use crate::maintenance::Maintenance;
+use crate::meter::Meter;
+use crate::metering::Metering;
 use crate::metrics::{Metrics, StoreLevels};
 use crate::microvms::MicroVms;
 use crate::secrets::Secrets;
 use crate::shard::Shards;
 use crate::snapshot::{Requirements, SnapshotStore};
 use crate::storage::Storage;
+use crate::tenant_deleter::TenantDeleter;
+use crate::tenant_remains::TenantRemains;
 use crate::tenants::{Caller, Tenants};
 use crate::volume_store::VolumeStore;
 use crate::volumes::Volumes;
@@ -49,7 +54,10 @@ pub struct Runtime {
     pub volumes: Arc<Volumes>,
     pub customer_keys: Arc<CustomerKeys>,
     pub backups: Arc<Backups>,
-    pub listings: Listings,
+    pub listings: Arc<Listings>,
+    pub metering: Arc<Metering>,
+    pub ceilings: Arc<Ceilings>,
+    pub tenant_deleter: TenantDeleter,
     /// Set if the host is a node of a fleet.
     pub node: Option<Arc<Node>>,
     capacity: Arc<Capacity>,
@@ -82,6 +90,7 @@ impl Runtime {
         let ledger = fleet.map(|it| it.ledger.clone());
         let tenants =
             Arc::new(Tenants::open(&state.tenants(), config.quota, shared.clone().zip(ledger))?);
+        ceilings::load_all(&tenants, &host.gateway);
         let stored_keys = StoredKeys::open(&host, &tenants).await?;
         let index = fleet.map(|it| (&*it.fleet_id, it.index.clone()));
         let artifacts = Arc::new(Artifacts::open(state, config.artifacts.clone(), index)?);
@@ -125,6 +134,7 @@ impl Runtime {
             catalog.clone(),
             (snapshots.clone(), volumes.clone()),
             tenants.clone(),
+            Meter::open(&state.metering())?.into(),
             shards.handles(),
         ));
         let leftovers = leftovers(&contents, survivors, &vms, &tenants, shards)?;
@@ -154,9 +164,20 @@ impl Runtime {
             host.clone(),
             tenants.clone(),
             first_shard.clone(),
-            shared,
+            shared.clone(),
         )
         .await;
+        let ceilings = Arc::new(Ceilings {
+            tenants: tenants.clone(),
+            gateway: host.gateway.clone(),
+            directory: lifecycle.directory.clone(),
+            config: config.clone(),
+        });
+        let remains = Arc::new(TenantRemains {
+            host: host.clone(),
+            tenants: tenants.clone(),
+            customer_keys: customer_keys.clone(),
+        });
         let node = membership.zip(mirror).map(|(membership, mirror)| {
             let parts = NodeParts {
                 lifecycle: &lifecycle,
@@ -164,12 +185,17 @@ impl Runtime {
                 tenants: tenants.clone(),
                 customer_keys: customer_keys.clone(),
                 catalog: catalog.clone(),
+                ceilings: ceilings.clone(),
+                remains: remains.clone(),
                 snapshots: snapshots.clone(),
                 volumes: volumes.clone(),
                 capacity: capacity.clone(),
             };
             Node::new(membership, mirror, parts)
         });
+        let of_sandboxes = (lifecycle.directory.clone(), lifecycle.events.clone());
+        let metering =
+            Metering::new(vms.clone(), of_sandboxes, tenants.clone(), node.clone(), config.clone());
         let volumes = Arc::new(Volumes {
             store: volumes,
             saver: lifecycle.volumes.clone(),
@@ -177,6 +203,15 @@ impl Runtime {
             host: host.clone(),
             admin: tenants.admin(),
             vms,
+        });
+        let listings = Arc::new(Listings {
+            node: node.clone(),
+            sandboxes: lifecycle.sandboxes.clone(),
+            checkpoints: lifecycle.checkpoints.clone(),
+            volumes: volumes.store.clone(),
+            events: lifecycle.events.clone(),
+            tenants: tenants.clone(),
+            gateway: host.gateway.clone(),
         });
         let runtime = Arc::new(Self {
             backups: Arc::new(Backups {
@@ -186,14 +221,15 @@ impl Runtime {
                 volumes: volumes.clone(),
                 turn: Arc::default(),
             }),
-            listings: Listings {
-                node: node.clone(),
-                sandboxes: lifecycle.sandboxes.clone(),
+            tenant_deleter: TenantDeleter {
+                listings: listings.clone(),
+                deleter: lifecycle.deleter.clone(),
                 checkpoints: lifecycle.checkpoints.clone(),
-                volumes: volumes.store.clone(),
-                events: lifecycle.events.clone(),
-                tenants: tenants.clone(),
-                gateway: host.gateway.clone(),
+                volumes: volumes.clone(),
+                catalog: catalog.clone(),
+                metering: metering.clone(),
+                fleet: node.clone().zip(shared),
+                remains,
             },
             guests: Guests {
                 directory: lifecycle.directory.clone(),
@@ -218,6 +254,9 @@ impl Runtime {
             }),
             shards: count,
             node,
+            listings,
+            metering,
+            ceilings,
             volumes,
             customer_keys,
             host,
@@ -228,6 +267,9 @@ impl Runtime {
             metrics,
         });
         first_shard.spawn(runtime.clone().housekeeping());
+        first_shard.spawn(
+            runtime.host.closing.clone().run_until_cancelled_owned(runtime.metering.clone().run()),
+        );
         first_shard
             .spawn(runtime.host.closing.clone().run_until_cancelled_owned(maintenance.run()));
         if let Some(node) = runtime.node.clone() {
@@ -272,6 +314,7 @@ impl Runtime {
     pub async fn stop(&self) {
         self.catalog.pools.close();
         self.lifecycle.stop().await;
+        self.metering.stop().await;
         if let Some(node) = &self.node {
             node.announce_stop().await;
         }

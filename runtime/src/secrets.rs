@@ -3,13 +3,37 @@
 use std::sync::Arc;
 
 use kindling_gateway::{Gateway, RotationError, Scope, Secret};
-use kindling_model::{self as model, PutSecret, SecretValue, TenantName};
+use kindling_model::{self as model, PutSecret, SandboxId, SecretValue, TenantName};
 
 use crate::config::Config;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, require};
 use crate::lifecycle::Directory;
 use crate::microvms::MicroVms;
 use crate::tenants::{Caller, Tenants};
+
+const RULE_PREFIX: &str = "e2b-rule-";
+
+/// A header that the gateway sets in a sandbox's HTTPS requests to a host.
+pub struct HeaderRule {
+    pub host: String,
+    pub header: String,
+    /// In it, `${e2b.secrets.NAME}` stands for a stored value.
+    pub text: String,
+}
+
+impl HeaderRule {
+    fn to_secret(&self, name: &str, scope: &Scope, tenant: &TenantName) -> Result<Secret> {
+        let Self { host, header, text } = self;
+        let put = PutSecret {
+            value: SecretValue(text.clone()),
+            hosts: vec![host.clone()],
+            header: Some(header.clone()),
+            ..PutSecret::default()
+        };
+        let explain = |why| Error::Invalid(format!("the rule for {header:?} on {host:?}: {why}"));
+        Secret::header_rule(name, scope.clone(), tenant.to_string(), put).map_err(explain)
+    }
+}
 
 pub struct Secrets {
     pub(crate) gateway: Arc<Gateway>,
@@ -35,6 +59,86 @@ impl Secrets {
         self.delete_if_orphaned(scope).await
     }
 
+    /// Stores a tenant's value that has no hosts, and is sent only through header rules.
+    pub async fn put_value(&self, caller: &Caller, name: &str, value: SecretValue) -> Result<()> {
+        let (scope, tenant) = self.scope(caller, None)?;
+        caller.check_key()?;
+        match self.gateway.vault().get(&scope, name) {
+            Some(old) if !old.is_stored_value() => {
+                return Err(Error::Conflict(format!("{name} is a secret of Kindling's own API")));
+            }
+            Some(_) => {}
+            None => self.check_room(&scope, tenant.as_ref())?,
+        }
+        let secret = Secret::stored_value(name, caller.tenant().to_string(), value)
+            .map_err(Error::Invalid)?;
+        Ok(self.gateway.vault().put(secret).await?)
+    }
+
+    /// The name of the tenant's note that is deleted with this secret.
+    pub fn note_name(name: &str) -> String {
+        format!("secret {name}")
+    }
+
+    /// What [`Self::put_value`] has stored, by name.
+    pub fn values(&self, caller: &Caller) -> Vec<model::Secret> {
+        let all = self.gateway.vault().list(Some(caller.tenant().as_str()));
+        all.iter().filter(|it| it.is_stored_value()).map(|it| it.about.clone()).collect()
+    }
+
+    /// Refuses rules that [`Self::set_header_rules`] would refuse for any sandbox.
+    pub fn check_header_rules(&self, caller: &Caller, rules: &[HeaderRule]) -> Result<()> {
+        let most = self.config.limits.entries;
+        require(rules.len() <= most, || {
+            format!("the rules set over {most} headers, which is limits.entries")
+        })?;
+        let scope = Scope::Tenant(caller.tenant().to_string());
+        rules
+            .iter()
+            .try_for_each(|rule| rule.to_secret(RULE_PREFIX, &scope, caller.tenant()).map(drop))
+    }
+
+    /// Replaces a sandbox's header rules, which are secrets in its own scope.
+    pub async fn set_header_rules(
+        &self,
+        caller: &Caller,
+        id: SandboxId,
+        rules: &[HeaderRule],
+    ) -> Result<()> {
+        let (owner, scope, vault) = (
+            self.directory.find(caller, id)?.owner.clone(),
+            Scope::Sandbox(id.to_string()),
+            self.gateway.vault(),
+        );
+        let mut stale: Vec<_> =
+            self.header_rules_of(&scope).iter().map(|it| it.about.name.clone()).collect();
+        for (number, rule) in rules.iter().enumerate() {
+            owner.check_key()?;
+            let name = format!("{RULE_PREFIX}{number:04}");
+            if stale.extract_if(.., |it| *it == name).count() == 0 {
+                self.check_room(&scope, Some(owner.tenant()))?;
+            }
+            vault.put(rule.to_secret(&name, &scope, owner.tenant())?).await?;
+        }
+        for name in stale {
+            vault.delete(scope.clone(), Some(name)).await?;
+        }
+        self.delete_if_orphaned(scope).await
+    }
+
+    pub fn header_rules(&self, id: SandboxId) -> Vec<HeaderRule> {
+        let describe = |it: &Arc<Secret>| HeaderRule {
+            host: it.about.hosts.concat(),
+            header: it.about.header.clone(),
+            text: it.rule_text().into(),
+        };
+        self.header_rules_of(&Scope::Sandbox(id.to_string())).iter().map(describe).collect()
+    }
+
+    fn header_rules_of(&self, scope: &Scope) -> Vec<Arc<Secret>> {
+        self.gateway.vault().in_scope(scope).into_iter().filter(|it| it.is_header_rule()).collect()
+    }
+
     /// Changes only the value.
     pub async fn rotate(
         &self,
@@ -53,8 +157,11 @@ impl Secrets {
     }
 
     pub async fn delete(&self, caller: &Caller, name: &str, scope: Option<&str>) -> Result<()> {
-        let (scope, _) = self.scope(caller, scope)?;
+        let (scope, tenant) = self.scope(caller, scope)?;
         let existed = self.gateway.vault().delete(scope.clone(), Some(name.into())).await?;
+        if let (Scope::Tenant(_), Some(tenant)) = (&scope, tenant) {
+            self.tenants.notes.delete(&tenant, &Self::note_name(name)).await?;
+        }
         if existed { Ok(()) } else { Err(not_found(name, &scope)) }
     }
 

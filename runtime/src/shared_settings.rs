@@ -24,6 +24,7 @@ pub enum SettingKind {
     Fleet,
     Tenant,
     Key,
+    Note,
     CustomerKey,
     Secret,
     Pool,
@@ -48,10 +49,11 @@ pub struct Setting {
     pub manifest: Option<String>,
 }
 
-const KINDS: [(SettingKind, &str); 7] = [
+const KINDS: [(SettingKind, &str); 8] = [
     (SettingKind::Fleet, "fleet"),
     (SettingKind::Tenant, "tenant"),
     (SettingKind::Key, "key"),
+    (SettingKind::Note, "note"),
     (SettingKind::CustomerKey, "customer key"),
     (SettingKind::Secret, "secret"),
     (SettingKind::Pool, "pool"),

@@ -105,6 +105,11 @@ impl StateDir {
         self.0.join("audit.db")
     }
 
+    /// What sandboxes have used, and their logs.
+    pub fn metering(&self) -> PathBuf {
+        self.0.join("metering.db")
+    }
+
     /// The gateway's CA. It is in the store, with the snapshots that trust it.
     pub fn authority(&self) -> PathBuf {
         self.store().join("authority.json")

@@ -140,6 +140,18 @@ impl Process {
         Some(format!("{how}{}", self.console_summary()))
     }
 
+    /// What follows the console's first `offset` bytes. Usually that is nothing, which is quick to tell.
+    pub fn console_after(&self, offset: u64) -> Vec<u8> {
+        let mut start = [0; 64];
+        let _ = self.console.as_ref().map(|console| console.read_at(&mut start, offset));
+        if start == [0; 64] {
+            return Vec::new();
+        }
+        let bytes = self.read_console();
+        let end = bytes.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1);
+        bytes.get(offset as usize..end).unwrap_or_default().into()
+    }
+
     pub fn read_console(&self) -> Vec<u8> {
         let mut bytes = vec![0; CONSOLE_BYTES as usize];
         let _ = self.console.as_ref().map(|console| console.read_at(&mut bytes, 0));

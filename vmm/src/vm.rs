@@ -352,6 +352,16 @@ impl Vm {
         self.process.exit_reason().unwrap_or(reason)
     }
 
+    /// What the guest and its VMM have written after the console's first `offset` bytes.
+    pub fn console_after(&self, offset: u64) -> Vec<u8> {
+        self.process.console_after(offset)
+    }
+
+    /// The VMM's CPU time. This blocks.
+    pub fn cpu_time(&self) -> Duration {
+        self.process.cpu_time()
+    }
+
     /// The end of the guest's console, ready to be appended to a message.
     pub fn console_summary(&self) -> String {
         self.process.console_summary()

@@ -22,13 +22,16 @@ pub use link::{GuestLink, HostLink};
 pub use message::{Claim, Exit, Mode, Program, Recalled, Size, Spawn, Stream, ToGuest, ToHost};
 
 /// The protocol's version. Snapshots contain old agents, so a host supports every earlier version.
-pub const VERSION: u32 = 6;
+pub const VERSION: u32 = 7;
 
 /// The first version that has [`ToGuest::Freeze`].
 pub const FREEZE_VERSION: u32 = 4;
 
 /// The first version that mounts volumes, and lists its disks' free blocks.
 pub const DISKS_VERSION: u32 = 6;
+
+/// The first version that has files' metadata, and entries in the events of a watch.
+pub const METADATA_VERSION: u32 = 7;
 
 /// Where the initramfs has `e2fsck` and its libraries, if the root disk may need a repair.
 pub const REPAIR_FOLDER: &str = "/repair";

@@ -4,6 +4,7 @@
 //! is [`Reply`]s and then raw bytes. If it fails, its exit status is an `errno`, and stderr has the
 //! message. Paths are written as [`crate::path`] describes.
 
+use std::collections::BTreeMap;
 use std::io::{self, Read};
 
 use serde::de::DeserializeOwned;
@@ -110,6 +111,14 @@ impl Tool {
     }
 }
 
+/// A file's extended attributes whose names begin with [`METADATA_PREFIX`], without that prefix.
+pub type Metadata = BTreeMap<String, String>;
+
+pub const METADATA_PREFIX: &str = "user.e2b.";
+
+/// The most that a file's metadata may take, with the prefix counted for each key.
+pub const MAX_METADATA_BYTES: usize = 4096;
+
 /// A file operation on behalf of a user. Each replies with one `Listing`, unless noted.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum UserFileOp {
@@ -133,6 +142,13 @@ pub enum UserFileOp {
     Watch {
         recursive: bool,
     },
+    /// Like `Write`, which clears the file's metadata. This variant and the next need
+    /// [`METADATA_VERSION`](crate::METADATA_VERSION).
+    WriteWithMetadata(Metadata),
+    /// Like `Watch`, with a `Listing` before each change whose path still exists.
+    WatchWithEntries {
+        recursive: bool,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -145,10 +161,14 @@ pub enum Unpacking {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reply {
-    Ready { len: Option<u64> },
+    Ready {
+        len: Option<u64>,
+    },
     Entry(Entry),
     Change(Change, String),
     Listing(Listing),
+    /// Comes before the `Listing` of a file that has any.
+    Metadata(Metadata),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -101,6 +101,11 @@ impl ErrorForm {
             (Self::Control, ErrorCode::Interrupted) => {
                 error.status = StatusCode::SERVICE_UNAVAILABLE
             }
+            // Clients queue a request whose error has these words.
+            (Self::Control, _) if error.is_at_capacity => error.message.insert_str(
+                0,
+                "This is over the maximum number of concurrent sandboxes or builds: ",
+            ),
             (Self::Native | Self::Control, _) => {}
             _ => error = for_envd(error),
         }

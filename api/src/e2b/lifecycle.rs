@@ -9,7 +9,7 @@ use kindling_runtime::journal::{RunTimeout, TimeoutChange};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::errors::{refuse_if_given, refuse_if_off, unsupported};
+use super::errors::{refuse_if_given, unsupported};
 use super::sandboxes::{DEFAULT_TIMEOUT_S, refuse_resize};
 use super::view::{Handle, View};
 use crate::State;
@@ -73,6 +73,24 @@ pub async fn set_timeout(
 }
 
 #[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Refresh {
+    duration: Option<u32>,
+}
+
+/// It never shortens the timeout.
+pub async fn refresh(
+    app: State,
+    Who(caller): Who,
+    Id(id): Id,
+    Body(Refresh { duration }, _): Body<Refresh>,
+) -> Result<StatusCode> {
+    let change = TimeoutChange::Extend(duration.unwrap_or(DEFAULT_TIMEOUT_S));
+    app.runtime.lifecycle.sandboxes.change_timeout(&caller, id, change).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Retention {
     paused_retention_seconds: Option<u32>,
@@ -105,13 +123,19 @@ pub async fn pause(
     Id(id): Id,
     Body(request, _): Body<Pause>,
 ) -> Result<StatusCode> {
-    refuse_if_off("memory", request.memory)?;
     refuse_if_given([("requireHealthyGuest", &request.require_healthy_guest)])?;
     let view = View::find(&app, &caller, id)?;
     if view.is_paused && view.details.sandbox.state == model::State::Suspended {
         return Err(Error::Conflict("the sandbox is paused already".into()).into());
     }
-    app.runtime.lifecycle.states.suspend(&caller, id).await?;
+    let states = &app.runtime.lifecycle.states;
+    match (request.memory, &view.details.run_timeout) {
+        (Some(false), None) => {
+            return Err(unsupported("a pause without memory for a sandbox that has no timeout"));
+        }
+        (Some(false), _) => states.suspend_without_memory(&caller, id).await?,
+        _ => states.suspend(&caller, id).await?,
+    };
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -9,7 +9,7 @@ use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::templates;
+use super::template_names;
 use super::view::View;
 use crate::auth::Who;
 use crate::error::{ApiError, Result};
@@ -37,6 +37,17 @@ enum Order {
     Asc,
     #[default]
     Desc,
+}
+
+/// The query of a listing that has no filters.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct PageQuery {
+    pub next_token: Option<String>,
+    pub limit: Limit,
+    /// A key has only one team.
+    #[serde(rename = "teamID")]
+    _team: Option<String>,
 }
 
 pub async fn all(app: State, Who(caller): Who, parameters: Parameters) -> Result<Response> {
@@ -88,7 +99,10 @@ impl Filter {
     fn passes(&self, view: &View) -> bool {
         let sandbox = &view.details.sandbox;
         (self.states.is_empty() || self.states.iter().any(|state| state == view.state()))
-            && self.template.as_ref().is_none_or(|name| templates::key(name) == sandbox.template)
+            && self
+                .template
+                .as_ref()
+                .is_none_or(|name| template_names::key(name) == sandbox.template)
             && self.started_after.is_none_or(|time| sandbox.created_at >= time)
     }
 }

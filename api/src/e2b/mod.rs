@@ -5,11 +5,15 @@ mod envd;
 mod errors;
 mod lifecycle;
 mod listing;
+mod logs;
+mod metrics;
 mod names;
 mod network;
 mod ports;
 mod sandboxes;
+mod secrets;
 mod snapshots;
+mod template_names;
 mod templates;
 mod view;
 mod volumes;
@@ -21,14 +25,14 @@ use axum::extract::Request;
 use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use axum::middleware::{self, Next};
 use axum::response::Response;
-use axum::routing::{delete, get, post, put};
+use axum::routing::{get, post, put};
 use kindling_model::{ErrorCode, SandboxId};
 
 pub use self::envd::has_signer;
 pub use self::errors::ErrorForm;
 use self::errors::unsupported;
 pub use self::names::{Plane, named_sandbox};
-pub use self::templates::key as template_key;
+pub use self::template_names::key as template_key;
 use crate::error::{ApiError, Result};
 use crate::{App, State, auth};
 
@@ -89,7 +93,13 @@ fn control(app: &Arc<App>) -> Router<Arc<App>> {
         .route("/sandboxes", post(sandboxes::create).get(listing::running))
         .route("/v2/sandboxes", post(sandboxes::create).get(listing::all))
         .route("/sandboxes/{id}", get(sandboxes::info).delete(sandboxes::kill))
-        .route("/sandboxes/{id}/metrics", get(sandboxes::metrics))
+        .route("/sandboxes/{id}/metrics", get(metrics::history))
+        .route("/sandboxes/{id}/logs", get(logs::first_version))
+        .route("/v2/sandboxes/{id}/logs", get(logs::second_version))
+        .route("/sandboxes/{id}/refreshes", post(lifecycle::refresh))
+        .route("/sandboxes/{id}/resume", post(lifecycle::connect))
+        .route("/secrets", post(secrets::create).get(secrets::list))
+        .route("/secrets/{id}", get(secrets::info).post(secrets::update).delete(secrets::delete))
         .route("/sandboxes/{id}/network", put(network::update))
         .route("/sandboxes/{id}/connect", post(lifecycle::connect))
         .route("/v2/sandboxes/{id}/connect", post(lifecycle::connect))
@@ -99,18 +109,22 @@ fn control(app: &Arc<App>) -> Router<Arc<App>> {
         .route("/sandboxes/{id}/fork", post(lifecycle::fork))
         .route("/sandboxes/{id}/snapshots", post(snapshots::create))
         .route("/snapshots", get(snapshots::list))
-        .route("/v3/templates", post(templates::request))
-        .route("/templates/{id}/files/{hash}", get(templates::upload_link))
-        .route("/v2/templates/{id}/builds/{build}", post(templates::start))
-        .route("/templates/{id}/builds/{build}/status", get(templates::status))
+        .route("/v3/templates", post(templates::builds::request))
+        .route("/templates/{id}/files/{hash}", get(templates::builds::upload_link))
+        .route("/v2/templates/{id}/builds/{build}", post(templates::builds::start))
+        .route("/templates/{id}/builds/{build}/status", get(templates::status::status))
         .route("/templates/aliases/{name}", get(templates::alias))
-        .route("/templates/tags", axum::routing::any(no_route))
-        .route("/templates/{id}", delete(templates::remove))
+        .route("/templates/tags", post(templates::tags::assign).delete(templates::tags::remove))
+        .route("/templates/{id}/tags", get(templates::tags::list))
+        .route("/templates", get(templates::listing::all))
+        .route("/v2/templates", get(templates::listing::page))
+        .route("/v2/templates/{id}", get(templates::listing::one))
+        .route("/templates/{id}", get(templates::listing::one).delete(templates::remove))
         .route("/volumes", post(volumes::create).get(volumes::list))
         .route("/volumes/{id}", get(volumes::info).delete(volumes::delete))
         // A layer applies only to the routes added before it.
         .route_layer(middleware::from_fn_with_state(app.clone(), require_key))
-        .route("/templates/uploads/{tenant}/{ticket}", put(templates::upload))
+        .route("/templates/uploads/{tenant}/{ticket}", put(templates::builds::upload))
         .merge(volumes::content::router())
 }
 

@@ -1,12 +1,14 @@
 //! Translates E2B's network settings to a policy. In E2B, traffic is allowed unless denied, and an
 //! allow rule overrides a deny rule.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use axum::http::{HeaderValue, StatusCode};
 use ipnet::IpNet;
-use kindling_model::Network;
+use kindling_model::{Network, Pairs};
 use kindling_runtime::journal::TimeoutChange;
+use kindling_runtime::{Caller, HeaderRule};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -31,7 +33,20 @@ pub struct Settings {
     dns_servers: Value,
     egress_proxy: Value,
     https_ports: Value,
-    rules: Value,
+    /// By host.
+    rules: Option<BTreeMap<String, Vec<Rule>>>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Rule {
+    transform: Transform,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Transform {
+    headers: Pairs,
 }
 
 impl Settings {
@@ -39,15 +54,15 @@ impl Settings {
     pub fn translate(
         self,
         app: &App,
+        caller: &Caller,
         internet: Option<bool>,
         notes: &mut E2bSettings,
-    ) -> Result<Network> {
+    ) -> Result<(Network, Vec<HeaderRule>)> {
         refuse_if_off("network.exposeLocalhostPorts", self.expose_localhost_ports)?;
         refuse_if_given([
             ("network.dnsServers", &self.dns_servers),
             ("network.egressProxy", &self.egress_proxy),
             ("network.httpsPorts", &self.https_ports),
-            ("network.rules; its own secrets add headers", &self.rules),
         ])?;
         if self.mask_request_host.as_ref().is_some_and(|it| HeaderValue::try_from(it).is_err()) {
             return Err(ApiError::invalid("maskRequestHost is no host name"));
@@ -63,8 +78,31 @@ impl Settings {
                 format!("allowOut or denyOut has over {most} entries, which is limits.entries");
             return Err(ApiError::invalid(message));
         }
-        policy(&notes.allow_out, &notes.deny_out, notes.internet != Some(false), most)
+        let rules = header_rules(self.rules.unwrap_or_default())?;
+        app.runtime.secrets.check_header_rules(caller, &rules)?;
+        Ok((policy(&notes.allow_out, &notes.deny_out, notes.internet != Some(false), most)?, rules))
     }
+}
+
+/// Of two rules that set one header for one host, the later one counts.
+fn header_rules(by_host: BTreeMap<String, Vec<Rule>>) -> Result<Vec<HeaderRule>> {
+    let mut all = BTreeMap::new();
+    for (host, rules) in by_host {
+        for (header, text) in rules.into_iter().flat_map(|it| it.transform.headers) {
+            if text.contains("${e2b.identity.") {
+                return Err(unsupported("workload identity tokens"));
+            }
+            // The gateway takes the first rule that matches, so wildcards come last, and the longest of them first.
+            let order = (
+                host.starts_with('*'),
+                std::cmp::Reverse(host.len()),
+                host.clone(),
+                header.to_lowercase(),
+            );
+            all.insert(order, HeaderRule { host: host.clone(), header, text });
+        }
+    }
+    Ok(all.into_values().collect())
 }
 
 pub async fn update(
@@ -75,11 +113,12 @@ pub async fn update(
 ) -> Result<StatusCode> {
     let view = View::find(&app, &caller, id)?;
     let mut notes = view.e2b_settings();
-    let network = settings.translate(&app, None, &mut notes)?;
+    let (network, rules) = settings.translate(&app, &caller, None, &mut notes)?;
     if view.details.run_timeout.is_none() && (notes.is_public || notes.host_mask.is_some()) {
         return Err(unsupported("public ports or a host mask for a sandbox that has no timeout"));
     }
     app.runtime.lifecycle.sandboxes.set_network(&caller, id, network).await?;
+    app.runtime.secrets.set_header_rules(&caller, id, &rules).await?;
     let note = TimeoutChange::Notes(json!(notes));
     app.runtime.lifecycle.sandboxes.change_timeout(&caller, id, note).await?;
     Ok(StatusCode::NO_CONTENT)

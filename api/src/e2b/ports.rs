@@ -45,7 +45,7 @@ pub async fn forward(app: State, mut request: Request) -> Result<Response> {
         request.headers_mut().insert("x-forwarded-host", host);
     }
     if runs_code && request.uri().path() == "/execute" {
-        request = with_env(&app, request, view.details.env.into_iter().collect()).await?;
+        request = with_env(&app, request, view.variables()).await?;
     }
     let guest = proxy::connect(&app, &app.runtime.tenants.admin(), id, port).await;
     let guest = guest.map_err(|error| match error.code {

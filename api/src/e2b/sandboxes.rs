@@ -1,31 +1,28 @@
-//! Creating, showing, measuring and killing a sandbox.
-
-use std::time::{Duration, Instant};
+//! Creating, showing and killing a sandbox.
 
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
-use jiff::Timestamp;
-use kindling_model::{DEFAULT_TEMPLATE, Pairs, SandboxSpec, VolumeMount};
+use kindling_runtime::{Caller, HeaderRule};
+
+use kindling_model::{DEFAULT_TEMPLATE, Pairs, SandboxId, SandboxSpec, VolumeMount};
 use kindling_runtime::journal::RunTimeout;
 use kindling_runtime::request::Lifetime;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::errors::{refuse_if_given, refuse_if_off, unsupported};
+use super::errors::{refuse_if_given, unsupported};
+use super::snapshots::Found;
 use super::view::{E2bSettings, Handle, View};
-use super::{network, snapshots, templates};
-use crate::State;
+use super::{network, snapshots, template_names};
 use crate::auth::Who;
-use crate::error::Result;
+use crate::error::{ApiError, Result};
 use crate::extract::{Body, Id, Key};
-use crate::query::Query;
+use crate::{App, State};
+
 use crate::routes::{Created, server_timing};
 
 pub const DEFAULT_TIMEOUT_S: u32 = 300;
-
-/// CPU usage is averaged over this interval.
-const SAMPLE_TIME: Duration = Duration::from_millis(250);
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
@@ -75,20 +72,32 @@ pub async fn create(
 ) -> Result<impl IntoResponse> {
     let key = key.for_request(&new);
     refuse_if_given([("mcp", &new.mcp), ("iam", &new.iam)])?;
-    refuse_if_off("autoPauseMemory", new.auto_pause_memory)?;
-    let name = new.template.as_deref().unwrap_or(DEFAULT_TEMPLATE);
-    let (template, checkpoint) = match snapshots::find(&app, &caller, name).await? {
-        Some(checkpoint) => (None, Some(checkpoint.to_string())),
-        None => (Some(templates::key(name)), None),
+    let name = template_names::resolve(
+        &app,
+        &caller,
+        new.template.as_deref().unwrap_or(DEFAULT_TEMPLATE),
+    )?;
+    let (template, checkpoint, disk_only) = match snapshots::find(&app, &caller, &name).await? {
+        Some(Found { id, has_memory }) => {
+            (None, Some(id.to_string()), (!has_memory).then_some(true))
+        }
+        None => (Some(template_names::key(&name)), None, None),
     };
-
-    let resumes = new.auto_resume.is_some_and(|it| it.enabled);
+    let (resumes, drops_memory) =
+        (new.auto_resume.is_some_and(|it| it.enabled), new.auto_pause_memory == Some(false));
+    if resumes && drops_memory {
+        return Err(ApiError::invalid(
+            "autoResume needs autoPauseMemory, since traffic expects the sandbox's processes",
+        ));
+    }
     let mut notes = E2bSettings { resumes, is_public: true, ..E2bSettings::default() };
-    let network = new.network.unwrap_or_default().translate(&app, new.internet, &mut notes)?;
+    let (network, rules) =
+        new.network.unwrap_or_default().translate(&app, &caller, new.internet, &mut notes)?;
     let timeout = RunTimeout {
         seconds: new.timeout.unwrap_or(DEFAULT_TIMEOUT_S),
         suspends: new.auto_pause == Some(true),
         retention_s: new.paused_retention_seconds,
+        drops_memory,
         notes: json!(notes),
         ..RunTimeout::default()
     };
@@ -97,6 +106,7 @@ pub async fn create(
         volumes: new.volume_mounts.map(|mounts| mounts.into_iter().map(to_native).collect()),
         template,
         checkpoint,
+        disk_only,
         env: new.env_vars,
         metadata: new.metadata,
         network: Some(network),
@@ -108,10 +118,27 @@ pub async fn create(
     };
     let (creator, lifetime) = (&app.runtime.lifecycle.creator, Lifetime::WithTimeout(timeout));
     let (sandbox, phases) = creator.create(&caller, request, lifetime, key).await?;
+    if !rules.is_empty() {
+        Box::pin(set_first_rules(&app, &caller, sandbox.id.parse()?, &rules)).await?;
+    }
     let created = Created::note(&app, &sandbox);
     let mut handle = Handle::new(&app, sandbox, notes.is_public)?;
     (handle.cpu_count, handle.memory_mb) = (new.cpu_count, new.memory_mb);
     Ok((StatusCode::CREATED, server_timing(&phases), created, Json(handle)))
+}
+
+/// No sandbox may stay without the rules that its create asked for.
+async fn set_first_rules(
+    app: &App,
+    caller: &Caller,
+    id: SandboxId,
+    rules: &[HeaderRule],
+) -> Result<()> {
+    let outcome = app.runtime.secrets.set_header_rules(caller, id, rules).await;
+    if outcome.is_err() {
+        app.runtime.lifecycle.deleter.discard(id).await;
+    }
+    Ok(outcome?)
 }
 
 /// A sandbox keeps the size that it was created with.
@@ -131,44 +158,4 @@ pub async fn info(app: State, Who(caller): Who, Id(id): Id) -> Result<Json<Value
 pub async fn kill(app: State, Who(caller): Who, Id(id): Id) -> Result<StatusCode> {
     app.runtime.lifecycle.deleter.delete(&caller, id)?.await?;
     Ok(StatusCode::NO_CONTENT)
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Period {
-    /// Unix times.
-    start: Option<i64>,
-    end: Option<i64>,
-}
-
-/// No history is kept, so the reply has one sample, taken now, or none.
-pub async fn metrics(
-    app: State,
-    Who(caller): Who,
-    Id(id): Id,
-    Query(Period { start, end }): Query<Period>,
-) -> Result<Json<Vec<Value>>> {
-    let (now, start, end) = (Timestamp::now(), start.unwrap_or(i64::MIN), end.unwrap_or(i64::MAX));
-    // A client's `end` of "now" is rounded down to a second, and is a little old on arrival.
-    let second = now.as_second().min(end);
-    if View::find(&app, &caller, id)?.is_paused || second < start.max(now.as_second() - 2) {
-        return Ok(Json(Vec::new()));
-    }
-    let (before, began) = (app.runtime.storage.sandbox_usage(&caller, id).await?, Instant::now());
-    tokio::time::sleep(SAMPLE_TIME).await;
-    let used = app.runtime.storage.sandbox_usage(&caller, id).await?;
-    let available_ms = began.elapsed().as_secs_f64() * 1e3 * f64::from(used.vcpus);
-    let busy = used.cpu_ms.saturating_sub(before.cpu_ms) as f64 / available_ms;
-    let (memory, disk) = (u64::from(used.memory_mib) << 20, u64::from(used.disk_mib) << 20);
-    Ok(Json(vec![json!({
-        "timestamp": Timestamp::from_second(second).unwrap_or(now),
-        "timestampUnix": second,
-        "cpuCount": used.vcpus,
-        "cpuUsedPct": busy.min(1.0) * 100.0,
-        "memUsed": used.memory_bytes.min(memory),
-        "memTotal": memory,
-        "memCache": 0,
-        "diskUsed": used.disk_bytes.min(disk),
-        "diskTotal": disk,
-    })]))
 }

@@ -9,9 +9,8 @@ use kindling_runtime::{Caller, Error};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::errors::refuse_if_off;
 use super::view::View;
-use super::{listing, templates};
+use super::{listing, template_names};
 use crate::auth::Who;
 use crate::error::{ApiError, Result};
 use crate::extract::{Body, Id, parse_id};
@@ -20,6 +19,15 @@ use crate::{App, State};
 
 const LABEL: &str = "e2b.name";
 const MAX_NAME_BYTES: usize = 256;
+
+/// A checkpoint with this label has memory too, and E2B's API boots from its disk. Its id has this tag.
+const DISK_ONLY_LABEL: &str = "e2b.disk_only";
+const DISK_ONLY_TAG: &str = ":disk";
+
+pub struct Found {
+    pub id: SnapshotId,
+    pub has_memory: bool,
+}
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -45,18 +53,19 @@ pub async fn create(
     Id(id): Id,
     Body(new, _): Body<NewSnapshot>,
 ) -> Result<(StatusCode, Json<Value>)> {
-    refuse_if_off("memory", new.memory)?;
     let tenant = View::find(&app, &caller, id)?.details.sandbox.tenant;
     let name = new.name.as_deref().map(tagged);
     if let Some(name) = &name {
         if name.len() > MAX_NAME_BYTES || name.starts_with(':') || as_id(name).is_some() {
             return Err(ApiError::invalid("a snapshot's name is 1 to 248 bytes, and unlike an id"));
         }
-        if app.runtime.catalog.resolve(&caller, &templates::key(name)).is_ok() {
+        if app.runtime.catalog.resolve(&caller, &template_names::key(name)).is_ok() {
             return Err(Error::Conflict(format!("{name} is a template's name")).into());
         }
     }
-    let metadata = name.clone().map(|name| [(LABEL.into(), name)].into());
+    let disk_only = (new.memory == Some(false)).then(|| (DISK_ONLY_LABEL.into(), "true".into()));
+    let metadata =
+        Some(name.clone().map(|name| (LABEL.into(), name)).into_iter().chain(disk_only).collect());
     let (checkpoints, request) =
         (&app.runtime.lifecycle.checkpoints, CreateCheckpoint { ttl_s: None, metadata });
     let made = checkpoints.create(&caller, id, request, None).await?;
@@ -86,7 +95,7 @@ pub async fn list(
         (&app.runtime.listings, &caller, &CheckpointFilter { sandbox, metadata: None });
     let is_named = |it: &Checkpoint, name: &String| {
         let own = name_of(it).into_iter().flat_map(|own| [Some(&**own), own.split(':').next()]);
-        own.flatten().chain([&*it.id]).any(|own| own == name)
+        own.flatten().chain([&*it.id]).any(|own| own == name) || id_of(it) == *name
     };
     let select = |it: Checkpoint| {
         let is_wanted = !it.rolling && query.name.as_ref().is_none_or(|name| is_named(&it, name));
@@ -100,9 +109,9 @@ pub async fn list(
 
 /// Finds the checkpoint that a template name refers to. A real template of that name takes
 /// precedence.
-pub async fn find(app: &App, caller: &Caller, name: &str) -> Result<Option<SnapshotId>> {
+pub async fn find(app: &App, caller: &Caller, name: &str) -> Result<Option<Found>> {
     if name == DEFAULT_TEMPLATE
-        || app.runtime.catalog.resolve(caller, &templates::key(name)).is_ok()
+        || app.runtime.catalog.resolve(caller, &template_names::key(name)).is_ok()
     {
         return Ok(None);
     }
@@ -110,7 +119,7 @@ pub async fn find(app: &App, caller: &Caller, name: &str) -> Result<Option<Snaps
         return Ok(Some(id));
     }
     let newest = Box::pin(named(app, caller, caller.tenant().as_str(), tagged(name))).await?.pop();
-    Ok(newest.and_then(|it| it.id.parse().ok()))
+    Ok(newest.and_then(|it| as_id(&id_of(&it))))
 }
 
 /// A tenant's snapshots that have this name, oldest first.
@@ -120,8 +129,13 @@ async fn named(app: &App, caller: &Caller, tenant: &str, name: String) -> Result
     collect_pages((None, false), usize::MAX, fetch, |it| (it.tenant == tenant).then_some(it)).await
 }
 
-fn as_id(name: &str) -> Option<SnapshotId> {
-    name.strip_suffix(":default").unwrap_or(name).parse().ok()
+fn as_id(name: &str) -> Option<Found> {
+    let id = name.strip_suffix(":default").or(name.strip_suffix(DISK_ONLY_TAG)).unwrap_or(name);
+    Some(Found { id: id.parse().ok()?, has_memory: !name.ends_with(DISK_ONLY_TAG) })
+}
+
+fn id_of(Checkpoint { id, metadata, .. }: &Checkpoint) -> String {
+    if metadata.contains_key(DISK_ONLY_LABEL) { format!("{id}{DISK_ONLY_TAG}") } else { id.clone() }
 }
 
 fn tagged(name: &str) -> String {
@@ -134,5 +148,5 @@ fn name_of(checkpoint: &Checkpoint) -> Option<&String> {
 
 fn show(checkpoint: &Checkpoint) -> Value {
     let name = name_of(checkpoint);
-    json!({"snapshotID": name.unwrap_or(&checkpoint.id), "names": name.as_slice()})
+    json!({"snapshotID": name.unwrap_or(&id_of(checkpoint)), "names": name.as_slice()})
 }

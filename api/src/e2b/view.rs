@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use kindling_model::{Sandbox, SandboxId, State};
+use kindling_model::{Pairs, Sandbox, SandboxId, State, e2b_variables};
 use kindling_runtime::journal::RunTimeout;
 use kindling_runtime::lifecycle::SandboxDetails;
 use kindling_runtime::{Caller, Error};
@@ -14,8 +14,8 @@ use super::names::{Purpose, e2b_id};
 use crate::App;
 use crate::error::Result;
 
-/// The SDKs enable features by this version. It is the last one without file metadata.
-const ENVD_VERSION: &str = "0.5.7";
+/// The SDKs enable features by this version.
+pub const ENVD_VERSION: &str = "0.6.4";
 
 /// The end time reported for a sandbox with no timeout, since the SDKs require one.
 const FAR_FUTURE: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
@@ -88,6 +88,20 @@ impl View {
         self.details.run_timeout.clone().unwrap_or_else(new)
     }
 
+    /// Whether a request to it may wake it. One that would boot needs a connect.
+    pub fn resumes(&self) -> bool {
+        self.e2b_settings().resumes
+            && !self.details.run_timeout.as_ref().is_some_and(|it| it.boots_at_next_wake)
+    }
+
+    /// The sandbox's own variables, after those that E2B sets.
+    pub fn variables(self) -> Pairs {
+        e2b_variables(self.details.id, &self.details.sandbox.template)
+            .into_iter()
+            .chain(self.details.env)
+            .collect()
+    }
+
     pub fn state(&self) -> &'static str {
         if self.is_paused { "paused" } else { "running" }
     }
@@ -135,6 +149,13 @@ impl View {
             "allowOut": notes.allow_out,
             "denyOut": notes.deny_out,
         });
+        for rule in app.runtime.secrets.header_rules(self.details.id) {
+            let of_host = &mut detail["network"]["rules"][rule.host];
+            if of_host.is_null() {
+                *of_host = json!([{}]);
+            }
+            of_host[0]["transform"]["headers"][rule.header] = rule.text.into();
+        }
         if let Some(mask) = notes.host_mask {
             detail["network"]["maskRequestHost"] = mask.into();
         }

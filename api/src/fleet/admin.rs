@@ -14,9 +14,9 @@ use kindling_peer::placement::is_serving;
 use kindling_peer::protocol::Call;
 use kindling_runtime::Error;
 use serde::Deserialize;
-use subtle::ConstantTimeEq;
 
 use super::forward::{Attempt, Outgoing};
+use crate::admin_key::AdminKey;
 use crate::error::Result;
 use crate::extract::{Nothing, parse};
 use crate::query::Parameters;
@@ -27,7 +27,7 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(3600);
 
 pub struct Admin {
     control: Arc<Control>,
-    key: String,
+    key: AdminKey,
 }
 
 #[derive(Deserialize)]
@@ -36,12 +36,12 @@ struct MetricsQuery {
 }
 
 impl Admin {
-    pub fn new(control: Arc<Control>, key: String) -> Self {
+    pub fn new(control: Arc<Control>, key: AdminKey) -> Self {
         Self { control, key }
     }
 
     pub fn is_key(&self, key: Option<&[u8]>) -> bool {
-        key.is_some_and(|key| key.ct_eq(self.key.as_bytes()).into())
+        key.is_some_and(|key| self.key.matches(key))
     }
 
     /// `None` leaves the request to a node, which knows whether to say 401, 403, 404 or 405.

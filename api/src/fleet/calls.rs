@@ -28,6 +28,10 @@ pub async fn answer(app: &Arc<App>, node: &Arc<Node>, request: Request) -> Resul
         Call::ApplySettings => json!(node.apply_settings().await?),
         Call::StoreEvents => json!(node.logs.store_events().await?),
         Call::StoreAudit => json!(node.logs.store_audit().await?),
+        Call::StoreKeyUses => json!(app.runtime.metering.store_key_uses().await?),
+        Call::StoreMetering { tenant, sandbox } => {
+            json!(app.runtime.metering.store(tenant, sandbox).await?)
+        }
         Call::Has { id } => json!(node.routing.has(&id)),
         Call::HasSigner { is_write, query } => json!(e2b::has_signer(app, is_write, &query).await),
         Call::GiveVolume { id, to } => json!(node.routing.give_volume(id, to).await?),

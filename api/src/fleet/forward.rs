@@ -24,9 +24,6 @@ use crate::body::{BodyBudget, BodyReservation, SMALL_BYTES, Sender};
 use crate::error::Result;
 use crate::ports::proxy::splice;
 
-/// A control does not know whose a key is, so the keys share the budget in this many groups.
-const SENDERS: u32 = 64;
-
 pub struct Outgoing {
     pub head: Parts,
     /// Whether its body is known to be outside the budget for bodies.
@@ -69,10 +66,10 @@ impl Outgoing {
 
     /// Takes the body into memory.
     pub async fn read(&mut self, budget: &BodyBudget) -> Result<()> {
-        let group = crc32fast::hash(self.key().unwrap_or_default()) % SENDERS;
+        let sender = Sender::of_key(self.key().unwrap_or_default());
         let Payload::Stream(body) = &mut self.payload else { return Ok(()) };
         let mut whole = Request::new(body.get_mut().take().unwrap_or_default());
-        whole.extensions_mut().insert(Sender(group.to_string()));
+        whole.extensions_mut().insert(sender);
         let (bytes, _reservation) = budget.read(whole).await?;
         self.payload = Payload::Whole { bytes: bytes.into(), _reservation };
         Ok(())

@@ -25,6 +25,7 @@ use super::forward::{Attempt, Outgoing};
 use super::hints::Hints;
 use super::route::{Route, Target};
 use super::trace::Span;
+use crate::admin_key::AdminKey;
 use crate::body::BodyBudget;
 use crate::error::{ApiError, Result};
 use crate::{auth, e2b};
@@ -58,7 +59,7 @@ struct Search<'a> {
 }
 
 impl Relay {
-    pub fn new(control: Arc<Control>, admin_key: String, limits: &Limits, has_tls: bool) -> Self {
+    pub fn new(control: Arc<Control>, admin_key: AdminKey, limits: &Limits, has_tls: bool) -> Self {
         let (admin, body_budget) =
             (Admin::new(control.clone(), admin_key), BodyBudget::new(limits));
         let (search_turn, connections) = Default::default();

@@ -93,9 +93,10 @@ fn native(method: &Method, path: &[&str]) -> (Target, bool) {
     let target = match *path {
         ["sandboxes" | "run" | "volumes"] if is_post => Target::New,
         ["sandboxes", id]
-        | ["sandboxes", id, "pause" | "suspend" | "fork" | "checkpoints" | "network"] => {
+        | ["sandboxes", id, "pause" | "suspend" | "fork" | "checkpoints" | "network" | "secrets"] => {
             sandbox(parse_id(id).ok(), false)
         }
+        ["sandboxes", _, "logs"] => Target::AnyNode,
         ["sandboxes", id, "wake" | "rollback"] => sandbox(parse_id(id).ok(), true),
         ["sandboxes", id, part, ..] => {
             return (sandbox(parse_id(id).ok(), !matches!(part, "usage" | "previews")), true);
@@ -112,7 +113,7 @@ fn native(method: &Method, path: &[&str]) -> (Target, bool) {
         ["pools"] => Target::AllNodes(Merge::Pools),
         ["status" | "store" | "drain"] | ["store", "prune"] => Target::AllNodes(Merge::Totals),
         ["tenants", _, "key"] if method == Method::GET => Target::AllNodes(Merge::LeastSealed),
-        ["tenants", name, "key", ..] => Target::Home(Some(name.into())),
+        ["tenants", name] | ["tenants", name, "key", ..] => Target::Home(Some(name.into())),
         ["nodes", ..] => Target::Control,
         _ => Target::AnyNode,
     };
@@ -122,14 +123,15 @@ fn native(method: &Method, path: &[&str]) -> (Target, bool) {
 fn of_e2b(method: &Method, path: &[&str]) -> (Target, bool) {
     let target = match *path {
         ["sandboxes" | "volumes"] if method == Method::POST => Target::New,
+        ["sandboxes", _, "logs"] => Target::AnyNode,
         ["sandboxes", id, ref rest @ ..] => sandbox(parse_id(id).ok(), rest == ["connect"]),
         ["volumes", id] => record::<VolumeId>(id),
         ["volumecontent", id, ..] => return (record::<VolumeId>(id), true),
         ["templates", "uploads", tenant, _] => return (Target::Home(Some(tenant.into())), true),
         ["templates", _, "builds", id, "status"] => Target::Build(id.into()),
         // It may be a snapshot, so only the route can tell which node should have it.
-        ["templates", _] if method == Method::DELETE => Target::AnyNode,
-        ["templates", ..] => Target::Home(None),
+        ["templates", name] if method == Method::DELETE && name != "tags" => Target::AnyNode,
+        ["templates" | "secrets", ..] => Target::Home(None),
         _ => Target::AnyNode,
     };
     (target, false)

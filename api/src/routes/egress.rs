@@ -4,7 +4,7 @@ use axum::Json;
 use axum::http::StatusCode;
 use jiff::Timestamp;
 use kindling_model::{
-    AuditRecord, Decision, ErrorBody, List, Network, PutSecret, SandboxId, Secret,
+    AuditDetails, Decision, ErrorBody, List, Network, PutSecret, SandboxId, Secret, SecretNames,
 };
 use kindling_runtime::AuditFilter;
 use kindling_runtime::fleet::Stay;
@@ -58,6 +58,25 @@ pub async fn set_network(
 ) -> Result<Json<Network>> {
     app.runtime.lifecycle.sandboxes.set_network(&caller, id, network.clone()).await?;
     Ok(Json(network))
+}
+
+/// Replace the list of the tenant's and the installation's secrets that a sandbox has
+///
+/// Its next request gets them, and its next command their placeholders.
+#[utoipa::path(put, path = "/v1/sandboxes/{id}/secrets", params(("id" = String, Path)),
+    request_body = SecretNames, responses(
+    (status = 200, description = "The names, which are in force", body = SecretNames),
+    (status = "default", description = "An error", body = ErrorBody),
+))]
+pub async fn set_secrets(
+    app: State,
+    Who(caller): Who,
+    Id(id): Id,
+    Body(SecretNames { secrets }, _): Body<SecretNames>,
+) -> Result<Json<SecretNames>> {
+    Ok(Json(SecretNames {
+        secrets: app.runtime.lifecycle.sandboxes.set_secrets(&caller, id, secrets).await?,
+    }))
 }
 
 /// Store a secret, or rotate it
@@ -147,14 +166,14 @@ pub async fn secrets(app: State, Who(caller): Who) -> Json<List<Secret>> {
     ("limit" = Option<usize>, Query, description = "1 to 1000, and 100 unless given"),
     ("cursor" = Option<String>, Query, description = "The last page's `next_cursor`"),
 ), responses(
-    (status = 200, description = "One page", body = List<AuditRecord>),
+    (status = 200, description = "One page", body = List<AuditDetails>),
     (status = "default", description = "An error", body = ErrorBody),
 ))]
 pub async fn audit(
     app: State,
     Who(caller): Who,
     Query(query): Query<AuditQuery>,
-) -> Result<Json<List<AuditRecord>>> {
+) -> Result<Json<List<AuditDetails>>> {
     let AuditQuery { sandbox, tenant, host, decision, secret, since, limit: Limit(limit), cursor } =
         query;
     let sandbox = sandbox.as_deref().map(native_id);

@@ -117,5 +117,5 @@ pub async fn end_drain(app: State) -> StatusCode {
     (status = "default", description = "An error", body = ErrorBody),
 ))]
 pub async fn back_up(app: State, Body(request, _): Body<CreateBackup>) -> Result<Json<Backup>> {
-    Ok(Json(app.runtime.backups.create(request, &app.admin_key).await?))
+    Ok(Json(app.runtime.backups.create(request, &app.admin_key.current()).await?))
 }

@@ -8,6 +8,7 @@ mod file_system;
 mod files;
 mod host;
 mod lifecycle;
+mod metering;
 mod nodes;
 mod sandboxes;
 mod templates;
@@ -56,6 +57,9 @@ pub fn router(app: Arc<App>) -> Router {
         .routes(routes!(tenants::issue_key, tenants::keys))
         .routes(routes!(tenants::revoke_key))
         .routes(routes!(tenants::set_quota))
+        .routes(routes!(tenants::delete_tenant))
+        .routes(routes!(tenants::set_ceiling, tenants::remove_ceiling))
+        .routes(routes!(tenants::rotate_admin_key))
         .routes(routes!(customer_keys::set_customer_key))
         .routes(routes!(customer_keys::rotate_customer_key))
         .routes(routes!(host::back_up))
@@ -83,6 +87,10 @@ pub fn router(app: Arc<App>) -> Router {
         .routes(routes!(commands::resize))
         .routes(routes!(commands::run))
         .routes(routes!(egress::set_network))
+        .routes(routes!(egress::set_secrets))
+        .routes(routes!(metering::metered_usage))
+        .routes(routes!(metering::logs))
+        .routes(routes!(tenants::ceiling))
         .routes(routes!(egress::put_secret, egress::delete_secret))
         .routes(routes!(egress::secrets))
         .routes(routes!(egress::audit))

@@ -5,10 +5,11 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use kindling_client::model::{CommandInfo, Event, Pty, RunCommand, Start};
+use kindling_client::model::{CommandInfo, Event, Exit, Pty, RunCommand, Start};
 use kindling_client::{Client, Error, Events};
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::follower::{self, Follower};
 use super::show::table;
 use super::{pieces, terminal};
 use crate::args::CommandArgs;
@@ -65,23 +66,22 @@ pub async fn relay(
     started: kindling_client::Result<Events>,
     feed: InputSource,
 ) -> Result<u8> {
-    let mut events = match started {
+    let events = match started {
         Err(Error::Refused { status: 422, problem }) => {
             eprintln!("kindling: {}", problem.message);
             return Ok(NOT_STARTED);
         }
         started => started?,
     };
+    let mut follower = Follower::new(client, events).await?;
+    let (start, print) = (follower.start.clone(), print_all(async || Ok(follower.next().await?)));
     if feed == InputSource::Nothing {
-        return print(&mut events).await;
+        return print.await;
     }
-    let Some(Event::Start(start)) = events.next().await? else {
-        anyhow::bail!("the command did not start")
-    };
     let (mut stop, is_terminal) = (Stop::listen()?, feed == InputSource::Terminal);
     let _raw = is_terminal.then(terminal::Raw::begin);
     tokio::select! {
-        status = print(&mut events) => return status,
+        status = print => return status,
         error = send_input(client, &start) => return error,
         error = send_sizes(client, &start), if is_terminal => return error,
         () = stop.requested() => {}
@@ -94,8 +94,12 @@ pub async fn relay(
 
 /// Returns the exit status.
 pub async fn print(events: &mut Events) -> Result<u8> {
+    print_all(async || events.next().await?.context("the command did not end")).await
+}
+
+async fn print_all(mut next: impl AsyncFnMut() -> Result<Event>) -> Result<u8> {
     loop {
-        match events.next().await?.context("the command did not end")? {
+        match next().await? {
             Event::Start(_) => {}
             Event::Stdout(bytes) => {
                 io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush())?
@@ -105,11 +109,7 @@ pub async fn print(events: &mut Events) -> Result<u8> {
                 eprintln!("kindling: some output is no longer kept, and is missing here")
             }
             Event::Exit(exit) => {
-                if exit.timed_out {
-                    eprintln!("kindling: the command timed out");
-                } else if exit.out_of_memory {
-                    eprintln!("kindling: the sandbox ran out of memory");
-                }
+                exit.cause().inspect(|cause| eprintln!("kindling: the command {cause}"));
                 return Ok(exit.exit_code);
             }
         }
@@ -118,17 +118,19 @@ pub async fn print(events: &mut Events) -> Result<u8> {
 
 /// Forwards standard input, and returns only with an error. It is not an error if the command has
 /// ended or closed its input.
-async fn send_input(client: &Client, Start { sandbox, id, .. }: &Start) -> Result<u8> {
+async fn send_input(client: &Client, start: &Start) -> Result<u8> {
     let mut input = pieces::from_stdin();
     loop {
         let piece = input.recv().await.transpose().context("cannot read standard input")?;
-        match client
-            .send_input(sandbox, id, piece.as_deref().unwrap_or_default(), piece.is_none())
-            .await
-        {
-            Ok(()) if piece.is_some() => {}
-            Ok(()) | Err(Error::Refused { status: 404 | 409, .. }) => return pending().await,
-            Err(error) => return Err(error.into()),
+        let is_open = follower::send_input(
+            client,
+            start,
+            piece.as_deref().unwrap_or_default(),
+            piece.is_none(),
+        )
+        .await?;
+        if !is_open || piece.is_none() {
+            return pending().await;
         }
     }
 }
@@ -147,6 +149,9 @@ pub fn show(commands: &[CommandInfo]) -> String {
     let rows = commands.iter().map(|it| {
         let state = match (it.running, it.exit) {
             (true, _) => "running".into(),
+            (_, Some(Exit { timed_out: true, .. })) => "timed out".into(),
+            (_, Some(Exit { out_of_memory: true, .. })) => "out of memory".into(),
+            (_, Some(Exit { signal: Some(number), .. })) => format!("signal {number}"),
             (_, Some(exit)) => format!("exited {}", exit.exit_code),
             _ => "lost".into(),
         };

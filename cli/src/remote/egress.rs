@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use kindling_client::Client;
-use kindling_client::model::{AuditRecord, Network, PutSecret, Secret, SecretValue};
+use kindling_client::model::{AuditDetails, Network, PutSecret, Secret, SecretValue};
 use rustix::termios::{self, LocalModes, OptionalActions};
 
 use super::secret_changes::widenings;
@@ -30,6 +30,18 @@ pub async fn secret(client: &Client, action: Option<SecretAction>, json: bool) -
             return Ok(json_or_text(json, &client.secrets().await?[..], show_secrets)?);
         }
         SecretAction::Rm { name, scope } => client.delete_secret(&name, scope.as_deref()).await?,
+        SecretAction::Attach { id, names } => drop(
+            client.set_secrets(&id, [client.sandbox(&id).await?.secrets, names].concat()).await?,
+        ),
+        SecretAction::Detach { id, names } => {
+            let mut own = client.sandbox(&id).await?.secrets;
+            names.iter().try_for_each(|name| {
+                ensure!(own.contains(name), "{id} has no secret {name:?}");
+                Ok(())
+            })?;
+            own.retain(|name| !names.contains(name));
+            client.set_secrets(&id, own).await?;
+        }
         SecretAction::Set(args) => set_secret(client, *args).await?,
         SecretAction::Rotate { name, from_file, scope } => {
             client.rotate_secret(&name, read_value(from_file.as_deref())?, scope.as_deref()).await?
@@ -67,7 +79,7 @@ pub async fn audit(client: &Client, args: AuditArgs) -> Result<String> {
         ("since", args.since),
     ];
     let filters = filters.into_iter().filter_map(|(name, text)| Some((name.into(), text?)));
-    let records = client.audit(&filters.collect::<Vec<_>>(), args.limit).await?;
+    let records = client.audit_details(&filters.collect::<Vec<_>>(), args.limit).await?;
     Ok(json_or_text(args.json, &records[..], show_audit)?)
 }
 
@@ -115,7 +127,7 @@ fn prompt_without_echo(line: &mut Vec<u8>) -> io::Result<usize> {
     read
 }
 
-fn show_network(Network { allow, deny, passthrough }: &Network) -> String {
+pub fn show_network(Network { allow, deny, passthrough }: &Network) -> String {
     let lists = [("allow", allow), ("passthrough", passthrough), ("deny", deny)].into_iter();
     let rows =
         lists.flat_map(|(list, rules)| rules.iter().map(move |rule| [list.into(), rule.clone()]));
@@ -141,21 +153,41 @@ fn show_secrets(secrets: &[Secret]) -> String {
     table(["NAME", "SCOPE", "HOSTS", "HEADER", "UPDATED", "ONLY"], rows)
 }
 
-fn show_audit(records: &[AuditRecord]) -> String {
-    let rows = records.iter().map(|record| {
-        let port = record.port.map(|port| format!(":{port}")).unwrap_or_default();
-        let secrets = record.secrets.iter().map(|name| format!("+{name}"));
-        let notes = [&record.method, &record.path].into_iter().flatten().cloned().chain(secrets);
-        let reason = record.reason.as_ref().map(|reason| format!("({reason})"));
+fn show_audit(records: &[AuditDetails]) -> String {
+    let rows = records.iter().map(
+        |AuditDetails { record, status, sent_bytes, received_bytes, .. }| {
+            let port = record.port.map(|port| format!(":{port}")).unwrap_or_default();
+            let secrets = record.secrets.iter().map(|name| format!("+{name}"));
+            let notes =
+                [&record.method, &record.path].into_iter().flatten().cloned().chain(secrets);
+            let reason = record.reason.as_ref().map(|reason| format!("({reason})"));
+            [
+                format!("{:.0}", record.time),
+                record.sandbox.clone(),
+                format!("{:?}", record.decision).to_lowercase(),
+                record.protocol.clone(),
+                format!("{}{port}", record.host),
+                record.rule.clone().unwrap_or("-".into()),
+                status.map_or("-".into(), |it| it.to_string()),
+                sent_bytes
+                    .zip(*received_bytes)
+                    .map_or("-".into(), |(sent, received)| format!("{sent}/{received}")),
+                notes.chain(reason).collect::<Vec<_>>().join(" "),
+            ]
+        },
+    );
+    table(
         [
-            format!("{:.0}", record.time),
-            record.sandbox.clone(),
-            format!("{:?}", record.decision).to_lowercase(),
-            record.protocol.clone(),
-            format!("{}{port}", record.host),
-            record.rule.clone().unwrap_or("-".into()),
-            notes.chain(reason).collect::<Vec<_>>().join(" "),
-        ]
-    });
-    table(["TIME", "SANDBOX", "DECISION", "PROTOCOL", "DESTINATION", "RULE", "NOTES"], rows)
+            "TIME",
+            "SANDBOX",
+            "DECISION",
+            "PROTOCOL",
+            "DESTINATION",
+            "RULE",
+            "STATUS",
+            "SENT/RECEIVED",
+            "NOTES",
+        ],
+        rows,
+    )
 }

@@ -3,14 +3,13 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
+use kindling_client::Client;
 use kindling_client::model::{
-    Checkpoint, CreateCheckpoint, Drained, Fork, LifeEvent, Rollback, SandboxUsage, State,
-    UpdateSandbox, Wake,
+    Checkpoint, CreateCheckpoint, Drained, Fork, LifeEvent, Rollback, State, UpdateSandbox, Wake,
 };
-use kindling_client::{Client, Error};
 
-use super::each;
 use super::show::{escape_controls, json_or_text, table};
+use super::{each, usage};
 use crate::lifecycle_args::{CheckpointAction, Lifecycle};
 
 pub async fn run(client: &Client, command: Lifecycle) -> Result<(String, u8)> {
@@ -37,7 +36,7 @@ pub async fn run(client: &Client, command: Lifecycle) -> Result<(String, u8)> {
             };
             client.update(&id, &request).await.map(|_| 0)?
         }
-        Lifecycle::Usage { ids, json } => return Ok((usage(client, ids, json).await?, 0)),
+        Lifecycle::Usage(args) => return Ok((usage::run(client, args).await?, 0)),
         Lifecycle::Events { id, json } => {
             let mut events = client.life_events(id.as_deref()).await?;
             while let Some(event) = events.next().await? {
@@ -98,33 +97,6 @@ async fn checkpoint(
     Ok((text, 0))
 }
 
-async fn usage(client: &Client, mut ids: Vec<String>, json: bool) -> Result<String> {
-    let wants_all = ids.is_empty();
-    if wants_all {
-        ids = client.sandboxes(&[]).await?.into_iter().map(|sandbox| sandbox.id).collect();
-    }
-    let mut all = std::collections::BTreeMap::new();
-    for id in ids {
-        match client.usage(&id).await {
-            Err(Error::Refused { status: 404, .. }) if wants_all => {}
-            usage => drop(all.insert(id, usage?)),
-        }
-    }
-    let row = |(id, usage): (&String, &SandboxUsage)| {
-        [
-            id.clone(),
-            format!("{:.2}", usage.cpu_ms as f64 / 1000.0),
-            // It includes the VMM's own memory, so it can be more than the guest's.
-            (usage.memory_bytes >> 20).to_string(),
-            usage.memory_mib.to_string(),
-            format!("{} of {}", usage.disk_bytes >> 20, usage.disk_mib),
-        ]
-    };
-    Ok(json_or_text(json, &all, |all| {
-        table(["ID", "CPU S", "RESIDENT MIB", "GUEST MEMORY MIB", "DISK MIB"], all.iter().map(row))
-    })?)
-}
-
 fn show_checkpoints(all: &[Checkpoint]) -> String {
     let rows = all.iter().map(|it| {
         let labels = it.metadata.iter().map(|(key, value)| format!("{key}={value}"));
@@ -146,4 +118,12 @@ fn show_event(event: LifeEvent) -> Result<String> {
     Ok(escape_controls(
         &words.chain(event.checkpoint).chain(event.message).collect::<Vec<_>>().join(" "),
     ))
+}
+
+pub async fn logs(client: &Client, id: &str, json: bool) -> Result<String> {
+    let lines = client.logs(id).await?;
+    let texts = lines
+        .iter()
+        .map(|it| escape_controls(&format!("{:.3} {:9} {}", it.at, it.source, it.message)));
+    Ok(json_or_text(json, &lines, |_| texts.clone().collect::<Vec<_>>().join("\n"))?)
 }

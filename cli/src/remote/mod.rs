@@ -7,6 +7,7 @@ mod credentials;
 mod customer_keys;
 mod egress;
 mod files;
+mod follower;
 mod forward;
 mod lifecycle;
 mod nodes;
@@ -14,9 +15,11 @@ mod pieces;
 mod presets;
 mod secret_changes;
 pub mod show;
+mod ssh;
 mod templates;
 mod tenants;
 mod terminal;
+mod usage;
 mod volumes;
 
 use std::io::{self, Write};
@@ -53,6 +56,9 @@ pub async fn run(state: &StateDir, remote: Remote) -> Result<u8> {
             let started = client.stream(&id, &command::shell(user, cwd)).await;
             return command::relay(&client, started, InputSource::Terminal).await;
         }
+        Remote::Ssh(args) => return ssh::run(client, args).await,
+        Remote::Mcp => return kindling_mcp::serve_stdio(client).await.map(|()| 0),
+        Remote::Logs { id, json } => lifecycle::logs(&client, &id, json).await?,
         Remote::Command { action, json } => match action {
             CommandAction::Ls { id } => {
                 show::json_or_text(json, &client.commands(&id).await?[..], command::show)?

@@ -1,6 +1,7 @@
 //! A request body that is read to its end even if it is dropped.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -10,6 +11,8 @@ use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::header::EXPECT;
 use hyper::{Request, Version};
 use tokio::runtime::Handle;
+
+use crate::byte_counts::{ByteCounts, Direction};
 
 /// How long a client may keep sending a body that has been dropped.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(120);
@@ -23,13 +26,20 @@ pub struct DrainOnDrop {
     /// With `Expect: 100-continue`, the client sends no body until the first read asks for it. If
     /// refused, it may send its next request instead of the body.
     expects_continue: bool,
+    /// Counts the bytes that are read, and not those that are discarded.
+    pub(crate) counts: Option<Arc<ByteCounts>>,
 }
 
 impl DrainOnDrop {
     pub fn wrap(request: Request<Incoming>) -> Request<Self> {
         let blocks_connection = request.version() < Version::HTTP_2;
         let expects_continue = request.headers().contains_key(EXPECT);
-        request.map(|body| Self { body: Some(body), blocks_connection, expects_continue })
+        request.map(|body| Self {
+            body: Some(body),
+            blocks_connection,
+            expects_continue,
+            counts: None,
+        })
     }
 }
 
@@ -45,6 +55,9 @@ impl Body for DrainOnDrop {
         let Some(body) = &mut self.body else { return Poll::Ready(None) };
         let frame = ready!(Pin::new(body).poll_frame(cx));
         self.blocks_connection &= matches!(frame, Some(Ok(_)));
+        if let (Some(counts), Some(Ok(frame))) = (&self.counts, &frame) {
+            counts.add(Direction::FromGuest, frame.data_ref().map_or(0, Bytes::len));
+        }
         Poll::Ready(frame)
     }
 

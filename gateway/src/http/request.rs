@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use http_body_util::BodyExt;
+use hyper::body::{Bytes, Frame};
 use hyper::header::{self, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::http::uri::Authority;
@@ -18,8 +19,10 @@ use super::reply::{self, Body};
 use super::upstream::{Connection, Upstream};
 use super::{Channel, DrainOnDrop, Tasks, headers};
 use crate::Secret;
-use crate::audit::Entry;
+use crate::audit::{Entry, OpenRecord};
+use crate::byte_counts::Direction;
 use crate::flow::Flow;
+use crate::guest::Guest;
 use crate::policy::{Destination, Host, Traffic};
 use crate::refusal::Refusal;
 use crate::secrets::{Needle, Redactor};
@@ -58,6 +61,7 @@ struct Approved {
     authority: Authority,
     connection: Connection,
     secrets: Secrets,
+    record: Option<OpenRecord>,
 }
 
 impl Proxy {
@@ -159,7 +163,7 @@ impl Proxy {
         // The gateway sends `100 Continue` itself.
         head.headers.remove(header::EXPECT);
         let mut secrets = match self.channel {
-            Channel::Tls(_) => add_secrets(head, &to, self.flow.guest.secrets())?,
+            Channel::Tls(_) => add_secrets(head, &to, &self.flow.guest)?,
             _ => Secrets::default(),
         };
         if let Some(proxy) =
@@ -173,17 +177,18 @@ impl Proxy {
             head.headers.remove(header::SEC_WEBSOCKET_EXTENSIONS);
         }
         entry.secrets = secrets.used.iter().map(|secret| secret.about.name.clone()).collect();
-        self.flow.guest.record(entry, Ok(&rule)).await;
-        Ok(Approved { to, authority, connection, secrets })
+        let record = self.flow.guest.record_open(entry, &rule, Arc::default()).await;
+        Ok(Approved { to, authority, connection, secrets, record })
     }
 
     async fn forward(
         &self,
         mut request: Request<DrainOnDrop>,
-        Approved { to, authority, mut connection, secrets }: Approved,
+        Approved { to, authority, mut connection, secrets, mut record }: Approved,
         upgrade: Option<OnUpgrade>,
     ) -> hyper::Result<Result<Response<Body>, Refusal>> {
         let version = request.version();
+        request.body_mut().counts = record.as_ref().map(|it| it.counts.clone());
         let mut response = loop {
             let is_reused = connection.is_reused;
             let mut error = match self.upstream.send(connection, request, &authority).await {
@@ -208,6 +213,7 @@ impl Proxy {
                 return Ok(Err(Refusal::failed("its secret was revoked while it waited")));
             }
         };
+        record.iter_mut().for_each(|it| it.status = Some(response.status().as_u16()));
         let has_proxy = self.flow.guest.shared.proxy.is_some();
         if has_proxy && response.status() == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
             return Ok(Err(Refusal::failed(LOGIN_REFUSED)));
@@ -226,7 +232,13 @@ impl Proxy {
         headers::remove_hop_headers(response.headers_mut(), switches);
         // `Alt-Svc` would make the guest try HTTP/3, which needs UDP.
         response.headers_mut().remove(header::ALT_SVC);
-        Ok(Ok(reply::redact(response, redactor)))
+        // The record is completed when the body is dropped.
+        let count = move |frame: Frame<Bytes>| {
+            let len = frame.data_ref().map_or(0, Bytes::len);
+            record.iter().for_each(|it| it.counts.add(Direction::ToGuest, len));
+            frame
+        };
+        Ok(Ok(reply::redact(response, redactor).map(|body| body.map_frame(count).boxed_unsync())))
     }
 
     async fn refuse(&self, entry: Entry, refusal: &Refusal) -> Response<Body> {
@@ -269,15 +281,11 @@ impl Secrets {
 }
 
 /// Adds the matching secrets' headers. If several secrets set the same header, the first wins.
-fn add_secrets(
-    head: &mut Parts,
-    to: &Destination,
-    mut known: Vec<Arc<Secret>>,
-) -> Result<Secrets, Refusal> {
+fn add_secrets(head: &mut Parts, to: &Destination, guest: &Guest) -> Result<Secrets, Refusal> {
+    let (mut known, mut used, mut added) = (guest.secrets(), Vec::new(), header::HeaderMap::new());
     known.retain(|secret| secret.is_for(to));
-    let mut used: Vec<Arc<Secret>> = Vec::new();
     for secret in known.iter().filter(|secret| secret.covers(&head.method, head.uri.path())) {
-        if used.iter().any(|other| other.header.0 == secret.header.0) {
+        if added.contains_key(&secret.header.0) {
             continue;
         }
         secret.count_use().map_err(|seconds| {
@@ -289,9 +297,12 @@ fn add_secrets(
         if secret.about.methods.is_some() || secret.about.path_prefix.is_some() {
             headers::OVERRIDES.into_iter().for_each(|name| drop(head.headers.remove(name)));
         }
+        let (value, stored) = guest.shared.vault.header_value(secret).map_err(Refusal::failed)?;
+        added.insert(&secret.header.0, value);
         used.push(secret.clone());
+        used.extend(stored);
     }
-    head.headers
-        .extend(used.iter().map(|secret| secret.header.clone()).collect::<header::HeaderMap>());
+    head.headers.extend(added);
+    known.extend(used.iter().filter(|it| it.is_stored_value()).cloned());
     Ok(Secrets { known, used, ..Secrets::default() })
 }

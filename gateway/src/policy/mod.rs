@@ -18,11 +18,13 @@ pub use self::rule::Rule;
 use crate::refusal::Refusal;
 
 /// The default allows nothing.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Policy {
     allow: Vec<Rule>,
     deny: Vec<Rule>,
     passthrough: Vec<Rule>,
+    /// The tenant's ceiling, which must allow the traffic too.
+    pub(crate) ceiling: Option<Arc<Policy>>,
 }
 
 #[derive(Clone, Debug)]
@@ -65,10 +67,27 @@ impl Policy {
             allow: Rule::parse_all("allow", &network.allow)?,
             deny: Rule::parse_all("deny", &network.deny)?,
             passthrough: Rule::parse_all("passthrough", &network.passthrough)?,
+            ceiling: None,
         })
     }
 
     pub(crate) fn evaluate(&self, to: &Destination, traffic: Traffic) -> Result<Grant, Refusal> {
+        let own = self.evaluate_rules(to, traffic)?;
+        let Some(ceiling) = &self.ceiling else { return Ok(own) };
+        let above = ceiling.evaluate_rules(to, traffic).map_err(|_| Refusal::above_ceiling(to))?;
+        if own.by_address == above.by_address {
+            return Ok(own);
+        }
+        // The guest's own choice of address will be dialled, and a rule for a name does not cover it.
+        let unnamed = Destination { host: Host::Address(to.address.into()), ..to.clone() };
+        let allows = |policy: &Self| policy.evaluate_rules(&unnamed, traffic).is_ok();
+        match allows(self) && allows(ceiling) {
+            true => Ok(Grant { by_address: true, ..own }),
+            false => Err(Refusal::above_ceiling(to)),
+        }
+    }
+
+    fn evaluate_rules(&self, to: &Destination, traffic: Traffic) -> Result<Grant, Refusal> {
         if let Some(rule) = self.denies(&to.host, to.port) {
             return Err(Refusal::denied(to, rule.text()));
         }
@@ -95,6 +114,9 @@ impl Policy {
 
     /// A name may be looked up if it is allowed on some port.
     pub(crate) fn evaluate_lookup(&self, name: &Host) -> Result<Arc<str>, Refusal> {
+        if self.ceiling.as_ref().is_some_and(|ceiling| ceiling.evaluate_lookup(name).is_err()) {
+            return Err(Refusal::above_ceiling(name));
+        }
         let denies = |port| {
             let covers = |rule: &&Rule| rule.port.is_none() || rule.port == port;
             self.deny.iter().filter(covers).find(|rule| rule.matches_host(name))
@@ -118,7 +140,8 @@ impl Policy {
     }
 
     pub(crate) fn denies_address(&self, address: IpAddr, port: u16) -> Option<&Rule> {
-        self.deny.iter().find(|rule| rule.matches_any_form(address, port))
+        let mut rules = self.deny.iter().chain(self.ceiling.iter().flat_map(|it| &it.deny));
+        rules.find(|rule| rule.matches_any_form(address, port))
     }
 }
 

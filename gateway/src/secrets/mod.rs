@@ -1,6 +1,7 @@
 //! Credentials that the gateway adds to a guest's requests, and that the guest never holds.
 
 mod redact;
+mod references;
 mod secret;
 mod vault;
 

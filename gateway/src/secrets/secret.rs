@@ -1,5 +1,8 @@
 //! One secret: the header that it becomes, and the requests that get it.
 //!
+//! E2B's API splits a secret in two. A *stored value* has no hosts, so it is never sent by itself.
+//! A *header rule* has no format: its value is the header's text, which may refer to stored values.
+//!
 //! No error here quotes the value, or the format, which may contain the value by mistake.
 
 use std::collections::VecDeque;
@@ -25,6 +28,8 @@ const MAX_NAME_LEN: usize = 128;
 const MAX_VALUE_BYTES: usize = 8192;
 const MAX_TEXT_BYTES: usize = 1024;
 const MAX_ENTRIES: usize = 64;
+const MAX_REFERENCES: usize = 8;
+const HOSTS_NEEDED: &str = "hosts must name 1 to 64 hosts to which the secret may be sent";
 
 pub struct Secret {
     pub about: model::Secret,
@@ -51,6 +56,47 @@ impl Secret {
         put: PutSecret,
     ) -> Result<Self, String> {
         check(name, &put)?;
+        require(!put.hosts.is_empty(), HOSTS_NEEDED)?;
+        Self::from_request(name, scope, tenant, put)
+    }
+
+    pub fn stored_value(name: &str, tenant: String, value: SecretValue) -> Result<Self, String> {
+        let put = PutSecret { value, ..PutSecret::default() };
+        check(name, &put)?;
+        Self::from_request(name, Scope::Tenant(tenant.clone()), Some(tenant), put)
+    }
+
+    /// `put` has one host, a header and its text.
+    pub fn header_rule(
+        name: &str,
+        scope: Scope,
+        tenant: String,
+        put: PutSecret,
+    ) -> Result<Self, String> {
+        let Self { about, tenant, value, .. } = Self::new(name, scope, Some(tenant), put)?;
+        require(value.matches("${").count() <= MAX_REFERENCES, "it refers to over 8 secrets")?;
+        Self::assemble(model::Secret { format: None, ..about }, tenant, value)
+    }
+
+    pub fn is_stored_value(&self) -> bool {
+        self.hosts.is_empty()
+    }
+
+    /// Empty unless it is a header rule.
+    pub fn rule_text(&self) -> &str {
+        if self.is_header_rule() { &self.value } else { "" }
+    }
+
+    pub fn is_header_rule(&self) -> bool {
+        is_header_rule(&self.about)
+    }
+
+    fn from_request(
+        name: &str,
+        scope: Scope,
+        tenant: Option<String>,
+        put: PutSecret,
+    ) -> Result<Self, String> {
         let header = put.header.unwrap_or_else(|| "Authorization".into());
         let is_authorization = header.eq_ignore_ascii_case("authorization");
         let default = || if is_authorization { "Bearer {}" } else { "{}" }.into();
@@ -96,14 +142,16 @@ impl Secret {
             about.basic_user.as_ref().map(|user| BASE64_STANDARD.encode(format!("{user}:{value}")));
         let text = match &encoded {
             Some(encoded) => format!("Basic {encoded}"),
-            None => about.format.as_deref().unwrap_or_default().replacen("{}", &value, 1),
+            None => about.format.as_deref().unwrap_or("{}").replacen("{}", &value, 1),
         };
         let mut text = HeaderValue::try_from(text)
             .map_err(|_| "value or format holds a control character, which no header can")?;
         text.set_sensitive(true);
         let (scope, header) = (about.scope.parse()?, (name, text));
         let (revoked, uses) = Default::default();
-        let encodings = [&value].into_iter().chain(&encoded).map(|text| needle(text)).collect();
+        // A rule's text may be as common as `true`, which must not be masked in replies.
+        let hidden = [&value].into_iter().chain(&encoded).filter(|_| !is_header_rule(&about));
+        let encodings = hidden.map(|text| needle(text)).collect();
         Ok(Self { about, scope, tenant, value, header, revoked, encodings, hosts, uses })
     }
 
@@ -139,6 +187,10 @@ impl Secret {
         }
         Ok(())
     }
+}
+
+fn is_header_rule(about: &model::Secret) -> bool {
+    about.format.is_none() && about.basic_user.is_none()
 }
 
 /// A path that some server might resolve to outside the prefix is not under it.
@@ -181,7 +233,7 @@ fn check(name: &str, put: &PutSecret) -> Result<(), String> {
             is_word(name, b"._-"),
             "a secret's name is 1 to 128 letters, digits, \".\", \"_\" or \"-\"",
         ),
-        (is_list(&put.hosts), "hosts must name 1 to 64 hosts to which the secret may be sent"),
+        (put.hosts.len() <= MAX_ENTRIES, HOSTS_NEEDED),
         (holds(&put.header, &|_| true), "header is too long"),
         (
             put.format.is_none() || put.basic_user.is_none(),

@@ -8,6 +8,7 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, anyhow};
+use hyper::header::HeaderValue;
 use kindling_keys::{DataKey, SealingKey};
 use kindling_model as model;
 use kindling_snapfs::{Database, open_database};
@@ -16,6 +17,7 @@ use rusqlite::{Connection, Row, params};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
+use super::references;
 use super::{Scope, Secret};
 use crate::Owner;
 
@@ -295,6 +297,61 @@ impl Vault {
         self.table.by_scope.read().keys().cloned().collect()
     }
 
+    pub fn get(&self, scope: &Scope, name: &str) -> Option<Arc<Secret>> {
+        self.table.by_scope.read().get(scope)?.get(name).cloned()
+    }
+
+    /// In the order of their names.
+    pub fn in_scope(&self, scope: &Scope) -> Vec<Arc<Secret>> {
+        self.table
+            .by_scope
+            .read()
+            .get(scope)
+            .into_iter()
+            .flat_map(BTreeMap::values)
+            .cloned()
+            .collect()
+    }
+
+    /// Deletes all that a tenant has, even what is locked, and forgets its key.
+    pub async fn delete_tenant(&self, tenant: String) -> Result<()> {
+        let own = tenant.clone();
+        let scopes = move |db: &Connection| -> Result<Vec<String>> {
+            let mut select = db.prepare("SELECT DISTINCT scope FROM secrets WHERE tenant = ?")?;
+            Ok(select.query_map([own], |row| row.get(0))?.collect::<Result<_, _>>()?)
+        };
+        for scope in self.db.run(scopes).await? {
+            self.delete(scope.parse().map_err(|error| anyhow!("{error}"))?, None).await?;
+        }
+        self.key.tenants.write().remove(&tenant);
+        Ok(())
+    }
+
+    /// What a secret's header is set to, and the stored values that went into it.
+    pub(crate) fn header_value(
+        &self,
+        secret: &Secret,
+    ) -> Result<(HeaderValue, Vec<Arc<Secret>>), String> {
+        let Some(tenant) = secret.tenant.clone().filter(|_| secret.is_header_rule()) else {
+            return Ok((secret.header.1.clone(), Vec::new()));
+        };
+        let (scope, mut used) = (Scope::Tenant(tenant), Vec::new());
+        let text = references::expand(&secret.value, |name| {
+            // A rule must not send a secret that has hosts to another host.
+            let stored = self.get(&scope, &name.to_lowercase()).filter(|it| it.is_stored_value());
+            let missing = || format!("its rule needs the secret {name:?}, which does not exist");
+            stored.ok_or_else(missing).map(|it| used.push_mut(it).value.clone())
+        })?;
+        let mut value = HeaderValue::try_from(text).map_err(|error| error.to_string())?;
+        value.set_sensitive(true);
+        Ok((value, used))
+    }
+
+    /// A sandbox has been given other secrets.
+    pub(crate) fn note_change(&self) {
+        self.table.changed.notify_waiters();
+    }
+
     /// Completes when any secret is stored or deleted after this call.
     pub(crate) fn next_change(&self) -> impl Future<Output = ()> {
         self.table.changed.notified()
@@ -302,13 +359,12 @@ impl Vault {
 
     /// The secrets that a sandbox may use: its own, and for each other name that it asked for, the
     /// one with the narrowest scope. Sorted by scope, then by longest path prefix.
-    pub(crate) fn of(&self, owner: &Owner) -> Vec<Arc<Secret>> {
+    pub(crate) fn of(&self, owner: &Owner, names: &[String]) -> Vec<Arc<Secret>> {
         let table = self.table.by_scope.read();
         let own = table.get(&Scope::Sandbox(owner.sandbox.clone()));
         let wider =
             [Scope::Tenant(owner.tenant.clone()), Scope::Installation].map(|it| table.get(&it));
-        let names =
-            owner.secrets.iter().filter(|name| own.is_none_or(|own| !own.contains_key(*name)));
+        let names = names.iter().filter(|name| own.is_none_or(|own| !own.contains_key(*name)));
         let named = names.filter_map(|name| wider.iter().flatten().find_map(|all| all.get(name)));
         let mut found: Vec<_> =
             own.into_iter().flat_map(BTreeMap::values).chain(named).cloned().collect();
@@ -410,9 +466,9 @@ mod tests {
     }
 
     fn values(vault: &Vault, tenant: &str, sandbox: &str, names: &[&str]) -> Vec<String> {
-        let secrets = names.iter().map(|name| name.to_string()).collect();
-        let owner = Owner { tenant: tenant.into(), sandbox: sandbox.into(), secrets };
-        vault.of(&owner).iter().map(|secret| secret.value.clone()).collect()
+        let names: Vec<_> = names.iter().map(|name| name.to_string()).collect();
+        let owner = Owner { tenant: tenant.into(), sandbox: sandbox.into() };
+        vault.of(&owner, &names).iter().map(|secret| secret.value.clone()).collect()
     }
 
     #[tokio::test]

@@ -3,15 +3,18 @@
 
 use std::fs::{self, File};
 use std::io::{BufWriter, ErrorKind, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, chown, fchown};
+use std::os::unix::fs::{OpenOptionsExt, chown, fchown};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use kindling_wire::path;
-use kindling_wire::tool::{Listing, Reply, UserFileOp};
+
+use kindling_wire::tool::{Metadata, UserFileOp};
 use rustix::io::Errno;
 
-use super::{files, relay, reply, watch};
+use super::listing::describe;
+use super::metadata;
+use super::{files, relay, watch};
 use crate::account::{Account, Names};
 
 pub fn run(user: &str, path: &str, op: UserFileOp, input: File, out: &mut File) -> Result<()> {
@@ -25,7 +28,12 @@ fn perform(user: &Account, path: &Path, op: UserFileOp, input: File, out: &mut F
     let parent = |path: &Path| make_folders(user, path.parent().ok_or(Errno::ISDIR)?);
     let shown = match op {
         UserFileOp::Read => return files::read(path, out),
-        UserFileOp::Watch { recursive } => return watch::run(path, recursive, Some(input), out),
+        UserFileOp::Watch { recursive } => {
+            return watch::run(path, recursive, Some(input), None, out);
+        }
+        UserFileOp::WatchWithEntries { recursive } => {
+            return watch::run(path, recursive, Some(input), Some(Names::read()), out);
+        }
         UserFileOp::List { depth } => {
             let mut out = BufWriter::new(out);
             list(path, depth, &Names::read(), &mut out)?;
@@ -38,6 +46,9 @@ fn perform(user: &Account, path: &Path, op: UserFileOp, input: File, out: &mut F
         }
         UserFileOp::Stat => path.into(),
         UserFileOp::Write => {
+            return perform(user, path, UserFileOp::WriteWithMetadata(Metadata::new()), input, out);
+        }
+        UserFileOp::WriteWithMetadata(metadata) => {
             parent(path)?;
             // Opening a FIFO would wait for a reader.
             let mut options = File::options();
@@ -45,6 +56,7 @@ fn perform(user: &Account, path: &Path, op: UserFileOp, input: File, out: &mut F
             let file = options.open(path)?;
             files::require_file(&file.metadata()?)?;
             fchown(&file, Some(user.uid), Some(user.gid))?;
+            metadata::replace(&file, &metadata)?;
             relay(input, file)?;
             path.into()
         }
@@ -61,7 +73,7 @@ fn perform(user: &Account, path: &Path, op: UserFileOp, input: File, out: &mut F
             to
         }
     };
-    reply(out, &describe(&shown, &Names::read())?)
+    describe(&shown, &Names::read())?.send(out)
 }
 
 /// Makes a path absolute, with no `~`, `.` or `..`.
@@ -98,7 +110,7 @@ fn list(folder: &Path, depth: u32, names: &Names, out: &mut impl Write) -> Resul
     for entry in entries {
         // The entry may have been deleted since `read_dir`.
         let Ok(listing) = describe(&entry.path(), names) else { continue };
-        reply(out, &listing)?;
+        listing.send(out)?;
         if depth > 1
             && entry.file_type().is_ok_and(|it| it.is_dir())
             && let Err(error) = list(&entry.path(), depth - 1, names, out)
@@ -108,19 +120,6 @@ fn list(folder: &Path, depth: u32, names: &Names, out: &mut impl Write) -> Resul
         }
     }
     Ok(())
-}
-
-fn describe(path: &Path, names: &Names) -> Result<Reply> {
-    let mut entry = files::entry(path, false)?;
-    let mut target_mode = entry.mode;
-    if entry.target.is_some()
-        && let Ok(target) = fs::canonicalize(path)
-    {
-        target_mode = target.metadata()?.mode();
-        entry.target = Some(path::to_text(&target));
-    }
-    let (owner, group) = (names.user(entry.uid), names.group(entry.gid));
-    Ok(Reply::Listing(Listing { entry, target_mode, owner, group }))
 }
 
 #[cfg(test)]

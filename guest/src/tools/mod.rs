@@ -3,6 +3,8 @@
 mod build;
 mod files;
 mod for_user;
+mod listing;
+mod metadata;
 mod port;
 mod watch;
 mod write;
@@ -68,9 +70,8 @@ fn run() -> Result<()> {
             ensure!(Path::new(&path).file_name().is_some(), "give the folder by its name");
             files::remove(&locate(&path), recursive).with_context(cannot("remove", &path))
         }
-        Tool::Watch { path, recursive } => {
-            watch::run(&locate(&path), recursive, None, out).with_context(cannot("watch", &path))
-        }
+        Tool::Watch { path, recursive } => watch::run(&locate(&path), recursive, None, None, out)
+            .with_context(cannot("watch", &path)),
         Tool::Pack { path } => {
             std::fs::read_dir(locate(&path)).with_context(cannot("pack", &path))?;
             reply(out, &READY)?;

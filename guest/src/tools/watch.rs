@@ -17,7 +17,9 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, Reader, WatchFlags};
 use rustix::io::{Errno, retry_on_intr};
 
+use super::listing::describe;
 use super::{READY, reply};
+use crate::account::Names;
 
 const EVENTS: WatchFlags = WatchFlags::CREATE
     .union(WatchFlags::MODIFY)
@@ -35,11 +37,12 @@ struct Watcher<'a> {
 }
 
 /// Reports changes until the directory is removed. `sync_requests` is given for
-/// `UserFileOp::Watch`, which reports relative paths.
+/// `UserFileOp::Watch`, which reports relative paths. With `names`, each change comes with its entry.
 pub fn run(
     path: &Path,
     recursive: bool,
     sync_requests: Option<File>,
+    names: Option<Names>,
     out: &mut File,
 ) -> Result<()> {
     let (inotify, top) = (inotify::init(CreateFlags::CLOEXEC)?, std::path::absolute(path)?);
@@ -50,6 +53,13 @@ pub fn run(
     let (out, is_for_user) = (&*out, sync_requests.is_some());
     let report = |change, path: &Path| {
         let is_draft = path.iter().any(|name| name.as_bytes().starts_with(TEMP_PREFIX.as_bytes()));
+        let exists =
+            matches!(change, Change::Created | Change::Modified | Change::Attributes) && !is_draft;
+        if let Some(Ok(entry)) =
+            names.as_ref().filter(|_| exists).map(|names| describe(path, names))
+        {
+            entry.send(&mut &*out)?;
+        }
         let path = path.strip_prefix(&top).ok().filter(|_| is_for_user).unwrap_or(path);
         let change = Reply::Change(change, path::to_text(path));
         if is_draft { Ok(()) } else { reply(&mut &*out, &change) }

@@ -323,6 +323,19 @@ pub struct Exit {
     pub out_of_memory: bool,
 }
 
+impl Exit {
+    /// Why the command was ended, in words that follow "the command". `None` if it exited by itself.
+    pub fn cause(&self) -> Option<String> {
+        match self {
+            Self { timed_out: true, .. } => Some("timed out".into()),
+            Self { out_of_memory: true, .. } => {
+                Some("was killed, since the sandbox ran out of memory".into())
+            }
+            Self { signal, .. } => signal.map(|number| format!("was killed by signal {number}")),
+        }
+    }
+}
+
 /// One event of a streamed command.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Event {

@@ -75,6 +75,27 @@ pub struct Secret {
     pub updated_at: Timestamp,
 }
 
+/// The tenant's or the installation's secrets that a sandbox has.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SecretNames {
+    pub secrets: Vec<String>,
+}
+
+/// A decision, with what came of it. The added fields are set once the request or the connection
+/// has ended.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct AuditDetails {
+    #[serde(flatten)]
+    pub record: AuditRecord,
+    /// The status of the upstream server's reply.
+    pub status: Option<u16>,
+    /// The bytes of a request's body, or of a whole connection, that the guest sent.
+    pub sent_bytes: Option<u64>,
+    pub received_bytes: Option<u64>,
+}
+
 /// One decision made by the gateway.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct AuditRecord {

@@ -5,8 +5,15 @@ use std::path::PathBuf;
 use kindling_snapfs::StateDir;
 
 /// In the order in which they are copied: each refers only to what a later one has.
-pub fn databases(state: &StateDir) -> [PathBuf; 5] {
-    [state.journal(), state.volumes(), state.secrets(), state.customer_keys(), state.tenants()]
+pub fn databases(state: &StateDir) -> [PathBuf; 6] {
+    [
+        state.journal(),
+        state.volumes(),
+        state.secrets(),
+        state.customer_keys(),
+        state.tenants(),
+        state.metering(),
+    ]
 }
 
 pub fn key_files(state: &StateDir) -> [PathBuf; 4] {

@@ -17,8 +17,14 @@ use crate::artifacts::Artifacts;
 use crate::config::Config;
 
 /// The tables that an empty host has no rows in, by the database's place in [`files::databases`].
-const TABLES: [&[&str]; 5] =
-    [&["sandboxes", "checkpoints"], &["volumes"], &["secrets"], &["customer_keys"], &["tenants"]];
+const TABLES: [&[&str]; 6] = [
+    &["sandboxes", "checkpoints"],
+    &["volumes"],
+    &["secrets"],
+    &["customer_keys"],
+    &["tenants"],
+    &[],
+];
 
 /// If it is interrupted, no daemon starts until it has been run again. It needs no customer's key.
 /// This blocks.

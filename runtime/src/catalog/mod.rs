@@ -5,6 +5,7 @@
 
 pub mod archive;
 mod berths;
+mod build_notes;
 mod locks;
 mod pools;
 pub mod shared;
@@ -24,6 +25,7 @@ use kindling_snapfs::{TemplateFile, TemplateVersion};
 use kindling_vmm::Shape;
 use parking_lot::{Mutex, RwLock};
 
+pub use self::build_notes::BuildNote;
 pub use self::locks::BuildTurn;
 use self::locks::{Locks, Subject};
 pub use self::pools::Pools;
@@ -245,6 +247,7 @@ impl Catalog {
         let lock = self.locks.of(Subject::Snapshot(key.clone().into())).try_lock_owned();
         let lock =
             lock.map_err(|_| Error::Conflict(format!("{name} is being built; cancel that first")))?;
+        self.edit_build_note(&key, |_| None).await?;
         if let Some(settings) = &self.shared {
             shared::withdraw(self, settings, &key).await?;
         }
@@ -281,13 +284,21 @@ impl Catalog {
         key: &TemplateKey,
         version: TemplateVersion,
         pool_size: Option<usize>,
+        note: Option<BuildNote>,
     ) -> anyhow::Result<()> {
+        let note = note.map(|new| new.replacing(self.build_note(key)));
         let install = || {
+            // No crash may leave a note beside a template that was built from other steps.
+            let fingerprint = note.as_ref().map(|it| it.fingerprint.clone());
+            block_on(self.edit_build_note(key, move |old| {
+                old.filter(|it| Some(&it.fingerprint) == fingerprint.as_ref())
+            }))?;
             block_on(shared::publish(self, key, false))?;
             self.install(key, template::open(&self.host, version.clone())?)
         };
         install().inspect_err(|_| drop(self.host.store.remove_version(&version)))?;
         // The build has taken effect, so nothing may fail it any more.
+        let _ = block_on(self.edit_build_note(key, |_| note));
         let resized = pool_size.map(|size| self.set_pool_size(key.clone().into(), size.into()));
         if let Some(shared) = &self.shared {
             let _ = resized.map(block_on);

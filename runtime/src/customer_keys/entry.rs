@@ -9,6 +9,7 @@ use kindling_model::{CustomerKey, KeyState};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 
 use super::records::KeyRecord;
 use crate::error::{Error, Result};
@@ -30,6 +31,7 @@ pub struct Entry {
     /// Held by whoever talks to the service, and acts on its answer.
     pub turn: tokio::sync::Mutex<()>,
     pub changed: Notify,
+    pub deleted: CancellationToken,
     pub is_unlocked: AtomicBool,
     pub is_sealed: AtomicBool,
 }
@@ -49,6 +51,7 @@ impl Entry {
             wrapped: Arc::new(wrapped).into(),
             turn,
             changed,
+            deleted: CancellationToken::new(),
             is_unlocked,
             is_sealed,
         })

@@ -144,7 +144,9 @@ impl CustomerKeys {
 
     /// Makes a change that a node of the fleet has shared.
     pub(crate) async fn apply(self: &Arc<Self>, setting: &Setting) -> Result<()> {
-        let Some(record) = setting.value::<KeyRecord>()? else { return Ok(()) };
+        let Some(record) = setting.value::<KeyRecord>()? else {
+            return self.forget(&setting.name.parse()?).await;
+        };
         let _addition = self.additions.lock().await;
         let existing = self.entries.lock().get(&record.tenant).cloned();
         if existing.as_ref().is_some_and(|it| it.wrapped().record.wrapped_at >= record.wrapped_at) {
@@ -166,6 +168,17 @@ impl CustomerKeys {
         let seal = self.shard.spawn(async move { this.sealer.seal_stored(&entry.owner).await });
         // What this leaves is sealed in the background.
         let _ = timeout(START_WAIT, seal).await;
+        Ok(())
+    }
+
+    /// For a tenant that is being deleted.
+    pub(crate) async fn forget(&self, tenant: &TenantName) -> Result<()> {
+        let Some(entry) = self.entries.lock().get(tenant).cloned() else { return Ok(()) };
+        let _turn = entry.turn.lock().await;
+        self.records.delete(tenant.clone()).await?;
+        self.entries.lock().remove(tenant);
+        entry.deleted.cancel();
+        entry.lease.wipe();
         Ok(())
     }
 
@@ -254,6 +267,7 @@ impl CustomerKeys {
     fn add(self: &Arc<Self>, entry: Arc<Entry>, asks_at_once: bool) -> impl Future + use<> {
         self.entries.lock().insert(entry.owner.tenant().clone(), entry.clone());
         let (this, (asked, first_answer)) = (self.clone(), oneshot::channel::<()>());
+        let deleted = entry.deleted.clone();
         let renewals = async move {
             let mut asked = Some(asked);
             if !asks_at_once {
@@ -264,6 +278,7 @@ impl CustomerKeys {
                 entry.await_next_renewal().await;
             }
         };
+        let renewals = deleted.run_until_cancelled_owned(renewals);
         self.shard.spawn(self.host.closing.clone().run_until_cancelled_owned(renewals));
         first_answer
     }

@@ -62,6 +62,15 @@ impl Records {
         Ok((Self { db: Database::start("customer-keys", db)?, gateway }, records))
     }
 
+    pub async fn delete(&self, tenant: TenantName) -> Result<()> {
+        let delete = move |db: &Connection| {
+            db.execute("DELETE FROM customer_keys WHERE tenant = ?", [tenant.as_str()])?;
+            let _ = db.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)");
+            Ok(())
+        };
+        self.db.run(delete).await.context("cannot delete the key")
+    }
+
     pub async fn save(
         &self,
         KeyRecord { tenant, settings, wrapped, wrapped_at }: KeyRecord,

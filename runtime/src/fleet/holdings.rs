@@ -66,6 +66,7 @@ impl Holdings {
     pub fn apply(&mut self, change: Change) {
         match change {
             Change::SandboxCreated(record) => self.put(Item::Sandbox(record)),
+            Change::SecretsChanged(id, names) => self.edit(id, |it| it.secrets = names),
             Change::SettingsChanged(id, settings) => self.edit(id, |it| it.settings = settings),
             Change::DetailsChanged(id, details) => self.edit(id, |it| it.details = details),
             Change::StatusChanged(id, status) => self.edit(id, |it| it.status = status),

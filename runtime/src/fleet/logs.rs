@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Context;
 use kindling_gateway::{AuditFilter, Gateway};
 use kindling_metastore::{AuditRow, Session};
-use kindling_model::{AuditRecord, List};
+use kindling_model::{AuditDetails, List};
 use kindling_peer::Peers;
 use kindling_peer::protocol::Call;
 use tokio::sync::Mutex;
@@ -35,7 +35,7 @@ pub struct Logs {
     pub(super) feed: Arc<Feed>,
     /// The id of the last event that has been read.
     pub(super) feed_position: Mutex<u64>,
-    /// This node's id of the last audit record that PostgreSQL has, if that is known.
+    /// This node's revision of the last audit record that PostgreSQL has, if that is known.
     pub(super) audit_position: Mutex<Option<i64>>,
 }
 
@@ -49,7 +49,8 @@ impl Logs {
         self.lease.check_database().await?;
         // Otherwise events from before the call would come as new ones.
         if after.is_none() {
-            tokio::join!(self.store_events(), self.tell_others(&Call::StoreEvents)).0?;
+            tokio::join!(self.store_events(), self.tell_others(&Call::StoreEvents, STORE_TIMEOUT))
+                .0?;
             self.session.store.number_events().await?;
         }
         self.read_events().await?;
@@ -60,10 +61,10 @@ impl Logs {
         if Arc::strong_count(&self.feed) > 1 { self.read_events().await } else { Ok(()) }
     }
 
-    async fn tell_others(&self, call: &Call) {
+    pub(crate) async fn tell_others(&self, call: &Call, timeout: Duration) {
         let nodes = self.session.store.nodes().await.unwrap_or_default();
         self.peers
-            .tell_all(nodes.iter().filter(|it| it.id != self.session.node), call, STORE_TIMEOUT)
+            .tell_all(nodes.iter().filter(|it| it.id != self.session.node), call, timeout)
             .await;
     }
 
@@ -95,9 +96,10 @@ impl Logs {
                 None => self.session.audit_position().await?,
             };
             let records = self.gateway.audit().following(from, AUDIT_BATCH).await?;
-            let row = |(_, it): &(_, AuditRecord)| AuditRow {
-                tenant: it.tenant.clone(),
-                sandbox: it.sandbox.clone(),
+            let row = |(_, id, it): &(_, i64, AuditDetails)| AuditRow {
+                tenant: it.record.tenant.clone(),
+                sandbox: it.record.sandbox.clone(),
+                origin: format!("{} {id} {}", self.session.node, it.record.time),
                 json: serde_json::json!(it).to_string(),
             };
             let (to, rows) = (
@@ -112,12 +114,17 @@ impl Logs {
         }
     }
 
+    /// Has each node that answers store its audit records.
+    pub(crate) async fn store_all_audit(&self) {
+        let own = tokio::time::timeout(STORE_TIMEOUT, self.store_audit());
+        let _ = tokio::join!(own, self.tell_others(&Call::StoreAudit, STORE_TIMEOUT));
+    }
+
     /// The first page has each decision that a node which answers has made before the call.
-    pub(crate) async fn audit(&self, filter: AuditFilter) -> Result<List<AuditRecord>> {
+    pub(crate) async fn audit(&self, filter: AuditFilter) -> Result<List<AuditDetails>> {
         self.lease.check_database().await?;
         if filter.cursor.is_none() {
-            let own = tokio::time::timeout(STORE_TIMEOUT, self.store_audit());
-            let _ = tokio::join!(own, self.tell_others(&Call::StoreAudit));
+            self.store_all_audit().await;
         }
         let (mut data, mut last) = (Vec::new(), filter.cursor.unwrap_or(i64::MAX));
         for _ in 0..MAX_SCANS {
@@ -127,8 +134,9 @@ impl Logs {
                 if data.len() == filter.limit {
                     return Ok(List { data, next_cursor: Some(last.to_string()) });
                 }
-                let record = serde_json::from_str(json).context("an audit record is damaged")?;
-                data.extend(filter.passes(&record).then_some(record));
+                let found: AuditDetails =
+                    serde_json::from_str(json).context("an audit record is damaged")?;
+                data.extend(filter.passes(&found.record).then_some(found));
                 last = *id;
             }
             if rows.len() < AUDIT_BATCH {

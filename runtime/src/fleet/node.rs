@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use kindling_metastore::{Metastore, Report, Session};
-use kindling_model::{Drained, NodeState, PoolName, Sandbox, SandboxId, State, Usage};
+use kindling_model::{Drained, NodeState, PoolName, Sandbox, SandboxId, State, Usage, VolumeId};
 use kindling_pool::Bounds;
 use tokio::time::timeout;
 
@@ -23,6 +23,7 @@ use super::spill::Spill;
 use super::unit_locks::UnitLocks;
 use crate::capacity::Capacity;
 use crate::catalog::Catalog;
+use crate::ceilings::Ceilings;
 use crate::customer_keys::CustomerKeys;
 use crate::error::{Error, Result};
 use crate::events::Feed;
@@ -31,6 +32,7 @@ use crate::journal::{Journal, SandboxRecord};
 use crate::lifecycle::{Checkpoints, Deleter, Forker, Lifecycle, States, Transfers};
 use crate::microvms::MicroVms;
 use crate::snapshot::{self, SnapshotStore};
+use crate::tenant_remains::TenantRemains;
 use crate::tenants::Tenants;
 use crate::volume_store::VolumeStore;
 
@@ -63,6 +65,8 @@ pub(crate) struct NodeParts<'a> {
     pub tenants: Arc<Tenants>,
     pub customer_keys: Arc<CustomerKeys>,
     pub catalog: Arc<Catalog>,
+    pub ceilings: Arc<Ceilings>,
+    pub remains: Arc<TenantRemains>,
     pub snapshots: Arc<SnapshotStore>,
     pub volumes: Arc<VolumeStore>,
     pub capacity: Arc<Capacity>,
@@ -76,6 +80,8 @@ impl Node {
             tenants,
             customer_keys,
             catalog,
+            ceilings,
+            remains,
             snapshots,
             volumes,
             capacity,
@@ -92,7 +98,7 @@ impl Node {
             };
         }
         let settings = Arc::new(
-            part!(Settings { node, shared, lease, tenants, customer_keys, gateway, catalog; progress, pools }),
+            part!(Settings { node, shared, lease, tenants, customer_keys, gateway, catalog, ceilings, remains; progress, pools }),
         );
         let arrivals = Arc::new(part!(Arrivals {
             session,
@@ -289,15 +295,21 @@ impl Node {
         self.forker.start_for_other_node(&owner, &snapshot, children).await
     }
 
-    /// Deletes a sandbox or a checkpoint, on whichever node.
+    /// Deletes a sandbox, a checkpoint or a volume, on whichever node.
     pub async fn delete(&self, id: &str) -> Result<()> {
         let (admin, _stay) = match self.routing.keep_here(id).await {
             Err(Error::Elsewhere(node)) => return self.spill.delete_elsewhere(id, &node).await,
             stay => (self.arrivals.tenants.admin(), stay?),
         };
-        match id.parse::<SandboxId>() {
-            Ok(id) => self.deleter.delete(&admin, id)?.await?,
-            Err(_) => self.checkpoints.delete(&admin, id.parse()?).await?,
+        match (id.parse::<SandboxId>(), id.parse::<VolumeId>()) {
+            (Ok(id), _) => self.deleter.delete(&admin, id)?.await?,
+            (_, Ok(id)) => {
+                self.arrivals
+                    .volumes
+                    .remove(self.arrivals.volumes.get(id).ok_or_else(|| id.unknown())?)
+                    .await?
+            }
+            _ => self.checkpoints.delete(&admin, id.parse()?).await?,
         }
         self.mirror.flush().await
     }

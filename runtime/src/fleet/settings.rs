@@ -13,9 +13,11 @@ use parking_lot::Mutex;
 use super::lease::Lease;
 use super::membership::{FIRST_NODE, Membership};
 use crate::catalog::{Catalog, shared, startup};
+use crate::ceilings::Ceilings;
 use crate::customer_keys::CustomerKeys;
 use crate::error::Result;
 use crate::shared_settings::{Setting, SettingKind, SharedSettings};
+use crate::tenant_remains::TenantRemains;
 use crate::tenants::Tenants;
 
 pub struct Settings {
@@ -26,6 +28,8 @@ pub struct Settings {
     pub customer_keys: Arc<CustomerKeys>,
     pub gateway: Arc<Gateway>,
     pub catalog: Arc<Catalog>,
+    pub ceilings: Arc<Ceilings>,
+    pub remains: Arc<TenantRemains>,
     pub progress: tokio::sync::Mutex<Progress>,
     pub pools: Mutex<BTreeMap<PoolName, FleetPool>>,
 }
@@ -94,11 +98,19 @@ impl Settings {
         }
         let Bounds { min, max } = startup::DEFAULT_POOL;
         self.shared.add(SettingKind::Pool, DEFAULT_TEMPLATE, &(min, max)).await?;
-        let keys = self.tenants.keys().into_iter().map(|key| (SettingKind::Key, key.id));
+        let keys = self.tenants.keys.list().into_iter().map(|key| (SettingKind::Key, key.id));
+        let notes = self
+            .tenants
+            .notes
+            .names()
+            .into_iter()
+            .map(|(tenant, name)| (SettingKind::Note, format!("{tenant} {name}")));
         let templates =
             self.catalog.keys().into_iter().map(|key| (SettingKind::Template, key.to_string()));
-        let deletions =
-            keys.chain(templates).map(|it| (it.clone(), (Setting::deleted(it.0, it.1), None)));
+        let deletions = keys
+            .chain(notes)
+            .chain(templates)
+            .map(|it| (it.clone(), (Setting::deleted(it.0, it.1), None)));
         self.progress.lock().await.pending.extend(deletions);
         self.pull().await
     }
@@ -158,7 +170,21 @@ impl Settings {
     async fn apply(&self, setting: &Setting) -> Result<()> {
         match setting.kind {
             SettingKind::Fleet => Ok(()),
-            SettingKind::Tenant | SettingKind::Key => self.tenants.apply(setting.clone()).await,
+            SettingKind::Tenant => match (setting.name.parse()?, setting.value()?) {
+                (tenant, Some(quota)) => self.tenants.apply_quota(tenant, quota).await,
+                (tenant, None) if self.tenants.find(&tenant).is_some() => {
+                    self.remains.delete(&tenant).await
+                }
+                _ => Ok(()),
+            },
+            SettingKind::Key => self.tenants.keys.apply(setting.clone()).await,
+            SettingKind::Note => {
+                let tenant = self.tenants.notes.apply(setting.clone()).await?;
+                if Ceilings::is_setting(&setting.name) {
+                    self.ceilings.reload(&tenant);
+                }
+                Ok(())
+            }
             SettingKind::CustomerKey => self.customer_keys.apply(setting).await,
             SettingKind::Secret => {
                 Ok(self.gateway.vault().apply(&setting.name, setting.value()?).await?)

@@ -36,7 +36,7 @@ pub struct Spill {
 }
 
 impl Spill {
-    /// Deletes a sandbox or a checkpoint that another node has.
+    /// Deletes a sandbox, a checkpoint or a volume that another node has.
     pub async fn delete_elsewhere(&self, id: &str, node: &str) -> Result<()> {
         let nodes = self.session.store.nodes().await?;
         let node = nodes

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use kindling_model::{CommandInfo, RunCommand, SandboxId};
 use kindling_wire::tool::Tool;
 
-pub use self::file_requests::{FileRequests, FolderWatcher, Listings};
+pub use self::file_requests::{Described, FileRequests, FolderEvent, FolderWatcher, Listings};
 pub use self::files::{Files, Watch};
 use crate::activity::ActivityGuard;
 use crate::config::Config;
@@ -77,6 +77,24 @@ impl Guests {
         let found = all.into_iter().find(|it| it.start.pid == pid && it.describe().running);
         let missing = || Error::NotFound(format!("no command runs with the pid {pid}"));
         found.map(|it| (it, active)).ok_or_else(missing)
+    }
+
+    /// Like [`Self::running_command`], and also finds the last command with this pid if it began before the
+    /// daemon connected to the guest, since no client can have followed it to its end.
+    pub async fn attachable_command(
+        &self,
+        caller: &Caller,
+        id: SandboxId,
+        pid: u32,
+    ) -> Result<(Arc<Process>, ActivityGuard)> {
+        let (all, active) = self.processes(caller, id).await?;
+        let found = all
+            .into_iter()
+            .rfind(|it| it.start.pid == pid)
+            .filter(|it| it.describe().running || it.is_recalled());
+        found
+            .map(|it| (it, active))
+            .ok_or_else(|| Error::NotFound(format!("no command runs with the pid {pid}")))
     }
 
     /// The files as `user` sees them, or else as the template's user does.

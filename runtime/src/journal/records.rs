@@ -22,7 +22,7 @@ pub struct SandboxRecord {
     pub is_from_pool: bool,
     pub created_at: Timestamp,
     pub parent_id: Option<SandboxId>,
-    /// The names of the secrets that the create asked for.
+    /// The names of the tenant's and the installation's secrets that it has.
     pub secrets: Vec<String>,
     pub settings: Settings,
     pub details: Details,
@@ -178,6 +178,7 @@ pub enum Change {
     SandboxCreated(Box<SandboxRecord>),
     SettingsChanged(SandboxId, Settings),
     DetailsChanged(SandboxId, Details),
+    SecretsChanged(SandboxId, Vec<String>),
     StatusChanged(SandboxId, Status),
     /// The sandbox's volumes become [`Details::private_volumes`].
     VolumesDetached(SandboxId),

@@ -28,6 +28,12 @@ pub struct RunTimeout {
     pub suspended_at: Timestamp,
     /// Whether the last suspend was the host's, of a running sandbox.
     pub is_suspended_by_host: bool,
+    /// A suspend at the deadline sets `boots_at_next_wake`.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub drops_memory: bool,
+    /// If the sandbox is suspended, a wake boots it from its disk.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub boots_at_next_wake: bool,
     /// The sandbox is deleted once it has been suspended for this long.
     pub retention_s: Option<u32>,
     /// Settings that only E2B's API reads.

@@ -231,6 +231,10 @@ pub fn apply(db: &Connection, change: &Change) -> rusqlite::Result<()> {
                 id.to_string(),
             ],
         ),
+        Change::SecretsChanged(id, names) => run(
+            "UPDATE sandboxes SET secrets_json = ? WHERE id = ?",
+            params![to_json(names), id.to_string()],
+        ),
         Change::DetailsChanged(id, details) => run(
             "UPDATE sandboxes SET details_json = ? WHERE id = ?",
             params![to_json(details), id.to_string()],

@@ -8,6 +8,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::Either;
 use kindling_model::{LifeEventKind as Kind, SandboxId, State};
@@ -23,11 +24,15 @@ use super::vms::{Snapshot, Vms};
 use super::volume_saver::VolumeSaver;
 use crate::error::{Error, Result};
 use crate::events::Events;
-use crate::journal::{Change, Journal};
+use crate::journal::{Change, EventRecord, Journal};
+use crate::meter::Occasion;
 use crate::tenants::Caller;
 use crate::volume_claims::Writer;
 
 const DELETED: &str = "it was deleted";
+
+/// How long a delete waits for the sandbox's last usage to be written.
+const USAGE_WAIT: Duration = Duration::from_secs(1);
 
 pub struct Deleter<V: Vms> {
     /// Sandboxes whose delete could not be committed.
@@ -107,13 +112,14 @@ impl<V: Vms> Deleter<V> {
         if !is_retry {
             self.directory.remove(id)?;
             entry.deleted.cancel();
+            current.observe(&entry.owner, &self.vms, Occasion::Change);
         }
         let last = std::mem::replace(&mut current.phase, Phase::Failed(DELETED.into(), None));
         current.reservations = Reservations::default();
         let rolling = self.checkpoints.remove_rolling(id);
         let changes =
             Checkpoints::deletions(&rolling).chain([Change::SandboxDeleted(id)]).collect();
-        let disk = current.disk.take();
+        let (disk, is_disposable) = (current.disk.take(), current.record.details.is_disposable);
         let release = move || {
             last.release(None, Error::SandboxLost(DELETED.into()));
             disk.iter().for_each(|it| it.set_kept(false));
@@ -135,7 +141,11 @@ impl<V: Vms> Deleter<V> {
             }
             this.checkpoints.finish_deletions(rolling, true);
             if !is_retry || this.directory.remove(id).is_ok() {
-                this.events.publish(entry.event(Kind::Deleted));
+                let message = entry.delete_reason.get().map(|it| it.to_string());
+                this.events.publish(EventRecord { message, ..entry.event(Kind::Deleted) });
+            }
+            if !is_disposable {
+                let _ = tokio::time::timeout(USAGE_WAIT, this.vms.flush_usage()).await;
             }
             // The sync comes first, so that no power cut brings the sandbox back without its secrets.
             let synced = if entry.is_restorable() { this.journal.sync().await } else { Ok(()) };

@@ -2,6 +2,7 @@
 
 use std::future::pending;
 use std::sync::Arc;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
@@ -18,6 +19,7 @@ use crate::age_index::cursor;
 use crate::capacity::CapacityReservation;
 use crate::error::Result;
 use crate::journal::{EventRecord, SandboxRecord};
+use crate::meter::Occasion;
 use crate::tenants::{Caller, QuotaReservation, disk_usage};
 use crate::volume_claims::VolumeClaims;
 
@@ -33,6 +35,8 @@ pub struct Entry<V: Vms> {
     pub changed: watch::Sender<()>,
     /// Cancelled while `current` is locked.
     pub deleted: CancellationToken,
+    /// Set if no client has asked for the delete.
+    pub delete_reason: OnceLock<&'static str>,
     turns: Arc<tokio::sync::Mutex<()>>,
     is_restorable: AtomicBool,
 }
@@ -84,6 +88,19 @@ impl Reservations {
     }
 }
 
+impl<V: Vms> Current<V> {
+    /// Call it before each change of the phase or the labels.
+    pub fn observe(&self, owner: &Caller, vms: &V, occasion: Occasion) {
+        vms.observe(
+            owner,
+            &self.record,
+            self.phase.state(),
+            self.phase.vm().map(|vm| &**vm),
+            occasion,
+        );
+    }
+}
+
 /// The right to change a sandbox's phase.
 pub struct Turn<V: Vms> {
     pub entry: Arc<Entry<V>>,
@@ -102,6 +119,7 @@ impl<V: Vms> Entry<V> {
             activity: Activity::new(),
             changed: watch::Sender::new(()),
             deleted: CancellationToken::new(),
+            delete_reason: OnceLock::new(),
             turns: Arc::default(),
             is_restorable: AtomicBool::new(false),
         })
@@ -180,6 +198,14 @@ impl<V: Vms> Entry<V> {
     /// Its VM, which may have failed since the last transition.
     pub fn vm(&self) -> Option<Arc<V::Vm>> {
         self.current.lock().phase.vm().cloned()
+    }
+
+    /// Meters it up to now, unless it is deleted.
+    pub fn observe(&self, vms: &V, occasion: Occasion) {
+        let current = self.current.lock();
+        if !self.deleted.is_cancelled() {
+            current.observe(&self.owner, vms, occasion);
+        }
     }
 
     pub fn event(&self, kind: LifeEventKind) -> EventRecord {

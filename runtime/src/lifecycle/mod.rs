@@ -118,7 +118,7 @@ impl<V: Vms> Lifecycle<V> {
         let checkpoints = part!(Checkpoints {
             directory, vms, journal, events, replies, operations, config; index, unrecorded
         });
-        let sandboxes = part!(Sandboxes { directory, checkpoints, journal, events, config });
+        let sandboxes = part!(Sandboxes { directory, checkpoints, vms, journal, events, config });
         let deleter = part!(Deleter {
             directory, checkpoints, volumes, vms, journal, events, operations; failed
         });

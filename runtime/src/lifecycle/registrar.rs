@@ -15,6 +15,7 @@ use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::events::Events;
 use crate::journal::{Change, EventRecord, Journal, SandboxRecord};
+use crate::meter::Occasion;
 use crate::replies::ReplySlot;
 use crate::tenants::Caller;
 use crate::volume_claims::VolumeClaims;
@@ -86,8 +87,12 @@ impl<V: Vms> Registrar<V> {
     pub fn publish(&self, owner: &Caller, new: PendingSandbox<V>) -> Sandbox {
         let PendingSandbox { record, vm, reservations, volumes } = new;
         let (sandbox, checkpoint) = (record.describe(), record.status.checkpoint);
-        let current =
+        let current: Current<V> =
             Current { record, phase: Phase::Running(vm), disk: None, reservations, volumes };
+        // These records are older than their VMs. A pool hit is not observed at all.
+        if checkpoint.is_some() || current.record.parent_id.is_some() {
+            current.observe(owner, &self.vms, Occasion::Skip);
+        }
         let (entry, state) = (Entry::new(owner.clone(), current), Some(State::Running));
         if entry.writes_volumes() {
             entry.note_restorable();

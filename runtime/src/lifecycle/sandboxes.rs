@@ -10,18 +10,20 @@ use kindling_model::{
 use super::checkpoints::Checkpoints;
 use super::directory::Directory;
 use super::entry::Entry;
-use super::vms::{Vm, Vms};
+use super::vms::{Vm, Vms, open_network};
 use crate::age_index::{Page, cursor};
 use crate::config::Config;
 use crate::error::Result;
 use crate::events::Events;
 use crate::journal::{Change, Journal, MountRecord, RunTimeout, SandboxRecord, TimeoutChange};
+use crate::meter::Occasion;
 use crate::request;
 use crate::tenants::Caller;
 
 pub struct Sandboxes<V: Vms> {
     pub(super) directory: Arc<Directory<V>>,
     pub(super) checkpoints: Arc<Checkpoints<V>>,
+    pub(super) vms: Arc<V>,
     pub(super) journal: Arc<dyn Journal>,
     pub(super) events: Arc<Events>,
     pub(super) config: Arc<Config>,
@@ -111,6 +113,9 @@ impl<V: Vms> Sandboxes<V> {
     ) -> Result<Sandbox> {
         let entry = self.directory.find(caller, id)?;
         let _active = entry.activity.enter();
+        if to.metadata.is_some() {
+            entry.observe(&self.vms, Occasion::Change);
+        }
         let commit = {
             let settings = &mut entry.current.lock().record.settings;
             entry.check_exists()?;
@@ -148,6 +153,35 @@ impl<V: Vms> Sandboxes<V> {
         commit.await?;
         self.journal.sync().await?;
         applied
+    }
+
+    /// Replaces the names of the tenant's and the installation's secrets that it has. Like a policy, they
+    /// take effect first, and are synced before this returns.
+    pub async fn set_secrets(
+        &self,
+        caller: &Caller,
+        id: SandboxId,
+        names: Vec<String>,
+    ) -> Result<Vec<String>> {
+        let (entry, names) =
+            (self.directory.find(caller, id)?, request::secret_names(names, &self.config.limits)?);
+        // One that has been revoked may stay in the list.
+        let old = entry.record().secrets;
+        self.vms.check_secrets(
+            &entry.owner,
+            &Vec::from_iter(names.iter().filter(|it| !old.contains(it)).cloned()),
+        )?;
+        let commit = {
+            let mut current = entry.current.lock();
+            current.record.secrets = names.clone();
+            current.phase.vm().inspect(|vm| open_network(&***vm, &current.record));
+            self.events.publish(entry.event(Kind::Updated));
+            self.journal.commit(vec![Change::SecretsChanged(id, names.clone())])
+        };
+        let applied = entry.turn().await.map(drop);
+        commit.await?;
+        self.journal.sync().await?;
+        applied.map(|()| names)
     }
 
     pub async fn change_timeout(

@@ -14,6 +14,7 @@ use crate::clock::now;
 use crate::error::{Error, Result};
 use crate::events::Events;
 use crate::journal::{Change, EventRecord, Journal, Status, private_mib};
+use crate::meter::Occasion;
 use crate::metrics::Metrics;
 use crate::tenants::disk_usage;
 use crate::volume_claims::VolumeClaims;
@@ -54,6 +55,8 @@ impl<V: Vms> StateMachine<V> {
         Turn { entry, .. }: &Turn<V>,
         Transition { next, kind, checkpoint, reservations, disk, detaches_volumes }: Transition<V>,
     ) -> Result<()> {
+        // If the daemon dies below, the next one counts all time since this in the state that it finds.
+        entry.observe(&self.vms, Occasion::Change);
         let (last, status) = {
             let current = entry.current.lock();
             let old = &current.record.status;
@@ -91,6 +94,7 @@ impl<V: Vms> StateMachine<V> {
             }));
             return Err(error);
         }
+        current.observe(&entry.owner, &self.vms, Occasion::Change);
         if let Some(vm) = next.vm() {
             // The policy may have changed while the VM started.
             open_network(&**vm, &current.record);

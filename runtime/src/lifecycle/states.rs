@@ -17,6 +17,7 @@ use crate::activity::ActivityGuard;
 use crate::capacity::Capacity;
 use crate::error::{Error, Result};
 use crate::journal::RunTimeout;
+use crate::meter::Occasion;
 use crate::tenants::{Caller, disk_usage, sandbox_usage, vm_usage};
 
 pub struct States<V: Vms> {
@@ -41,6 +42,8 @@ pub struct Access<V: Vms> {
 pub enum Requester {
     /// Directly, or through a timeout that suspends.
     Client,
+    /// The same, and the sandbox is to boot from its disk when it is woken.
+    ClientWithoutMemory,
     /// For a drain, or for idleness.
     Host,
 }
@@ -63,6 +66,19 @@ impl<V: Vms> States<V> {
 
     pub async fn suspend(self: &Arc<Self>, caller: &Caller, id: SandboxId) -> Result<Sandbox> {
         self.suspend_in(self.directory.find(caller, id)?.turn().await?, Requester::Client).await
+    }
+
+    /// Like [`Self::suspend`], and the next wake boots from the disk. The sandbox must have a timeout.
+    pub async fn suspend_without_memory(
+        self: &Arc<Self>,
+        caller: &Caller,
+        id: SandboxId,
+    ) -> Result<Sandbox> {
+        self.suspend_in(
+            self.directory.find(caller, id)?.turn().await?,
+            Requester::ClientWithoutMemory,
+        )
+        .await
     }
 
     /// A failed sandbox goes back to its last checkpoint, or with `disk_only` boots from its own disk.
@@ -173,7 +189,11 @@ impl<V: Vms> States<V> {
             Phase::Paused(vm) => (vm, false),
             Phase::Suspended(_) if requester == Requester::Host => return Ok(()),
             // An earlier suspend may have failed at its sync.
-            Phase::Suspended(_) => return self.stop_timeout(entry).await,
+            Phase::Suspended(_) => {
+                let boots = requester == Requester::ClientWithoutMemory;
+                self.edit_timeout(entry, |timeout| timeout.boots_at_next_wake |= boots).await?;
+                return self.stop_timeout(entry).await;
+            }
             Phase::Failed(reason, _) => return Err(self.checkpoints.failure_error(entry, reason)),
         };
         let suspend = async {
@@ -182,7 +202,11 @@ impl<V: Vms> States<V> {
             self.vms.save_volumes(&entry.record(), VolumeSource::Snapshot(&snapshot)).await?;
             entry.note_restorable();
             let is_by_host = was_running && requester == Requester::Host;
-            self.edit_timeout(entry, |timeout| timeout.note_suspend(is_by_host)).await?;
+            let note = |timeout: &mut RunTimeout| {
+                timeout.note_suspend(is_by_host);
+                timeout.boots_at_next_wake = requester == Requester::ClientWithoutMemory;
+            };
+            self.edit_timeout(entry, note).await?;
             let suspended = Transition::to(Phase::Suspended(snapshot), Kind::Suspended);
             self.machine.transition(turn, suspended).await
         };
@@ -225,7 +249,8 @@ impl<V: Vms> States<V> {
                 vm.claim_after_resume().await
             }
             Phase::Suspended(snapshot) => {
-                let snapshot = &snapshot;
+                let (snapshot, timeout) = (&snapshot, entry.record().details.run_timeout);
+                let disk_only = disk_only || timeout.is_some_and(|it| it.boots_at_next_wake);
                 self.restart(turn, Restart { snapshot, is_checkpoint: false, disk_only, kind })
                     .await
             }
@@ -250,6 +275,9 @@ impl<V: Vms> States<V> {
         self.capacity.check_not_drained()?;
         entry.owner.check_key()?;
         self.machine.journal.share().await?;
+        // A sandbox that has no VM is seldom observed, and that time must not pass for running time.
+        entry.observe(&self.vms, Occasion::Change);
+
         let kind = RestoreKind::of_one(from.disk_only);
         let restorable = self.vms.inspect(from.snapshot, kind, &template, entry.size).await?;
         self.machine.record_failure(turn).await;
@@ -275,6 +303,7 @@ impl<V: Vms> States<V> {
             let checkpoint = from.is_checkpoint.then(|| from.snapshot.id());
             let disk = (!from.is_checkpoint).then(|| from.snapshot.clone());
             entry.owner.check_key_not_revoked()?;
+            self.vms.flush_usage().await;
             let restarted =
                 Transition { next, kind, checkpoint, reservations, disk, detaches_volumes };
             self.machine.transition(turn, restarted).await

@@ -138,6 +138,7 @@ impl<V: Vms> Timers<V> {
         loop {
             let left = entry.current.lock().record.settings.expires_at.map(time_until);
             if left == Some(Duration::ZERO) {
+                let _ = entry.delete_reason.set("its ttl_s is over");
                 return self.deleter.remove_or_retry(entry.id);
             }
             wait_for_change(&mut changes, left.map(|left| left.min(CLOCK_CHECK))).await;
@@ -156,10 +157,18 @@ impl<V: Vms> Timers<V> {
             match (entry.turn().await, self.time_to_timeout(entry)) {
                 // A full store does not delay the delete, which may be what frees room.
                 (_, Some((Duration::ZERO, false))) => {
+                    let _ = entry.delete_reason.set("its timeout is over");
                     return self.deleter.remove_or_retry(entry.id);
                 }
                 (Ok(turn), Some((Duration::ZERO, true))) => {
-                    self.suspend(turn, Requester::Client, &mut changes).await
+                    let drops_memory =
+                        entry.record().details.run_timeout.is_some_and(|it| it.drops_memory);
+                    let requester = if drops_memory {
+                        Requester::ClientWithoutMemory
+                    } else {
+                        Requester::Client
+                    };
+                    self.suspend(turn, requester, &mut changes).await
                 }
                 (Ok(_), _) => {}
                 (Err(_), _) => wait_for_change(&mut changes, Some(ROOM_CHECK)).await,

@@ -14,6 +14,7 @@ use super::states::States;
 use super::vms::{Snapshot, Vm, Vms};
 use crate::error::{Error, Result};
 use crate::journal::{Change, CheckpointRecord, Journal, SandboxRecord, StoredState};
+use crate::meter::Occasion;
 use crate::tenants::Caller;
 
 const MOVED: &str = "it has moved to another node";
@@ -69,6 +70,7 @@ impl<V: Vms> Transfers<V> {
         let mut snapshots: Vec<_> = removed.iter().map(|it| it.snapshot.clone()).collect();
         if let Some(entry) = sandbox.as_ref().map(|it| &it.turn.entry) {
             let mut current = entry.current.lock();
+            current.observe(&entry.owner, &self.vms, Occasion::Change);
             let _ = self.directory.remove(entry.id);
             entry.deleted.cancel();
             let last = std::mem::replace(&mut current.phase, Phase::Failed(MOVED.into(), None));
@@ -99,6 +101,11 @@ impl<V: Vms> Transfers<V> {
         if let Some(record) = &sandbox {
             changes.push(Change::SandboxCreated(record.clone().into()));
             changes.push(Change::StatusChanged(record.id, record.status.clone()));
+        }
+        if let Some(record) = &sandbox {
+            // Its last node has counted the time so far.
+            self.vms.observe(owner, record, State::Failed, None, Occasion::Skip);
+            self.vms.flush_usage().await;
         }
         self.journal.commit(changes).await?;
         checkpoints.into_iter().for_each(|record| self.checkpoints.adopt(record, owner));

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use kindling_gateway::Policy;
-use kindling_model::{SandboxId, Size, SnapshotId, Source, VolumeMount};
+use kindling_model::{SandboxId, Size, SnapshotId, Source, State, VolumeMount};
 
 use crate::error::{Error, Result};
 use crate::journal::SandboxRecord;
+use crate::meter::Occasion;
 use crate::metrics::Phases;
 use crate::request::SizeRequest;
 use crate::tenants::{Caller, QuotaReservation};
@@ -107,6 +108,19 @@ pub trait Vms: Send + Sync + 'static {
     async fn copy_secrets(&self, parent: &SandboxRecord, children: &[SandboxId]) -> Result<()>;
 
     async fn delete_secrets(&self, sandbox: SandboxId) -> Result<()>;
+
+    /// Meters a sandbox that has been in `state`, with this VM, since the last call. It does not wait.
+    fn observe(
+        &self,
+        owner: &Caller,
+        record: &SandboxRecord,
+        state: State,
+        vm: Option<&Self::Vm>,
+        occasion: Occasion,
+    );
+
+    /// Returns once what has been metered so far would survive a crash of the daemon.
+    async fn flush_usage(&self);
 }
 
 pub enum VolumeSource<'a, V: Vms + ?Sized> {

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use kindling_gateway::Scope;
-use kindling_model::{SandboxId, Size, SnapshotId, VolumeMount};
+use kindling_model::{SandboxId, Size, SnapshotId, State, VolumeMount};
 use kindling_vmm::{Shape, Vm, rescued_name};
 use tokio::runtime::Handle;
 
@@ -26,6 +26,7 @@ use crate::host::Host;
 use crate::journal::{Env, SandboxRecord};
 use crate::lifecycle::{RestoreKind, Snapshot, StartedVm, Vm as _, Vms, VolumeSource};
 use crate::machine::Machine;
+use crate::meter::{Meter, Occasion};
 use crate::metrics::Phases;
 use crate::request::{self, SizeRequest};
 use crate::snapshot::{Base, LocalFiles, SnapshotHandle, SnapshotStore, VmSpec, resume_download};
@@ -43,6 +44,7 @@ pub struct MicroVms {
     writer: SnapshotWriter,
     restorer: Arc<Restorer>,
     pub(crate) drives: VolumeDrives,
+    pub(crate) meter: Arc<Meter>,
 }
 
 impl MicroVms {
@@ -52,6 +54,7 @@ impl MicroVms {
         catalog: Arc<Catalog>,
         (snapshots, volumes): (Arc<SnapshotStore>, Arc<VolumeStore>),
         tenants: Arc<Tenants>,
+        meter: Arc<Meter>,
         shards: &[Handle],
     ) -> Self {
         let writer = SnapshotWriter::new(snapshots.clone(), host.agent_timeout(), shards.len());
@@ -69,7 +72,7 @@ impl MicroVms {
             snapshots: snapshots.clone(),
             sync_timeout: 2 * host.agent_timeout(),
         };
-        Self { host, capacity, catalog, snapshots, writer, restorer, drives }
+        Self { host, capacity, catalog, snapshots, writer, restorer, drives, meter }
     }
 
     /// Takes over a VM of the last daemon's, on the shard that has been entered. This blocks.
@@ -254,6 +257,21 @@ impl Vms for MicroVms {
             true => self.restorer.restore_on_next_shard(from.clone(), record.clone()).await,
             false => self.restorer.restore(from, record, replaces).await,
         }
+    }
+
+    fn observe(
+        &self,
+        owner: &Caller,
+        record: &SandboxRecord,
+        state: State,
+        vm: Option<&SandboxVm>,
+        occasion: Occasion,
+    ) {
+        self.meter.observe(owner, record, state, vm.map(|it| &it.instance), occasion);
+    }
+
+    async fn flush_usage(&self) {
+        self.meter.flush().await;
     }
 
     fn check_secrets(&self, caller: &Caller, names: &[String]) -> Result<()> {

@@ -150,7 +150,7 @@ impl Vm for SandboxVm {
     fn open_network(&self, record: &SandboxRecord, policy: Policy) {
         let (tenant, sandbox) = (record.tenant.to_string(), record.id.to_string());
         if let Some(egress) = &self.instance.egress {
-            egress.claim(Owner { tenant, sandbox, secrets: record.secrets.clone() }, policy);
+            egress.claim(Owner { tenant, sandbox }, &record.secrets, policy);
         }
     }
 }

@@ -46,6 +46,22 @@ pub async fn build(
     stage.seal()
 }
 
+/// Makes a new version of a template that shares all blocks with `original`. This blocks.
+pub fn copy(host: &Host, name: &PoolName, original: &TemplateVersion) -> Result<TemplateVersion> {
+    use TemplateFile::{Disk, Memory, Modules, Root, VmState, WorkingSet};
+    let (stage, Manifest { recipe, platform, .. }) =
+        (host.store.stage(&name.to_string())?, Manifest::read(original)?);
+    for file in [Root, Disk, Memory, Modules, VmState, WorkingSet]
+        .into_iter()
+        .filter(|it| original.file(*it).exists())
+    {
+        clone_file(&original.file(file), &stage.draft().file(file))?
+            .set_permissions(original.file(file).metadata()?.permissions())?;
+    }
+    Manifest::new(name, recipe, platform).write(stage.draft())?;
+    stage.seal()
+}
+
 /// Whether a template's snapshot can be restored on this host, with this VMM and agent.
 pub fn is_current(host: &Host, version: &TemplateVersion) -> Result<bool> {
     Ok(Manifest::read(version)?.platform.suits(&Platform::of(host)?))

@@ -18,7 +18,7 @@ mod warm_up;
 pub(crate) use artifact::{ArchiveNote, StoredTemplate, template_artifact, template_id_of};
 pub(crate) use boot::{BOOT_TIMEOUT, boot_files};
 pub use boot::{BootSpec, Booted};
-pub(crate) use build::{Loaded, load, open};
+pub(crate) use build::{Loaded, copy, load, open};
 pub use build::{build, is_current, self_test};
 pub use kernel::Kernel;
 pub use manifest::Recipe;

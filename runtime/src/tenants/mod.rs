@@ -1,33 +1,35 @@
-//! Tenants, their API keys and their quotas. They are stored in SQLite, and looked up in memory.
+//! Tenants, their API keys, their quotas and their notes. They are stored in SQLite, and looked up in
+//! memory.
 //!
 //! A change is synced to disk before it takes effect. The database is not the journal, so no create
 //! waits for that sync.
 
 mod key_lease;
+mod keys;
 mod ledger;
+mod notes;
 mod quota;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use jiff::Timestamp;
-use kindling_keys::{hash_api_key, new_api_key, random_hex};
 use kindling_metastore::block_on;
-use kindling_model::{self as model, IssueKey, Key, Quota, TenantName};
+use kindling_model::{self as model, KeyDetails, KeySpec, Quota, TenantName};
 use kindling_snapfs::{Database, open_database};
 use parking_lot::RwLock;
 use rusqlite::{Connection, params};
-use serde::{Deserialize, Serialize};
 
 pub use self::key_lease::KeyLease;
+pub use self::keys::KeyRefusal;
+use self::keys::{KeyRecord, Keys};
 pub use self::ledger::Ledger;
+use self::notes::Notes;
 pub use self::quota::{
     Caller, QuotaReservation, TemplateCharge, add as add_usage, disk_usage, sandbox_usage, vm_usage,
 };
-use crate::clock::now;
 use crate::error::{Error, Result, require};
-use crate::shared_settings::{Setting, SettingKind, SharedSettings};
+use crate::shared_settings::{SettingKind, SharedSettings};
 
 const SCHEMA: &str = "
     CREATE TABLE tenants (
@@ -44,10 +46,15 @@ const SCHEMA: &str = "
         created_at_us INTEGER NOT NULL
     ) STRICT";
 
-const MAX_LABEL_BYTES: usize = 256;
+const EXPIRY_AND_NOTES: &str = "
+    ALTER TABLE keys ADD expires_at_us INTEGER;
+    ALTER TABLE keys ADD used_at_s INTEGER NOT NULL DEFAULT 0;
+    CREATE TABLE notes (name TEXT PRIMARY KEY, json TEXT NOT NULL) STRICT";
 
 pub struct Tenants {
-    db: Database,
+    pub keys: Keys,
+    pub notes: Notes,
+    db: Arc<Database>,
     /// It has no quota, and no keys but the admin key.
     admin: Caller,
     table: Arc<RwLock<Table>>,
@@ -55,29 +62,10 @@ pub struct Tenants {
     shared: Option<Arc<SharedSettings>>,
 }
 
-#[derive(Default)]
 struct Table {
     default_quota: Quota,
     ledger: Option<Arc<Ledger>>,
     accounts: BTreeMap<TenantName, Caller>,
-    /// By the hash of the key.
-    keys: HashMap<[u8; 32], KeyRecord>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-struct KeyRecord {
-    sha256: [u8; 32],
-    id: String,
-    tenant: TenantName,
-    label: Option<String>,
-    created_at: Timestamp,
-}
-
-impl KeyRecord {
-    fn describe(&self) -> Key {
-        let Self { id, tenant, label, created_at, .. } = self.clone();
-        Key { id, tenant: tenant.to_string(), name: label, created_at, key: None }
-    }
 }
 
 impl Tenants {
@@ -87,15 +75,18 @@ impl Tenants {
         fleet: Option<(Arc<SharedSettings>, Arc<Ledger>)>,
     ) -> anyhow::Result<Self> {
         let (shared, ledger) = fleet.unzip();
-        let db = open_database(path, &[SCHEMA])?;
+        let db = open_database(path, &[SCHEMA, EXPIRY_AND_NOTES])?;
         db.execute_batch("PRAGMA synchronous = FULL")?;
-        let mut table = Table { default_quota, ledger: ledger.clone(), ..Table::default() };
-        table.read(&db)?;
-        let admin = Caller::with_ledger(TenantName::admin(), ledger);
+        let mut table = Table { default_quota, ledger: ledger.clone(), accounts: BTreeMap::new() };
+        read_quotas(&db)?.into_iter().for_each(|(name, quota)| _ = table.set_quota(name, quota));
+        let (keys, notes) = (Keys::read(&db)?, Notes::read(&db)?);
+        let db = Arc::new(Database::start("tenants", db)?);
         Ok(Self {
-            db: Database::start("tenants", db)?,
-            admin,
+            keys: Keys::new(db.clone(), keys, shared.clone()),
+            notes: Notes::new(db.clone(), notes, shared.clone()),
+            admin: Caller::with_ledger(TenantName::admin(), ledger),
             table: Arc::new(table.into()),
+            db,
             shared,
         })
     }
@@ -104,51 +95,16 @@ impl Tenants {
         self.admin.clone()
     }
 
-    pub fn holder_of(&self, key: &[u8]) -> Option<Caller> {
-        let table = self.table.read();
-        table.accounts.get(&table.keys.get(&hash_api_key(key))?.tenant).cloned()
+    pub fn holder_of(&self, key: &[u8]) -> std::result::Result<Caller, KeyRefusal> {
+        self.find(&self.keys.tenant_of(key)?).ok_or(KeyRefusal::Unknown)
     }
 
-    /// Oldest first.
-    pub fn keys(&self) -> Vec<Key> {
-        let mut keys: Vec<_> = self.table.read().keys.values().map(KeyRecord::describe).collect();
-        keys.sort_by_key(|key| key.created_at);
-        keys
-    }
-
-    pub async fn issue(&self, IssueKey { tenant, name: label }: IssueKey) -> Result<Key> {
-        let tenant = parse_ordinary_tenant(&tenant)?;
-        require(label.as_ref().is_none_or(|label| label.len() <= MAX_LABEL_BYTES), || {
-            format!("name is over {MAX_LABEL_BYTES} bytes")
-        })?;
-        let (secret, id) = (new_api_key(), format!("key-{}", random_hex::<8>()));
-        let sha256 = hash_api_key(secret.as_bytes());
-        let record = KeyRecord { sha256, id, tenant, label, created_at: now() };
-        let (table, shared, key) = (self.table.clone(), self.shared.clone(), record.describe());
-        let save = move |db: &Connection| {
-            if let Some(shared) = shared {
-                block_on(shared.add(
-                    SettingKind::Tenant,
-                    record.tenant.as_str(),
-                    &Quota::default(),
-                ))?;
-                block_on(shared.put(SettingKind::Key, &record.id, Some(&record)))?;
-            }
-            save_key(db, &table, record)
-        };
-        self.db.run(save).await?;
-        Ok(Key { key: Some(secret), ..key })
-    }
-
-    pub async fn revoke(&self, id: String) -> Result<()> {
-        let (table, shared) = (self.table.clone(), self.shared.clone());
-        let revoke = move |db: &Connection| {
-            let is_known = table.read().keys.values().any(|key| key.id == id);
-            anyhow::ensure!(is_known, Error::NotFound("there is no key with that id".into()));
-            shared.map_or(Ok(()), |shared| block_on(shared.delete(SettingKind::Key, &id)))?;
-            delete_key(db, &table, &id)
-        };
-        Ok(self.db.run(revoke).await?)
+    /// Creates the tenant if it is new.
+    pub async fn issue(&self, request: KeySpec) -> Result<KeyDetails> {
+        let (record, secret) = KeyRecord::new(parse_ordinary_tenant(&request.tenant)?, request)?;
+        self.find_or_add(record.tenant.as_str()).await?;
+        let key = KeyDetails { key: Some(secret), ..record.describe(0) };
+        self.keys.add(record).await.map(|()| key)
     }
 
     pub fn list(&self, caller: &Caller) -> Vec<model::Tenant> {
@@ -175,6 +131,12 @@ impl Tenants {
         admin.or_else(|| self.table.read().accounts.get(name).cloned())
     }
 
+    /// A tenant other than the admin, if the caller may see it.
+    pub fn find_named(&self, caller: &Caller, name: &str) -> Result<Caller> {
+        let found = self.find(&parse_ordinary_tenant(name)?).filter(|it| caller.sees(it.tenant()));
+        found.ok_or_else(|| Error::NotFound(format!("there is no tenant {name:?}")))
+    }
+
     pub(crate) fn with_own_keys(&self) -> Vec<Caller> {
         self.table.read().accounts.values().filter(|it| it.has_own_key()).cloned().collect()
     }
@@ -187,38 +149,37 @@ impl Tenants {
             if let Some(shared) = shared {
                 block_on(shared.add(SettingKind::Tenant, name.as_str(), &Quota::default()))?;
             }
-            add_tenant(db, &table, &name)
+            db.execute("INSERT OR IGNORE INTO tenants (name) VALUES (?)", [name.as_str()])?;
+            let found = table.read().accounts.get(&name).cloned();
+            Ok(found.unwrap_or_else(|| table.write().set_quota(name, Quota::default()).clone()))
         };
         Ok(self.db.run(save).await?)
     }
 
-    /// Makes a change that a node of the fleet has shared.
-    pub(crate) async fn apply(&self, setting: Setting) -> Result<()> {
+    /// Sets a quota that a node of the fleet has shared.
+    pub(crate) async fn apply_quota(&self, name: TenantName, quota: Quota) -> Result<()> {
         let table = self.table.clone();
-        let apply = move |db: &Connection| match setting.kind {
-            SettingKind::Tenant => {
-                let quota = setting.value()?.unwrap_or_default();
-                save_quota(db, &table, setting.name.parse()?, quota).map(drop)
-            }
-            _ => match setting.value::<KeyRecord>()? {
-                Some(key) if table.read().keys.contains_key(&key.sha256) => Ok(()),
-                Some(key) => save_key(db, &table, key),
-                None => delete_key(db, &table, &setting.name),
-            },
-        };
-        Ok(self.db.run(apply).await?)
+        Ok(self.db.run(move |db| save_quota(db, &table, name, quota).map(drop)).await?)
     }
 
-    /// Gives a fleet the tenants and keys that it lacks.
+    /// Removes the account from this host.
+    pub(crate) async fn forget(&self, name: TenantName) -> Result<()> {
+        let table = self.table.clone();
+        let forget = move |db: &Connection| {
+            db.execute("DELETE FROM tenants WHERE name = ?", [name.as_str()])?;
+            table.write().accounts.remove(&name);
+            Ok(())
+        };
+        Ok(self.db.run(forget).await?)
+    }
+
+    /// Gives a fleet the tenants, keys and notes that it lacks.
     pub(crate) async fn share_all(&self, shared: &SharedSettings) -> Result<()> {
         for (name, quota) in self.db.run(read_quotas).await? {
             shared.add(SettingKind::Tenant, name.as_str(), &quota).await?;
         }
-        let keys: Vec<_> = self.table.read().keys.values().cloned().collect();
-        for key in keys {
-            shared.add(SettingKind::Key, &key.id, &key).await?;
-        }
-        Ok(())
+        self.keys.share_all(shared).await?;
+        self.notes.share_all(shared).await
     }
 
     /// The account for something stored. If its tenant no longer exists, this is a new account that
@@ -226,11 +187,6 @@ impl Tenants {
     pub(crate) fn owner(&self, name: &TenantName) -> Caller {
         self.find(name).unwrap_or_else(|| Caller::new(name.clone()))
     }
-}
-
-fn add_tenant(db: &Connection, table: &RwLock<Table>, name: &TenantName) -> anyhow::Result<Caller> {
-    db.execute("INSERT OR IGNORE INTO tenants (name) VALUES (?)", [name.as_str()])?;
-    Ok(table.write().find_or_add(name))
 }
 
 fn save_quota(
@@ -242,21 +198,6 @@ fn save_quota(
     let values = params![name.as_str(), quota.sandboxes, quota.memory_mib, quota.disk_mib];
     db.execute("REPLACE INTO tenants VALUES (?, ?, ?, ?)", values)?;
     Ok(table.write().set_quota(name, quota).describe())
-}
-
-fn save_key(db: &Connection, table: &RwLock<Table>, key: KeyRecord) -> anyhow::Result<()> {
-    let KeyRecord { sha256, id, tenant, label, created_at } = &key;
-    add_tenant(db, table, tenant)?;
-    let values = params![id, sha256, tenant.as_str(), label, created_at.as_microsecond()];
-    db.execute("INSERT INTO keys VALUES (?, ?, ?, ?, ?)", values)?;
-    table.write().keys.insert(key.sha256, key);
-    Ok(())
-}
-
-fn delete_key(db: &Connection, table: &RwLock<Table>, id: &str) -> anyhow::Result<()> {
-    db.execute("DELETE FROM keys WHERE id = ?", [id])?;
-    table.write().keys.retain(|_, key| key.id != id);
-    Ok(())
 }
 
 /// Without the configuration's defaults.
@@ -271,25 +212,6 @@ fn read_quotas(db: &Connection) -> anyhow::Result<Vec<(TenantName, Quota)>> {
 }
 
 impl Table {
-    fn read(&mut self, db: &Connection) -> anyhow::Result<()> {
-        read_quotas(db)?.into_iter().for_each(|(name, quota)| _ = self.set_quota(name, quota));
-        let mut keys = db.prepare("SELECT id, sha256, tenant, name, created_at_us FROM keys")?;
-        for row in keys.query_map([], |row| row.try_into())? {
-            let (id, hash, tenant, label, created_at_us): (_, _, String, _, _) = row?;
-            let created_at = Timestamp::from_microsecond(created_at_us)?;
-            self.keys.insert(
-                hash,
-                KeyRecord { sha256: hash, id, tenant: tenant.parse()?, label, created_at },
-            );
-        }
-        Ok(())
-    }
-
-    fn find_or_add(&mut self, name: &TenantName) -> Caller {
-        let found = self.accounts.get(name).cloned();
-        found.unwrap_or_else(|| self.set_quota(name.clone(), Quota::default()).clone())
-    }
-
     fn set_quota(&mut self, name: TenantName, own: Quota) -> &Caller {
         let default = self.default_quota;
         let account = self

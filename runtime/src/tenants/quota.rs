@@ -211,7 +211,8 @@ impl Caller {
             ("disk_mib", quota.disk_mib, total.disk_mib, amount.disk_mib),
         ] {
             if let Some(most) = most.filter(|most| more > 0 && used + more > u64::from(*most)) {
-                return Err(Error::Limit(format!(
+                let kind = if more > most.into() { Error::Limit } else { Error::QuotaFull };
+                return Err(kind(format!(
                     "the tenant {} uses {used} of its quota of {most} {name}, and this needs {more}",
                     self.tenant()
                 )));

@@ -41,8 +41,10 @@ impl Claims {
         }
     }
 
-    /// Sends a claim now, and again at intervals until [`Self::claim`] is called.
-    pub fn start_renewals(self: &Arc<Self>) {
+    /// Sends a claim now, and again at intervals until [`Self::claim`] is called. Each time, it calls
+    /// `while_pooled`.
+    pub fn start_renewals(self: &Arc<Self>, while_pooled: impl Fn() + Send + 'static) {
+        while_pooled();
         *self.renewed_at.lock() = Some(SystemTime::now());
         self.send(Vec::new());
         let this = Arc::downgrade(self);
@@ -52,6 +54,7 @@ impl Claims {
                 if !this.upgrade().is_some_and(|this| this.renew()) {
                     return;
                 }
+                while_pooled();
             }
         });
     }
@@ -87,7 +90,7 @@ mod tests {
         for (env, claims_of_the_hit) in [(vec![], 0), (vec![("A".into(), "b".into())], 1)] {
             let (requests, sent) = tokio::sync::mpsc::unbounded_channel();
             let claims = Claims::new(SandboxId::from_bytes([1; 8]), requests);
-            claims.start_renewals();
+            claims.start_renewals(|| ());
             tokio::time::sleep(RENEWAL_INTERVAL * 5 / 2).await;
             assert_eq!(sent.len(), 3);
             claims.claim(env);

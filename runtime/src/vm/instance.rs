@@ -17,6 +17,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::claim::Claims;
 use super::connection::{ConnectionState, Excuse};
+use super::gauges::Gauges;
 use super::session::{self, Request};
 use super::supervisor::Supervisor;
 use super::trim::Trimmer;
@@ -44,6 +45,7 @@ pub struct Instance {
     /// Cancelled once the VM has been torn down.
     pub gone: CancellationToken,
     pub(crate) rescued: Arc<RescuedDisks>,
+    pub(crate) gauges: Arc<Gauges>,
     host: Arc<Host>,
     claims: Arc<Claims>,
     connection: Arc<ConnectionState>,
@@ -117,6 +119,7 @@ impl Instance {
             jail_id: berth.vm.jail_id().into(),
             gone: berth.gone.clone(),
             rescued: berth.rescued.clone(),
+            gauges: Gauges::new(Arc::downgrade(&berth)).into(),
             host: host.clone(),
             connection: Arc::new(ConnectionState {
                 is_paused: watch::Sender::new(is_paused),
@@ -132,9 +135,17 @@ impl Instance {
         };
         let (host, liveness, connection) =
             (host.clone(), instance.liveness.clone(), instance.connection.clone());
-        let egress = instance.egress.clone();
-        let supervisor =
-            Supervisor { host, berth, liveness, connection, egress, requests, agent_timeout };
+        let (egress, gauges) = (instance.egress.clone(), instance.gauges.clone());
+        let supervisor = Supervisor {
+            host,
+            berth,
+            liveness,
+            connection,
+            egress,
+            gauges,
+            requests,
+            agent_timeout,
+        };
         tokio::spawn(supervisor.run(stream, queue));
         instance
     }
@@ -151,17 +162,22 @@ impl Instance {
         if !path::has_escapes(path) {
             return Ok(());
         }
+        self.require_agent(
+            path::FIRST_VERSION,
+            "file names that are not UTF-8; use a command, or a new sandbox",
+        )
+        .await
+    }
+
+    /// Fails unless the agent speaks this version of the protocol.
+    pub(crate) async fn require_agent(&self, version: u32, feature: &str) -> Result<()> {
         while self.connection.guest_version.load(Relaxed) == 0 {
             self.await_answer().await?;
         }
-        if self.connection.guest_version.load(Relaxed) < path::FIRST_VERSION {
-            return Err(Error::Conflict(
-                "this sandbox's agent is too old for file names that are not UTF-8; use a command, \
-                 or a new sandbox"
-                    .into(),
-            ));
+        match self.connection.guest_version.load(Relaxed) < version {
+            true => Err(Error::Conflict(format!("this sandbox's agent is too old for {feature}"))),
+            false => Ok(()),
         }
-        Ok(())
     }
 
     /// Returns whether the guest synced its disk in time.
@@ -274,6 +290,7 @@ impl Instance {
             Err(_) if self.liveness.has_ended() => {}
             Err(error) => {
                 self.berth()?.rescue_disks_if_kept(&self.host.store);
+                self.gauges.note_failure();
                 self.stop(Error::SandboxLost(error.to_string()));
             }
         }
@@ -328,7 +345,8 @@ impl Instance {
 
     /// For a VM that is about to join a pool. Returns once the guest has applied a new claim.
     pub(crate) async fn keep_claim_current(&self) -> Result<()> {
-        self.claims.start_renewals();
+        let gauges = self.gauges.clone();
+        self.claims.start_renewals(move || gauges.note_pooled());
         self.await_answer().await
     }
 

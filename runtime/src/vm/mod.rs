@@ -5,6 +5,7 @@ mod claim;
 mod command;
 mod connection;
 mod control;
+mod gauges;
 mod instance;
 mod liveness;
 mod output;
@@ -24,3 +25,5 @@ pub(crate) use output::Update;
 pub use session::escape_controls;
 pub use tool::ToolRun;
 pub(crate) use tool::unexpected_reply;
+
+pub(crate) use self::gauges::{ConsoleText, Gauges};

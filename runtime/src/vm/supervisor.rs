@@ -13,6 +13,7 @@ use tokio::time::{MissedTickBehavior, timeout};
 
 use super::Liveness;
 use super::connection::{self, ConnectionState};
+use super::gauges::Gauges;
 use super::reclaim::Reclaimer;
 use super::session::{Request, Session};
 use super::trim::Trimmer;
@@ -33,6 +34,7 @@ pub struct Supervisor {
     pub liveness: Arc<Liveness>,
     pub connection: Arc<ConnectionState>,
     pub egress: Option<Egress>,
+    pub gauges: Arc<Gauges>,
     pub requests: UnboundedSender<Request>,
     pub agent_timeout: Duration,
 }
@@ -59,6 +61,7 @@ impl Supervisor {
         };
         if let Some(failure) = failure {
             self.berth.rescue_disks_if_kept(&self.host.store);
+            self.gauges.note_failure();
             self.liveness.end(failure);
             self.host.has_failed_vm.store(true, Relaxed);
             vm.keep(false);

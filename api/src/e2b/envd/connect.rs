@@ -1,6 +1,5 @@
 //! The Connect protocol's streams, in JSON: each frame is a flag, a length and a message.
 
-use std::convert::Infallible;
 use std::io;
 use std::time::Duration;
 
@@ -105,16 +104,27 @@ pub fn reply(
                 (messages?, || deadline.is_some_and(|it| it <= Instant::now()));
             Some(
                 match timeout_at(deadline.map_or(soon, |it| it.min(soon)), messages.next()).await {
-                    Ok(Some(Err(error))) => (last(error), None),
-                    Ok(None) => (frame(LAST, &json!({})), None),
-                    _ if is_late() => (last(deadline_exceeded()), None),
-                    Ok(Some(Ok(message))) => (frame(MESSAGE, &message), Some(messages)),
-                    Err(_) => (idle, Some(messages)),
+                    Ok(Some(Err(error))) if breaks_stream(&error) => {
+                        // The frames before it are sent first.
+                        tokio::task::yield_now().await;
+                        (Err(io::Error::other(error.message)), None)
+                    }
+                    Ok(Some(Err(error))) => (Ok(last(error)), None),
+                    Ok(None) => (Ok(frame(LAST, &json!({}))), None),
+                    _ if is_late() => (Ok(last(deadline_exceeded())), None),
+                    Ok(Some(Ok(message))) => (Ok(frame(MESSAGE, &message)), Some(messages)),
+                    Err(_) => (Ok(idle), Some(messages)),
                 },
             )
         }
     });
-    ([(CONTENT_TYPE, STREAM)], Body::from_stream(frames.map(Ok::<_, Infallible>))).into_response()
+    ([(CONTENT_TYPE, STREAM)], Body::from_stream(frames)).into_response()
+}
+
+/// E2B's stream just breaks off when its sandbox ends. The SDKs then ask whether the sandbox still runs,
+/// and choose their exception by the answer.
+fn breaks_stream(error: &ApiError) -> bool {
+    error.code == ErrorCode::SandboxLost
 }
 
 pub fn refuse_stream(error: ApiError) -> Response {

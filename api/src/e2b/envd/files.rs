@@ -17,9 +17,9 @@ use futures_util::{Stream, TryStreamExt};
 use jiff::Timestamp;
 use kindling_model::SandboxId;
 use kindling_runtime::Error;
-use kindling_runtime::guest::FileRequests;
+use kindling_runtime::guest::{Described, FileRequests};
 use kindling_wire::MAX_CHUNK_BYTES;
-use kindling_wire::tool::Listing;
+use kindling_wire::tool::{MAX_METADATA_BYTES, METADATA_PREFIX, Metadata};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -38,6 +38,9 @@ use crate::{App, streams};
 
 /// The maximum total length of the paths in one reply.
 const MAX_PATHS_BYTES: usize = 4 << 20;
+
+/// Linux's limit for the name of an extended attribute.
+const MAX_ATTRIBUTE_NAME_BYTES: usize = 255;
 
 /// Any web page may use a signed URL. That is safe, since these routes ignore cookies.
 const ALLOW_ANY_ORIGIN: [(HeaderName, &str); 1] = [(ACCESS_CONTROL_ALLOW_ORIGIN, "*")];
@@ -118,17 +121,19 @@ pub async fn upload(
 ) -> Result<impl IntoResponse> {
     // Take the body first, since even an error reply must wait for it.
     let (pieces, Transfer { guest, path }) = (streams::pieces(body), transfer?);
-    let file_requests = guest.file_requests().await?;
+    let (metadata, file_requests) = (&metadata(&headers)?, guest.file_requests().await?);
     let boundary = header(&headers, "content-type").and_then(|it| multer::parse_boundary(it).ok());
     let written = match (boundary, header(&headers, "content-encoding")) {
         (Some(boundary), None) => {
-            write_form(&file_requests, &path, Form::new(pieces, &boundary)).await?
+            write_form(&file_requests, &path, metadata, Form::new(pieces, &boundary)).await?
         }
         (None, _) if path.is_empty() => return Err(ApiError::invalid("path is missing, or empty")),
         (None, None | Some("identity")) => {
-            vec![describe(file_requests.write(&path, pieces).await?)]
+            vec![describe(file_requests.write(&path, metadata, pieces).await?)]
         }
-        (None, Some("gzip")) => vec![describe(file_requests.write(&path, gunzip(pieces)).await?)],
+        (None, Some("gzip")) => {
+            vec![describe(file_requests.write(&path, metadata, gunzip(pieces)).await?)]
+        }
         (_, Some(other)) => {
             return Err(unsupported(format!("this upload in the encoding {other:?}")));
         }
@@ -149,6 +154,7 @@ fn gunzip(
 async fn write_form(
     file_requests: &FileRequests,
     path: &str,
+    metadata: &Metadata,
     mut form: Form,
 ) -> Result<Vec<Value>> {
     let (mut written, mut bytes) = (Vec::new(), 0);
@@ -157,19 +163,47 @@ async fn write_form(
         if part.name() != Some("file") || name.is_empty() {
             return Err(ApiError::invalid("each part must be named \"file\", and have a path"));
         }
-        let listing = file_requests.write(&name, form.pieces_of(part)).await?;
-        bytes += listing.entry.path.len() + 256;
+        let listing = describe(file_requests.write(&name, metadata, form.pieces_of(part)).await?);
+        bytes += listing.to_string().len() + 256;
         if bytes > MAX_PATHS_BYTES {
             return Err(ApiError::invalid(format!(
                 "it has too many files; it ended after {name:?}"
             )));
         }
-        written.push(describe(listing));
+        written.push(listing);
     }
     Ok(written)
 }
 
-/// Any further field would break an old SDK.
-fn describe(Listing { entry, .. }: Listing) -> Value {
-    json!({"name": name_of(&entry.path), "type": "file", "path": entry.path})
+/// Any further field would break an old SDK, which sends no metadata.
+fn describe(Described { listing, metadata }: Described) -> Value {
+    let mut described =
+        json!({"name": name_of(&listing.entry.path), "type": "file", "path": listing.entry.path});
+    if !metadata.is_empty() {
+        described["metadata"] = json!(metadata);
+    }
+    described
+}
+
+/// Each header `X-Metadata-KEY` gives one entry.
+fn metadata(headers: &HeaderMap) -> Result<Metadata> {
+    let (mut all, mut bytes) = (Metadata::new(), 0);
+    for (key, value) in headers
+        .iter()
+        .filter_map(|(name, value)| Some((name.as_str().strip_prefix("x-metadata-")?, value)))
+    {
+        let value = value.to_str().map_err(|_| {
+            ApiError::invalid(format!("the metadata {key:?} is not printable ASCII"))
+        })?;
+        let name_bytes = METADATA_PREFIX.len() + key.len();
+        bytes += name_bytes + value.len();
+        if key.is_empty() || name_bytes > MAX_ATTRIBUTE_NAME_BYTES || bytes > MAX_METADATA_BYTES {
+            let most = MAX_ATTRIBUTE_NAME_BYTES - METADATA_PREFIX.len();
+            return Err(ApiError::invalid(format!(
+                "metadata may take {MAX_METADATA_BYTES} bytes, with keys of 1 to {most}"
+            )));
+        }
+        all.insert(key.into(), value.into());
+    }
+    Ok(all)
 }

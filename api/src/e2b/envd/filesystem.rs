@@ -8,6 +8,7 @@ use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
 use kindling_model::ErrorCode;
 use kindling_runtime::Error;
+use kindling_runtime::guest::Described;
 use kindling_wire::tool::Listing;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -88,7 +89,7 @@ pub async fn list(
     Ok(([(CONTENT_TYPE, "application/json")], axum::body::Body::from_stream(body)).into_response())
 }
 
-fn one(listing: Listing) -> Json<Value> {
+fn one(listing: Described) -> Json<Value> {
     Json(json!({"entry": describe(listing)}))
 }
 
@@ -97,7 +98,8 @@ pub fn name_of(path: &str) -> &str {
 }
 
 /// The SDKs drop entries of any other type, so everything but a folder is reported as a file.
-fn describe(Listing { entry, target_mode, owner, group }: Listing) -> Value {
+pub fn describe(Described { listing, metadata }: Described) -> Value {
+    let Listing { entry, target_mode, owner, group } = listing;
     let is_folder = target_mode & KIND_BITS == FOLDER;
     let modified = Timestamp::new(entry.modified.0, entry.modified.1 as i32).unwrap_or_default();
     let mut described = json!({
@@ -111,6 +113,9 @@ fn describe(Listing { entry, target_mode, owner, group }: Listing) -> Value {
         "group": group,
         "modifiedTime": modified.max(Timestamp::UNIX_EPOCH),
     });
+    if !metadata.is_empty() {
+        described["metadata"] = json!(metadata);
+    }
     if let Some(target) = entry.target {
         described["symlinkTarget"] = target.into();
     }

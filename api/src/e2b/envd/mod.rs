@@ -19,6 +19,7 @@ use kindling_model::ErrorCode;
 use kindling_model::{Pairs, SandboxId};
 use kindling_runtime::Caller;
 use kindling_runtime::guest::FileRequests;
+use kindling_runtime::lifecycle::SandboxDetails;
 
 pub use self::connect::{STREAM, refuse_stream};
 pub use self::files::has_signer;
@@ -84,6 +85,8 @@ pub struct Guest {
     id: SandboxId,
     tenant: Sender,
     user: Option<String>,
+    /// Those of E2B's variables that the sandbox does not set itself.
+    variables: Pairs,
 }
 
 impl FromRequestParts<Arc<App>> for Guest {
@@ -110,9 +113,22 @@ impl FromRequestParts<Arc<App>> for Guest {
 
 impl Guest {
     fn new(app: &Arc<App>, id: SandboxId, user: Option<String>) -> Result<Self> {
-        let tenant = Sender(find_reachable(app, id)?.details.sandbox.tenant);
+        let SandboxDetails { sandbox, env, .. } = find_reachable(app, id)?.details;
+        let is_unset = |(name, _): &(String, _)| env.iter().all(|(own, _)| own != name);
+        let variables = kindling_model::e2b_variables(id, &sandbox.template)
+            .into_iter()
+            .filter(is_unset)
+            .collect();
+        let tenant = Sender(sandbox.tenant);
         let user = user.filter(|name| !name.is_empty());
-        Ok(Self { app: app.clone(), caller: app.runtime.tenants.admin(), id, tenant, user })
+        Ok(Self {
+            app: app.clone(),
+            caller: app.runtime.tenants.admin(),
+            id,
+            tenant,
+            user,
+            variables,
+        })
     }
 
     async fn file_requests(&self) -> Result<FileRequests> {
@@ -130,11 +146,7 @@ impl Guest {
 pub fn find_reachable(app: &App, id: SandboxId) -> Result<View> {
     let view =
         View::find(app, &app.runtime.tenants.admin(), id).map_err(|it| not_running(it.message))?;
-    if view.is_paused && !view.e2b_settings().resumes {
-        Err(not_running("it is paused"))
-    } else {
-        Ok(view)
-    }
+    if view.is_paused && !view.resumes() { Err(not_running("it is paused")) } else { Ok(view) }
 }
 
 fn unauthorized(message: &str) -> ApiError {
@@ -148,5 +160,5 @@ async fn health(guest: Guest) -> Result<StatusCode> {
 }
 
 async fn envs(guest: Guest) -> Result<Json<Pairs>> {
-    Ok(Json(find_reachable(&guest.app, guest.id)?.details.env.into_iter().collect()))
+    Ok(Json(find_reachable(&guest.app, guest.id)?.variables()))
 }

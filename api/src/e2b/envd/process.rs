@@ -90,13 +90,13 @@ pub async fn start(
     let cwd = match cwd.filter(|cwd| !cwd.is_empty()) {
         Some(cwd) if !cwd.starts_with('/') => match file_requests.stat(&cwd).await {
             Err(Error::NotFound(words)) => return Err(ApiError::invalid(format!("cwd {words}"))),
-            found => Some(found?.entry.path),
+            found => Some(found?.listing.entry.path),
         },
         cwd => cwd,
     };
     let request = RunCommand {
         cwd,
-        env: envs,
+        env: Some(guest.variables.clone().into_iter().chain(envs.unwrap_or_default()).collect()),
         user: Some(file_requests.user.clone()),
         timeout_ms: call_timeout.0.map(|time| time.as_millis() as u64),
         interactive: Some(start.stdin != Some(false)),
@@ -108,15 +108,23 @@ pub async fn start(
     Ok(follow(&process, reader, call_timeout, None))
 }
 
-/// Attaches to a process. Earlier output is not replayed.
+/// Attaches to a process. Earlier output is replayed only if the process has outlived a daemon or a
+/// pause, and has ended since.
 pub async fn connect(
     guest: Guest,
     call_timeout: CallTimeout,
     SingleMessage(call, _): SingleMessage<Call>,
 ) -> Result<Response> {
-    let (process, active) = guest.process(&call).await?;
+    let (process, active) =
+        guest.app.runtime.guests.attachable_command(&guest.caller, guest.id, call.pid()?).await?;
+    let has_ended = !process.describe().running;
     process.fetch_output().await;
-    Ok(follow(&process, process.log.reader(u64::MAX), call_timeout, Some(active)))
+    let mut reader = process.log.reader(if has_ended { 0 } else { u64::MAX });
+    // The start of a long output is no longer kept.
+    if let Some((id, Record::Lost(_))) = process.log.reader(0).try_next().filter(|_| has_ended) {
+        reader = process.log.reader(id);
+    }
+    Ok(follow(&process, reader, call_timeout, Some(active)))
 }
 
 fn follow(
@@ -230,9 +238,14 @@ pub async fn send_signal(guest: Guest, Body(call, _): Body<Call>) -> Result<Json
 
 impl Guest {
     async fn process(&self, call: &Call) -> Result<(Arc<Process>, ActivityGuard)> {
+        Ok(self.app.runtime.guests.running_command(&self.caller, self.id, call.pid()?).await?)
+    }
+}
+
+impl Call {
+    fn pid(&self) -> Result<u32> {
         let Selector { pid, tag } =
-            call.process.as_ref().ok_or_else(|| ApiError::invalid("process is missing"))?;
-        refuse_if_given([("a process's tag", tag)])?;
-        Ok(self.app.runtime.guests.running_command(&self.caller, self.id, *pid).await?)
+            self.process.as_ref().ok_or_else(|| ApiError::invalid("process is missing"))?;
+        refuse_if_given([("a process's tag", tag)]).map(|()| *pid)
     }
 }

@@ -12,7 +12,7 @@ use futures_util::{StreamExt, stream};
 use kindling_keys::random_hex;
 use kindling_model::SandboxId;
 use kindling_runtime::Error;
-use kindling_runtime::guest::FolderWatcher;
+use kindling_runtime::guest::{FolderEvent, FolderWatcher};
 use kindling_runtime::vm::Liveness;
 use kindling_wire::tool::Change;
 use parking_lot::Mutex;
@@ -21,7 +21,7 @@ use serde_json::{Value, json};
 
 use super::Guest;
 use super::connect::{self, CallTimeout, SingleMessage};
-use crate::e2b::errors::refuse_if_given;
+use super::filesystem;
 use crate::error::Result;
 use crate::extract::Body;
 
@@ -46,8 +46,10 @@ struct SandboxWatchers {
 pub struct Watch {
     path: String,
     recursive: bool,
-    include_entry: Value,
-    allow_network_mounts: Value,
+    include_entry: bool,
+    /// No watch is refused for its file system.
+    #[serde(rename = "allowNetworkMounts")]
+    _allow_network_mounts: bool,
 }
 
 #[derive(Deserialize)]
@@ -88,11 +90,11 @@ pub async fn remove(guest: Guest, Body(selector, _): Body<WatcherSelector>) -> R
 
 impl Watch {
     async fn begin(self, guest: &Guest) -> Result<FolderWatcher> {
-        refuse_if_given([
-            ("includeEntry", &self.include_entry),
-            ("allowNetworkMounts", &self.allow_network_mounts),
-        ])?;
-        Ok(guest.file_requests().await?.watch(&self.path, self.recursive).await?)
+        Ok(guest
+            .file_requests()
+            .await?
+            .watch(&self.path, self.recursive, self.include_entry)
+            .await?)
     }
 }
 
@@ -136,7 +138,7 @@ impl Watchers {
     }
 }
 
-fn describe((change, name): (Change, String)) -> Result<Value> {
+fn describe(FolderEvent { change, path: name, entry }: FolderEvent) -> Result<Value> {
     let kind = match change {
         Change::Created => "EVENT_TYPE_CREATE",
         Change::Modified => "EVENT_TYPE_WRITE",
@@ -145,5 +147,9 @@ fn describe((change, name): (Change, String)) -> Result<Value> {
         Change::Renamed => "EVENT_TYPE_RENAME",
         Change::Lost => return Err(connect::lost("news of changes")),
     };
-    Ok(json!({"name": if name.is_empty() { "." } else { &name }, "type": kind}))
+    let mut event = json!({"name": if name.is_empty() { "." } else { &name }, "type": kind});
+    if let Some(entry) = entry {
+        event["entry"] = filesystem::describe(entry);
+    }
+    Ok(event)
 }

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kindling_keys::random_hex;
-use kindling_model::BuildSpec;
 use kindling_runtime::{Caller, Error};
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
+use uuid::Uuid;
 
 use crate::error::Result;
 
-const MAX_DRAFTS: usize = 32;
+const MAX_DRAFTS: usize = 4096;
 const MAX_UPLOADS: usize = 1024;
 const TICKET_TTL: Duration = Duration::from_secs(3600);
 
@@ -29,6 +29,7 @@ struct TenantDrafts {
     /// Upload ids, by the hash of the name that the SDK gave the files.
     uploads: VecDeque<(Hash, String)>,
     upload_lock: Arc<tokio::sync::Mutex<()>>,
+    start_lock: Arc<tokio::sync::Mutex<()>>,
 }
 
 struct UploadGrant {
@@ -37,15 +38,24 @@ struct UploadGrant {
     issued: Instant,
 }
 
+#[derive(Clone, Default)]
 pub struct Draft {
-    pub request: BuildSpec,
+    /// The native name for each of its tags. The first is built, and the others are copies.
+    pub names: Vec<String>,
+    pub vcpus: Option<u8>,
+    pub memory_mib: Option<u32>,
+    /// Set once it is started.
+    pub fingerprint: Option<String>,
+    /// The id of the build that does its work, which is its own or an identical one's.
+    pub build: Option<String>,
+    pub outcome: Option<std::result::Result<(), String>>,
     /// How many entries of its build's log have been returned, and the id of the last.
     pub log_position: (usize, u64),
 }
 
 impl Drafts {
-    pub fn open(&self, caller: &Caller, request: BuildSpec) -> String {
-        let (id, draft) = (random_hex::<16>(), Draft { request, log_position: (0, 0) });
+    pub fn open(&self, caller: &Caller, draft: Draft) -> String {
+        let id = Uuid::new_v4().to_string();
         self.own(caller, |own| push(&mut own.drafts, (id.clone(), draft), MAX_DRAFTS));
         id
     }
@@ -57,9 +67,24 @@ impl Drafts {
         act: impl FnOnce(&mut Draft) -> T,
     ) -> Result<T> {
         let found = self.own(caller, |own| {
-            own.drafts.iter_mut().find(|it| it.0 == id).map(|it| act(&mut it.1))
+            own.drafts.iter_mut().rfind(|it| it.0 == id).map(|it| act(&mut it.1))
         });
         Ok(found.ok_or_else(|| Error::NotFound(format!("there is no build {id:?}")))?)
+    }
+
+    /// The id of a build under way that gives the template `name` this fingerprint.
+    pub fn find_running(&self, caller: &Caller, name: &str, fingerprint: &str) -> Option<String> {
+        let is_it = |it: &&Draft| {
+            it.outcome.is_none()
+                && it.names[0] == name
+                && it.fingerprint.as_deref() == Some(fingerprint)
+        };
+        self.own(caller, |own| own.drafts.iter().rev().map(|it| &it.1).find(is_it)?.build.clone())
+    }
+
+    /// Builds start one at a time, so that each finds the identical ones before it.
+    pub async fn start_turn(&self, caller: &Caller) -> impl Sized + use<> {
+        self.own(caller, |own| own.start_lock.clone()).lock_owned().await
     }
 
     /// Returns a ticket for one upload.

@@ -42,7 +42,7 @@ pub fn router() -> Router<Arc<App>> {
 }
 
 async fn with_named_code(mut response: Response) -> Response {
-    let Some(ApiError { status, code, message, reroute }) = response.extensions_mut().remove()
+    let Some(ApiError { status, code, message, reroute, .. }) = response.extensions_mut().remove()
     else {
         return response;
     };

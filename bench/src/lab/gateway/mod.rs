@@ -51,8 +51,7 @@ pub async fn run(lab: &Lab<'_>, report: &mut Report) -> Result<()> {
     let egress = gateway.attach(topology.slot.take_ports().context("the slot has no sockets")?);
     let allow = [HTTPS_PORT, BULK_PORT].map(|port| format!("{SITE}:{port}")).into();
     let policy = Policy::parse(&Network { allow, ..Network::default() }).map_err(|e| anyhow!(e))?;
-    let (tenant, sandbox, secrets) = ("lab".into(), "lab".into(), vec!["lab".into()]);
-    egress.claim(Owner { tenant, sandbox, secrets }, policy);
+    egress.claim(Owner { tenant: "lab".into(), sandbox: "lab".into() }, &["lab".into()], policy);
 
     let authority = CertificateDer::from_pem_slice(gateway.certificate().as_bytes())?;
     let tls = Arc::new(Trust::in_roots(vec![authority, site.certificate.clone()])?.into_config());

@@ -64,7 +64,7 @@ async fn take_and_thin<V: Vms>(
         let spare = index.rolling_of(entry.id).into_iter().find(|id| Some(*id) != needed);
         match (entry.owner.within_quota(|| entry.owner.reserve(usage_of_next(&entry))).await, spare)
         {
-            (Err(Error::Limit(_)), Some(oldest)) => {
+            (Err(Error::Limit(_) | Error::QuotaFull(_)), Some(oldest)) => {
                 ignore_absent(checkpoints.discard(oldest).await)?
             }
             (quota, _) => break quota?,

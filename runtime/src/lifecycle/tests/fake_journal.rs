@@ -56,6 +56,7 @@ fn apply(contents: &mut Contents, change: Change) {
         contents.sandboxes.iter_mut().filter(|it| it.id == id).for_each(edit);
     };
     match change {
+        Change::SecretsChanged(id, new) => edit(id, &|it| it.secrets = new.clone()),
         Change::SettingsChanged(id, new) => edit(id, &|it| it.settings = new.clone()),
         Change::DetailsChanged(id, new) => edit(id, &|it| it.details = new.clone()),
         Change::StatusChanged(id, new) => edit(id, &|it| it.status = new.clone()),

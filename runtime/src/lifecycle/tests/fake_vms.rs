@@ -14,6 +14,7 @@ use super::world::{SnapshotState, VmState, World, delay};
 use crate::error::{Error, Result};
 use crate::ids::{new_sandbox_id, new_snapshot_id};
 use crate::journal::{Journal, SandboxRecord};
+use crate::meter::Occasion;
 use crate::metrics::Phases;
 use crate::request::SizeRequest;
 use crate::tenants::{Caller, QuotaReservation};
@@ -93,6 +94,18 @@ impl Vms for FakeVms {
     async fn find_template(&self, _: &Caller, _: &str, _: SizeRequest) -> Result<((), Size)> {
         Ok(((), SIZE))
     }
+
+    fn observe(
+        &self,
+        _: &Caller,
+        _: &SandboxRecord,
+        _: kindling_model::State,
+        _: Option<&Self::Vm>,
+        _: Occasion,
+    ) {
+    }
+
+    async fn flush_usage(&self) {}
 
     fn reserve_quota(&self, owner: &Caller, size: Size) -> Result<QuotaReservation> {
         owner.reserve_sandbox(size)
