@@ -65,12 +65,13 @@ mod tests {
     #[test]
     fn since_takes_a_time_or_an_age() {
         assert_eq!(time_or_age("2030-01-31T10:00:00+01:00").unwrap(), "2030-01-31T09:00:00Z");
+        assert_eq!(time_or_age("2030-01-31").unwrap(), "2030-01-31T00:00:00Z");
         for (text, seconds) in [("90s", 90), ("1h", 3600), ("1h30m", 5400), ("2d", 172_800)] {
             let time: Timestamp = time_or_age(text).unwrap().parse().unwrap();
             let age = Timestamp::now().duration_since(time).as_secs();
             assert!((seconds..seconds + 60).contains(&age), "{text}: {age}");
         }
-        for text in ["", "1", "yesterday", "2030-01-31", "19000y"] {
+        for text in ["", "1", "yesterday", "2030-01-32", "19000y"] {
             assert!(time_or_age(text).is_err(), "{text}");
         }
     }

@@ -140,7 +140,7 @@ async fn every_documented_route_but_health_needs_the_key() {
             routes += 1;
         }
     }
-    assert_eq!(routes, 85);
+    assert_eq!(routes, 93);
     for reference in document.to_string().split("\"$ref\":\"#").skip(1) {
         let pointer = reference.split('"').next().unwrap();
         assert!(document.pointer(pointer).is_some(), "{pointer} is not in the document");

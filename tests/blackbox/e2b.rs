@@ -11,8 +11,9 @@ use serde_json::{Value, json};
 use crate::harness::internet::Internet;
 use crate::harness::program::printed;
 use crate::harness::{BARE, Daemon, eventually, is_in_the_rig, setting};
+use crate::workloads::stocked_daemon;
 
-const NO_SDKS: &str = "it has neither Python nor Node";
+pub const NO_SDKS: &str = "it has neither Python nor Node";
 
 fn sdks() -> PathBuf {
     setting("KINDLING_TEST_SDKS").into()
@@ -29,12 +30,12 @@ fn point<'a>(command: &'a mut Command, daemon: &Daemon, key: &str) -> &'a mut Co
         .env_remove("E2B_DEBUG")
 }
 
-fn run(daemon: &Daemon, key: &str, command: &mut Command) {
+pub fn run(daemon: &Daemon, key: &str, command: &mut Command) {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("e2b");
     assert!(point(command, daemon, key).current_dir(folder).status().unwrap().success());
 }
 
-fn pytest(set: &str, target: &str) -> Command {
+pub fn pytest(set: &str, target: &str) -> Command {
     let mut command = Command::new(sdks().join(set).join("bin/python"));
     command.args([
         "-B",
@@ -49,7 +50,7 @@ fn pytest(set: &str, target: &str) -> Command {
     command
 }
 
-fn key_of(daemon: &Daemon, tenant: &str) -> String {
+pub fn key_of(daemon: &Daemon, tenant: &str) -> String {
     printed(&mut daemon.kindling(&["key", "issue", tenant]))
 }
 
@@ -84,17 +85,62 @@ async fn the_code_interpreter_works() {
     if is_in_the_rig(NO_SDKS) {
         return;
     }
-    let (daemon, folder) = (Daemon::start(BARE).await, tempfile::tempdir().unwrap());
+    let internet = Internet::start();
+    let (daemon, folder) = (stocked_daemon(&internet).await, tempfile::tempdir().unwrap());
     let (dockerfile, site) =
         (folder.path().join("Dockerfile"), "/usr/local/lib/python3.13/dist-packages");
     std::fs::copy(sdks().join("interpreter.tar"), folder.path().join("packages.tar")).unwrap();
-    std::fs::write(&dockerfile, format!("FROM base\nADD --chown=user packages.tar {site}"))
+    std::fs::write(&dockerfile, format!("FROM stocked\nADD --chown=user packages.tar {site}"))
         .unwrap();
-    printed(daemon.kindling(&["template", "build", "stocked", "--dockerfile"]).arg(dockerfile));
+    printed(daemon.kindling(&["template", "build", "packages", "--dockerfile"]).arg(dockerfile));
     let build =
-        ["template", "build", "code-interpreter-v1", "--preset", "--build-arg=BASE=stocked"];
+        ["template", "build", "code-interpreter-v1", "--preset", "--build-arg=BASE=packages"];
     printed(&mut daemon.kindling(&build));
     run(&daemon, &daemon.key(), &mut pytest("new", "interpreter.py"));
+}
+
+/// Its contexts for JavaScript and bash need no VM.
+#[test]
+fn the_interpreters_other_languages_work() {
+    if !is_in_the_rig(NO_SDKS) {
+        let preset = Path::new(env!("CARGO_MANIFEST_DIR")).join("../presets/code-interpreter-v1");
+        printed(
+            pytest("new", "presets/test_process_context.py")
+                .env("PYTHONPATH", preset)
+                .current_dir(env!("CARGO_MANIFEST_DIR")),
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_commands_result_outlives_the_daemon() {
+    if is_in_the_rig(NO_SDKS) {
+        return;
+    }
+    let mut daemon = Daemon::start(BARE).await;
+    let python = |daemon: &Daemon, script: &str| {
+        let mut python = Command::new(sdks().join("new/bin/python"));
+        printed(point(
+            python.args(["-c", &format!("from e2b import Sandbox\n{script}")]),
+            daemon,
+            &daemon.key(),
+        ))
+    };
+    let start = "s = Sandbox.create(); c = s.commands.run('echo early; until test -e go; do sleep 0.1; done; echo late', background=True, timeout=0); print(s.sandbox_id, c.pid)";
+    let started = python(&daemon, start);
+    let (id, pid) = started.split_once(' ').unwrap();
+    daemon.end(Signal::KILL);
+    daemon.serve(BARE).await;
+    daemon.sh(id, "touch /home/user/go").await;
+    eventually(false, async || daemon.commands(id).await.unwrap().iter().any(|it| it.running))
+        .await;
+    assert_eq!(
+        python(
+            &daemon,
+            &format!("print(Sandbox.connect('{id}').commands.connect({pid}).wait().stdout)")
+        ),
+        "early\nlate"
+    );
 }
 
 async fn call(

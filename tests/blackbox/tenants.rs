@@ -13,7 +13,7 @@ use crate::harness::internet::certify;
 use crate::harness::{BARE, Daemon, assert_refused, host, scan};
 use crate::templates::build;
 
-async fn tenant(daemon: &Daemon, name: &str) -> (Client, Key) {
+pub async fn tenant(daemon: &Daemon, name: &str) -> (Client, Key) {
     let key = daemon.issue_key(&IssueKey { tenant: name.into(), name: None }).await.unwrap();
     (Client::new(&daemon.url(), key.key.as_ref().unwrap()).unwrap(), key)
 }
@@ -57,8 +57,12 @@ async fn every_route_treats_another_tenants_things_as_absent() {
             let mut probe = |path: String, body| probes.push((method.clone(), path, body));
             match (&*method, path.split('/').nth(2).unwrap_or(path)) {
                 (_, "/healthz") => {}
-                (_, "/metrics" | "pools" | "keys" | "store" | "drain" | "backups" | "nodes")
-                | ("PUT" | "POST", "tenants") => {
+                (
+                    _,
+                    "/metrics" | "pools" | "keys" | "store" | "drain" | "backups" | "nodes"
+                    | "admin-key",
+                )
+                | ("PUT" | "POST" | "DELETE", "tenants") => {
                     assert_eq!(
                         reply(&other, &method, &path.replace(['{', '}'], ""), &json!({})).await.0,
                         403
@@ -73,6 +77,7 @@ async fn every_route_treats_another_tenants_things_as_absent() {
                         "move" => json!({"from": "a", "to": "b"}),
                         "rollback" => json!({"checkpoint": "SAVED"}),
                         "previews" => json!({"port": 80}),
+                        "secrets" => json!({"secrets": []}),
                         _ => json!({}),
                     };
                     let path = path.replace("{id}", "ID").replace("{command}", &command);
@@ -114,7 +119,7 @@ async fn every_route_treats_another_tenants_things_as_absent() {
                 (
                     "GET",
                     "sandboxes" | "secrets" | "audit" | "tenants" | "templates" | "builds"
-                    | "status" | "checkpoints" | "volumes",
+                    | "status" | "checkpoints" | "volumes" | "usage",
                 ) => {
                     let (status, text) = reply(&other, "GET", path, &json!({})).await;
                     assert!(

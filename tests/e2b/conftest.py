@@ -29,6 +29,11 @@ def control(method, path, **options):
     return httpx.request(method, URL + path, headers=headers, timeout=120, **options)
 
 
+def native(route):
+    headers = {"Authorization": f"Bearer {os.environ['E2B_API_KEY']}"}
+    return httpx.get(f"{URL}/v1/{route}", headers=headers, timeout=120).json()["data"]
+
+
 @pytest.fixture
 def create():
     made = []

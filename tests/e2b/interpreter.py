@@ -43,6 +43,10 @@ def test_code_keeps_state_and_gives_output_results_errors_and_plots():
         sandbox.remove_code_context(context)
         assert len(sandbox.list_code_contexts()) == 1
 
+        sandbox.run_code("const x = 20", language="js")
+        assert sandbox.run_code("x + 22 + process.env.A", language="js").text == "42sandbox"
+        assert sandbox.run_code("echo $E2B_SANDBOX", language="bash").logs.stdout == ["true\n"]
+
 
 def test_clones_and_forks_draw_their_own_random_numbers():
     with Sandbox.create() as first, Sandbox.create() as second:

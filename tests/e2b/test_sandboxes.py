@@ -26,7 +26,7 @@ def test_a_sandbox_has_e2bs_defaults_until_it_is_killed(create):
     info = sandbox.get_info()
     assert (info.template_id, info.cpu_count, info.memory_mb) == ("base", 1, 512)
     assert 300 <= seconds_left(sandbox) < 400
-    [sample] = sandbox.get_metrics()
+    sample = sandbox.get_metrics()[-1]
     assert 0 < sample.mem_used <= sample.mem_total and 0 < sample.disk_used < sample.disk_total
 
     assert sandbox.kill() and not sandbox.kill() and not sandbox.is_running()
@@ -111,8 +111,8 @@ def test_a_paused_sandbox_goes_when_its_retention_is_over(sandbox):
     [
         ({"mcp": {"a": {}}}, 501, "mcp"),
         ({"volumeMounts": [{"name": "absent", "path": "/data"}]}, 404, "absent"),
-        ({"network": {"rules": {"a.test": []}}}, 501, "rules"),
-        ({"autoPauseMemory": False}, 501, "autoPauseMemory"),
+        ({"network": {"rules": {"a.test": [{"transform": {"headers": {"a b": "c"}}}]}}}, 400, "a b"),
+        ({"autoPauseMemory": False, "autoResume": {"enabled": True}}, 400, "autoPauseMemory"),
         ({"memoryMB": 1}, 400, "memory"),
         ({"novelty": 1}, 400, "novelty"),
         ({"timeout": -1}, 400, "timeout"),

@@ -1,7 +1,7 @@
 """Template builds."""
 
 import pytest
-from conftest import control
+from conftest import control, native
 from e2b import BuildException, Template, wait_for_file
 
 
@@ -11,7 +11,7 @@ def test_a_template_is_built_from_steps_and_files(create, tmp_path):
         (tmp_path / name).write_text(name)
     template = (
         Template(file_context_path=tmp_path)
-        .from_template("base")
+        .from_image("base")
         .copy("app", "whole")
         .copy("app/**/*.py", "/opt/some", user="root", mode=0o755)
         .set_envs({"WORDS": 'it\'s "two"\nlines'})
@@ -21,11 +21,21 @@ def test_a_template_is_built_from_steps_and_files(create, tmp_path):
         .set_start_cmd("touch /tmp/up; sleep 9999", wait_for_file("/tmp/up"))
     )
     log = []
-    Template.build(template, "made:v1", cpu_count=1, memory_mb=256, on_build_logs=log.append)
+    size = {"cpu_count": 1, "memory_mb": 256}
+    first = Template.build_in_background(template, "made:v1", **size)
+    joined = Template.build(template, "made:v1", **size, on_build_logs=log.append)
+    repeated = Template.build_in_background(template, "made:v1", tags=["latest"], **size)
+    assert Template.get_build_status(repeated).status == "ready"
+    assert [it["template"] for it in native("builds")].count("made--v1") == 1
     assert [entry.message for entry in log].count("from the step") == 1
-    assert Template.exists("made:v1") and not Template.exists("made")
+    assert Template.exists("made:v1") and not Template.exists("made:default")
 
-    sandbox = create("made:v1")
+    Template.assign_tags(f"made:{joined.build_id}", ["stable"])
+    Template.remove_tags("made", ["v1", "latest"])
+    assert [it.tag for it in Template.get_tags("made")] == ["stable"]
+    assert [it["templateID"] for it in control("GET", "/templates").json()] == ["base", "made"]
+
+    sandbox = create(f"made:{first.build_id}")
     script = "cat words /etc/builder; stat -c '%n %U %a' whole/deep/b.md /opt/some/*/*"
     assert sandbox.commands.run(f"pgrep -x sleep >/dev/null && {script}").stdout.splitlines() == [
         'it\'s "two"',
@@ -39,7 +49,8 @@ def test_a_template_is_built_from_steps_and_files(create, tmp_path):
     assert sandbox.commands.run("echo $PATH").stdout.startswith("/opt/tool/bin:")
     own = sandbox.commands.run("echo $PATH", envs={"PATH": "/own:/usr/bin"})
     assert own.stdout.startswith("/own:")
-    assert control("DELETE", "/templates/made:v1").status_code == 204
+    assert control("DELETE", "/templates/made").status_code == 204
+    assert not Template.exists("made")
 
 
 def test_a_failed_step_fails_the_build_and_an_upload_needs_its_link():

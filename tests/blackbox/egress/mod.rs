@@ -1,6 +1,7 @@
 //! The gateway, with real clients in real guests, against the mock sites of `harness/internet`.
 
 mod bypasses;
+mod ceilings;
 mod clients;
 mod lifecycle;
 mod limits;

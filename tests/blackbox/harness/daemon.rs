@@ -27,6 +27,8 @@ pub struct Daemon {
     pub controls: usize,
     /// If not, a fleet starts on an empty database and an empty bucket.
     pub may_use_seed: bool,
+    /// Whether `serve` listens where the last daemon did. A fleet always does.
+    pub keeps_address: bool,
     /// A fleet holds its own processes.
     running: Option<(Option<Child>, Client)>,
     fleet: Option<Fleet>,
@@ -74,6 +76,7 @@ impl Daemon {
             program: Self::PROGRAM.into(),
             controls: std::env::var_os("KINDLING_TEST_FLEET").is_some_and(|it| it == "1").into(),
             may_use_seed: true,
+            keeps_address: false,
             running: None,
             fleet: None,
             state: TempDir::with_prefix_in("test-", volume).unwrap(),
@@ -110,12 +113,16 @@ impl Daemon {
     async fn serve_one_host(&mut self, settings: &str) {
         let (config, url) = (self.state().join("config.toml"), self.state().join("url"));
         fs::write(&config, settings).unwrap();
+        let address = if self.keeps_address {
+            self.url().replace("http://", "")
+        } else {
+            "127.0.0.1:0".into()
+        };
         let _ = fs::remove_file(&url);
         let mut serve = Command::new(&self.wrapper[0]);
         serve.args(&self.wrapper[1..]).env("KINDLING_STATE_DIR", self.state());
         serve.args([&self.program, "serve", "--vmm", &setting("KINDLING_TEST_VMM")]);
-        let mut child =
-            serve.args(["--listen", "127.0.0.1:0", "--config"]).arg(config).spawn().unwrap();
+        let mut child = serve.args(["--listen", &address, "--config"]).arg(config).spawn().unwrap();
         eventually(true, async || {
             assert_eq!(child.try_wait().unwrap(), None, "the daemon ended");
             url.metadata().is_ok_and(|file| file.len() > 0)

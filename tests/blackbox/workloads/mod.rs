@@ -21,7 +21,7 @@ fn fetched(name: &str) -> PathBuf {
 }
 
 /// A daemon with the template `stocked`, which is `base` and those packages.
-async fn stocked_daemon(internet: &Internet) -> Daemon {
+pub async fn stocked_daemon(internet: &Internet) -> Daemon {
     let mut daemon = Daemon::stopped();
     let templates = daemon.state().join("store/templates");
     let base = fs::read_dir(templates.join("base")).unwrap().flatten().map(|it| it.path());
