@@ -25,6 +25,8 @@ pub struct BuildContext {
     pub request: BuildRequest,
     /// Set for a build of E2B's API.
     pub fingerprint: Option<String>,
+    /// That of its VM, once it is known.
+    pub size: std::sync::OnceLock<kindling_model::Size>,
 }
 
 impl BuildContext {

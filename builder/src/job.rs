@@ -59,9 +59,8 @@ async fn run_steps(job: &BuildContext) -> Result<()> {
 
     // A build counts as a sandbox for as long as it runs.
     let Shape { vcpus, memory_mib } = recipe.shape;
-    let _reservation = caller
-        .within_quota(|| catalog.sizes.reserve_vm(caller, Size { vcpus, memory_mib, disk_mib }))
-        .await?;
+    let size = *job.size.get_or_init(|| Size { vcpus, memory_mib, disk_mib });
+    let _reservation = caller.within_quota(|| catalog.sizes.reserve_vm(caller, size)).await?;
     let _memory = catalog.pools.free_memory(memory_mib).await;
     let disk = stages.build(&mut bases).await?;
 

@@ -57,7 +57,7 @@ const MAX_PENDING_OF_E2B: usize = 128;
 const MAX_OPEN_FILES: usize = 2048;
 
 /// How often a build of E2B's API looks whether there is room for its VM.
-const ROOM_CHECK: Duration = Duration::from_secs(3);
+const ROOM_CHECK: Duration = Duration::from_secs(1);
 
 const SHARE_RETRY: Duration = Duration::from_secs(1);
 
@@ -146,6 +146,7 @@ impl Builder {
             build: build.clone(),
             request,
             fingerprint,
+            size: Default::default(),
         };
         let (this, (recorded, outcome)) = (self.clone(), tokio::sync::oneshot::channel());
         self.tasks.spawn(async move {
@@ -290,11 +291,18 @@ impl Builder {
                 return outcome;
             };
             build.log_line(format!("Waiting, since {why}"));
-            let one_sandbox = model::Usage { sandboxes: 1, ..Default::default() };
+            let reserve = || {
+                self.catalog
+                    .sizes
+                    .reserve_vm(caller, context.size.get().copied().unwrap_or_default())
+            };
             let room = async {
                 tokio::time::sleep(ROOM_CHECK).await;
-                while caller.within_quota(|| caller.reserve(one_sandbox)).await.is_err() {
-                    tokio::time::sleep(ROOM_CHECK / 3).await;
+                while matches!(
+                    caller.within_quota(reserve).await,
+                    Err(Error::QuotaFull(_) | Error::HostFull(_))
+                ) {
+                    tokio::time::sleep(ROOM_CHECK).await;
                 }
             };
             // After a cancellation, the next turn gives the error.

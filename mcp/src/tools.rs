@@ -1,9 +1,13 @@
 //! The list of tools. Their comments are the descriptions that a model reads.
 
 use kindling_client::Client;
+use rmcp::handler::server::tool::ToolCallContext;
 use rmcp::handler::server::wrapper::Parameters;
-use rmcp::model::{Implementation, ServerCapabilities, ServerConfig};
-use rmcp::{Json, ServerHandler, tool, tool_handler, tool_router};
+use rmcp::model::{
+    CallToolRequestParams, CallToolResponse, Implementation, ServerCapabilities, ServerConfig,
+};
+use rmcp::service::RequestContext;
+use rmcp::{ErrorData, Json, RoleServer, ServerHandler, tool, tool_handler, tool_router};
 
 use crate::{commands, files, sandboxes};
 
@@ -135,6 +139,19 @@ impl Tools {
 
 #[tool_handler]
 impl ServerHandler for Tools {
+    /// A call ends when its client cancels it or leaves. Its command goes on.
+    async fn call_tool(
+        &self,
+        request: CallToolRequestParams,
+        context: RequestContext<RoleServer>,
+    ) -> Result<CallToolResponse, ErrorData> {
+        let (cancelled, router) = (context.ct.clone(), Self::tool_router());
+        let outcome = cancelled
+            .run_until_cancelled(router.call(ToolCallContext::new(self, request, context)))
+            .await;
+        outcome.unwrap_or_else(|| Err(ErrorData::internal_error("the call was cancelled", None)))
+    }
+
     fn get_info(&self) -> ServerConfig {
         ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
             .with_server_info(Implementation::new("kindling", env!("CARGO_PKG_VERSION")))

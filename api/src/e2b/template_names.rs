@@ -37,11 +37,15 @@ pub fn new_key(name: &str, tag: &str) -> Result<String> {
             "a name cannot hold \"--\" or end in \"-\", since that sets off its tag",
         ));
     }
-    if tag.is_empty() || Uuid::try_parse(tag).is_ok() {
+    if tag.is_empty() || is_build_id(tag) {
         return Err(ApiError::invalid("a tag cannot be empty, or look like a build's id"));
     }
     let key = key(&format!("{name}:{tag}"));
     Ok(key.parse::<kindling_model::TemplateName>().map(|_| key)?)
+}
+
+fn is_build_id(text: &str) -> bool {
+    text.parse::<uuid::fmt::Hyphenated>().is_ok()
 }
 
 /// The name without its tag, in either form.
@@ -51,9 +55,7 @@ pub fn untagged(name: &str) -> &str {
 
 /// Turns `NAME:BUILD_ID` into the native name of a tag that has this build. Other text stays.
 pub fn resolve(app: &App, caller: &Caller, text: &str) -> Result<String> {
-    let Some((name, id)) =
-        text.split_once(':').filter(|(_, id)| id.len() == 36 && Uuid::try_parse(id).is_ok())
-    else {
+    let Some((name, id)) = text.split_once(':').filter(|(_, id)| is_build_id(id)) else {
         return Ok(text.into());
     };
     let found = tags_of(app, caller, name).into_iter().find(|it| it.has_build(id) || it.tag == id);
@@ -102,14 +104,20 @@ fn select(app: &App, caller: &Caller, is_wanted: impl Fn(&str) -> bool) -> Vec<T
 }
 
 impl Tagged {
-    /// A template that the native API has built gets an id that is made from its name.
     pub fn build_id(&self) -> String {
-        let from_name = || {
-            Uuid::from_slice(&Sha256::digest(&self.template.name)[..16])
-                .unwrap_or_default()
-                .to_string()
-        };
-        self.note.as_ref().and_then(|it| it.ids.last().cloned()).unwrap_or_else(from_name)
+        self.note
+            .as_ref()
+            .and_then(|it| it.ids.last().cloned())
+            .unwrap_or_else(|| self.id_from_name())
+    }
+
+    /// For a template that has no note, as one that the native API has built. It stays valid.
+    fn id_from_name(&self) -> String {
+        Uuid::from_slice(&Sha256::digest(&self.template.name)[..16]).unwrap_or_default().to_string()
+    }
+
+    pub fn is_built_here(&self) -> bool {
+        self.note.is_some()
     }
 
     /// That of a native build is not known.
@@ -118,7 +126,7 @@ impl Tagged {
     }
 
     pub fn has_build(&self, id: &str) -> bool {
-        self.build_id() == id
+        self.id_from_name() == id
             || self.note.as_ref().is_some_and(|it| it.ids.iter().any(|own| own == id))
     }
 }

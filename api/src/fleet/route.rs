@@ -124,7 +124,9 @@ fn of_e2b(method: &Method, path: &[&str]) -> (Target, bool) {
     let target = match *path {
         ["sandboxes" | "volumes"] if method == Method::POST => Target::New,
         ["sandboxes", _, "logs"] => Target::AnyNode,
-        ["sandboxes", id, ref rest @ ..] => sandbox(parse_id(id).ok(), rest == ["connect"]),
+        ["sandboxes", id, ref rest @ ..] => {
+            sandbox(parse_id(id).ok(), matches!(rest, ["connect" | "resume"]))
+        }
         ["volumes", id] => record::<VolumeId>(id),
         ["volumecontent", id, ..] => return (record::<VolumeId>(id), true),
         ["templates", "uploads", tenant, _] => return (Target::Home(Some(tenant.into())), true),

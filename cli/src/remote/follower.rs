@@ -63,7 +63,9 @@ pub async fn send_input(
     let is_unsent = |error: &Error| matches!(error, Error::Connect { .. });
     match repeat_while(is_unsent, async || client.send_input(sandbox, id, bytes, close).await).await
     {
-        Err(Error::Refused { status: 404 | 409, .. }) => Ok(false),
+        Err(Error::Refused { status: 404 | 409, problem }) if problem.code != "interrupted" => {
+            Ok(false)
+        }
         sent => sent.map(|()| true),
     }
 }

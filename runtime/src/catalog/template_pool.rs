@@ -36,6 +36,11 @@ pub struct TemplatePool {
 }
 
 impl TemplatePool {
+    /// It differs for each snapshot that is built.
+    pub fn template_id(&self) -> Option<String> {
+        self.spec.template_id.clone()
+    }
+
     /// This blocks.
     pub(crate) fn new(
         host: Arc<Host>,

@@ -54,7 +54,11 @@ impl Notes {
         let (name, table, shared) =
             (format!("{tenant} {name}"), self.table.clone(), self.shared.clone());
         let update = move |db: &Connection| {
-            let old = table.read().get(&name).cloned();
+            // This node's copy may be a step behind.
+            let old = match &shared {
+                Some(shared) => block_on(shared.get(SettingKind::Note, &name))?,
+                None => table.read().get(&name).cloned(),
+            };
             let new = edit(old.as_ref().and_then(|it| T::deserialize(it).ok()))
                 .map(serde_json::to_value)
                 .transpose()?;

@@ -49,7 +49,7 @@ impl Command {
         liveness: Arc<Liveness>,
         permit: Option<OwnedSemaphorePermit>,
     ) -> Self {
-        let control = Arc::new(Control::new(number, requests, room, mode));
+        let control = Arc::new(Control::new(number, requests, room, mode, liveness.clone()));
         Self { control, pid, output, unacked_bytes: 0, exited: false, liveness, permit }
     }
 

@@ -7,6 +7,7 @@ use rustix::process::Signal;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::{Mutex, Semaphore};
 
+use super::Liveness;
 use super::session::{self, Request};
 use crate::error::{Error, Result};
 
@@ -18,6 +19,7 @@ pub struct Control {
     /// Whether the input is open. Locked for a whole write, so that writes do not interleave.
     input: Mutex<bool>,
     pub is_terminal: bool,
+    liveness: Arc<Liveness>,
 }
 
 impl Control {
@@ -26,14 +28,24 @@ impl Control {
         requests: UnboundedSender<Request>,
         room: Arc<Semaphore>,
         mode: kindling_wire::Mode,
+        liveness: Arc<Liveness>,
     ) -> Self {
         let is_terminal = mode.terminal.is_some();
         let input = Mutex::new(mode.is_interactive || is_terminal);
-        Self { number, requests, room, input, is_terminal }
+        Self { number, requests, room, input, liveness, is_terminal }
     }
 
     /// Waits while the command has a full window of unread input.
     pub async fn write(&self, bytes: &[u8], close: bool) -> Result<()> {
+        let written = self.write_chunks(bytes, close).await;
+        // A command that outlives this daemon has not ended, and its client must know that input is missing.
+        match self.liveness.has_ended().then(|| self.liveness.error()) {
+            Some(error @ Error::Interrupted(_)) => Err(error),
+            _ => written,
+        }
+    }
+
+    async fn write_chunks(&self, bytes: &[u8], close: bool) -> Result<()> {
         let (mut is_open, command) = (self.input.lock().await, self.number);
         self.check_running()?;
         if !*is_open {

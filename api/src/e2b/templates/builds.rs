@@ -4,11 +4,12 @@
 //! a build already, it is ready at once.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use axum::Json;
 use axum::http::{HeaderMap, StatusCode};
 use kindling_builder::{Build, Extras};
-use kindling_model::{BuildSpec, DEFAULT_TEMPLATE, Network, RegistryAuth, SecretValue};
+use kindling_model::{BuildSpec, DEFAULT_TEMPLATE, Network, RegistryAuth, SecretValue, Template};
 use kindling_runtime::catalog::archive::open_pool;
 use kindling_runtime::{Caller, Error};
 use serde::Deserialize;
@@ -126,7 +127,7 @@ pub async fn start(
     let asked = json!([
         plan.dockerfile,
         plan.uploads,
-        base.version,
+        base.template_id,
         start.start_cmd,
         start.ready_cmd,
         vcpus,
@@ -157,30 +158,25 @@ struct Base {
     name: String,
     /// These two are a template's.
     user: Option<String>,
-    version: Option<u64>,
+    template_id: Option<String>,
 }
 
 async fn find_base(app: &App, caller: &Caller, start: &Start, built: &str) -> Result<Base> {
-    let is_itself = |name: &str| name == built && name != DEFAULT_TEMPLATE;
-    let image = |name| Ok(Base { name, user: None, version: None });
+    let image = |name| Ok(Base { name, user: None, template_id: None });
     let name = match (&start.from_image, &start.from_template) {
         (Some(name), None) if name.contains([':', '/']) => return image(name.clone()),
-        // As in any Dockerfile here, a bare name is a template's if there is one.
-        (Some(name), None)
-            if is_itself(name) || app.runtime.catalog.resolve(caller, name).is_err() =>
-        {
-            return image(format!("{name}:latest"));
-        }
+        // In the Dockerfile that this becomes, a bare name would be a template's if there is one.
+        (Some(name), None) if name != DEFAULT_TEMPLATE => return image(format!("{name}:latest")),
         (Some(name), None) | (None, Some(name)) => {
             key(&template_names::resolve(app, caller, name)?)
         }
         _ => return Err(ApiError::invalid("give exactly one of fromImage and fromTemplate")),
     };
-    if is_itself(&name) {
+    if name == built && name != DEFAULT_TEMPLATE {
         return Err(unsupported("a build from the template that it replaces"));
     }
     let pool = open_pool(&app.runtime.catalog, caller, &name).await?;
-    Ok(Base { name, user: pool.recipe.defaults.user.clone(), version: Some(pool.version.number()) })
+    Ok(Base { name, user: pool.recipe.defaults.user.clone(), template_id: pool.template_id() })
 }
 
 async fn begin(
@@ -196,17 +192,20 @@ async fn begin(
     if drafts.with(&caller, &id, |draft| draft.fingerprint.is_some() && draft.outcome.is_none())? {
         return Ok(());
     }
-    let note = app.runtime.catalog.build_note(&caller.template_key(request.name.parse()?));
-    let is_built = note.is_some_and(|it| it.fingerprint == fingerprint);
-    let build = match drafts.find_running(&caller, &request.name, &fingerprint) {
-        Some(running) if !request.no_cache => Some(running),
-        None if is_built && !request.no_cache => None,
+    let build = match drafts.last_running(&caller, &request.name) {
+        Some(running)
+            if running.fingerprint.as_ref() == Some(&fingerprint) && !request.no_cache =>
+        {
+            running.build
+        }
+        None if is_built(&app, &caller, &request.name, &fingerprint) && !request.no_cache => None,
         _ => app.builder.start(&caller, request, extras).await.map(|_| Some(id.clone()))?,
     };
     let work = build.as_ref().and_then(|id| app.builder.find_own(&caller, id));
     let draft = drafts.with(&caller, &id, |draft| {
         *draft = Draft {
             fingerprint: Some(fingerprint),
+            started_at: Some(Instant::now()),
             build,
             outcome: None,
             log_position: (0, 0),
@@ -225,6 +224,20 @@ async fn begin(
     Ok(())
 }
 
+/// Whether the caller has a usable template of this name that has this fingerprint.
+fn is_built(app: &App, caller: &Caller, name: &str, fingerprint: &str) -> bool {
+    let (catalog, Ok(key)) =
+        (&app.runtime.catalog, name.parse().map(|name| caller.template_key(name)))
+    else {
+        return false;
+    };
+    let is_usable = |it: &Template| {
+        it.name == name && it.tenant.is_some() == key.tenant.is_some() && it.error.is_none()
+    };
+    catalog.build_note(&key).is_some_and(|it| it.fingerprint == fingerprint)
+        && catalog.list(caller).iter().any(is_usable)
+}
+
 async fn end(
     app: Arc<App>,
     caller: Caller,
@@ -233,10 +246,15 @@ async fn end(
     work: Option<Arc<Build>>,
 ) {
     let name_it = async {
-        let key = caller.template_key(names[0].parse()?);
-        app.runtime.catalog.add_build_id(&key, fingerprint.unwrap_or_default(), id.clone()).await?;
-        for copy in &names[1..] {
-            app.builder.copy_template(&caller, &names[0], copy).await?;
+        let (catalog, fingerprint) = (&app.runtime.catalog, fingerprint.unwrap_or_default());
+        for name in &names {
+            if *name != names[0] && (work.is_some() || !is_built(&app, &caller, name, &fingerprint))
+            {
+                app.builder.copy_template(&caller, &names[0], name).await?;
+            }
+            catalog
+                .add_build_id(&caller.template_key(name.parse()?), fingerprint.clone(), id.clone())
+                .await?;
         }
         kindling_runtime::Result::Ok(())
     };

@@ -46,6 +46,7 @@ pub struct Draft {
     pub memory_mib: Option<u32>,
     /// Set once it is started.
     pub fingerprint: Option<String>,
+    pub started_at: Option<Instant>,
     /// The id of the build that does its work, which is its own or an identical one's.
     pub build: Option<String>,
     pub outcome: Option<std::result::Result<(), String>>,
@@ -69,17 +70,15 @@ impl Drafts {
         let found = self.own(caller, |own| {
             own.drafts.iter_mut().rfind(|it| it.0 == id).map(|it| act(&mut it.1))
         });
-        Ok(found.ok_or_else(|| Error::NotFound(format!("there is no build {id:?}")))?)
+        Ok(found.ok_or_else(|| Error::NotFound(format!("the build {id:?} was not found")))?)
     }
 
-    /// The id of a build under way that gives the template `name` this fingerprint.
-    pub fn find_running(&self, caller: &Caller, name: &str, fingerprint: &str) -> Option<String> {
-        let is_it = |it: &&Draft| {
-            it.outcome.is_none()
-                && it.names[0] == name
-                && it.fingerprint.as_deref() == Some(fingerprint)
-        };
-        self.own(caller, |own| own.drafts.iter().rev().map(|it| &it.1).find(is_it)?.build.clone())
+    /// The last build under way of the template `name`, which will decide its contents.
+    pub fn last_running(&self, caller: &Caller, name: &str) -> Option<Draft> {
+        let is_it = |it: &&Draft| it.build.is_some() && it.outcome.is_none() && it.names[0] == name;
+        self.own(caller, |own| {
+            own.drafts.iter().map(|it| &it.1).filter(is_it).max_by_key(|it| it.started_at).cloned()
+        })
     }
 
     /// Builds start one at a time, so that each finds the identical ones before it.

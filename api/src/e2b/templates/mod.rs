@@ -30,7 +30,7 @@ pub async fn alias(app: State, Who(caller): Who, Name(name): Name) -> Result<Jso
     Ok(Json(json!({"templateID": id, "public": false})))
 }
 
-/// To E2B a snapshot is a template too. A bare name takes all of its tags with it.
+/// To E2B a snapshot is a template too. A bare name takes the tags with it that this API has made.
 pub async fn remove(app: State, Who(caller): Who, Name(name): Name) -> Result<StatusCode> {
     if let Some(snapshot) = snapshots::find(&app, &caller, &name).await? {
         let _stay = app.runtime.keep_here(&snapshot.id.to_string()).await?;
@@ -41,7 +41,8 @@ pub async fn remove(app: State, Who(caller): Who, Name(name): Name) -> Result<St
         node.routing.require_home(caller.tenant().as_str()).await?;
     }
     let is_own = |it: &template_names::Tagged| {
-        name == it.name && (caller.is_admin() || it.template.tenant.is_some())
+        (it.template.name == name || (it.name == name && it.is_built_here()))
+            && (caller.is_admin() || it.template.tenant.is_some())
     };
     let mut keys: Vec<_> = tags_of(&app, &caller, &name)
         .into_iter()

@@ -259,7 +259,7 @@ impl Handler for Sftp {
     }
 
     async fn rmdir(&mut self, id: u32, path: String) -> Result<Status> {
-        self.remove(id, path).await
+        self.command(&["rmdir", "--", &path]).await.and(done(id))
     }
 
     async fn mkdir(&mut self, id: u32, path: String, attributes: FileAttributes) -> Result<Status> {
