@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use parking_lot::RwLock;
+use tokio::sync::watch;
 
 use crate::policy::Policy;
 
@@ -12,17 +13,22 @@ use crate::policy::Policy;
 pub struct Ceilings {
     by_tenant: RwLock<HashMap<String, Arc<Policy>>>,
     revision: AtomicU64,
+    changes: watch::Sender<()>,
 }
 
 impl Ceilings {
-    /// It holds for all new connections. [`Egress::apply_ceiling`](crate::Egress::apply_ceiling)
-    /// closes those that are open.
+    /// Open connections that it does not allow are closed.
     pub fn set(&self, tenant: &str, ceiling: Option<Policy>) {
         match ceiling {
             Some(policy) => self.by_tenant.write().insert(tenant.into(), policy.into()),
             None => self.by_tenant.write().remove(tenant),
         };
         self.revision.fetch_add(1, SeqCst);
+        self.changes.send_replace(());
+    }
+
+    pub(crate) fn changes(&self) -> watch::Receiver<()> {
+        self.changes.subscribe()
     }
 
     /// It rises with each change.

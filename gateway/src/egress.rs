@@ -71,11 +71,6 @@ impl Egress {
         self.0.set_policy(policy);
     }
 
-    /// Closes the connections that the tenant's latest ceiling does not allow.
-    pub fn apply_ceiling(&self) {
-        drop(self.0.state());
-    }
-
     /// The bytes that the guest's connections have carried since the last call.
     pub fn take_unmetered_bytes(&self) -> u64 {
         self.0.unmetered_bytes.swap(0, Relaxed)
@@ -104,5 +99,11 @@ async fn serve_ports(guest: &Arc<Guest>, ports: Ports) -> io::Result<()> {
             guest.requests.take(1).await;
         }
     };
-    tokio::join!(accept, dns::serve_datagrams(guest, udp)).0
+    let apply_ceilings = async {
+        let mut changes = guest.shared.ceilings.changes();
+        while changes.changed().await.is_ok() {
+            drop(guest.state());
+        }
+    };
+    tokio::join!(accept, dns::serve_datagrams(guest, udp), apply_ceilings).0
 }

@@ -27,6 +27,9 @@ impl Metastore {
             )
             .await?;
         }
+        let sql =
+            "UPDATE events SET body = 'gap' WHERE strpos(body, '\"tenant\":\"' || $1 || '\"') > 0";
+        self.query_within(LONG_TIMEOUT, sql, &[&tenant]).await?;
         let sql = "UPDATE segments SET tenant = tenant || $2 WHERE tenant = $1";
         self.query_within(LONG_TIMEOUT, sql, &[&tenant, &DELETED_SUFFIX]).await.map(drop)
     }

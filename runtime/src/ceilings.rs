@@ -8,8 +8,7 @@ use kindling_model::{Network, TenantName};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::journal::NetworkRules;
-use crate::lifecycle::Directory;
-use crate::microvms::MicroVms;
+
 use crate::request;
 use crate::tenants::{Caller, Tenants};
 
@@ -18,7 +17,7 @@ const NOTE: &str = "ceiling";
 pub struct Ceilings {
     pub(crate) tenants: Arc<Tenants>,
     pub(crate) gateway: Arc<Gateway>,
-    pub(crate) directory: Arc<Directory<MicroVms>>,
+
     pub(crate) config: Arc<Config>,
 }
 
@@ -69,10 +68,6 @@ impl Ceilings {
     /// Puts into force what the tenant's notes say.
     pub(crate) fn reload(&self, tenant: &TenantName) {
         load(&self.tenants, &self.gateway, tenant);
-        let entries = self.directory.all().into_iter().filter(|it| it.owner.tenant() == tenant);
-        entries
-            .filter_map(|it| it.vm())
-            .for_each(|vm| vm.instance.egress.iter().for_each(|it| it.apply_ceiling()));
     }
 
     /// Whether a fleet's setting of this name is a ceiling.

@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use kindling_model::{LifeEvent, LifeEventKind};
+use kindling_model::{LifeEvent, LifeEventKind, TenantName};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
@@ -88,6 +88,11 @@ impl Events {
         has_any
     }
 
+    pub(crate) fn forget_tenant(&self, tenant: &TenantName) {
+        self.feed.forget_tenant(tenant);
+        self.journal.queue(Change::EventsForgotten(tenant.clone()));
+    }
+
     /// Ends all subscriptions, and records that no event is missing.
     pub(crate) fn close(&self) {
         self.feed.close();
@@ -113,6 +118,11 @@ impl Feed {
         recent.next_id = id + 1;
         drop(recent);
         self.published.notify_waiters();
+    }
+
+    /// Its events become gaps.
+    pub(crate) fn forget_tenant(&self, tenant: &TenantName) {
+        self.recent.lock().events.retain(|(_, event)| event.tenant != *tenant);
     }
 
     /// Uses up an id, which tells the subscribers that events are lost.

@@ -133,6 +133,12 @@ impl Replies {
         task.await?
     }
 
+    pub fn forget_tenant(&self, tenant: &TenantName) {
+        for key in self.tables.lock().remove(tenant).unwrap_or_default().entries.into_keys() {
+            self.journal.queue(Change::ReplyForgotten(tenant.clone(), key));
+        }
+    }
+
     fn find_or_add(&self, tenant: &TenantName, it: IdempotencyKey) -> Result<Entry> {
         let mut tables = self.tables.lock();
         let entries = &mut tables.entry(tenant.clone()).or_default().entries;

@@ -226,9 +226,11 @@ pub(crate) fn update(
 pub fn check_secrets(vault: &Vault, caller: &Caller, names: &[String]) -> Result<()> {
     let scopes = || [Scope::Tenant(caller.tenant().to_string()), Scope::Installation];
     for name in names {
-        let found = scopes().iter().find_map(|scope| vault.get(scope, name));
-        let found = found.ok_or_else(|| Error::NotFound(format!("there is no secret {name:?}")))?;
-        require(!found.is_stored_value(), || {
+        let found: Vec<_> = scopes().iter().filter_map(|scope| vault.get(scope, name)).collect();
+        if found.is_empty() {
+            return Err(Error::NotFound(format!("there is no secret {name:?}")));
+        }
+        require(found.iter().any(|it| !it.is_stored_value()), || {
             format!("the secret {name:?} has no hosts; use it in E2B's network.rules")
         })?;
     }

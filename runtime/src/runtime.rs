@@ -170,13 +170,15 @@ impl Runtime {
         let ceilings = Arc::new(Ceilings {
             tenants: tenants.clone(),
             gateway: host.gateway.clone(),
-            directory: lifecycle.directory.clone(),
             config: config.clone(),
         });
         let remains = Arc::new(TenantRemains {
             host: host.clone(),
             tenants: tenants.clone(),
             customer_keys: customer_keys.clone(),
+            meter: vms.meter.clone(),
+            replies: lifecycle.replies.clone(),
+            events: lifecycle.events.clone(),
         });
         let node = membership.zip(mirror).map(|(membership, mirror)| {
             let parts = NodeParts {

@@ -67,7 +67,8 @@ impl TenantDeleter {
             node.logs.store_all_audit().await;
         }
         self.metering.delete_history_of(tenant).await?;
-        if let Some((_, shared)) = &self.fleet {
+        if let Some((node, shared)) = &self.fleet {
+            node.logs.feed.forget_tenant(tenant);
             self.remains.host.gateway.vault().delete_tenant(tenant.to_string()).await?;
             shared.delete(SettingKind::CustomerKey, tenant.as_str()).await?;
             shared.delete(SettingKind::Tenant, tenant.as_str()).await?;

@@ -7,13 +7,19 @@ use kindling_model::TenantName;
 
 use crate::customer_keys::CustomerKeys;
 use crate::error::Result;
+use crate::events::Events;
 use crate::host::Host;
+use crate::meter::Meter;
+use crate::replies::Replies;
 use crate::tenants::Tenants;
 
 pub struct TenantRemains {
     pub host: Arc<Host>,
     pub tenants: Arc<Tenants>,
     pub customer_keys: Arc<CustomerKeys>,
+    pub meter: Arc<Meter>,
+    pub replies: Arc<Replies>,
+    pub events: Arc<Events>,
 }
 
 impl TenantRemains {
@@ -24,6 +30,10 @@ impl TenantRemains {
         gateway.vault().delete_tenant(tenant.to_string()).await?;
         gateway.audit().delete_tenant(tenant.to_string()).await?;
         gateway.ceilings().set(tenant.as_str(), None);
+        self.replies.forget_tenant(tenant);
+        self.events.forget_tenant(tenant);
+        let name = tenant.to_string();
+        self.meter.with_tables(move |it| it.delete_history_of(&name)).await?;
         self.host
             .workers
             .call(move || {

@@ -71,7 +71,13 @@ async fn a_tenant_is_deleted_with_all_that_it_has() {
     assert_eq!(usage(&namesake, &[]).await, []);
     assert_refused(namesake.logs(&id).await, 404, "there is no sandbox");
     assert_refused(namesake.ceiling("acme").await, 404, "no ceiling");
-    namesake.create_with(&Default::default()).await.unwrap();
+    let own = namesake.create_with(&Default::default()).await.unwrap().id;
+    let mut feed = namesake.send("GET", "/v1/events", &[("last-event-id", "0")], "").await.unwrap();
+    let mut text = String::new();
+    while !text.contains(&own) {
+        text += &String::from_utf8_lossy(&feed.piece().await.unwrap().unwrap());
+    }
+    assert!(!text.contains(&id), "{text}");
 }
 
 #[tokio::test]

@@ -2,6 +2,7 @@
 
 use std::future::pending;
 use std::io::{self, Write};
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -60,12 +61,20 @@ fn pty() -> Pty {
     terminal::size().map_or(Pty::Wanted(true), Pty::Sized)
 }
 
+/// A caller such as rsync hands over streams that do not block.
+pub fn make_streams_blocking() {
+    for stream in [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()] {
+        let _ = rustix::io::ioctl_fionbio(stream, false);
+    }
+}
+
 /// Returns the command's exit status.
 pub async fn relay(
     client: &Client,
     started: kindling_client::Result<Events>,
     feed: InputSource,
 ) -> Result<u8> {
+    make_streams_blocking();
     let events = match started {
         Err(Error::Refused { status: 422, problem }) => {
             eprintln!("kindling: {}", problem.message);

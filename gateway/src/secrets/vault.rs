@@ -365,7 +365,9 @@ impl Vault {
         let wider =
             [Scope::Tenant(owner.tenant.clone()), Scope::Installation].map(|it| table.get(&it));
         let names = names.iter().filter(|name| own.is_none_or(|own| !own.contains_key(*name)));
-        let named = names.filter_map(|name| wider.iter().flatten().find_map(|all| all.get(name)));
+        let named = names.filter_map(|name| {
+            wider.iter().flatten().filter_map(|all| all.get(name)).find(|it| !it.is_stored_value())
+        });
         let mut found: Vec<_> =
             own.into_iter().flat_map(BTreeMap::values).chain(named).cloned().collect();
         let depth = |secret: &Secret| secret.about.path_prefix.as_ref().map(String::len);

@@ -85,6 +85,7 @@ impl Holdings {
             Change::EventsSaved { events, .. } => {
                 self.add_events(events.into_iter().map(|it| it.1))
             }
+            Change::EventsForgotten(tenant) => self.events.retain(|it| it.tenant != tenant),
             Change::PoolResized(..) | Change::EventsClosed(_) => {}
         }
     }

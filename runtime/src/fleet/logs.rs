@@ -32,7 +32,7 @@ pub struct Logs {
     pub(super) own_events: Arc<Events>,
     pub(super) gateway: Arc<Gateway>,
     /// The fleet's events. It is kept up to date only while it has subscribers.
-    pub(super) feed: Arc<Feed>,
+    pub(crate) feed: Arc<Feed>,
     /// The id of the last event that has been read.
     pub(super) feed_position: Mutex<u64>,
     /// This node's revision of the last audit record that PostgreSQL has, if that is known.

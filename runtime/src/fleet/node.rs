@@ -97,8 +97,9 @@ impl Node {
                 $part { $($field: $field.clone(),)* $($($own: Default::default(),)*)? }
             };
         }
+        let feed = Arc::new(Feed::new(Vec::new(), 2));
         let settings = Arc::new(
-            part!(Settings { node, shared, lease, tenants, customer_keys, gateway, catalog, ceilings, remains; progress, pools }),
+            part!(Settings { node, shared, lease, tenants, customer_keys, gateway, catalog, ceilings, remains, feed; progress, pools }),
         );
         let arrivals = Arc::new(part!(Arrivals {
             session,
@@ -122,7 +123,7 @@ impl Node {
         }));
         let spill = Arc::new(part!(Spill { session, peers, index, mirror, arrivals, tenants }));
         let _ = lifecycle.other_nodes.set(spill.clone());
-        let feed = Arc::new(Feed::new(Vec::new(), 2));
+
         Arc::new(Self {
             routing: part!(Routing {
                 session,

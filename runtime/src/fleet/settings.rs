@@ -16,6 +16,7 @@ use crate::catalog::{Catalog, shared, startup};
 use crate::ceilings::Ceilings;
 use crate::customer_keys::CustomerKeys;
 use crate::error::Result;
+use crate::events::Feed;
 use crate::shared_settings::{Setting, SettingKind, SharedSettings};
 use crate::tenant_remains::TenantRemains;
 use crate::tenants::Tenants;
@@ -30,6 +31,7 @@ pub struct Settings {
     pub catalog: Arc<Catalog>,
     pub ceilings: Arc<Ceilings>,
     pub remains: Arc<TenantRemains>,
+    pub feed: Arc<Feed>,
     pub progress: tokio::sync::Mutex<Progress>,
     pub pools: Mutex<BTreeMap<PoolName, FleetPool>>,
 }
@@ -173,6 +175,7 @@ impl Settings {
             SettingKind::Tenant => match (setting.name.parse()?, setting.value()?) {
                 (tenant, Some(quota)) => self.tenants.apply_quota(tenant, quota).await,
                 (tenant, None) if self.tenants.find(&tenant).is_some() => {
+                    self.feed.forget_tenant(&tenant);
                     self.remains.delete(&tenant).await
                 }
                 _ => Ok(()),

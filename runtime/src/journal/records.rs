@@ -195,6 +195,7 @@ pub enum Change {
         events: Vec<(u64, EventRecord)>,
         first_kept: u64,
     },
+    EventsForgotten(TenantName),
     /// Sets or clears [`Contents::next_event_id`].
     EventsClosed(Option<u64>),
 }

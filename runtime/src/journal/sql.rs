@@ -292,6 +292,9 @@ pub fn apply(db: &Connection, change: &Change) -> rusqlite::Result<()> {
             }
             run("DELETE FROM events WHERE id < ?", params![*first_kept as i64])
         }
+        Change::EventsForgotten(tenant) => {
+            run("DELETE FROM events WHERE event_json ->> 'tenant' = ?", params![tenant.as_str()])
+        }
         Change::EventsClosed(next_id) => {
             run("UPDATE clean_stop SET next_event_id = ?", params![next_id.map(|id| id as i64)])
         }

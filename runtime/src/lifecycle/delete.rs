@@ -8,7 +8,6 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::future::Either;
 use kindling_model::{LifeEventKind as Kind, SandboxId, State};
@@ -30,9 +29,6 @@ use crate::tenants::Caller;
 use crate::volume_claims::Writer;
 
 const DELETED: &str = "it was deleted";
-
-/// How long a delete waits for the sandbox's last usage to be written.
-const USAGE_WAIT: Duration = Duration::from_secs(1);
 
 pub struct Deleter<V: Vms> {
     /// Sandboxes whose delete could not be committed.
@@ -145,7 +141,7 @@ impl<V: Vms> Deleter<V> {
                 this.events.publish(EventRecord { message, ..entry.event(Kind::Deleted) });
             }
             if !is_disposable {
-                let _ = tokio::time::timeout(USAGE_WAIT, this.vms.flush_usage()).await;
+                this.vms.flush_usage().await;
             }
             // The sync comes first, so that no power cut brings the sandbox back without its secrets.
             let synced = if entry.is_restorable() { this.journal.sync().await } else { Ok(()) };

@@ -13,7 +13,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use kindling_metastore::Segment;
+use kindling_metastore::{Segment, SegmentQuery};
 use kindling_model::{Pairs, Size, State};
 use kindling_snapfs::Database;
 use rusqlite::Connection;
@@ -31,6 +31,9 @@ use crate::vm::{Gauges, Instance};
 /// An observation that finds the queue full is dropped, and the next one covers its time.
 const QUEUE_LEN: usize = 65_536;
 const BATCH_LEN: usize = 1024;
+
+/// How many observations are kept for another try while the database cannot be written.
+const MAX_UNWRITTEN: usize = 8192;
 
 /// Usage keeps a sandbox's labels, in the order of their keys, as far as they fit in this.
 const MAX_METADATA_BYTES: usize = 4096;
@@ -51,6 +54,8 @@ pub enum Occasion {
 pub struct Meter {
     pub history: Arc<History>,
     db: Arc<Database>,
+    /// A second connection, so that no write waits for a report.
+    reader: Database,
     queue: mpsc::Sender<Box<Job>>,
 }
 
@@ -81,7 +86,7 @@ impl Meter {
         let thread = |name: &str| std::thread::Builder::new().name(name.into());
         thread("gauges").spawn(move || read_gauges(jobs, &own_history, &readings))?;
         thread("meter").spawn(move || write(unwritten, &own_db))?;
-        Ok(Self { history, db, queue })
+        Ok(Self { history, db, reader: Database::start("usage", tables::open(path)?)?, queue })
     }
 
     /// It does not block. Calls for one sandbox must not overlap.
@@ -142,6 +147,10 @@ impl Meter {
     ) -> Result<T> {
         self.db.run(|db| in_transaction(db, job)).await
     }
+
+    pub async fn segments(&self, query: SegmentQuery) -> Result<Vec<Segment>> {
+        self.reader.run(move |db| Tables(db).segments(&query)).await
+    }
 }
 
 fn in_transaction<T>(db: &Connection, job: impl FnOnce(Tables) -> Result<T>) -> Result<T> {
@@ -153,7 +162,8 @@ fn in_transaction<T>(db: &Connection, job: impl FnOnce(Tables) -> Result<T>) -> 
 fn labels(metadata: &Pairs) -> String {
     let mut room = MAX_METADATA_BYTES;
     let fits = |(key, value): &(&String, &String)| {
-        room.checked_sub(key.len() + value.len()).map(|left| room = left).is_some()
+        let bytes = serde_json::json!([key, value]).to_string().len();
+        room.checked_sub(bytes).map(|left| room = left).is_some()
     };
     serde_json::Value::from_iter(
         metadata.iter().filter(fits).map(|(key, value)| (key.clone(), value.clone())),
@@ -188,21 +198,24 @@ fn read_gauges(
 }
 
 fn write(mut jobs: mpsc::Receiver<Box<Job>>, db: &Database) {
-    let (mut batch, mut is_failing) = (Vec::new(), false);
+    let (mut batch, mut periods, mut is_failing) = (Vec::new(), Vec::new(), false);
     while jobs.blocking_recv_many(&mut batch, BATCH_LEN) > 0 {
-        let (mut periods, mut flushes) = (Vec::new(), Vec::new());
+        let mut flushes = Vec::new();
         for job in batch.drain(..) {
             match *job {
                 Job::Observe { period, .. } => periods.push(period),
                 Job::Flush(done) => flushes.push(done),
             }
         }
-        let add = |tables: Tables| periods.into_iter().try_for_each(|it| tables.add_period(it));
+        let copy = periods.clone();
+        let add = |tables: Tables| copy.into_iter().try_for_each(|it| tables.add_period(it));
         let error = kindling_metastore::block_on(db.run(|db| in_transaction(db, add))).err();
         if let Some(error) = error.as_ref().filter(|_| !is_failing) {
             tracing::error!("usage is not being recorded: {error:#}");
         }
         is_failing = error.is_some();
+        periods.truncate(if is_failing { MAX_UNWRITTEN } else { 0 });
+        periods.iter_mut().flat_map(|it| &mut it.vm).for_each(|it| it.console = Default::default());
         flushes.into_iter().for_each(|done| _ = done.send(()));
     }
 }

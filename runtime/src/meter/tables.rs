@@ -48,6 +48,11 @@ const SCHEMA: &str = "
 /// A range that cuts a segment gets a share of its CPU time and bytes, so these segments are short.
 const MAX_SEGMENT_US: i64 = 300_000_000;
 
+/// Once a sandbox has begun this many segments within [`MAX_SEGMENT_US`], its changes begin no new
+/// one until the last is [`MIN_SEGMENT_US`] long.
+const MAX_RECENT_SEGMENTS: i64 = 100;
+const MIN_SEGMENT_US: i64 = 5_000_000;
+
 pub fn open(path: &Path) -> Result<Connection> {
     let db = open_database(path, &[SCHEMA])?;
     db.execute_batch("PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 4194304")?;
@@ -55,6 +60,7 @@ pub fn open(path: &Path) -> Result<Connection> {
 }
 
 /// The time from a sandbox's last observation up to `segment.to_us`.
+#[derive(Clone)]
 pub struct Period {
     pub id: SandboxId,
     /// Its `from_us` is when the sandbox was created.
@@ -66,6 +72,7 @@ pub struct Period {
     pub is_sample: bool,
 }
 
+#[derive(Clone)]
 pub struct VmReading {
     pub jail: String,
     /// Since the VMM started. It is 0 once that has ended.
@@ -117,14 +124,17 @@ impl Tables<'_> {
             console_offset =
                 self.add_console(&segment, &vm.console, known.map_or(0, |it| it.console_offset))?;
         }
-        match last.filter(|last| !last.is_final && continues(&last.segment, &segment)) {
+        match last.filter(|last| !last.is_final).map(|last| last.segment) {
             _ if !is_counted => (segment.from_us, segment.cpu_ms) = (segment.to_us, 0),
-            Some(LastSegment { segment: last, .. }) => {
-                segment.from_us = last.from_us;
-                segment.cpu_ms += last.cpu_ms;
-                segment.egress_bytes += last.egress_bytes;
+            Some(last) if continues(&last, &segment) || self.absorbs(&last, &segment)? => {
+                segment = Segment {
+                    to_us: segment.to_us,
+                    cpu_ms: last.cpu_ms + segment.cpu_ms,
+                    egress_bytes: last.egress_bytes + segment.egress_bytes,
+                    ..last
+                };
             }
-            None => {}
+            _ => {}
         }
         let Segment {
             sandbox,
@@ -161,6 +171,19 @@ impl Tables<'_> {
             )?
             .execute(values)?;
         Ok(())
+    }
+
+    /// Keeps a loop of changes from filling the disk. Time that a sandbox ran is never counted as
+    /// anything less.
+    fn absorbs(self, last: &Segment, next: &Segment) -> Result<bool> {
+        let covers = (last.is_running, last.memory_mib, last.disk_mib)
+            >= (next.is_running, next.memory_mib, next.disk_mib);
+        if !covers || next.to_us - last.from_us > MIN_SEGMENT_US {
+            return Ok(false);
+        }
+        let sql = "SELECT count(*) >= ? FROM segments WHERE sandbox = ? AND from_us > ?";
+        let values = params![MAX_RECENT_SEGMENTS, last.sandbox, next.to_us - MAX_SEGMENT_US];
+        Ok(self.0.prepare_cached(sql)?.query_row(values, |row| row.get(0))?)
     }
 
     fn last_segment(self, sandbox: &str) -> Result<Option<LastSegment>> {
@@ -375,7 +398,7 @@ mod tests {
             to_us: i64::MAX,
             tenant: None,
             after: Default::default(),
-            limit: 100,
+            limit: 1000,
         };
         let seconds = |us| (us - CREATED) / SECOND;
         let segments =
@@ -401,6 +424,18 @@ mod tests {
         ]);
         assert_eq!(segments, [(0, 11, true, 1500), (11, 1000, false, 0), (1000, 1005, true, 200)]);
         assert_eq!(console, "one\ntwo\nthree\n");
+    }
+
+    #[test]
+    fn a_loop_of_changes_takes_few_rows_and_loses_no_time() {
+        let change = |n: i64| {
+            let mut period = period(0, (n % 2 == 0).then_some(("b", 0, "")));
+            period.segment.to_us += n * SECOND / 100;
+            period.segment.metadata = n.to_string();
+            period
+        };
+        let (segments, _) = record((1..=2000).map(change));
+        assert_eq!((segments.len(), segments[0].0, segments[103].1), (104, 0, 20));
     }
 
     #[test]

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use kindling_metastore::{Segment, SegmentQuery};
+use kindling_metastore::{Metastore, Segment, SegmentQuery};
 use kindling_model::{List, LogLine, MeteredUsage, SandboxId, TenantName};
 use kindling_peer::protocol::Call;
 use parking_lot::Mutex;
@@ -42,7 +42,7 @@ const DAY_US: i64 = 86_400_000_000;
 const LOG_DAYS: i64 = 3;
 const LOG_BYTES_PER_TENANT: i64 = 64 << 20;
 const BATCH: i64 = 2000;
-const MAX_REPORTS: usize = 4;
+const MAX_READERS: usize = 4;
 const STORE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Metering {
@@ -58,7 +58,11 @@ pub struct Metering {
     share_turn: tokio::sync::Mutex<()>,
     /// By the tenant that a report is about.
     cuts: Mutex<HashMap<Option<String>, u32>>,
-    reports: Semaphore,
+    /// Reports and logs take one of these, and a tenant takes one at a time.
+    readers: Semaphore,
+    turns: Mutex<HashMap<TenantName, Arc<tokio::sync::Mutex<()>>>>,
+    /// With connections of its own, so that no create waits for a report.
+    fleet_reader: Option<Metastore>,
 }
 
 impl Metering {
@@ -69,9 +73,9 @@ impl Metering {
         node: Option<Arc<Node>>,
         config: Arc<Config>,
     ) -> Arc<Self> {
-        let ((last_event_id, share_turn, cuts), reports) =
-            (Default::default(), Semaphore::new(MAX_REPORTS));
+        let (last_event_id, share_turn, cuts, turns) = Default::default();
         Arc::new(Self {
+            fleet_reader: node.as_ref().map(|it| it.store().with_own_connections(MAX_READERS)),
             meter: vms.meter.clone(),
             directory,
             vms,
@@ -82,7 +86,8 @@ impl Metering {
             last_event_id,
             share_turn,
             cuts,
-            reports,
+            readers: Semaphore::new(MAX_READERS),
+            turns,
         })
     }
 
@@ -199,9 +204,7 @@ impl Metering {
         {
             return Ok(Vec::new().into());
         }
-        let busy = |_| Error::Busy("too many reports of usage are being made".into());
-        let _turn =
-            tokio::time::timeout(6 * STORE_TIMEOUT, self.reports.acquire()).await.map_err(busy)?;
+        let _turn = self.take_turn(caller).await?;
         if query.cursor.is_none() {
             let known = query
                 .tenant
@@ -215,24 +218,35 @@ impl Metering {
         loop {
             let segments = self.segments(report.next_query(BATCH)).await?;
             let is_last = segments.len() < BATCH as usize;
-            if !report.add_all(segments)? || is_last {
+            let add = move || report.add_all(segments).map(|has_room| (report, has_room));
+            let has_room;
+            (report, has_room) = tokio::task::spawn_blocking(add).await??;
+            if !has_room || is_last {
                 return Ok(report.finish());
             }
         }
     }
 
+    async fn take_turn(&self, caller: &Caller) -> Result<impl Sized> {
+        let own = self.turns.lock().entry(caller.tenant().clone()).or_default().clone();
+        let take = async { (own.lock_owned().await, self.readers.acquire().await) };
+        let busy = |_| Error::Busy("too many reports of usage and logs are being read".into());
+        tokio::time::timeout(6 * STORE_TIMEOUT, take).await.map_err(busy)
+    }
+
     async fn segments(&self, query: SegmentQuery) -> Result<Vec<Segment>> {
-        match &self.node {
-            Some(node) => Ok(node.store().segments(&query).await?),
-            None => Ok(self.meter.with_tables(move |it| it.segments(&query)).await?),
+        match &self.fleet_reader {
+            Some(store) => Ok(store.segments(&query).await?),
+            None => Ok(self.meter.segments(query).await?),
         }
     }
 
     /// The latest lines, oldest first. The sandbox may be gone.
     pub async fn logs(&self, caller: &Caller, id: SandboxId) -> Result<Vec<LogLine>> {
+        let _turn = self.take_turn(caller).await?;
         self.store_everywhere(None, Some(id.to_string())).await?;
-        let mut rows = match &self.node {
-            Some(node) => node.store().logs(&id.to_string(), logs::MAX_ROWS).await?,
+        let mut rows = match &self.fleet_reader {
+            Some(store) => store.logs(&id.to_string(), logs::MAX_ROWS).await?,
             None => {
                 self.meter.with_tables(move |it| it.logs(&id.to_string(), logs::MAX_ROWS)).await?
             }
@@ -253,13 +267,14 @@ impl Metering {
         self.meter.history.of(id)
     }
 
-    /// The tenant has no sandboxes any more. Its usage stays, under a name that no tenant can have.
+    /// The fleet's part of it. The tenant has no sandboxes any more. Its usage stays, under a name that no tenant can have.
     pub(crate) async fn delete_history_of(&self, tenant: &TenantName) -> Result<()> {
         let name = tenant.to_string();
         self.store_everywhere(Some(name.clone()), None).await?;
+        self.turns.lock().remove(tenant);
         match &self.node {
             Some(node) => Ok(node.store().delete_history_of(&name).await?),
-            None => Ok(self.meter.with_tables(move |it| it.delete_history_of(&name)).await?),
+            None => Ok(()),
         }
     }
 

@@ -271,7 +271,8 @@ impl Vms for MicroVms {
     }
 
     async fn flush_usage(&self) {
-        self.meter.flush().await;
+        const LONGEST_WAIT: std::time::Duration = std::time::Duration::from_secs(1);
+        let _ = tokio::time::timeout(LONGEST_WAIT, self.meter.flush()).await;
     }
 
     fn check_secrets(&self, caller: &Caller, names: &[String]) -> Result<()> {

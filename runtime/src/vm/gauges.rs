@@ -18,7 +18,7 @@ pub struct Gauges {
 }
 
 /// Whole lines of a console.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct ConsoleText {
     pub offset: u64,
     pub bytes: Vec<u8>,

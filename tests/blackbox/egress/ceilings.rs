@@ -22,7 +22,7 @@ async fn a_ceiling_bounds_any_policy_and_a_secret_is_attached_to_a_running_sandb
         .await
         .unwrap()
         .id;
-    let hold = "s = tls('denied.test', 'denied.test'); print(status(s, 'denied.test')); expect(RESET, lambda: s.recv(1) or RESET)";
+    let hold = "trusting = ssl._create_unverified_context(); s = tls('denied.test', 'denied.test'); print(status(s, 'denied.test')); expect(RESET, lambda: s.recv(1) or RESET)";
     let mut held =
         daemon.stream(&id, &RunCommand::shell(super::python_script(hold))).await.unwrap();
     eventually(true, async || !internet.requests().is_empty()).await;

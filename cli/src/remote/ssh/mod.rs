@@ -57,6 +57,7 @@ pub async fn run(client: Client, SshArgs { user, id, command: words }: SshArgs) 
 }
 
 async fn serve(guest: Guest) -> Result<()> {
+    command::make_streams_blocking();
     let mut config = Config::default();
     config.keys = vec![PrivateKey::from(Ed25519Keypair::from_seed(&HOST_KEY_SEED))];
     config.inactivity_timeout = None;

@@ -72,6 +72,7 @@ fn apply(contents: &mut Contents, change: Change) {
         Change::ReplySaved(reply) => contents.replies.push(reply),
         Change::ReplyForgotten(_, key) => contents.replies.retain(|it| it.key_sha256 != key),
         Change::EventsSaved { events, .. } => contents.events.extend(events),
+        Change::EventsForgotten(tenant) => contents.events.retain(|(_, it)| it.tenant != tenant),
         Change::EventsClosed(next_id) => contents.next_event_id = next_id,
     }
 }
