@@ -98,5 +98,8 @@ def test_inspect(tmp_path):
     run("inspect", "eval squares.py --max-samples 20 --max-sandboxes 20 --display plain", tmp_path)
     [log] = map(read_eval_log, list_eval_logs(str(tmp_path / "logs")))
     assert log.status == "success", log.error
-    assert (log.results.completed_samples, log.results.scores[0].metrics["accuracy"].value) == (50, 1)
+    assert (log.results.completed_samples, log.results.scores[0].metrics["accuracy"].value) == (
+        50,
+        1,
+    )
     assert (len(native("builds")), native("sandboxes")) == (1, [])

@@ -111,7 +111,11 @@ def test_a_paused_sandbox_goes_when_its_retention_is_over(sandbox):
     [
         ({"mcp": {"a": {}}}, 501, "mcp"),
         ({"volumeMounts": [{"name": "absent", "path": "/data"}]}, 404, "absent"),
-        ({"network": {"rules": {"a.test": [{"transform": {"headers": {"a b": "c"}}}]}}}, 400, "a b"),
+        (
+            {"network": {"rules": {"a.test": [{"transform": {"headers": {"a b": "c"}}}]}}},
+            400,
+            "a b",
+        ),
         ({"autoPauseMemory": False, "autoResume": {"enabled": True}}, 400, "autoPauseMemory"),
         ({"memoryMB": 1}, 400, "memory"),
         ({"novelty": 1}, 400, "novelty"),

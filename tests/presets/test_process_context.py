@@ -15,7 +15,10 @@ def test_javascript_keeps_state_and_survives_errors(tmp_path):
     with closing(ProcessContext("javascript", str(tmp_path))) as js:
         assert run(js, "let x = 20; console.log('é')") == [("stdout", "é\n")]
         assert run(js, "x += await Promise.resolve(22); ({x})") == [("result", "{ x: 42 }")]
-        assert run(js, "null.x") + run(js, "+*") == [("error", "TypeError"), ("error", "SyntaxError")]
+        assert run(js, "null.x") + run(js, "+*") == [
+            ("error", "TypeError"),
+            ("error", "SyntaxError"),
+        ]
         assert run(js, "process.env.S + process.env.A", A="!") == [("result", "sandbox!")]
         assert run(js, "process.env.A") == []
         printed = run(js, "console.log('x'.repeat(500000))")
@@ -27,7 +30,10 @@ def test_javascript_keeps_state_and_survives_errors(tmp_path):
 def test_bash_keeps_state_and_a_client_that_leaves_ends_the_code(tmp_path):
     with closing(ProcessContext("bash", str(tmp_path))) as bash:
         assert run(bash, 'x=1; cd /; echo "$S $A"', A="it's") == [("stdout", "sandbox it's\n")]
-        assert run(bash, "echo $x$A $PWD >&2; false") == [("stderr", "1 /\n"), ("error", "ExitStatus")]
+        assert run(bash, "echo $x$A $PWD >&2; false") == [
+            ("stderr", "1 /\n"),
+            ("error", "ExitStatus"),
+        ]
         with closing(bash.execute("sleep 9999", {}, {})) as events:
             assert None in events
         assert run(bash, "echo $x$S") == [("stdout", "sandbox\n")]
