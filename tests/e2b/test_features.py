@@ -13,6 +13,7 @@ def test_a_guest_knows_where_it_is_and_its_log_outlives_it(sandbox):
     sandbox.kill()
     with pytest.raises(Exception) as failure:
         command.wait()
+    assert "sandbox was killed or reached its end of life" in str(failure.value)
     if hasattr(e2b, "SandboxNotRunningException"):
         assert failure.type is e2b.SandboxNotRunningException
     path = f"/v2/sandboxes/{sandbox.sandbox_id}/logs?direction=backward&limit=1"

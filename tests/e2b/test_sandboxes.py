@@ -109,7 +109,7 @@ def test_a_paused_sandbox_goes_when_its_retention_is_over(sandbox):
 @pytest.mark.parametrize(
     "fields, status, word",
     [
-        ({"mcp": {"a": {}}}, 501, "mcp"),
+        ({"templateID": "mcp-gateway", "mcp": {"a": {}}}, 501, "mcp"),
         ({"volumeMounts": [{"name": "absent", "path": "/data"}]}, 404, "absent"),
         (
             {"network": {"rules": {"a.test": [{"transform": {"headers": {"a b": "c"}}}]}}},

@@ -127,7 +127,11 @@ fn plain(ApiError { status, message, .. }: ApiError) -> Response {
 
 fn for_envd(error: ApiError) -> ApiError {
     match error.code {
-        ErrorCode::SandboxLost => not_running(error.message),
+        // These are the words of E2B's own error.
+        ErrorCode::SandboxLost => not_running(format!(
+            "the sandbox was killed or reached its end of life ({})",
+            error.message
+        )),
         ErrorCode::Interrupted => ApiError { status: StatusCode::BAD_GATEWAY, ..error },
         ErrorCode::Conflict | ErrorCode::NotStarted => {
             ApiError { status: StatusCode::BAD_REQUEST, ..error }

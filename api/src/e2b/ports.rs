@@ -3,9 +3,9 @@
 use axum::extract::{FromRequest, Request};
 use axum::http::header::{CONTENT_LENGTH, HOST};
 use axum::http::{HeaderValue, StatusCode};
-use axum::response::Response;
-use kindling_model::ErrorCode;
-use kindling_model::Pairs;
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
+use kindling_model::{ErrorCode, Pairs, SandboxId};
 use serde_json::{Map, Value, json};
 
 use super::envd;
@@ -24,7 +24,10 @@ pub async fn forward(app: State, mut request: Request) -> Result<Response> {
     let (port, id) =
         names::addressed(headers).ok_or_else(|| ApiError::invalid("no port is named"))?;
     let id = parse_id(&id).map_err(not_running)?;
-    let view = envd::find_reachable(&app, id)?;
+    let view = match envd::find_reachable(&app, id) {
+        Err(error) if error.code == ErrorCode::NotRunning => return Ok(not_found(id, error)),
+        found => found?,
+    };
     let has = |purpose| app.e2b.tokens.holder(purpose, headers) == Some(id);
     // The SDKs send no access token with their calls about contexts.
     let is_exempt =
@@ -57,6 +60,12 @@ pub async fn forward(app: State, mut request: Request) -> Result<Response> {
     let mut response = proxy::forward(&app, guest, request, None).await?;
     confine_cookies(response.headers_mut(), None);
     Ok(response)
+}
+
+/// The reply of E2B's proxy, word for word, and the reason.
+fn not_found(id: SandboxId, ApiError { status, message, reroute, .. }: ApiError) -> Response {
+    let body = json!({"code": status.as_u16(), "message": "The sandbox was not found", "sandboxId": names::e2b_id(id), "reason": message});
+    (status, Extension(reroute), Json(body)).into_response()
 }
 
 /// Removes Kindling's credentials. Other values stay, as the sandbox's server may use these

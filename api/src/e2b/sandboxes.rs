@@ -71,7 +71,11 @@ pub async fn create(
     Body(new, _): Body<NewSandbox>,
 ) -> Result<impl IntoResponse> {
     let key = key.for_request(&new);
-    refuse_if_given([("mcp", &new.mcp), ("iam", &new.iam)])?;
+    refuse_if_given([("iam", &new.iam)])?;
+    // With `mcp`, the SDKs start a gateway in the guest, by default from this template of E2B's.
+    if new.template.as_deref() == Some("mcp-gateway") {
+        refuse_if_given([("mcp", &new.mcp)])?;
+    }
     let name = template_names::resolve(
         &app,
         &caller,

@@ -1,5 +1,6 @@
 //! The Connect protocol's streams, in JSON: each frame is a flag, a length and a message.
 
+use std::convert::Infallible;
 use std::io;
 use std::time::Duration;
 
@@ -104,12 +105,7 @@ pub fn reply(
                 (messages?, || deadline.is_some_and(|it| it <= Instant::now()));
             Some(
                 match timeout_at(deadline.map_or(soon, |it| it.min(soon)), messages.next()).await {
-                    Ok(Some(Err(error))) if breaks_stream(&error) => {
-                        // The frames before it are sent first.
-                        tokio::task::yield_now().await;
-                        (Err(io::Error::other(error.message)), None)
-                    }
-                    Ok(Some(Err(error))) => (Ok(last(error)), None),
+                    Ok(Some(Err(error))) => (Ok::<_, Infallible>(last(error)), None),
                     Ok(None) => (Ok(frame(LAST, &json!({}))), None),
                     _ if is_late() => (Ok(last(deadline_exceeded())), None),
                     Ok(Some(Ok(message))) => (Ok(frame(MESSAGE, &message)), Some(messages)),
@@ -119,12 +115,6 @@ pub fn reply(
         }
     });
     ([(CONTENT_TYPE, STREAM)], Body::from_stream(frames)).into_response()
-}
-
-/// E2B's stream just breaks off when its sandbox ends. The SDKs then ask whether the sandbox still runs,
-/// and choose their exception by the answer.
-fn breaks_stream(error: &ApiError) -> bool {
-    error.code == ErrorCode::SandboxLost
 }
 
 pub fn refuse_stream(error: ApiError) -> Response {

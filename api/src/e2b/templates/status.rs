@@ -55,7 +55,8 @@ pub async fn status(
     reply["status"] = json!(match &outcome {
         Some(Ok(())) => "ready",
         Some(Err(_)) => "error",
-        None if about.is_some_and(|it| it.state != BuildState::Queued) => "building",
+        // To E2B, a build waits only until it is started.
+        None if about.is_some() => "building",
         None => "waiting",
     });
     if let Some(Err(message)) = outcome {

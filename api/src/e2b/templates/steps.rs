@@ -39,6 +39,8 @@ pub struct Step {
     pub force: bool,
     /// Ignored, since files are always uploaded again.
     force_upload: Option<bool>,
+    /// Ignored, since the SDK has applied it to the upload.
+    resolve_symlinks: Option<bool>,
 }
 
 #[derive(Default)]
