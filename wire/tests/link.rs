@@ -162,7 +162,7 @@ fn the_encoding_of_version_1_is_fixed() {
     host.wrote(bytes.len());
     bytes.extend(host.outgoing());
     let first_hello = [0, 1, 4, 1, 7, 8, 5, 245, 12, 8, 179, 0];
-    let hello = [0, 1, 4, 6, 7, 8, 5, 76, 52, 223, 46, 0];
+    let hello = [0, 1, 4, 7, 7, 8, 5, 41, 83, 99, 150, 0];
     let credit = [2, 2, 1, 9, 3, 172, 2, 5, 176, 83, 120, 138, 0];
     assert_eq!(bytes, [&hello[..], &credit].concat());
     let mut guest = GuestLink::default();

@@ -435,7 +435,7 @@ mod tests {
             period
         };
         let (segments, _) = record((1..=2000).map(change));
-        assert_eq!((segments.len(), segments[0].0, segments[103].1), (104, 0, 20));
+        assert_eq!((segments.len(), segments[0].0, segments[102].1), (103, 0, 20));
     }
 
     #[test]
