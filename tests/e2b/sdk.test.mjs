@@ -11,7 +11,7 @@ import { setTimeout as sleep } from 'node:timers/promises'
 for (const setting of ['E2B_API_URL', 'E2B_SANDBOX_URL']) {
   assert.equal(new URL(process.env[setting]).hostname, '127.0.0.1')
 }
-const { Sandbox, Template } = createRequire(`${process.env.KINDLING_TEST_SDKS}/`)('e2b')
+const { Sandbox, Secret, Template } = createRequire(`${process.env.KINDLING_TEST_SDKS}/`)('e2b')
 
 async function create(t, ...options) {
   const sandbox = await Sandbox.create(...options)
@@ -112,6 +112,16 @@ test('git, a port, and a change of the network', async (t) => {
   await visit()
   await sandbox.updateNetwork({ denyOut: ['0.0.0.0/0'] })
   await assert.rejects(visit(), { exitCode: 22 })
+})
+
+test('a rule adds a secret', async (t) => {
+  await Secret.create('from-node', 'value')
+  t.after(() => Secret.destroy('from-node'))
+  const headers = { Authorization: `Token ${Secret.fill('from-node')}` }
+  const rules = { 'allowed.test': [{ transform: { headers } }] }
+  const sandbox = await create(t, { network: { rules } })
+  const { stdout } = await sandbox.commands.run('curl -sk https://allowed.test/echo')
+  assert.equal(stdout, 'you sent Token *****.')
 })
 
 test('a template is built, and a sandbox of it has no network', async (t) => {
