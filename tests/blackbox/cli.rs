@@ -64,10 +64,9 @@ async fn the_commands_manage_keys_policy_and_secrets() {
         "run --allow allowed.test,other.test --secret api -- curl -sS https://allowed.test/";
     assert_eq!(text(fetch), "allowed.test got 0 bytes by HTTP/2.0");
     assert_eq!(internet.requests(), ["GET allowed.test/ Bearer hunter2"]);
-    assert!(
-        text("audit --secret api --since 1h")
-            .ends_with("allowed.test:443  allowed.test  GET / +api")
-    );
+    let audit = text("audit --secret api --since 1h");
+    assert!(audit.contains("allowed.test:443  allowed.test  200"), "{audit}");
+    assert!(audit.ends_with("GET / +api"), "{audit}");
 
     let id = text("create");
     text(&format!("network set {id} --allow * --deny a.test"));
