@@ -57,11 +57,20 @@ pub struct Entry {
     /// The method and the path.
     request: Option<(String, String)>,
     pub secrets: Vec<String>,
+    /// The record's `reason`, if the traffic is allowed.
+    pub warning: Option<String>,
 }
 
 impl Entry {
     pub fn new(protocol: &'static str, host: &Host, port: Option<u16>) -> Self {
-        Self { protocol, host: host.to_string(), port, request: None, secrets: Vec::new() }
+        Self {
+            protocol,
+            host: host.to_string(),
+            port,
+            request: None,
+            secrets: Vec::new(),
+            warning: None,
+        }
     }
 
     pub fn to(protocol: &'static str, to: &Destination) -> Self {
@@ -83,7 +92,7 @@ impl Entry {
             port: self.port,
             decision: if verdict.is_ok() { Decision::Allowed } else { Decision::Denied },
             rule: verdict.map_or_else(|refusal| refusal.rule.as_deref(), Some).map(Into::into),
-            reason: verdict.err().map(|refusal| truncate(&refusal.for_audit())),
+            reason: verdict.err().map(|refusal| truncate(&refusal.for_audit())).or(self.warning),
             secrets: self.secrets,
             method,
             path,

@@ -87,7 +87,15 @@ impl Flow {
         to: &Destination,
         traffic: Traffic,
     ) -> Result<(), Refusal> {
-        let (verdict, entry) = (self.admit(to, traffic).await, Entry::to(protocol, to));
+        let (verdict, mut entry) = (self.admit(to, traffic).await, Entry::to(protocol, to));
+        if matches!(traffic, Traffic::Passthrough) {
+            entry.warning = self.guest.secrets().iter().find(|it| it.is_for(to)).map(|it| {
+                format!(
+                    "the secret {} is not added, since a passthrough rule names this host",
+                    it.about.name
+                )
+            });
+        }
         match &verdict {
             Ok(rule) => {
                 let record = self.guest.record_open(entry, rule, self.counts.clone()).await;

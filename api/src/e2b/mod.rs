@@ -54,6 +54,11 @@ impl Surface {
         Self { tokens: names::Tokens::new(key), domain, has_tls, watchers, drafts, search_turn }
     }
 
+    /// Ends its links for uploads.
+    pub fn forget_tenant(&self, owner: &kindling_runtime::Caller) {
+        self.drafts.forget_tenant(owner);
+    }
+
     /// Whether the request has the token for this sandbox's commands and files.
     pub fn gives_access(&self, headers: &HeaderMap, id: SandboxId) -> bool {
         self.tokens.holder(names::Purpose::Access, headers) == Some(id)

@@ -35,6 +35,7 @@ impl Gauges {
         self.berth.upgrade()
     }
 
+    /// This blocks.
     pub fn note_pooled(&self) {
         let cpu_time = self.berth().map(|it| it.vm.cpu_time()).unwrap_or_default();
         self.pooled_cpu_ms.store(cpu_time.as_millis() as u64, Relaxed);

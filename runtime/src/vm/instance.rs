@@ -345,8 +345,15 @@ impl Instance {
 
     /// For a VM that is about to join a pool. Returns once the guest has applied a new claim.
     pub(crate) async fn keep_claim_current(&self) -> Result<()> {
-        let gauges = self.gauges.clone();
-        self.claims.start_renewals(move || gauges.note_pooled());
+        let (gauges, workers) = (self.gauges.clone(), self.host.workers.clone());
+        self.claims.start_renewals(move || {
+            let (gauges, workers) = (gauges.clone(), workers.clone());
+            let note = move || {
+                gauges.note_pooled();
+                Ok(())
+            };
+            tokio::spawn(async move { workers.call(note).await });
+        });
         self.await_answer().await
     }
 

@@ -98,6 +98,9 @@ expect("200", lambda: status(tls("allowed.test", "allowed.test"), "allowed.test"
         internet.requests(),
         ["GET other.test/", "GET denied.test/", "GET allowed.test/ Bearer hunter2"]
     );
+    daemon.sh(&id, "curl -sk https://denied.test").await;
+    let record = daemon.records(&[("host", "denied.test")]).await.pop().unwrap();
+    assert!(record.reason.unwrap().starts_with("the secret key is not added"));
 }
 
 #[tokio::test]

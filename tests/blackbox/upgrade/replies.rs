@@ -46,7 +46,12 @@ pub fn items(listing: &mut Value) -> &mut Vec<Value> {
     listing["data"].as_array_mut().unwrap()
 }
 
-/// An object may have gained fields. All else must be equal.
+fn version(value: &Value) -> Vec<u32> {
+    text(value).split('.').map(|part| part.parse().unwrap()).collect()
+}
+
+/// An object may have gained fields, and the version by which E2B's SDKs enable features may have risen.
+/// All else must be equal.
 #[track_caller]
 pub fn assert_kept(old: &Value, new: &Value) {
     let found = differences("", old, new);
@@ -66,6 +71,7 @@ fn differences(at: &str, old: &Value, new: &Value) -> Vec<String> {
             .flat_map(|index| differences(&format!("{at} {index}"), &old[index], &new[index]))
             .collect(),
         _ if old == new => Vec::new(),
+        _ if at.ends_with(" envdVersion") && version(new) > version(old) => Vec::new(),
         _ => vec![format!("{at}: it was {old}, and is {new}")],
     }
 }

@@ -124,6 +124,10 @@ impl Drafts {
         Ok(found.ok_or_else(|| Error::Invalid(format!("the files {files:?} were not uploaded")))?)
     }
 
+    pub fn forget_tenant(&self, owner: &Caller) {
+        self.0.lock().remove(owner.tenant().as_str());
+    }
+
     fn own<T>(&self, caller: &Caller, act: impl FnOnce(&mut TenantDrafts) -> T) -> T {
         act(self.0.lock().entry(caller.tenant().to_string()).or_default())
     }
