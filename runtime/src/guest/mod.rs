@@ -75,8 +75,7 @@ impl Guests {
     ) -> Result<(Arc<Process>, ActivityGuard)> {
         let (all, active) = self.processes(caller, id).await?;
         let found = all.into_iter().find(|it| it.start.pid == pid && it.describe().running);
-        let missing = || Error::NotFound(format!("no command runs with the pid {pid}"));
-        found.map(|it| (it, active)).ok_or_else(missing)
+        Ok((found.ok_or_else(|| no_command_with(pid))?, active))
     }
 
     /// Like [`Self::running_command`], and also finds the last command with this pid if it began before the
@@ -92,9 +91,7 @@ impl Guests {
             .into_iter()
             .rfind(|it| it.start.pid == pid)
             .filter(|it| it.describe().running || it.is_recalled());
-        found
-            .map(|it| (it, active))
-            .ok_or_else(|| Error::NotFound(format!("no command runs with the pid {pid}")))
+        Ok((found.ok_or_else(|| no_command_with(pid))?, active))
     }
 
     /// The files as `user` sees them, or else as the template's user does.
@@ -162,4 +159,8 @@ impl Guests {
         let Some(vm) = vm else { return Ok((Vec::new(), active)) };
         Ok((vm.history.all().await, active))
     }
+}
+
+fn no_command_with(pid: u32) -> Error {
+    Error::NotFound(format!("no command runs with the pid {pid}"))
 }
