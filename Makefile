@@ -18,6 +18,7 @@ test: build
 	scripts/fetch-test-tools
 	scripts/fetch-engines
 	cargo test --locked --release --workspace --test blackbox --no-run
+	scripts/rig --prepare
 	BRIEF=1 scripts/beside 'scripts/blackbox firecracker && $(MAKE) test-unit test-package lint' \
 		'$(MAKE) test-qemu test-fleet test-setup test-bench'
 
