@@ -64,16 +64,9 @@ impl<S: Send + Sync> FromRequestParts<S> for Name {
     }
 }
 
-/// Turns E2B's form of a sandbox's id, which has no hyphen, into the native one. Other text stays.
-pub fn native_id(text: &str) -> String {
-    let id =
-        text.strip_prefix("sb").and_then(|rest| format!("sb-{rest}").parse::<SandboxId>().ok());
-    id.map_or_else(|| text.into(), |id| id.to_string())
-}
-
 /// Takes either form of a sandbox's id.
 pub fn parse_id(text: &str) -> std::result::Result<SandboxId, UnknownId> {
-    text.parse().or_else(|_| native_id(text).parse())
+    SandboxId::from_either_form(text)
 }
 
 /// The route's one path parameter, as an id. A malformed id gets 404, like an unknown one.
@@ -84,7 +77,7 @@ impl<S: Send + Sync, T: FromStr<Err = UnknownId>> FromRequestParts<S> for Id<T> 
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
         let Name(text) = Name::from_request_parts(parts, state).await?;
-        Ok(Self(text.parse().or_else(|_| native_id(&text).parse())?))
+        Ok(Self(text.parse().or_else(|_| SandboxId::to_native_form(&text).parse())?))
     }
 }
 

@@ -74,6 +74,23 @@ id!(
     "checkpoint"
 );
 
+impl SandboxId {
+    /// E2B's form has no hyphen, since in a host name one sets off the port.
+    pub fn e2b_form(self) -> String {
+        format!("sb{:016x}", self.0)
+    }
+
+    /// Takes the native form or E2B's.
+    pub fn from_either_form(text: &str) -> Result<Self, UnknownId> {
+        text.strip_prefix("sb").and_then(parse_digits).map(Self).map_or_else(|| text.parse(), Ok)
+    }
+
+    /// The native form of an id. Other text stays.
+    pub fn to_native_form(text: &str) -> String {
+        Self::from_either_form(text).map_or_else(|_| text.into(), |id| id.to_string())
+    }
+}
+
 fn parse_digits(digits: &str) -> Option<u64> {
     let is_digit = |byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f');
     let is_well_formed = digits.len() == 16 && digits.bytes().all(is_digit);
@@ -95,6 +112,8 @@ mod tests {
             let id = SandboxId::from_bytes(bytes);
             prop_assert_eq!(id.to_string().parse::<SandboxId>().unwrap(), id);
             prop_assert!(id.to_string().parse::<SnapshotId>().is_err());
+            prop_assert_eq!(SandboxId::from_either_form(&id.e2b_form()).unwrap(), id);
+            prop_assert_eq!(SandboxId::to_native_form(&id.e2b_form()), id.to_string());
         }
 
         #[test]

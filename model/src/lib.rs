@@ -22,7 +22,7 @@ pub const E2B_USER: &str = "user";
 
 /// The variables by which a program can tell that it is in one of E2B's sandboxes, and in which.
 pub fn e2b_variables(id: SandboxId, template: &str) -> [(String, String); 3] {
-    let id = id.to_string().replacen('-', "", 1);
+    let id = id.e2b_form();
     [("E2B_SANDBOX", "true"), ("E2B_SANDBOX_ID", &id), ("E2B_TEMPLATE_ID", template)]
         .map(|(name, value)| (name.into(), value.into()))
 }

@@ -38,7 +38,7 @@ done
 
 PROGRAMS = {
     "bash": ["bash", "-c", BASH_LOOP, "bash"],
-    "javascript": ["node", str(Path(__file__).with_name("repl.js"))],
+    "javascript": ["node", "--expose-internals", str(Path(__file__).with_name("repl.js"))],
 }
 
 

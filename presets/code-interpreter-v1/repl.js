@@ -6,6 +6,7 @@ const { Session } = require("node:inspector/promises");
 const { createRequire } = require("node:module");
 const { Socket } = require("node:net");
 const { inspect, types } = require("node:util");
+const { replaceImports } = require("./imports.js");
 
 const [requests, answers] = process.argv.slice(2).map(Number);
 const session = new Session();
@@ -29,8 +30,8 @@ function describeError(error) {
   return { type: "error", name, value, traceback: isError ? error.stack : "" };
 }
 
-async function evaluate(expression) {
-  const options = { expression, replMode: true, awaitPromise: true };
+async function evaluate(code) {
+  const options = { expression: replaceImports(code), replMode: true, awaitPromise: true };
   const { result, exceptionDetails } = await session.post("Runtime.evaluate", options);
   const value = await valueOf(exceptionDetails?.exception ?? result);
   if (exceptionDetails) return [describeError(value)];

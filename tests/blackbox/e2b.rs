@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use kindling_client::Client;
-use kindling_client::model::{Source, State};
+use kindling_client::model::{Fork, Source, State};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -192,6 +192,28 @@ async fn a_create_is_a_hit_and_its_token_and_timeout_outlive_the_daemon() {
     let mut load = daemon.kindling(&["bench", "load", "--e2b", "--count", "1", "--command", "id"]);
     assert!(printed(point(&mut load, &daemon, &keys[0])).contains("load.first_output"));
     assert_eq!(daemon.sandboxes(&[]).await.unwrap().len(), 1);
+}
+
+#[tokio::test]
+async fn a_pause_without_memory_stores_only_disks_that_boot() {
+    let daemon = Daemon::start(BARE).await;
+    let key = ("x-api-key", &*daemon.key());
+    let (_, new) = call(&daemon, "POST", "/sandboxes", key, json!({"timeout": 3600})).await;
+    let id = new["sandboxID"].as_str().unwrap();
+    daemon.sh(id, "echo disk >/mark; echo memory >/dev/shm/mark").await;
+    let pause = format!("/sandboxes/{id}/pause");
+    assert_eq!(call(&daemon, "POST", &pause, key, json!({"memory": false})).await.0, 204);
+    let folder = daemon.snapshots().remove(0);
+    let stored = ["disk.ext4", "vmstate", "memory"].map(|name| folder.join(name).exists());
+    assert_eq!(stored, [true, false, false]);
+
+    let child = daemon.fork(id, &Fork::default()).await.unwrap().remove(0).id;
+    for id in [id, &child] {
+        assert_eq!(daemon.sh(id, "cat /mark; ls /dev/shm").await.trim(), "disk");
+    }
+    daemon.sh(id, "touch /dev/shm/mark").await;
+    assert_eq!(call(&daemon, "POST", &pause, key, json!({})).await.0, 204);
+    assert_eq!(daemon.sh(id, "ls /dev/shm").await.trim(), "mark");
 }
 
 #[tokio::test]

@@ -45,6 +45,7 @@ def test_code_keeps_state_and_gives_output_results_errors_and_plots():
 
         sandbox.run_code("const x = 20", language="js")
         assert sandbox.run_code("x + 22 + process.env.A", language="js").text == "42sandbox"
+        assert sandbox.run_code("import os from 'os'; os.type()", language="js").text == "Linux"
         assert sandbox.run_code("echo $E2B_SANDBOX", language="bash").logs.stdout == ["true\n"]
 
 

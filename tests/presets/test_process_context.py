@@ -27,6 +27,24 @@ def test_javascript_keeps_state_and_survives_errors(tmp_path):
         assert run(js, "typeof x") == [("result", "undefined")]
 
 
+def test_javascript_imports_modules_and_leaves_text_alone(tmp_path):
+    package = tmp_path / "node_modules/local"
+    package.mkdir(parents=True)
+    (package / "package.json").write_text('{"type": "module", "exports": "./main.js"}')
+    (package / "main.js").write_text("export default 40; export const two = await 2")
+    with closing(ProcessContext("javascript", str(tmp_path))) as js:
+        for _ in range(2):
+            code = "import forty, { two as more } from 'local'\nimport * as os from 'os'\nimport 'fs'"
+            assert run(js, code) == []
+        assert run(js, "forty + more + os.EOL") == [("result", "42\n")]
+        assert run(js, "(await import('local')).two") == [("result", "2")]
+        assert run(js, "`\nimport a from 'b'`") == [("result", "\nimport a from 'b'")]
+        assert run(js, "import 'missing'") + run(js, "import +") == [
+            ("error", "Error"),
+            ("error", "SyntaxError"),
+        ]
+
+
 def test_bash_keeps_state_and_a_client_that_leaves_ends_the_code(tmp_path):
     with closing(ProcessContext("bash", str(tmp_path))) as bash:
         assert run(bash, 'x=1; cd /; echo "$S $A"', A="it's") == [("stdout", "sandbox it's\n")]

@@ -32,7 +32,7 @@ pub use self::envd::has_signer;
 pub use self::errors::ErrorForm;
 use self::errors::unsupported;
 pub use self::names::{Plane, named_sandbox};
-pub use self::template_names::key as template_key;
+pub use self::template_names::likely_key as likely_template_key;
 use crate::error::{ApiError, Result};
 use crate::{App, State, auth};
 

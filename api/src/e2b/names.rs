@@ -51,10 +51,6 @@ pub fn named_sandbox(headers: &HeaderMap) -> Option<SandboxId> {
     parse_id(&addressed(headers).map(|(_, id)| id).or_else(in_token)?).ok()
 }
 
-/// E2B's ids hold only letters and digits.
-pub fn e2b_id(id: impl ToString) -> String {
-    id.to_string().replacen('-', "", 1)
-}
 
 pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name)?.to_str().ok()
@@ -71,8 +67,9 @@ pub fn addressed(headers: &HeaderMap) -> Option<(u16, String)> {
 
 pub fn by_host_name(headers: &HeaderMap) -> Option<(u16, String)> {
     let (label, _) = header(headers, HOST.as_str())?.split_once('.')?;
-    let (port, id) = label.split_once("-sb")?;
-    let id: SandboxId = format!("sb-{}", id.to_ascii_lowercase()).parse().ok()?;
+    // With the native form of an id, the host name is a preview's.
+    let (port, id) = label.rsplit_once('-')?;
+    let id = SandboxId::from_either_form(&id.to_ascii_lowercase()).ok()?;
     Some((port.parse().ok()?, id.to_string()))
 }
 
@@ -99,7 +96,7 @@ impl Tokens {
             Purpose::Traffic => "traffic",
         };
         let tag = hmac::sign(&self.0, format!("e2b {kind} {id}").as_bytes());
-        format!("{}.{}", e2b_id(id), hex::encode(&tag.as_ref()[..24]))
+        format!("{}.{}", id.e2b_form(), hex::encode(&tag.as_ref()[..24]))
     }
 
     pub fn for_volume(&self, id: VolumeId) -> String {

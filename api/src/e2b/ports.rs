@@ -64,7 +64,7 @@ pub async fn forward(app: State, mut request: Request) -> Result<Response> {
 
 /// The reply of E2B's proxy, word for word, and the reason.
 fn not_found(id: SandboxId, ApiError { status, message, reroute, .. }: ApiError) -> Response {
-    let body = json!({"code": status.as_u16(), "message": "The sandbox was not found", "sandboxId": names::e2b_id(id), "reason": message});
+    let body = json!({"code": status.as_u16(), "message": "The sandbox was not found", "sandboxId": id.e2b_form(), "reason": message});
     (status, Extension(reroute), Json(body)).into_response()
 }
 

@@ -30,6 +30,11 @@ pub fn key(name: &str) -> String {
     }
 }
 
+/// Like [`key`], for a control, which cannot look up a build's id. Most builds have the default tag.
+pub fn likely_key(name: &str) -> String {
+    key(name.split_once(':').filter(|(_, id)| is_build_id(id)).map_or(name, |(name, _)| name))
+}
+
 /// Like [`key`], and refuses what cannot be a new template's name.
 pub fn new_key(name: &str, tag: &str) -> Result<String> {
     if name.contains(SEPARATOR) || name.ends_with('-') {

@@ -10,7 +10,7 @@ use kindling_runtime::{Caller, Error};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::names::{Purpose, e2b_id};
+use super::names::Purpose;
 use crate::App;
 use crate::error::Result;
 
@@ -116,7 +116,7 @@ impl View {
         let mounts: Vec<_> =
             volumes.iter().map(|it| json!({"name": it.name, "path": it.path})).collect();
         json!({
-            "sandboxID": e2b_id(self.details.id),
+            "sandboxID": self.details.id.e2b_form(),
             "templateID": sandbox.template,
             "alias": sandbox.template,
             "clientID": "kindling",
@@ -185,10 +185,10 @@ pub struct Handle {
 
 impl Handle {
     pub fn new(app: &App, Sandbox { id, template, .. }: Sandbox, is_public: bool) -> Result<Self> {
-        let id = id.parse()?;
+        let id: SandboxId = id.parse()?;
         let token = |purpose| app.e2b.tokens.issue(purpose, id);
         Ok(Self {
-            sandbox_id: e2b_id(id),
+            sandbox_id: id.e2b_form(),
             template_id: template,
             client_id: "kindling",
             envd_version: ENVD_VERSION,

@@ -39,7 +39,7 @@ impl Hints {
             .as_deref()
             .filter(|it| it.len() <= MAX_NAME_BYTES)
             .unwrap_or(DEFAULT_TEMPLATE);
-        e2b::template_key(name.split('@').next().unwrap_or(name))
+        e2b::likely_template_key(name.split('@').next().unwrap_or(name))
     }
 
     pub fn checkpoint(&self) -> Option<SnapshotId> {

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use crate::State;
 use crate::auth::Who;
 use crate::error::{ApiError, Result};
-use crate::extract::{Body, Id, Name, native_id};
+use crate::extract::{Body, Id, Name};
 use crate::query::{Flag, Limit, Query};
 
 /// Other parameters are ignored.
@@ -133,7 +133,7 @@ pub async fn delete_secret(
 }
 
 fn native_scope(scope: String) -> String {
-    scope.strip_prefix("sandbox:").map(|id| format!("sandbox:{}", native_id(id))).unwrap_or(scope)
+    scope.strip_prefix("sandbox:").map(|id| format!("sandbox:{}", SandboxId::to_native_form(id))).unwrap_or(scope)
 }
 
 /// In a fleet, a sandbox's own secrets are changed on its node.
@@ -176,7 +176,7 @@ pub async fn audit(
 ) -> Result<Json<List<AuditDetails>>> {
     let AuditQuery { sandbox, tenant, host, decision, secret, since, limit: Limit(limit), cursor } =
         query;
-    let sandbox = sandbox.as_deref().map(native_id);
+    let sandbox = sandbox.as_deref().map(SandboxId::to_native_form);
     let filter = AuditFilter { sandbox, tenant, host, decision, secret, since, limit, cursor };
     Ok(Json(app.runtime.listings.audit(&caller, filter).await?))
 }

@@ -3,13 +3,13 @@
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
-use kindling_model::{ErrorBody, Fork, List, PlacedSandbox, Sandbox, Wake};
+use kindling_model::{ErrorBody, Fork, List, PlacedSandbox, Sandbox, SandboxId, Wake};
 use serde::Deserialize;
 
 use super::sandboxes::{locate, placed};
 use crate::auth::Who;
 use crate::error::Result;
-use crate::extract::{Body, Id, Key, LastEventId, Nothing, native_id};
+use crate::extract::{Body, Id, Key, LastEventId, Nothing};
 use crate::query::Query;
 use crate::{State, sse};
 
@@ -107,6 +107,6 @@ pub async fn life_events(
     LastEventId(after): LastEventId,
     Query(EventsQuery { sandbox }): Query<EventsQuery>,
 ) -> Result<Response> {
-    let sandbox = sandbox.as_deref().map(native_id);
+    let sandbox = sandbox.as_deref().map(SandboxId::to_native_form);
     Ok(sse::life(app.runtime.listings.events(caller, sandbox, after).await?))
 }

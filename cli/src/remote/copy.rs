@@ -24,10 +24,8 @@ pub async fn run(client: &Client, CopyArgs { from, to, user }: &CopyArgs) -> Res
 }
 
 fn place_in(text: &str) -> Option<Place<'_>> {
-    // E2B's form of an id has no hyphen.
-    let is_e2bs = |id: &str| id.len() == 18 && id[2..].bytes().all(|it| it.is_ascii_hexdigit());
     let sandbox = match text.split_once(':') {
-        Some((id, _)) if id.starts_with("sb") && is_e2bs(id) => "sb",
+        Some((id, _)) if kindling_model::SandboxId::from_either_form(id).is_ok() => "sb",
         _ => "sb-",
     };
     let start = [sandbox, "volume:"].into_iter().find(|start| text.starts_with(start))?.len();

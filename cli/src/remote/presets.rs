@@ -50,6 +50,7 @@ const PRESETS: [Preset; 3] = [
             preset_file!("code-interpreter-v1", "context.py"),
             preset_file!("code-interpreter-v1", "process_context.py"),
             preset_file!("code-interpreter-v1", "repl.js"),
+            preset_file!("code-interpreter-v1", "imports.js"),
             preset_file!("code-interpreter-v1", "kindling_kernel.py"),
         ],
         memory_mib: 1024,

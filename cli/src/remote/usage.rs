@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use kindling_client::model::{MeteredUsage, SandboxUsage};
 use kindling_client::{Client, Error};
+use kindling_model::SandboxId;
 
 use super::show::{json_or_text, table};
 use crate::lifecycle_args::UsageArgs;
@@ -23,9 +24,8 @@ pub async fn run(client: &Client, args: UsageArgs) -> Result<String> {
         return current(client, ids, json).await;
     }
     let mut rows = client.metered_usage(&parameters).await?;
-    // E2B's form of an id has no hyphen.
-    let is_named = |own: &String| ids.iter().any(|id| id == own || *id == own.replacen('-', "", 1));
-    rows.retain(|row| ids.is_empty() || row.sandbox_id.as_ref().is_some_and(is_named));
+    let ids: Vec<_> = ids.iter().map(|id| SandboxId::to_native_form(id)).collect();
+    rows.retain(|row| ids.is_empty() || row.sandbox_id.as_ref().is_some_and(|id| ids.contains(id)));
     match csv {
         true => Ok(kindling_model::usage_csv(&rows).trim_end_matches('\n').into()),
         false => Ok(json_or_text(json, &rows[..], show_metered)?),

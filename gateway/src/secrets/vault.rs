@@ -8,7 +8,6 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, anyhow};
-use hyper::header::HeaderValue;
 use kindling_keys::{DataKey, SealingKey};
 use kindling_model as model;
 use kindling_snapfs::{Database, open_database};
@@ -17,7 +16,6 @@ use rusqlite::{Connection, Row, params};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
-use super::references;
 use super::{Scope, Secret};
 use crate::Owner;
 
@@ -325,26 +323,6 @@ impl Vault {
         }
         self.key.tenants.write().remove(&tenant);
         Ok(())
-    }
-
-    /// What a secret's header is set to, and the stored values that went into it.
-    pub(crate) fn header_value(
-        &self,
-        secret: &Secret,
-    ) -> Result<(HeaderValue, Vec<Arc<Secret>>), String> {
-        let Some(tenant) = secret.tenant.clone().filter(|_| secret.is_header_rule()) else {
-            return Ok((secret.header.1.clone(), Vec::new()));
-        };
-        let (scope, mut used) = (Scope::Tenant(tenant), Vec::new());
-        let text = references::expand(&secret.value, |name| {
-            // A rule must not send a secret that has hosts to another host.
-            let stored = self.get(&scope, &name.to_lowercase()).filter(|it| it.is_stored_value());
-            let missing = || format!("its rule needs the secret {name:?}, which does not exist");
-            stored.ok_or_else(missing).map(|it| used.push_mut(it).value.clone())
-        })?;
-        let mut value = HeaderValue::try_from(text).map_err(|error| error.to_string())?;
-        value.set_sensitive(true);
-        Ok((value, used))
     }
 
     /// A sandbox has been given other secrets.

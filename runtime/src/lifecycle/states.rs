@@ -42,7 +42,7 @@ pub struct Access<V: Vms> {
 pub enum Requester {
     /// Directly, or through a timeout that suspends.
     Client,
-    /// The same, and the sandbox is to boot from its disk when it is woken.
+    /// The same, and only the disks are saved, so the sandbox boots when it is woken.
     ClientWithoutMemory,
     /// For a drain, or for idleness.
     Host,
@@ -197,7 +197,10 @@ impl<V: Vms> States<V> {
             Phase::Failed(reason, _) => return Err(self.checkpoints.failure_error(entry, reason)),
         };
         let suspend = async {
-            let (snapshot, _) = self.vms.snapshot(&vm, false).await?;
+            let snapshot = match requester {
+                Requester::ClientWithoutMemory => self.vms.snapshot_disks(&vm).await?,
+                Requester::Client | Requester::Host => self.vms.snapshot(&vm, false).await?.0,
+            };
             snapshot.clone().sync().await?;
             self.vms.save_volumes(&entry.record(), VolumeSource::Snapshot(&snapshot)).await?;
             entry.note_restorable();

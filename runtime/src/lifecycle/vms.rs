@@ -52,6 +52,10 @@ pub trait Vms: Send + Sync + 'static {
         resume: bool,
     ) -> Result<(Arc<Self::Snapshot>, Duration)>;
 
+    /// A snapshot with no memory, so that every VM that starts from it boots. The guest may be left
+    /// paused. It must not be cancelled.
+    async fn snapshot_disks(&self, vm: &Arc<Self::Vm>) -> Result<Arc<Self::Snapshot>>;
+
     /// A snapshot that an earlier daemon left in the store. It starts out [kept](Snapshot::set_kept).
     fn stored_snapshot(&self, id: SnapshotId, owner: &Caller) -> Arc<Self::Snapshot>;
 

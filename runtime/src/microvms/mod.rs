@@ -160,6 +160,10 @@ impl Vms for MicroVms {
         self.writer.take(vm, resume).await
     }
 
+    async fn snapshot_disks(&self, vm: &Arc<SandboxVm>) -> Result<Arc<SnapshotHandle>> {
+        self.writer.take_disks(vm).await
+    }
+
     fn stored_snapshot(&self, id: SnapshotId, owner: &Caller) -> Arc<SnapshotHandle> {
         let snapshot = self.snapshots.handle(id, owner);
         snapshot.set_kept(true);

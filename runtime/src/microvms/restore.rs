@@ -115,7 +115,7 @@ impl Restorer {
             let manifest = Manifest::read(files)
                 .map_err(|error| unusable(format!("cannot be used: {error:#}")))?;
             let (mut spec, is_shared) = (manifest.spec.clone(), kind == RestoreKind::Shared);
-            let (load, _scratch) = if kind == RestoreKind::DiskOnly {
+            let (load, _scratch) = if kind == RestoreKind::DiskOnly || !manifest.has_memory(files) {
                 spec.platform = Requirements::of(own, &host.cpu);
                 (None, None)
             } else {

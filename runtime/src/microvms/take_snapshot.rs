@@ -11,8 +11,9 @@ use crate::error::Result;
 use crate::lifecycle::{Vm, claim_after_resume_later};
 use crate::machine::Berth;
 use crate::snapshot::{
-    Base, LocalFiles, Manifest, Need, SnapshotHandle, SnapshotStore, fetch, make_room,
+    Base, LocalFiles, Manifest, Need, SnapshotHandle, SnapshotStore, VmSpec, fetch, make_room,
 };
+use crate::vm::Instance;
 
 /// A guest gets this many times `agent_timeout_s` to sync its disk.
 const SYNC_TIMEOUTS: u32 = 4;
@@ -82,6 +83,33 @@ impl SnapshotWriter {
         workers.call(finish).await
     }
 
+    /// See [`Vms::snapshot_disks`](crate::lifecycle::Vms::snapshot_disks). The snapshot is not synced.
+    pub async fn take_disks(&self, vm: &SandboxVm) -> Result<Arc<SnapshotHandle>> {
+        vm.check_room()?;
+        let (instance, spec) = (&vm.instance, VmSpec::clone(&vm.spec));
+        let (berth, snapshot) = (instance.berth()?, self.snapshots.draft(&vm.owner));
+        let bases = vm.bases.lock().clone();
+        *snapshot.bases.lock() = bases.iter().filter_map(Base::resolve).collect();
+        self.sync_disk(instance).await?;
+        instance.freeze_processes().await;
+        instance.set_paused(true).await?;
+        let export = move || {
+            snapshot.make_directory()?;
+            berth.vm.export_disks(&snapshot.files)?;
+            Manifest::write(spec, &snapshot.files).map(|()| snapshot)
+        };
+        self.snapshots.workers.call(export).await
+    }
+
+    /// The disk must be usable without the memory, so even a paused guest runs to sync it.
+    async fn sync_disk(&self, instance: &Instance) -> Result<()> {
+        instance.set_paused(false).await?;
+        if !instance.sync_disk(SYNC_TIMEOUTS * self.agent_timeout).await? {
+            tracing::warn!(sandbox = %instance.id, "its disk was not synced in time");
+        }
+        Ok(())
+    }
+
     /// Returns how long the guest was stopped.
     async fn write(
         &self,
@@ -90,11 +118,7 @@ impl SnapshotWriter {
         resume: bool,
     ) -> Result<Duration> {
         let instance = &vm.instance;
-        // The disk must be usable without the memory, so even a paused guest runs to sync it.
-        instance.set_paused(false).await?;
-        if !instance.sync_disk(SYNC_TIMEOUTS * self.agent_timeout).await? {
-            tracing::warn!(sandbox = %instance.id, "its disk was not synced in time");
-        }
+        self.sync_disk(instance).await?;
 
         let _turn = self.turns.acquire().await;
         let space = self.snapshots.space.clone();

@@ -134,6 +134,10 @@ impl Manifest {
         serde_json::from_value(json).context(DAMAGED)
     }
 
+    pub fn has_memory(&self, files: &Snapshot) -> bool {
+        self.others.contains_key(&name(&files.vm_state))
+    }
+
     /// Checks the files that a restore needs but a boot from the disk does not.
     pub fn check_memory(&self, files: &Snapshot) -> Result<()> {
         others(files).into_iter().try_for_each(|(path, _)| {

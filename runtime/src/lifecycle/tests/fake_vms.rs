@@ -138,6 +138,10 @@ impl Vms for FakeVms {
         written.map(|()| (snapshot, Duration::ZERO))
     }
 
+    async fn snapshot_disks(&self, vm: &Arc<FakeVm>) -> Result<Arc<FakeSnapshot>> {
+        Ok(self.snapshot(vm, false).await?.0)
+    }
+
     fn stored_snapshot(&self, id: SnapshotId, _: &Caller) -> Arc<FakeSnapshot> {
         let snapshot = FakeSnapshot::new(&self.world, &self.journal, id);
         snapshot.set_kept(true);
