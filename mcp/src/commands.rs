@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use kindling_client::model::{Event, Exit, RunCommand};
 use kindling_client::{Client, Events};
 use rmcp::schemars::{self, JsonSchema};
@@ -16,6 +16,7 @@ use crate::clip::Clip;
 /// Most clients give a call a minute.
 const DEFAULT_WAIT_S: u64 = 25;
 const MAX_WAIT_S: u64 = 600;
+const MIN_START_WAIT: Duration = Duration::from_secs(45);
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -76,17 +77,18 @@ pub struct Output {
 pub async fn run(client: &Client, request: Run) -> Result<Output> {
     let Run { sandbox_id, command, cwd, env, user, stdin, timeout_s, wait_s } = request;
     let (deadline, timeout_ms) = (deadline(wait_s)?, timeout_s.map(|it| it.saturating_mul(1000)));
-    let mut events = client
-        .stream(
-            &sandbox_id,
-            &RunCommand { cwd, env, user, stdin, timeout_ms, ..RunCommand::shell(command) },
-        )
-        .await?;
-    let start = events
-        .next()
-        .await?
-        .and_then(|event| if let Event::Start(start) = event { Some(start) } else { None });
-    Ok(collect(start.context("the command did not start")?.id, events, 0, deadline).await)
+    let request = RunCommand { cwd, env, user, stdin, timeout_ms, ..RunCommand::shell(command) };
+    let start = async move {
+        let mut events = client.stream(&sandbox_id, &request).await?;
+        let Some(Event::Start(start)) = events.next().await? else {
+            bail!("the command did not start");
+        };
+        Ok((start.id, events))
+    };
+    let (id, events) = timeout_at(start_deadline(deadline), start).await.context(
+        "the sandbox has not answered yet, and may still be waking; the command may have started",
+    )??;
+    Ok(collect(id, events, 0, deadline).await)
 }
 
 pub async fn read(
@@ -94,7 +96,9 @@ pub async fn read(
     Read { sandbox_id, command_id, cursor, wait_s }: Read,
 ) -> Result<Output> {
     let (deadline, cursor) = (deadline(wait_s)?, cursor.unwrap_or(0));
-    let events = client.attach(&sandbox_id, &command_id, cursor).await?;
+    let attach =
+        timeout_at(start_deadline(deadline), client.attach(&sandbox_id, &command_id, cursor));
+    let events = attach.await.context("the sandbox may still be waking; call again")??;
     Ok(collect(command_id, events, cursor, deadline).await)
 }
 
@@ -115,6 +119,11 @@ fn deadline(wait_s: Option<u64>) -> Result<Instant> {
     );
     // Output that is there already takes a moment to arrive.
     Ok(Instant::now() + Duration::from_secs(seconds).max(Duration::from_millis(250)))
+}
+
+/// Even a call that is not to wait for its command must wait for its sandbox to wake.
+fn start_deadline(deadline: Instant) -> Instant {
+    deadline.max(Instant::now() + MIN_START_WAIT)
 }
 
 async fn collect(command_id: String, mut events: Events, cursor: u64, deadline: Instant) -> Output {

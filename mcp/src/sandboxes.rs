@@ -68,6 +68,12 @@ pub struct Checkpoint {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+pub struct OneCheckpoint {
+    checkpoint_id: String,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct Fork {
     sandbox_id: String,
     /// How many copies, 1 by default.
@@ -194,6 +200,14 @@ pub async fn restore(
         .roll_back(&sandbox_id, &Rollback { checkpoint: checkpoint_id, disk_only: None })
         .await?
         .into())
+}
+
+pub async fn delete_checkpoint(
+    client: &Client,
+    OneCheckpoint { checkpoint_id }: OneCheckpoint,
+) -> Result<String> {
+    client.delete_checkpoint(&checkpoint_id).await?;
+    Ok(format!("Deleted {checkpoint_id}."))
 }
 
 pub async fn fork(client: &Client, Fork { sandbox_id, count }: Fork) -> Result<Sandboxes> {

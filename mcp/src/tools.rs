@@ -1,6 +1,9 @@
 //! The list of tools. Their comments are the descriptions that a model reads.
 
+use std::sync::LazyLock;
+
 use kindling_client::Client;
+use rmcp::handler::server::router::tool::ToolRouter;
 use rmcp::handler::server::tool::ToolCallContext;
 use rmcp::handler::server::wrapper::Parameters;
 use rmcp::model::{
@@ -13,6 +16,8 @@ use crate::{commands, files, sandboxes};
 
 const INSTRUCTIONS: &str = "Each sandbox is a private Linux VM in which any code is safe to run. Call \
     create_sandbox once, pass its sandbox_id to the other tools, and call delete_sandbox at the end.";
+
+static ROUTER: LazyLock<ToolRouter<Tools>> = LazyLock::new(Tools::tool_router);
 
 #[derive(Clone)]
 pub struct Tools(pub Client);
@@ -127,6 +132,15 @@ impl Tools {
         outcome(sandboxes::restore(&self.0, request).await)
     }
 
+    /// Delete a checkpoint that is no longer needed. Until then it takes disk space.
+    #[tool]
+    async fn delete_checkpoint(
+        &self,
+        Parameters(request): Parameters<sandboxes::OneCheckpoint>,
+    ) -> Result<String, String> {
+        sandboxes::delete_checkpoint(&self.0, request).await.map_err(explain)
+    }
+
     /// Make independent copies of a sandbox, with its files and running processes, to try several things at once.
     #[tool(annotations(destructive_hint = false))]
     async fn fork_sandbox(
@@ -145,9 +159,9 @@ impl ServerHandler for Tools {
         request: CallToolRequestParams,
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
-        let (cancelled, router) = (context.ct.clone(), Self::tool_router());
+        let cancelled = context.ct.clone();
         let outcome = cancelled
-            .run_until_cancelled(router.call(ToolCallContext::new(self, request, context)))
+            .run_until_cancelled(ROUTER.call(ToolCallContext::new(self, request, context)))
             .await;
         outcome.unwrap_or_else(|| Err(ErrorData::internal_error("the call was cancelled", None)))
     }

@@ -74,7 +74,7 @@ async fn an_agent_does_a_job_over_http_and_stdio() {
         (Agent::over_http(&daemon, &key).await, Agent::over_stdio(&daemon, &key).await);
     let rival = Agent::over_http(&daemon, &tenant(&daemon, "rival").await.1.key.unwrap()).await;
     for agent in [http, stdio] {
-        assert_eq!(agent.client.list_all_tools().await.unwrap().len(), 12);
+        assert_eq!(agent.client.list_all_tools().await.unwrap().len(), 13);
         let id =
             &agent.call("create_sandbox", json!({"env": {"WHO": "world"}})).await["sandbox_id"];
         let file = json!({"sandbox_id": id, "path": "app/greet.sh"});
@@ -85,7 +85,11 @@ async fn an_agent_does_a_job_over_http_and_stdio() {
         let checkpoint = agent.call("create_checkpoint", json!({"sandbox_id": id})).await;
         agent.run(id, "sed -i 's/; exit 3//' app/greet.sh").await;
         let fork = &agent.call("fork_sandbox", json!({"sandbox_id": id})).await["sandboxes"][0]["sandbox_id"];
-        agent.call("restore_checkpoint", checkpoint).await;
+        agent.call("restore_checkpoint", checkpoint.clone()).await;
+        agent
+            .call("delete_checkpoint", json!({"checkpoint_id": checkpoint["checkpoint_id"]}))
+            .await;
+        eventually(0, async || daemon.checkpoints(None).await.unwrap().len()).await;
         assert_eq!(
             agent.call("read_file", file.clone()).await["content"],
             "echo héllo $WHO; exit 3"
