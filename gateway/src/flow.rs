@@ -89,12 +89,12 @@ impl Flow {
     ) -> Result<(), Refusal> {
         let (verdict, mut entry) = (self.admit(to, traffic).await, Entry::to(protocol, to));
         if matches!(traffic, Traffic::Passthrough) {
-            entry.warning = self.guest.secrets().iter().find(|it| it.is_for(to)).map(|it| {
-                format!(
-                    "the secret {} is not added, since a passthrough rule names this host",
-                    it.about.name
-                )
-            });
+            let skipped =
+                self.guest.skipped_secret_warning(to, "a passthrough rule names this host");
+            entry.warning = skipped.or_else(|| self.guest.deleted_secret_warning());
+        } else if protocol == "tls" && self.guest.policy().ceiling_bars_passthrough(to) {
+            let why = "it is decrypted, since the tenant's ceiling has no passthrough rule for it";
+            entry.warning = Some(why.into());
         }
         match &verdict {
             Ok(rule) => {

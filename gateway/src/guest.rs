@@ -118,6 +118,20 @@ impl Guest {
         self.owner.get().map(|owner| self.shared.vault.of(owner, &names)).unwrap_or_default()
     }
 
+    /// For the audit record of traffic that can get no secret, for the reason `why`.
+    pub fn skipped_secret_warning(&self, to: &Destination, why: &str) -> Option<String> {
+        let skipped = self.secrets().into_iter().find(|it| it.is_for(to));
+        skipped.map(|it| format!("the secret {} is not added, since {why}", it.about.name))
+    }
+
+    /// The hosts of a deleted secret are not known, so this is for any destination.
+    pub fn deleted_secret_warning(&self) -> Option<String> {
+        let existing = self.secrets();
+        let is_deleted = |name: &&String| existing.iter().all(|it| it.about.name != **name);
+        let name = self.secret_names.lock().iter().find(is_deleted).cloned()?;
+        Some(format!("the secret {name} is not added, since it has been deleted"))
+    }
+
     /// A secret can be added only inside TLS that the gateway terminates. So it overrides the
     /// `passthrough` rule `*`, but no rule that the tenant has written for that host.
     pub fn must_decrypt(&self, to: &Destination) -> bool {

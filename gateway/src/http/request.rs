@@ -14,6 +14,7 @@ use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use tokio_util::io::{InspectReader, InspectWriter};
 
 use super::reply::{self, Body};
 use super::upstream::{Connection, Upstream};
@@ -43,6 +44,7 @@ struct WebSocket {
     guest: OnUpgrade,
     server: OnUpgrade,
     secrets: Secrets,
+    record: Option<OpenRecord>,
 }
 
 #[derive(Default)]
@@ -162,10 +164,13 @@ impl Proxy {
         }
         // The gateway sends `100 Continue` itself.
         head.headers.remove(header::EXPECT);
-        let mut secrets = match self.channel {
-            Channel::Tls(_) => add_secrets(head, &to, &self.flow.guest)?,
-            _ => Secrets::default(),
-        };
+        let (guest, mut secrets) = (&self.flow.guest, Secrets::default());
+        if matches!(self.channel, Channel::Tls(_)) {
+            secrets = add_secrets(head, &to, guest)?;
+            entry.warning = guest.deleted_secret_warning();
+        } else {
+            entry.warning = guest.skipped_secret_warning(&to, "the request is not HTTPS");
+        }
         if let Some(proxy) =
             self.flow.guest.shared.proxy.as_ref().filter(|_| connection.is_to_proxy())
         {
@@ -226,7 +231,8 @@ impl Proxy {
                 return Ok(Err(Refusal::failed(format!("{to} switched protocols unexpectedly"))));
             };
             let server = upgrade::on(&mut response);
-            *self.websocket.lock() = Some(WebSocket { guest, server, secrets });
+            *self.websocket.lock() =
+                Some(WebSocket { guest, server, secrets, record: record.take() });
         }
         *response.version_mut() = version;
         headers::remove_hop_headers(response.headers_mut(), switches);
@@ -253,13 +259,19 @@ impl Proxy {
     /// If the connection was upgraded to a WebSocket, relays it until it ends or a secret that it
     /// used is deleted.
     pub async fn relay_websocket(&self) {
-        let Some(WebSocket { guest, server, secrets }) = self.websocket.lock().take() else {
+        let Some(WebSocket { guest, server, secrets, record }) = self.websocket.lock().take()
+        else {
             return;
         };
         let Ok((guest, server)) = tokio::try_join!(guest, server) else { return };
         let redactor = secrets.redactor();
-        let mut tunnel =
-            std::pin::pin!(reply::tunnel(TokioIo::new(guest), TokioIo::new(server), redactor));
+        let count = |direction| {
+            let counts = record.as_ref().map(|it| it.counts.clone()).unwrap_or_default();
+            move |bytes: &[u8]| counts.add(direction, bytes.len())
+        };
+        let guest = InspectReader::new(TokioIo::new(guest), count(Direction::FromGuest));
+        let guest = InspectWriter::new(guest, count(Direction::ToGuest));
+        let mut tunnel = std::pin::pin!(reply::tunnel(guest, TokioIo::new(server), redactor));
         let revocations = secrets.used.iter().map(|secret| secret.revoked.cancelled());
         let mut revocations: FuturesUnordered<_> = revocations.collect();
         tokio::select! {

@@ -105,6 +105,12 @@ impl Policy {
         }
     }
 
+    /// Whether the sandbox's own rules would pass this TLS through, and its ceiling would not.
+    pub(crate) fn ceiling_bars_passthrough(&self, to: &Destination) -> bool {
+        self.evaluate_rules(to, Traffic::Passthrough).is_ok()
+            && self.evaluate(to, Traffic::Passthrough).is_err()
+    }
+
     /// Whether a `passthrough` rule other than `*` matches.
     pub(crate) fn lists_for_passthrough(&self, to: &Destination) -> bool {
         let hosts = [&to.host, &Host::Address(to.address.into())];

@@ -1,6 +1,6 @@
 //! A tenant's ceiling, secrets that are attached later, and the bytes that are recorded and metered.
 
-use kindling_client::model::RunCommand;
+use kindling_client::model::{AuditRecord, RunCommand};
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -51,6 +51,9 @@ async fn a_ceiling_bounds_any_policy_and_a_secret_is_attached_to_a_running_sandb
             .unwrap()
             .contains("ceiling"))
     );
+
+    let explains = |it: &AuditRecord| it.reason.iter().any(|why| why.contains("it is decrypted"));
+    assert!(daemon.records(&[("decision", "allowed")]).await.iter().any(explains));
 
     std::fs::write(internet.folder().join("files/big"), vec![b'x'; 300_000]).unwrap();
     daemon.sh(&id, "test -n \"$TOKEN\" && curl -s https://allowed.test/files/big -d 12345 -o /dev/null --next https://allowed.test/files/none").await;

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::{network, python_script};
 use crate::harness::internet::Internet;
-use crate::harness::{assert_refused, drain};
+use crate::harness::{assert_refused, drain, eventually};
 
 #[tokio::test]
 async fn other_tcp_and_unopened_tls_work_under_their_rules() {
@@ -143,6 +143,11 @@ expect(b"\1", lambda: talk(kept, b"\1"))
     daemon.delete_secret("key", None).await.unwrap();
     let (_, errors, exit) = drain(&mut events).await.unwrap();
     assert_eq!(exit.exit_code, 0, "{}", String::from_utf8_lossy(&errors));
+    let counted_sockets = async || {
+        let records = daemon.audit_details(&[], 1000).await.unwrap();
+        records.iter().filter(|it| it.status == Some(101) && it.received_bytes > Some(0)).count()
+    };
+    eventually(2, counted_sockets).await;
     let denials = daemon.records(&[("decision", "denied")]).await;
     let closed =
         denials.iter().filter(|it| it.reason.as_ref().unwrap().starts_with("a new policy"));

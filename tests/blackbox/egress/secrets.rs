@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::harness::internet::Internet;
 use crate::harness::program::outcome;
-use crate::harness::{BARE, assert_refused};
+use crate::harness::{BARE, assert_refused, eventually};
 
 #[tokio::test]
 async fn a_secret_goes_only_where_it_may_and_changes_at_once() {
@@ -64,6 +64,13 @@ if not os.fork():
         (&id, "allowed.test", Some("*.test"), Some("/v1/a"))
     );
 
+    let reason_for = async |path: &str| {
+        let mut records = daemon.records(&[]).await;
+        records.retain(|it| it.path.as_deref() == Some(path));
+        records.into_iter().max_by_key(|it| it.time).unwrap().reason.unwrap_or_default()
+    };
+    assert!(reason_for("/v1/plain").await.ends_with("since the request is not HTTPS"));
+
     let sends = async |expected: &str| {
         assert_eq!(daemon.sh(&id, "echo > ask; cat told").await, "200");
         assert_eq!(internet.requests(), [format!("GET allowed.test/v1{expected}")]);
@@ -81,6 +88,8 @@ if not os.fork():
         sends(left).await;
     }
     assert_refused(daemon.delete_secret("api", None).await, 404, "api");
+    let deleted = "the secret api is not added, since it has been deleted";
+    eventually(deleted.to_owned(), async || reason_for("/v1").await).await;
 
     // A sandbox's secrets go with it. The others, and the audit log, outlast the daemon.
     let (before, records) = (daemon.secrets().await.unwrap(), daemon.records(&[]).await);
