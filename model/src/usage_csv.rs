@@ -7,6 +7,12 @@ use crate::MeteredUsage;
 /// The first of the labels' keys get columns of their own. The column `metadata` has all, as JSON.
 const MAX_LABEL_COLUMNS: usize = 32;
 
+const FORMULA_STARTS: [char; 8] = ['=', '+', '-', '@', '＝', '＋', '－', '＠'];
+const OTHER_SEPARATORS: [char; 4] = [';', '\t', '\r', '\n'];
+
+/// Spreadsheets round a longer number.
+const MAX_EXACT_DIGITS: usize = 15;
+
 const COLUMNS: [&str; 8] = [
     "sandbox_id",
     "tenant",
@@ -21,15 +27,17 @@ const COLUMNS: [&str; 8] = [
 pub fn usage_csv(rows: &[MeteredUsage]) -> String {
     let keys: BTreeSet<_> = rows.iter().flat_map(|row| row.metadata.keys()).collect();
     let keys = || keys.iter().take(MAX_LABEL_COLUMNS);
-    let head =
-        COLUMNS.map(String::from).into_iter().chain(keys().map(|key| format!("metadata.{key}")));
+    let head = COLUMNS
+        .map(String::from)
+        .into_iter()
+        .chain(keys().map(|key| as_text(Some(&format!("metadata.{key}")))));
     let mut out = csv::Writer::from_writer(Vec::new());
     out.write_record(head).expect("it writes to memory");
     for row in rows {
         let texts = [
             as_text(row.sandbox_id.as_ref()),
             as_text(row.tenant.as_ref()),
-            serde_json::json!(row.metadata).to_string(),
+            serde_json::json!(row.metadata).to_string().replace(';', "\\u003b"),
         ];
         let figures =
             [row.running_s, row.cpu_s, row.memory_mib_s, row.disk_mib_s].map(|it| it.to_string());
@@ -43,12 +51,21 @@ pub fn usage_csv(rows: &[MeteredUsage]) -> String {
         .expect("it is made of strings")
 }
 
-/// A leading apostrophe keeps a spreadsheet from taking a cell for a formula.
+/// A leading apostrophe keeps a spreadsheet from taking a cell for a formula, or from changing it into a
+/// number that is written otherwise. One that is set to split at semicolons or tabs ignores the quotes,
+/// and finds more cells.
 fn as_text(text: Option<&String>) -> String {
     let text = text.map_or("", String::as_str);
-    let is_risky = text.trim_start().starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠'])
-        || text.starts_with(['\t', '\r', '\n', '\'']);
-    if is_risky { format!("'{text}") } else { text.into() }
+    let is_changed = |number: f64| number.to_string() != text || text.len() > MAX_EXACT_DIGITS;
+    if text.trim().parse().is_ok_and(is_changed) {
+        return format!("'{text}");
+    }
+    let guard = |cell: &str| {
+        let start = cell.trim_start_matches(|it: char| it.is_whitespace() || it == '"');
+        let is_risky = start.starts_with(FORMULA_STARTS) || cell.starts_with('\'');
+        if is_risky { format!("'{cell}") } else { cell.into() }
+    };
+    text.split_inclusive(OTHER_SEPARATORS).map(guard).collect()
 }
 
 #[cfg(test)]
@@ -58,19 +75,36 @@ mod tests {
 
     use super::*;
 
+    #[test]
+    fn only_a_number_that_a_spreadsheet_would_change_is_marked() {
+        let cells =
+            ["7", "1.5", "007", "1e5", "1234567890123456"].map(|it| as_text(Some(&it.into())));
+        assert_eq!(cells, ["7", "1.5", "'007", "'1e5", "'1234567890123456"]);
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn a_label_stays_one_cell_of_text(key in "[a=,\"\n]{0,3}", value in "[a=+@,;'\"\r\n\t -]{0,6}") {
+        fn a_label_stays_one_cell_of_text(key in "[a=,;\"\n]{0,3}", value in "[a=+@,;'\"\r\n\t -]{0,6}") {
             let row = MeteredUsage { metadata: [(key.clone(), value.clone())].into(), ..MeteredUsage::default() };
             let text = usage_csv(&[row]);
+            let unmarked = |cell: &str| -> String {
+                cell.split_inclusive(OTHER_SEPARATORS).map(|it| it.strip_prefix('\'').unwrap_or(it)).collect()
+            };
             let mut reader = csv::Reader::from_reader(text.as_bytes());
-            prop_assert_eq!(&reader.headers()?[8], format!("metadata.{key}"));
+            prop_assert_eq!(unmarked(&reader.headers()?[8]), format!("metadata.{key}"));
             let rows: Vec<_> = reader.records().collect::<Result<_, _>>()?;
             prop_assert_eq!(rows.len(), 1);
-            prop_assert_eq!(rows[0][8].strip_prefix('\'').unwrap_or(&rows[0][8]), value);
-            prop_assert!(rows[0].iter().all(|cell| !cell.trim_start().starts_with(['=', '+', '-', '@'])));
+            prop_assert_eq!(unmarked(&rows[0][8]), &*value);
+            prop_assert_eq!(&serde_json::from_str::<serde_json::Value>(&rows[0][2])?[&key], &value);
+            for separator in *b",;\t" {
+                let mut options = csv::ReaderBuilder::new();
+                options.delimiter(separator).has_headers(false).flexible(true);
+                for row in options.from_reader(text.as_bytes()).records() {
+                    prop_assert!(row?.iter().all(|cell| !cell.trim_start_matches(' ').starts_with(FORMULA_STARTS)), "{text:?}");
+                }
+            }
         }
     }
 }

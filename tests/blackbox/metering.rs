@@ -110,6 +110,9 @@ async fn totals_survive_a_wake_a_kill_and_a_delete_and_are_grouped() {
         "metadata.KEY",
     );
 
+    let paged = [("group_by".into(), "tenant".into()), ("cursor".into(), "sb-0".into())];
+    assert_refused(acme.metered_usage(&paged).await, 400, "takes no cursor");
+
     let csv = printed(&mut daemon.kindling(&[
         "usage",
         "--from",

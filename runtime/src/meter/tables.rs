@@ -124,7 +124,8 @@ impl Tables<'_> {
             console_offset =
                 self.add_console(&segment, &vm.console, known.map_or(0, |it| it.console_offset))?;
         }
-        match last.filter(|last| !last.is_final).map(|last| last.segment) {
+        match last.filter(|last| !last.is_final || is_even(&last.segment)).map(|last| last.segment)
+        {
             _ if !is_counted => (segment.from_us, segment.cpu_ms) = (segment.to_us, 0),
             Some(last) if continues(&last, &segment) || self.absorbs(&last, &segment)? => {
                 segment = Segment {
@@ -312,12 +313,16 @@ impl Tables<'_> {
     }
 }
 
+/// With no VM it has neither CPU time nor bytes, so a range gets an exact share however long it grows.
+fn is_even(segment: &Segment) -> bool {
+    segment.memory_mib == 0
+}
+
 fn continues(last: &Segment, next: &Segment) -> bool {
     let shape = |it: &Segment| (it.is_running, it.memory_mib, it.disk_mib);
-    let is_even = last.memory_mib == 0;
     shape(last) == shape(next)
         && last.metadata == next.metadata
-        && (is_even || next.to_us - last.from_us <= MAX_SEGMENT_US)
+        && (is_even(last) || next.to_us - last.from_us <= MAX_SEGMENT_US)
 }
 
 fn read_segment(row: &Row) -> rusqlite::Result<Segment> {
@@ -424,6 +429,12 @@ mod tests {
         };
         let (segments, _) = record((1..=2000).map(change));
         assert_eq!((segments.len(), segments[0].0, segments[102].1), (103, 0, 20));
+    }
+
+    #[test]
+    fn reports_take_no_rows_for_a_suspended_sandbox() {
+        let reports = (1..=100).map(|at_s| Period { is_final: true, ..period(at_s, None) });
+        assert_eq!(record(reports).0, [(0, 100, false, 0)]);
     }
 
     #[test]

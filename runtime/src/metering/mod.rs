@@ -199,6 +199,9 @@ impl Metering {
         mut query: UsageQuery,
     ) -> Result<List<MeteredUsage>> {
         require(query.from <= query.to, || "from is after to".into())?;
+        require(query.cursor.is_none() || query.group_by.is_empty(), || {
+            "groups come in one reply, so group_by takes no cursor".into()
+        })?;
         if let Some(own) = caller.visible_tenant()
             && *query.tenant.get_or_insert_with(|| own.to_string()) != own.as_str()
         {
