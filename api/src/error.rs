@@ -63,7 +63,7 @@ impl From<Error> for ApiError {
             | Error::Interrupted(_)
             | Error::Unusable(_) => StatusCode::CONFLICT,
             Error::NotStarted(_) => StatusCode::UNPROCESSABLE_ENTITY,
-            Error::Limit(_) | Error::QuotaFull(_) | Error::HostFull(_) => {
+            Error::Limit(_) | Error::QuotaFull(_) | Error::HostFull(_) | Error::HostTooSmall(_) => {
                 StatusCode::TOO_MANY_REQUESTS
             }
             Error::Busy(_) | Error::Elsewhere(_) | Error::KeyUnreachable(_) => {
@@ -77,7 +77,7 @@ impl From<Error> for ApiError {
             }
         };
         let reroute = match &error {
-            Error::HostFull(_) | Error::StoreFull(_) => Reroute::AnyOther,
+            Error::HostFull(_) | Error::HostTooSmall(_) | Error::StoreFull(_) => Reroute::AnyOther,
             Error::Elsewhere(node) => Reroute::To(node.clone()),
             Error::NotFound(_) => Reroute::IfMoved,
             _ => Reroute::No,

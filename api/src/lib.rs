@@ -28,7 +28,7 @@ use std::sync::Arc;
 pub use admin_key::AdminKey;
 pub use fleet::Traces;
 use kindling_builder::Builder;
-use kindling_runtime::Runtime;
+use kindling_runtime::{Caller, Runtime};
 pub use server::{Listeners, Server};
 pub use tls::Tls;
 use tokio::sync::Semaphore;
@@ -45,6 +45,14 @@ struct App {
     previews: ports::Previews,
     e2b: e2b::Surface,
     connections: TaskTracker,
+}
+
+impl App {
+    /// Cancels and forgets a tenant's builds on this host.
+    async fn delete_builds_of(&self, owner: &Caller) -> kindling_runtime::Result<()> {
+        self.e2b.forget_tenant(owner);
+        self.builder.delete_tenant(owner).await
+    }
 }
 
 type State = axum::extract::State<Arc<App>>;

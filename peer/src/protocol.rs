@@ -54,6 +54,8 @@ pub enum Call {
     StoreAudit,
     /// Store when keys were last used.
     StoreKeyUses,
+    /// Cancel and forget the builds of a tenant that is being deleted.
+    DeleteBuilds { tenant: String },
     /// Meter these sandboxes now, and store all usage and logs.
     StoreMetering { tenant: Option<String>, sandbox: Option<String> },
     /// Does the node have the sandbox with this id? The reply is a boolean.

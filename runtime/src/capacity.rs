@@ -70,7 +70,9 @@ impl Capacity {
             Error::HostFull(format!("the host has {most} sandboxes, which is limits.sandboxes"))
         })?;
         let memory = self.reserved.clone().try_acquire_many_owned(memory_mib).map_err(|_| {
-            Error::HostFull(format!(
+            let could_fit = memory_mib as usize <= self.memory_mib;
+            let kind = if could_fit { Error::HostFull } else { Error::HostTooSmall };
+            kind(format!(
                 "a sandbox needs {memory_mib} MiB, and {} are left of the {} that \
                  limits.memory_mib and limits.memory_overcommit allow",
                 self.reserved.available_permits(),

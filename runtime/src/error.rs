@@ -37,6 +37,9 @@ pub enum Error {
     /// Like `Limit`, for the room of this host alone.
     #[error("{0}")]
     HostFull(String),
+    /// Like `HostFull`, for a VM that would not fit even on the empty host.
+    #[error("{0}")]
+    HostTooSmall(String),
     /// In a fleet: the request has had no effect, and belongs to the node with this id.
     #[error("the request belongs to the node {0}")]
     Elsewhere(String),
@@ -88,7 +91,9 @@ impl Error {
             Self::Interrupted(_) => ErrorCode::Interrupted,
             Self::Unusable(_) => ErrorCode::SnapshotUnusable,
             Self::NotStarted(_) => ErrorCode::NotStarted,
-            Self::Limit(_) | Self::QuotaFull(_) | Self::HostFull(_) => ErrorCode::LimitReached,
+            Self::Limit(_) | Self::QuotaFull(_) | Self::HostFull(_) | Self::HostTooSmall(_) => {
+                ErrorCode::LimitReached
+            }
             Self::Busy(_) | Self::Elsewhere(_) => ErrorCode::Busy,
             Self::StoreFull(_) => ErrorCode::StoreFull,
             Self::DiskFull(_) => ErrorCode::DiskFull,

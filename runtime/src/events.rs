@@ -166,8 +166,14 @@ impl Recent {
 }
 
 impl Subscription {
-    /// Returns a notice and its id, or `None` once the daemon stops. Cancelling it loses nothing.
+    /// Returns a notice and its id, or `None` once the daemon stops or the tenant is deleted.
+    /// Cancelling it loses nothing.
     pub async fn next(&mut self) -> Option<(u64, Notice)> {
+        let deleted = self.caller.deleted().clone();
+        deleted.run_until_cancelled(self.await_next()).await?.filter(|_| !deleted.is_cancelled())
+    }
+
+    async fn await_next(&mut self) -> Option<(u64, Notice)> {
         let feed = self.feed.clone();
         loop {
             let published = feed.published.notified();

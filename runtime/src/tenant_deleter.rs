@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use kindling_model::Quota;
+use kindling_peer::protocol::Call;
 
 use crate::catalog::Catalog;
 use crate::error::{Error, Result};
@@ -20,6 +21,9 @@ use crate::tenants::Caller;
 use crate::volumes::Volumes;
 
 const CONCURRENT_DELETES: usize = 8;
+
+/// How long another node gets to cancel the tenant's builds.
+const CANCEL_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// How long work that began before the delete may take to end.
 const SETTLE_CHECK: Duration = Duration::from_millis(200);
@@ -52,9 +56,13 @@ impl TenantDeleter {
         Ok(())
     }
 
-    /// The tenant is locked out, and has no builds.
+    /// The tenant is locked out, and has no builds on this host.
     pub async fn delete(&self, owner: &Caller) -> Result<()> {
         let (tenants, tenant) = (&self.remains.tenants, owner.tenant());
+        if let Some((node, _)) = &self.fleet {
+            let call = Call::DeleteBuilds { tenant: tenant.to_string() };
+            node.logs.tell_others(&call, CANCEL_TIMEOUT).await;
+        }
         self.delete_records(owner).await?;
         for key in self.catalog.keys().into_iter().filter(|key| key.tenant.as_ref() == Some(tenant))
         {

@@ -1,9 +1,12 @@
 //! Running tenants: deleting one, keys that expire, and the admin key's rotation.
 
+use std::time::Duration;
+
 use kindling_client::Client;
 use kindling_client::model::{CreateVolume, KeySpec};
 use rustix::process::Signal;
 use serde_json::json;
+use tokio::time::timeout;
 
 use crate::harness::program::{assert_fails, printed};
 use crate::harness::{BARE, Daemon, assert_refused, eventually};
@@ -39,7 +42,10 @@ async fn a_tenant_is_deleted_with_all_that_it_has() {
 
     assert_refused(other.delete_tenant("acme").await, 403, "admin key");
     assert_fails(&mut daemon.kindling(&["tenant", "rm", "admin"]), 1, "the admin key's own");
+    let mut old_feed = acme.send("GET", "/v1/events", &[], "").await.unwrap();
     printed(&mut daemon.kindling(&["tenant", "rm", "acme"]));
+    let end_of_feed = async { while let Ok(Some(_)) = old_feed.piece().await {} };
+    timeout(Duration::from_secs(60), end_of_feed).await.expect("its stream of events stays open");
     assert_refused(acme.status().await, 401, "revoked");
     assert_refused(daemon.delete_tenant("acme").await, 404, "there is no tenant");
     for round in 0..2 {

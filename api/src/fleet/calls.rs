@@ -29,6 +29,10 @@ pub async fn answer(app: &Arc<App>, node: &Arc<Node>, request: Request) -> Resul
         Call::StoreEvents => json!(node.logs.store_events().await?),
         Call::StoreAudit => json!(node.logs.store_audit().await?),
         Call::StoreKeyUses => json!(app.runtime.metering.store_key_uses().await?),
+        Call::DeleteBuilds { tenant } => {
+            let tenants = &app.runtime.tenants;
+            json!(app.delete_builds_of(&tenants.find_named(&tenants.admin(), &tenant)?).await?)
+        }
         Call::StoreMetering { tenant, sandbox } => {
             json!(app.runtime.metering.store(tenant, sandbox).await?)
         }

@@ -133,7 +133,10 @@ pub async fn delete_secret(
 }
 
 fn native_scope(scope: String) -> String {
-    scope.strip_prefix("sandbox:").map(|id| format!("sandbox:{}", SandboxId::to_native_form(id))).unwrap_or(scope)
+    scope
+        .strip_prefix("sandbox:")
+        .map(|id| format!("sandbox:{}", SandboxId::to_native_form(id)))
+        .unwrap_or(scope)
 }
 
 /// In a fleet, a sandbox's own secrets are changed on its node.

@@ -98,8 +98,7 @@ pub async fn delete_tenant(app: State, Name(name): Name) -> Result<StatusCode> {
     let owner = tenants.find_named(&tenants.admin(), &name)?;
     let delete = async move {
         app.runtime.tenant_deleter.lock_out(&owner).await?;
-        app.e2b.forget_tenant(&owner);
-        app.builder.delete_tenant(&owner).await?;
+        app.delete_builds_of(&owner).await?;
         app.runtime.tenant_deleter.delete(&owner).await
     };
     tokio::spawn(delete).await.map_err(Error::from)??;

@@ -109,7 +109,11 @@ impl Settings {
             .map(|(tenant, name)| (SettingKind::Note, format!("{tenant} {name}")));
         let templates =
             self.catalog.keys().into_iter().map(|key| (SettingKind::Template, key.to_string()));
-        let deletions = keys
+        let tenants = self.tenants.list(&self.tenants.admin()).into_iter().map(|it| it.name);
+        let tenants = tenants.filter(|name| name != self.tenants.admin().tenant().as_str());
+        let deletions = tenants
+            .map(|name| (SettingKind::Tenant, name))
+            .chain(keys)
             .chain(notes)
             .chain(templates)
             .map(|it| (it.clone(), (Setting::deleted(it.0, it.1), None)));

@@ -86,6 +86,7 @@ impl RunTimeout {
 
     /// For a sandbox that is about to be woken from `state`.
     pub fn note_wake(&mut self, state: State) {
+        self.boots_at_next_wake = false;
         if !self.counts_while_suspended(state) {
             self.restart(self.seconds.max(MIN_SECONDS_AFTER_WAKE));
         }

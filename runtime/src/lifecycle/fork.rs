@@ -94,6 +94,7 @@ impl<V: Vms> Forker<V> {
         let (count, metadata) = request::fork(request, &parent.settings, &self.config.limits)?;
         let volumes = parent.details.private_volumes();
         let run_timeout = timeout.or(parent.details.run_timeout);
+        let run_timeout = run_timeout.map(|it| RunTimeout { boots_at_next_wake: false, ..it });
         let model = SandboxRecord {
             is_from_pool: false,
             parent_id: Some(parent.id),
@@ -116,7 +117,9 @@ impl<V: Vms> Forker<V> {
             (Children::default(), may_spill && self.other_nodes.get().is_some());
         for record in records {
             match self.registrar.admit(owner, record.details.size, children.here.len() + 1) {
-                Err(Error::HostFull(_)) if may_spill => children.elsewhere.push(record),
+                Err(Error::HostFull(_) | Error::HostTooSmall(_)) if may_spill => {
+                    children.elsewhere.push(record)
+                }
                 reservations => {
                     let volumes = VolumeClaims::for_copies(owner, &record.details.volumes);
                     children.here.push((record, reservations?, volumes?));

@@ -167,7 +167,7 @@ impl Tenants {
         let table = self.table.clone();
         let forget = move |db: &Connection| {
             db.execute("DELETE FROM tenants WHERE name = ?", [name.as_str()])?;
-            table.write().accounts.remove(&name);
+            table.write().accounts.remove(&name).inspect(|it| it.deleted().cancel());
             Ok(())
         };
         Ok(self.db.run(forget).await?)

@@ -8,6 +8,7 @@ use kindling_metastore::{Kind, NodeUsage};
 use kindling_model::{self as model, Quota, Size, TemplateKey, TemplateName, TenantName, Usage};
 use parking_lot::Mutex;
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 
 use super::key_lease::KeyLease;
 use super::ledger::Ledger;
@@ -33,6 +34,7 @@ struct Account {
     /// The part of `usage` that its templates take. Every node of a fleet counts those.
     templates_mib: Mutex<u64>,
     turn: tokio::sync::Mutex<()>,
+    deleted: CancellationToken,
 }
 
 /// A template's part of its tenant's quota.
@@ -62,7 +64,7 @@ impl Caller {
     }
 
     pub(super) fn with_ledger(name: TenantName, ledger: Option<Arc<Ledger>>) -> Self {
-        let (quota, usage, key_lease, elsewhere, templates_mib, turn) = Default::default();
+        let (quota, usage, key_lease, elsewhere, templates_mib, turn, deleted) = Default::default();
         Self(Arc::new(Account {
             name,
             quota,
@@ -72,11 +74,17 @@ impl Caller {
             elsewhere,
             templates_mib,
             turn,
+            deleted,
         }))
     }
 
     pub fn tenant(&self) -> &TenantName {
         &self.0.name
+    }
+
+    /// Once this is cancelled, the name may be that of another tenant.
+    pub(crate) fn deleted(&self) -> &CancellationToken {
+        &self.0.deleted
     }
 
     pub fn is_admin(&self) -> bool {
@@ -202,16 +210,19 @@ impl Caller {
 
     /// Fails if the amount does not fit in the quota.
     pub fn reserve(&self, amount: Usage) -> Result<QuotaReservation> {
+        let templates_mib = *self.0.templates_mib.lock();
         let (quota, mut usage) = (*self.0.quota.lock(), self.0.usage.lock());
         let mut total = *self.0.elsewhere.lock();
         add(&mut total, *usage);
-        for (name, most, used, more) in [
-            ("sandboxes", quota.sandboxes, total.sandboxes, amount.sandboxes),
-            ("memory_mib", quota.memory_mib, total.memory_mib, amount.memory_mib),
-            ("disk_mib", quota.disk_mib, total.disk_mib, amount.disk_mib),
+        // No work that ends frees the disk of a template.
+        for (name, most, used, lasting, more) in [
+            ("sandboxes", quota.sandboxes, total.sandboxes, 0, amount.sandboxes),
+            ("memory_mib", quota.memory_mib, total.memory_mib, 0, amount.memory_mib),
+            ("disk_mib", quota.disk_mib, total.disk_mib, templates_mib, amount.disk_mib),
         ] {
             if let Some(most) = most.filter(|most| more > 0 && used + more > u64::from(*most)) {
-                let kind = if more > most.into() { Error::Limit } else { Error::QuotaFull };
+                let kind =
+                    if lasting + more > most.into() { Error::Limit } else { Error::QuotaFull };
                 return Err(kind(format!(
                     "the tenant {} uses {used} of its quota of {most} {name}, and this needs {more}",
                     self.tenant()
