@@ -221,6 +221,13 @@ impl Builder {
         caller.unless_key_revoked(self.uploads.receive(&self.host, caller.tenant(), pieces)).await?
     }
 
+    /// An upload that is found counts as used, so that the cache keeps it for the build that follows.
+    pub async fn has_upload(&self, caller: &Caller, id: &str) -> Result<bool> {
+        let cache = self.host.store.cache(caller.tenant().as_str());
+        let digest = kindling_image::Digest::try_from(id.to_owned())?;
+        self.host.workers.call(move || Ok(cache.open(digest.hex()).is_some())).await
+    }
+
     /// Gives one of the caller's templates a second name.
     pub async fn copy_template(&self, caller: &Caller, from: &str, to: &str) -> Result<()> {
         let to = caller.template_key(to.parse()?);

@@ -1,11 +1,12 @@
 //! Secrets, as far as a caller may see them.
 
+use sha2::{Digest, Sha256};
 use std::sync::Arc;
 
 use kindling_gateway::{Gateway, RotationError, Scope, Secret};
 use kindling_model::{self as model, PutSecret, SandboxId, SecretValue, TenantName};
 
-use crate::config::Config;
+use crate::config::{Config, Limits};
 use crate::error::{Error, Result, require};
 use crate::lifecycle::Directory;
 use crate::microvms::MicroVms;
@@ -22,7 +23,15 @@ pub struct HeaderRule {
 }
 
 impl HeaderRule {
-    fn to_secret(&self, name: &str, scope: &Scope, tenant: &TenantName) -> Result<Secret> {
+    /// It depends only on the host and the header, so a change to other rules leaves this one in force.
+    /// The gateway takes the first match by name, so wildcards sort last, and the longest of them first.
+    fn name(&self) -> String {
+        let rank = if self.host.starts_with('*') { 999 - self.host.len().min(998) } else { 0 };
+        let digest = Sha256::digest(format!("{} {}", self.host, self.header.to_lowercase()));
+        format!("{RULE_PREFIX}{rank:03}-{}", hex::encode(&digest[..8]))
+    }
+
+    fn to_secret(&self, scope: &Scope, tenant: &TenantName) -> Result<Secret> {
         let Self { host, header, text } = self;
         let put = PutSecret {
             value: SecretValue(text.clone()),
@@ -31,7 +40,7 @@ impl HeaderRule {
             ..PutSecret::default()
         };
         let explain = |why| Error::Invalid(format!("the rule for {header:?} on {host:?}: {why}"));
-        Secret::header_rule(name, scope.clone(), tenant.to_string(), put).map_err(explain)
+        Secret::header_rule(&self.name(), scope.clone(), tenant.to_string(), put).map_err(explain)
     }
 }
 
@@ -50,7 +59,7 @@ impl Secrets {
         let (scope, tenant) = self.scope(caller, put.scope.as_deref())?;
         self.check_key(tenant.as_ref())?;
         if !self.gateway.vault().has(&scope, Some(name)) {
-            self.check_room(&scope, tenant.as_ref())?;
+            self.check_room(&scope, tenant.as_ref(), 1)?;
         }
         let tenant = tenant.map(|name| name.to_string());
         let secret = Secret::new(name, scope.clone(), tenant, put).map_err(Error::Invalid)?;
@@ -68,7 +77,7 @@ impl Secrets {
                 return Err(Error::Conflict(format!("{name} is a secret of Kindling's own API")));
             }
             Some(_) => {}
-            None => self.check_room(&scope, tenant.as_ref())?,
+            None => self.check_room(&scope, tenant.as_ref(), 1)?,
         }
         let secret = Secret::stored_value(name, caller.tenant().to_string(), value)
             .map_err(Error::Invalid)?;
@@ -93,9 +102,16 @@ impl Secrets {
             format!("the rules set over {most} headers, which is limits.entries")
         })?;
         let scope = Scope::Tenant(caller.tenant().to_string());
-        rules
-            .iter()
-            .try_for_each(|rule| rule.to_secret(RULE_PREFIX, &scope, caller.tenant()).map(drop))
+        rules.iter().try_for_each(|rule| rule.to_secret(&scope, caller.tenant()).map(drop))
+    }
+
+    /// Fails if this many rules, in place of those that the sandbox has, would be over a limit.
+    pub fn check_room_for_rules(&self, caller: &Caller, id: SandboxId, count: usize) -> Result<()> {
+        let (entry, scope) = (self.directory.find(caller, id)?, Scope::Sandbox(id.to_string()));
+        match count.saturating_sub(self.header_rules_of(&scope).len()) {
+            0 => Ok(()),
+            more => self.check_room(&scope, Some(entry.owner.tenant()), more),
+        }
     }
 
     /// Replaces a sandbox's header rules, which are secrets in its own scope.
@@ -110,15 +126,14 @@ impl Secrets {
             Scope::Sandbox(id.to_string()),
             self.gateway.vault(),
         );
+        self.check_room_for_rules(caller, id, rules.len())?;
         let mut stale: Vec<_> =
             self.header_rules_of(&scope).iter().map(|it| it.about.name.clone()).collect();
-        for (number, rule) in rules.iter().enumerate() {
+        for rule in rules {
             owner.check_key()?;
-            let name = format!("{RULE_PREFIX}{number:04}");
-            if stale.extract_if(.., |it| *it == name).count() == 0 {
-                self.check_room(&scope, Some(owner.tenant()))?;
-            }
-            vault.put(rule.to_secret(&name, &scope, owner.tenant())?).await?;
+            let secret = rule.to_secret(&scope, owner.tenant())?;
+            stale.retain(|name| *name != secret.about.name);
+            vault.put(secret).await?;
         }
         for name in stale {
             vault.delete(scope.clone(), Some(name)).await?;
@@ -192,17 +207,16 @@ impl Secrets {
         tenant.map_or(Ok(()), |name| self.tenants.owner(name).check_key())
     }
 
-    fn check_room(&self, scope: &Scope, tenant: Option<&TenantName>) -> Result<()> {
-        let (vault, limits) = (self.gateway.vault(), &self.config.limits);
+    fn check_room(&self, scope: &Scope, tenant: Option<&TenantName>, more: usize) -> Result<()> {
+        let (vault, Limits { secrets, entries, .. }) = (self.gateway.vault(), &self.config.limits);
         let message = match tenant {
-            Some(tenant) if vault.list(Some(tenant.as_str())).len() >= limits.secrets => {
+            Some(tenant) if vault.list(Some(tenant.as_str())).len() + more > *secrets => {
                 format!(
-                    "the tenant {tenant} has {} secrets, which is limits.secrets",
-                    limits.secrets
+                    "the tenant {tenant} would have over {secrets} secrets, which is limits.secrets"
                 )
             }
-            _ if matches!(scope, Scope::Sandbox(_)) && vault.count(scope) >= limits.entries => {
-                format!("{scope} has {} secrets, which is limits.entries", limits.entries)
+            _ if matches!(scope, Scope::Sandbox(_)) && vault.count(scope) + more > *entries => {
+                format!("{scope} would have over {entries} secrets, which is limits.entries")
             }
             _ => return Ok(()),
         };

@@ -217,6 +217,24 @@ async fn a_pause_without_memory_stores_only_disks_that_boot() {
 }
 
 #[tokio::test]
+async fn only_a_create_that_could_fit_later_is_told_to_queue() {
+    for (limit_mib, fitting, queues) in [(600, 1, true), (300, 0, false)] {
+        let limits = format!("limits.memory_mib = {limit_mib}\nlimits.memory_overcommit = 1.0");
+        let daemon = Daemon::start(&format!("{BARE}{limits}")).await;
+        let key = ("x-api-key", &*daemon.key());
+        let mut created = 0;
+        let (status, error) = loop {
+            match call(&daemon, "POST", "/sandboxes", key, json!({})).await {
+                (201, _) if created < 2 => created += 1,
+                refusal => break refusal,
+            }
+        };
+        let says_to_queue = error["message"].as_str().unwrap().contains("number of concurrent");
+        assert_eq!((status, created.min(1), says_to_queue), (429, fitting, queues), "{error}");
+    }
+}
+
+#[tokio::test]
 async fn what_cannot_be_done_is_refused_in_e2bs_shape() {
     let daemon = Daemon::start(BARE).await;
     let (id, key) = (daemon.new_sandbox().await.replace('-', ""), daemon.key());
@@ -227,6 +245,13 @@ async fn what_cannot_be_done_is_refused_in_e2bs_shape() {
         (json!({"allowPublicTraffic": false}), 204),
     ] {
         assert_eq!(call(&daemon, "PUT", &path, ("x-api-key", &key), settings).await.0, status);
+    }
+    for path in ["/teams", "/teams/own/metrics", "/api-keys", "/sandboxes/metrics"] {
+        assert_eq!(
+            call(&daemon, "GET", path, ("x-api-key", &key), json!({})).await.0,
+            501,
+            "{path}"
+        );
     }
     let to_envd = [("e2b-sandbox-port", "49983"), ("e2b-sandbox-id", &*id)];
     for path in ["/init", "/metrics"] {

@@ -2,7 +2,7 @@
 
 import e2b
 import pytest
-from conftest import control, eventually, new_only
+from conftest import control, eventually, native, new_only
 
 
 def test_a_guest_knows_where_it_is_and_its_log_outlives_it(sandbox):
@@ -35,6 +35,11 @@ def test_a_rule_adds_a_secret_that_the_guest_never_sees(create):
     updated = e2b.Secret.update(secret.secret_id, "second")
     assert (updated.version, updated.metadata) == (2, {"a": "b"})
     assert sent() == "you sent Token ******."
+    names = {it["name"] for it in native("secrets")}
+    wider = {"*.allowed.test": rules["allowed.test"], "six.test": rules["allowed.test"]}
+    sandbox.update_network({"rules": wider | rules})
+    assert names < {it["name"] for it in native("secrets")}
+    assert sent() == sent("six.test") == "you sent Token ******."
     assert [it.name for it in e2b.Secret.list().next_items()] == ["api-key"]
     assert e2b.Secret.destroy("api-key") and not e2b.Secret.exists("api-key")
     assert "does not exist" in sent()

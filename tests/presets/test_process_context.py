@@ -34,7 +34,9 @@ def test_javascript_imports_modules_and_leaves_text_alone(tmp_path):
     (package / "main.js").write_text("export default 40; export const two = await 2")
     with closing(ProcessContext("javascript", str(tmp_path))) as js:
         for _ in range(2):
-            code = "import forty, { two as more } from 'local'\nimport * as os from 'os'\nimport 'fs'"
+            code = (
+                "import forty, { two as more } from 'local'\nimport * as os from 'os'\nimport 'fs'"
+            )
             assert run(js, code) == []
         assert run(js, "forty + more + os.EOL") == [("result", "42\n")]
         assert run(js, "(await import('local')).two") == [("result", "2")]

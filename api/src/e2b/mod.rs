@@ -98,6 +98,7 @@ fn control(app: &Arc<App>) -> Router<Arc<App>> {
         .route("/sandboxes", post(sandboxes::create).get(listing::running))
         .route("/v2/sandboxes", post(sandboxes::create).get(listing::all))
         .route("/sandboxes/{id}", get(sandboxes::info).delete(sandboxes::kill))
+        .route("/sandboxes/metrics", get(no_route))
         .route("/sandboxes/{id}/metrics", get(metrics::history))
         .route("/sandboxes/{id}/logs", get(logs::first_version))
         .route("/v2/sandboxes/{id}/logs", get(logs::second_version))

@@ -9,7 +9,7 @@ use subtle::ConstantTimeEq;
 use crate::extract::parse_id;
 
 /// The first segments of the paths of each plane.
-const CONTROL: [&str; 9] = [
+const CONTROL: [&str; 12] = [
     "sandboxes",
     "v2",
     "v3",
@@ -19,6 +19,9 @@ const CONTROL: [&str; 9] = [
     "volumecontent",
     "secrets",
     "default-templates",
+    "teams",
+    "api-keys",
+    "access-tokens",
 ];
 const ENVD: [&str; 5] = ["process.Process", "filesystem.Filesystem", "files", "health", "envs"];
 
@@ -50,7 +53,6 @@ pub fn named_sandbox(headers: &HeaderMap) -> Option<SandboxId> {
     let in_token = || Some(header(headers, Purpose::Access.header())?.split_once('.')?.0.into());
     parse_id(&addressed(headers).map(|(_, id)| id).or_else(in_token)?).ok()
 }
-
 
 pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name)?.to_str().ok()

@@ -92,14 +92,8 @@ fn header_rules(by_host: BTreeMap<String, Vec<Rule>>) -> Result<Vec<HeaderRule>>
             if text.contains("${e2b.identity.") {
                 return Err(unsupported("workload identity tokens"));
             }
-            // The gateway takes the first rule that matches, so wildcards come last, and the longest of them first.
-            let order = (
-                host.starts_with('*'),
-                std::cmp::Reverse(host.len()),
-                host.clone(),
-                header.to_lowercase(),
-            );
-            all.insert(order, HeaderRule { host: host.clone(), header, text });
+            let key = (host.clone(), header.to_lowercase());
+            all.insert(key, HeaderRule { host: host.clone(), header, text });
         }
     }
     Ok(all.into_values().collect())
@@ -117,6 +111,7 @@ pub async fn update(
     if view.details.run_timeout.is_none() && (notes.is_public || notes.host_mask.is_some()) {
         return Err(unsupported("public ports or a host mask for a sandbox that has no timeout"));
     }
+    app.runtime.secrets.check_room_for_rules(&caller, id, rules.len())?;
     app.runtime.lifecycle.sandboxes.set_network(&caller, id, network).await?;
     app.runtime.secrets.set_header_rules(&caller, id, &rules).await?;
     let note = TimeoutChange::Notes(json!(notes));

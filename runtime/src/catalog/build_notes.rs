@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::locks::Subject;
 use super::{Catalog, archive};
+use crate::clock::now;
 use crate::error::{Error, Result};
 use crate::template;
 use crate::tenants::Caller;
@@ -82,7 +83,10 @@ impl Catalog {
             crate::tenants::disk_usage(original.size.disk_mib.saturating_sub(replaced_mib).into());
         let quota = caller.within_quota(|| caller.reserve(more)).await?;
         let lock = self.locks.of(Subject::Snapshot(to.clone().into())).lock_owned().await;
-        let (this, note) = (self.clone(), self.build_note(&original.name.template));
+        // Its note is what makes the copy one of E2B's tags.
+        let blank = || BuildNote { fingerprint: String::new(), ids: Vec::new(), built_at: now() };
+        let note = Some(self.build_note(&original.name.template).unwrap_or_else(blank));
+        let this = self.clone();
         let copy = move || {
             let _held = (lock, quota);
             let version = template::copy(&this.host, &to.clone().into(), &original.version)?;
@@ -105,6 +109,21 @@ impl BuildNote {
 
     fn add_ids(&mut self, ids: impl IntoIterator<Item = String>) {
         self.ids.extend(ids);
-        self.ids.drain(..self.ids.len().saturating_sub(MAX_IDS));
+        // The first is the build that made the template, and the one that users are likeliest to keep.
+        if let Some(excess) = self.ids.len().checked_sub(MAX_IDS) {
+            self.ids.drain(1..1 + excess);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_id_and_the_latest_are_kept() {
+        let mut note = BuildNote { fingerprint: String::new(), ids: Vec::new(), built_at: now() };
+        (0..1000).for_each(|id| note.add_ids([id.to_string()]));
+        assert_eq!((note.ids.len(), &*note.ids[0], &*note.ids[MAX_IDS - 1]), (MAX_IDS, "0", "999"));
     }
 }

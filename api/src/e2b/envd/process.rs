@@ -117,8 +117,8 @@ pub async fn connect(
 ) -> Result<Response> {
     let (process, active) =
         guest.app.runtime.guests.attachable_command(&guest.caller, guest.id, call.pid()?).await?;
-    let has_ended = !process.describe().running;
     process.fetch_output().await;
+    let has_ended = !process.describe().running;
     let mut reader = process.log.reader(if has_ended { 0 } else { u64::MAX });
     // The start of a long output is no longer kept.
     if let Some((id, Record::Lost(_))) = process.log.reader(0).try_next().filter(|_| has_ended) {

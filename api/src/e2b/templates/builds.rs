@@ -71,7 +71,7 @@ pub async fn request(
     Ok((StatusCode::ACCEPTED, Json(reply)))
 }
 
-/// The SDK is always told to upload the files. Steps are still cached by the files' contents.
+/// The SDK skips the upload if the files are `present`, unless its step forces one.
 pub async fn upload_link(
     app: State,
     Who(caller): Who,
@@ -83,7 +83,11 @@ pub async fn upload_link(
     let (scheme, ticket) =
         (if has_tls { "https" } else { "http" }, app.e2b.drafts.issue_ticket(&caller, &hash));
     let url = format!("{scheme}://{host}/templates/uploads/{}/{ticket}", caller.tenant());
-    Ok((StatusCode::CREATED, Json(json!({"present": false, "url": url}))))
+    let is_present = match app.e2b.drafts.upload(&caller, &hash) {
+        Ok(id) => app.builder.has_upload(&caller, &id).await?,
+        Err(_) => false,
+    };
+    Ok((StatusCode::CREATED, Json(json!({"present": is_present, "url": url}))))
 }
 
 /// The ticket stands in for the API key, which the SDKs do not send here.
@@ -187,7 +191,7 @@ async fn begin(
     extras: Extras,
 ) -> Result<()> {
     let (drafts, fingerprint) = (&app.e2b.drafts, extras.fingerprint.clone().unwrap_or_default());
-    let _turn = drafts.start_turn(&caller).await;
+    let turn = drafts.start_turn(&caller).await;
     // This may be a retry.
     if drafts.with(&caller, &id, |draft| draft.fingerprint.is_some() && draft.outcome.is_none())? {
         return Ok(());
@@ -215,8 +219,8 @@ async fn begin(
     })?;
     let is_ready = work.is_none();
     let end = end(app.clone(), caller, id, draft, work);
+    drop(turn);
     if is_ready {
-        drop(_turn);
         end.await
     } else {
         drop(tokio::spawn(end))
@@ -242,14 +246,16 @@ async fn end(
     app: Arc<App>,
     caller: Caller,
     id: String,
-    Draft { names, fingerprint, .. }: Draft,
+    Draft { names, fingerprint, build, .. }: Draft,
     work: Option<Arc<Build>>,
 ) {
     let name_it = async {
         let (catalog, fingerprint) = (&app.runtime.catalog, fingerprint.unwrap_or_default());
+        // Of the drafts that share a build, the first copies the tags and the others find them.
+        let (_turn, is_own_build) =
+            (app.e2b.drafts.start_turn(&caller).await, build.as_ref() == Some(&id));
         for name in &names {
-            if *name != names[0] && (work.is_some() || !is_built(&app, &caller, name, &fingerprint))
-            {
+            if *name != names[0] && (is_own_build || !is_built(&app, &caller, name, &fingerprint)) {
                 app.builder.copy_template(&caller, &names[0], name).await?;
             }
             catalog

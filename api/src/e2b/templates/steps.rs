@@ -37,7 +37,7 @@ pub struct Step {
     args: Vec<String>,
     files_hash: Option<String>,
     pub force: bool,
-    /// Ignored, since files are always uploaded again.
+    /// Ignored, since the SDK has uploaded the files again.
     force_upload: Option<bool>,
     /// Ignored, since the SDK has applied it to the upload.
     resolve_symlinks: Option<bool>,
