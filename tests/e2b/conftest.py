@@ -29,9 +29,14 @@ def control(method, path, **options):
     return httpx.request(method, URL + path, headers=headers, timeout=120, **options)
 
 
-def native(route):
+def call_native(method, route, **options):
     headers = {"Authorization": f"Bearer {os.environ['E2B_API_KEY']}"}
-    return httpx.get(f"{URL}/v1/{route}", headers=headers, timeout=120).json()["data"]
+    reply = httpx.request(method, f"{URL}/v1/{route}", headers=headers, timeout=120, **options)
+    return reply.raise_for_status()
+
+
+def native(route):
+    return call_native("GET", route).json()["data"]
 
 
 @pytest.fixture

@@ -1,7 +1,9 @@
 """Template builds."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
-from conftest import control, native
+from conftest import call_native, control, eventually, native
 from e2b import BuildException, Template, wait_for_file
 
 
@@ -30,8 +32,21 @@ def test_a_template_is_built_from_steps_and_files(create, tmp_path):
     assert [entry.message for entry in log].count("from the step") == 1
     assert Template.exists("made:v1") and not Template.exists("made:default")
 
+    # A tag that waits for another build of its name holds up no other request.
+    endless = {"name": "made--slow", "dockerfile": "FROM base\nRUN sleep 9999"}
+    build = f"builds/{call_native('POST', 'templates', json=endless).json()['id']}"
+    eventually(lambda: call_native("GET", build).json()["state"] == "building")
+    with ThreadPoolExecutor() as pool:
+        tags = ["early", "slow"]
+        waiting = pool.submit(Template.build, template, "made:v1", tags=tags, **size)
+        eventually(lambda: Template.exists("made:early"))
+        Template.build(template, "made:v1", **size)
+        assert not waiting.done()
+        call_native("DELETE", build)
+        waiting.result()
+
     Template.assign_tags(f"made:{joined.build_id}", ["stable"])
-    Template.remove_tags("made", ["v1", "latest"])
+    Template.remove_tags("made", ["v1", "latest", *tags])
     assert [it.tag for it in Template.get_tags("made")] == ["stable"]
     assert [it["templateID"] for it in control("GET", "/templates").json()] == ["base", "made"]
 
@@ -51,6 +66,17 @@ def test_a_template_is_built_from_steps_and_files(create, tmp_path):
     assert own.stdout.startswith("/own:")
     assert control("DELETE", "/templates/made").status_code == 204
     assert not Template.exists("made")
+
+
+def test_a_template_is_neither_deleted_by_a_shorter_name_nor_built_on_itself():
+    for name in ("web--prod", "base"):
+        call_native("POST", "templates", json={"name": name, "dockerfile": "FROM base"})
+    eventually(lambda: sum(bool(it["tenant"]) for it in native("templates")) == 2)
+    assert control("DELETE", "/templates/web").status_code == 404
+    for name in ("web:prod", "base"):
+        with pytest.raises(BuildException, match="the template that it replaces"):
+            Template.build(Template().from_template(name), name)
+        assert control("DELETE", f"/templates/{name}").status_code == 204
 
 
 def test_a_failed_step_fails_the_build_and_an_upload_needs_its_link():

@@ -176,7 +176,8 @@ async fn find_base(app: &App, caller: &Caller, start: &Start, built: &str) -> Re
         }
         _ => return Err(ApiError::invalid("give exactly one of fromImage and fromTemplate")),
     };
-    if name == built && name != DEFAULT_TEMPLATE {
+    // A tenant's first build of a name may start from the shared template of that name.
+    if app.runtime.catalog.resolve(caller, &name)? == caller.template_key(built.parse()?) {
         return Err(unsupported("a build from the template that it replaces"));
     }
     let pool = open_pool(&app.runtime.catalog, caller, &name).await?;
@@ -251,12 +252,14 @@ async fn end(
 ) {
     let name_it = async {
         let (catalog, fingerprint) = (&app.runtime.catalog, fingerprint.unwrap_or_default());
-        // Of the drafts that share a build, the first copies the tags and the others find them.
-        let (_turn, is_own_build) =
-            (app.e2b.drafts.start_turn(&caller).await, build.as_ref() == Some(&id));
+        let is_own_build = build.as_ref() == Some(&id);
         for name in &names {
-            if *name != names[0] && (is_own_build || !is_built(&app, &caller, name, &fingerprint)) {
-                app.builder.copy_template(&caller, &names[0], name).await?;
+            if *name != names[0] {
+                // Of the drafts that share a build, the first copies a tag and the others find it.
+                let _turn = app.e2b.drafts.copy_turn(&caller, name).await;
+                if is_own_build || !is_built(&app, &caller, name, &fingerprint) {
+                    app.builder.copy_template(&caller, &names[0], name).await?;
+                }
             }
             catalog
                 .add_build_id(&caller.template_key(name.parse()?), fingerprint.clone(), id.clone())

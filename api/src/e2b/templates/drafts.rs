@@ -30,6 +30,8 @@ struct TenantDrafts {
     uploads: VecDeque<(Hash, String)>,
     upload_lock: Arc<tokio::sync::Mutex<()>>,
     start_lock: Arc<tokio::sync::Mutex<()>>,
+    /// By the name of the template that is to be replaced.
+    copy_locks: HashMap<String, Arc<tokio::sync::Mutex<()>>>,
 }
 
 struct UploadGrant {
@@ -86,6 +88,15 @@ impl Drafts {
         self.own(caller, |own| own.start_lock.clone()).lock_owned().await
     }
 
+    /// A copy waits for any build of the template that it replaces, so it holds up no other name.
+    pub async fn copy_turn(&self, caller: &Caller, name: &str) -> impl Sized + use<> {
+        let lock = self.own(caller, |own| {
+            own.copy_locks.retain(|_, lock| Arc::strong_count(lock) > 1);
+            own.copy_locks.entry(name.into()).or_default().clone()
+        });
+        lock.lock_owned().await
+    }
+
     /// Returns a ticket for one upload.
     pub fn issue_ticket(&self, caller: &Caller, files: &str) -> String {
         let text = random_hex::<20>();
@@ -116,10 +127,13 @@ impl Drafts {
         self.own(caller, |own| push(&mut own.uploads, (files, upload), MAX_UPLOADS));
     }
 
+    /// The upload that is found is the last to be forgotten.
     pub fn upload(&self, caller: &Caller, files: &str) -> Result<String> {
         let wanted = hash(files);
         let found = self.own(caller, |own| {
-            own.uploads.iter().rfind(|it| it.0 == wanted).map(|it| it.1.clone())
+            let (_, id) = own.uploads.remove(own.uploads.iter().rposition(|it| it.0 == wanted)?)?;
+            own.uploads.push_back((wanted, id.clone()));
+            Some(id)
         });
         Ok(found.ok_or_else(|| Error::Invalid(format!("the files {files:?} were not uploaded")))?)
     }

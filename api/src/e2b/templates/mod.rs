@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 pub use self::drafts::Drafts;
 use super::snapshots;
-use super::template_names::{self, Tagged, key, tags_of, untagged};
+use super::template_names::{self, key, tags_of, untagged};
 use crate::State;
 use crate::auth::Who;
 use crate::error::Result;
@@ -42,11 +42,7 @@ pub async fn remove(app: State, Who(caller): Who, Name(name): Name) -> Result<St
     }
     let mut tags = tags_of(&app, &caller, &name);
     tags.retain(|it| caller.is_admin() || it.template.tenant.is_some());
-    let is_meant =
-        |it: &Tagged| it.template.name == name || (it.name == name && it.is_built_here());
-    // The tags of an earlier release have no note, and are listed under the bare name too.
-    let has_no_better = !tags.iter().any(is_meant);
-    tags.retain(|it| is_meant(it) || (has_no_better && it.name == name));
+    tags.retain(|it| it.template.name == name || (it.name == name && it.is_built_here()));
     let mut keys: Vec<_> = tags.into_iter().map(|it| it.template.name).collect();
     keys.extend(keys.is_empty().then(|| key(&name)));
     for key in keys {
