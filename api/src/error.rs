@@ -29,7 +29,10 @@ pub enum Reroute {
     No,
     /// Something was not found, and nothing has been done.
     IfMoved,
-    AnyOther,
+    /// With `for_now`, this node may have room once other work has ended.
+    AnyOther {
+        for_now: bool,
+    },
     To(String),
 }
 
@@ -77,7 +80,8 @@ impl From<Error> for ApiError {
             }
         };
         let reroute = match &error {
-            Error::HostFull(_) | Error::HostTooSmall(_) | Error::StoreFull(_) => Reroute::AnyOther,
+            Error::HostFull(_) => Reroute::AnyOther { for_now: true },
+            Error::HostTooSmall(_) | Error::StoreFull(_) => Reroute::AnyOther { for_now: false },
             Error::Elsewhere(node) => Reroute::To(node.clone()),
             Error::NotFound(_) => Reroute::IfMoved,
             _ => Reroute::No,

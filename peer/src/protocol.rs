@@ -30,6 +30,9 @@ pub const OWNER: HeaderName = HeaderName::from_static("kindling-fleet-owner");
 /// In a reply: the request has had no effect, and another node may have room for it.
 pub const FULL: HeaderName = HeaderName::from_static("kindling-fleet-full");
 
+/// The value of [`FULL`] if this node may have room too, once other work has ended.
+pub const FOR_NOW: &str = "for-now";
+
 /// In a reply: the id of the sandbox that the request has created.
 pub const CREATED: HeaderName = HeaderName::from_static("kindling-fleet-created");
 

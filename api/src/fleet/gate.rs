@@ -143,7 +143,7 @@ impl Gate {
     /// Whether the routes have refused a new VM that another node might start.
     fn is_full(&self, response: &Response) -> bool {
         match response.extensions().get() {
-            Some(Reroute::AnyOther) => true,
+            Some(Reroute::AnyOther { .. }) => true,
             Some(_) => {
                 self.node.is_closed() && response.status() == StatusCode::SERVICE_UNAVAILABLE
             }
@@ -156,7 +156,10 @@ impl Gate {
         protocol::remove_headers(response.headers_mut());
         let (name, value) = match (response.extensions().get(), response.extensions().get()) {
             (Some(Reroute::To(node)), _) => (OWNER, node.clone()),
-            _ if route.target == Target::New && self.is_full(response) => (FULL, "1".into()),
+            (reroute, _) if route.target == Target::New && self.is_full(response) => {
+                let for_now = matches!(reroute, Some(Reroute::AnyOther { for_now: true }));
+                (FULL, if for_now { protocol::FOR_NOW } else { "1" }.into())
+            }
             (_, Some(Created(id))) => (CREATED, id.clone()),
             _ => return,
         };

@@ -14,7 +14,7 @@ use kindling_control::{Control, Placement};
 use kindling_metastore::NodeRow;
 use kindling_model::NodeState;
 use kindling_peer::placement::{is_serving, is_suspect};
-use kindling_peer::protocol::{self, CHECK_KEY, CREATED, Call, PULL, VOLUMES};
+use kindling_peer::protocol::{self, CHECK_KEY, CREATED, Call, FOR_NOW, FULL, PULL, VOLUMES};
 use kindling_runtime::{Error, Limits};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
@@ -178,7 +178,8 @@ impl Relay {
                 Ok((node, Attempt::Full(response))) => {
                     note(Placement::Skipped);
                     skipped.push(node.id.clone());
-                    refusal = Some(response);
+                    // A client waits for room only if the refusal that it gets says that some may come.
+                    refusal = refusal.filter(is_full_for_now).or(Some(response));
                     continue;
                 }
                 Ok((node, Attempt::Elsewhere(owner))) if redirects < MAX_REDIRECTS => {
@@ -306,6 +307,10 @@ impl Relay {
 async fn json_of(response: Response) -> Option<Value> {
     let bytes = axum::body::to_bytes(response.into_body(), MAX_MERGED_BYTES).await.ok()?;
     if bytes.is_empty() { Some(Value::Null) } else { serde_json::from_slice(&bytes).ok() }
+}
+
+fn is_full_for_now(refusal: &Response) -> bool {
+    refusal.headers().get(FULL).is_some_and(|it| it == FOR_NOW)
 }
 
 fn no_node() -> String {

@@ -54,6 +54,21 @@ async fn creates_go_on_until_all_nodes_are_full() {
 }
 
 #[tokio::test]
+async fn a_node_that_is_too_small_does_not_hide_one_that_is_full_for_now() {
+    let limits = "limits.memory_mib = 1200\nlimits.memory_overcommit = 1.0";
+    let mut daemon = Daemon::start_fleet(&format!("{BARE}{limits}")).await;
+    let fleet = daemon.fleet_mut();
+    assert!(fleet.end(NODES[1], Signal::TERM));
+    fleet.settings = fleet.settings.replace("= 1200", "= 300");
+    fleet.start(NODES[1]).await;
+
+    // The large node still has room for a sandbox of the usual size, so it is asked first.
+    daemon.new_sandbox().await;
+    let request = SandboxSpec { memory_mib: Some(1024), ..SandboxSpec::default() };
+    assert_refused(daemon.create_with(&request).await, 429, "left of the 1200");
+}
+
+#[tokio::test]
 async fn a_fork_starts_beside_its_parent_and_spills_over() {
     let daemon = Daemon::start_fleet(&format!("{BARE}limits.sandboxes = 3")).await;
     let id = daemon.new_sandbox().await;
