@@ -51,21 +51,25 @@ pub fn usage_csv(rows: &[MeteredUsage]) -> String {
         .expect("it is made of strings")
 }
 
-/// A leading apostrophe keeps a spreadsheet from taking a cell for a formula, or from changing it into a
-/// number that is written otherwise. One that is set to split at semicolons or tabs ignores the quotes,
-/// and finds more cells.
+/// A leading apostrophe keeps a spreadsheet from taking a cell for a formula, a date or a number. One that
+/// is set to split at semicolons or tabs ignores the quotes, and finds more cells.
 fn as_text(text: Option<&String>) -> String {
-    let text = text.map_or("", String::as_str);
-    let is_changed = |number: f64| number.to_string() != text || text.len() > MAX_EXACT_DIGITS;
-    if text.trim().parse().is_ok_and(is_changed) {
-        return format!("'{text}");
-    }
     let guard = |cell: &str| {
         let start = cell.trim_start_matches(|it: char| it.is_whitespace() || it == '"');
-        let is_risky = start.starts_with(FORMULA_STARTS) || cell.starts_with('\'');
+        let is_risky = start.starts_with(FORMULA_STARTS)
+            || cell.starts_with('\'')
+            || would_be_converted(cell.trim_end_matches(OTHER_SEPARATORS));
         if is_risky { format!("'{cell}") } else { cell.into() }
     };
-    text.split_inclusive(OTHER_SEPARATORS).map(guard).collect()
+    text.map_or("", String::as_str).split_inclusive(OTHER_SEPARATORS).map(guard).collect()
+}
+
+/// Whether a spreadsheet may read this as a number or a date, and write that otherwise.
+fn would_be_converted(cell: &str) -> bool {
+    match cell.trim().parse::<f64>() {
+        Ok(number) => number.to_string() != cell || cell.len() > MAX_EXACT_DIGITS,
+        Err(_) => cell.contains(char::is_numeric) && !cell.contains(char::is_alphabetic),
+    }
 }
 
 #[cfg(test)]
@@ -76,17 +80,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_number_that_a_spreadsheet_would_change_is_marked() {
-        let cells =
-            ["7", "1.5", "007", "1e5", "1234567890123456"].map(|it| as_text(Some(&it.into())));
-        assert_eq!(cells, ["7", "1.5", "'007", "'1e5", "'1234567890123456"]);
+    fn only_a_number_or_a_date_that_a_spreadsheet_would_change_is_marked() {
+        for kept in ["7", "1.5", "v1-2", "sb-0123", "1;2"] {
+            assert_eq!(as_text(Some(&kept.into())), kept);
+        }
+        for marked in ["007", "1e5", "1234567890123456", "1-2", "2030-01-02", "50%", "1,000"] {
+            assert_eq!(as_text(Some(&marked.into())), format!("'{marked}"));
+        }
     }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn a_label_stays_one_cell_of_text(key in "[a=,;\"\n]{0,3}", value in "[a=+@,;'\"\r\n\t -]{0,6}") {
+        fn a_label_stays_one_cell_of_text(key in "[a=,;\"\n]{0,3}", value in "[a01=+@,;'\"\r\n\t -]{0,6}") {
             let row = MeteredUsage { metadata: [(key.clone(), value.clone())].into(), ..MeteredUsage::default() };
             let text = usage_csv(&[row]);
             let unmarked = |cell: &str| -> String {
