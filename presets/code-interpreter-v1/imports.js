@@ -8,17 +8,24 @@ const source = "module.exports = (name, options) => import(name, options)";
 inWorkingDirectory._compile(source, `${process.cwd()}/cell.cjs`);
 globalThis.__import = inWorkingDirectory.exports;
 
+globalThis.__exported = (module, name) => {
+  if (name in module) return module[name];
+  throw new SyntaxError(`The module has no export named '${name}'`);
+};
+
 function* nodesOf(value) {
   if (value === null || typeof value !== "object") return;
   yield value;
   for (const child of Object.values(value)) yield* nodesOf(child);
 }
 
-function toCalls({ source, specifiers }) {
-  const loaded = `(await __import(${source.raw}))`;
+function toCalls({ source, specifiers, attributes = [] }) {
+  const pairs = attributes.map(({ key, value }) => `${key.name ?? key.raw}: ${value.raw}`);
+  const loaded = `(await __import(${source.raw}, { with: { ${pairs} } }))`;
   const bind = ({ type, local, imported }) => {
     const name = JSON.stringify(imported?.name ?? imported?.value ?? "default");
-    return `const ${local.name} = ${loaded}${type === "ImportNamespaceSpecifier" ? "" : `[${name}]`};`;
+    const value = type === "ImportNamespaceSpecifier" ? loaded : `__exported(${loaded}, ${name})`;
+    return `const ${local.name} = ${value};`;
   };
   return specifiers.map(bind).join(" ") || `void ${loaded};`;
 }

@@ -41,6 +41,10 @@ def test_javascript_imports_modules_and_leaves_text_alone(tmp_path):
         assert run(js, "forty + more + os.EOL") == [("result", "42\n")]
         assert run(js, "(await import('local')).two") == [("result", "2")]
         assert run(js, "`\nimport a from 'b'`") == [("result", "\nimport a from 'b'")]
+        (tmp_path / "data.json").write_text("[7]")
+        run(js, "import data from './data.json' with { type: 'json' }")
+        assert run(js, "data[0]") == [("result", "7")]
+        assert run(js, "import { typo } from 'os'") == [("error", "SyntaxError")]
         assert run(js, "import 'missing'") + run(js, "import +") == [
             ("error", "Error"),
             ("error", "SyntaxError"),
