@@ -18,8 +18,9 @@ use super::directory::Directory;
 use super::entry::{Entry, Reservations};
 use super::operations::Operations;
 use super::phase::Phase;
+use super::state_machine::StateMachine;
 use super::states::resume_after_error;
-use super::vms::{Snapshot, Vms};
+use super::vms::{Snapshot, Vm, Vms};
 use super::volume_saver::VolumeSaver;
 use crate::error::{Error, Result};
 use crate::events::Events;
@@ -35,6 +36,7 @@ pub struct Deleter<V: Vms> {
     pub(super) failed: Mutex<BTreeSet<SandboxId>>,
     pub(super) directory: Arc<Directory<V>>,
     pub(super) checkpoints: Arc<Checkpoints<V>>,
+    pub(super) machine: Arc<StateMachine<V>>,
     pub(super) volumes: Arc<VolumeSaver<V>>,
     pub(super) vms: Arc<V>,
     pub(super) journal: Arc<dyn Journal>,
@@ -111,6 +113,10 @@ impl<V: Vms> Deleter<V> {
             current.observe(&entry.owner, &self.vms, Occasion::Change);
         }
         let last = std::mem::replace(&mut current.phase, Phase::Failed(DELETED.into(), None));
+        // A client can see a failure, and delete the sandbox, before the transition to `Failed`.
+        if let Some(reason) = last.vm().and_then(|vm| vm.failure()) {
+            self.machine.report_failure(&entry, reason.into());
+        }
         current.reservations = Reservations::default();
         let rolling = self.checkpoints.remove_rolling(id);
         let changes =

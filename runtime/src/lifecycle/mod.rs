@@ -121,7 +121,7 @@ impl<V: Vms> Lifecycle<V> {
         });
         let sandboxes = part!(Sandboxes { directory, checkpoints, vms, journal, events, config });
         let deleter = part!(Deleter {
-            directory, checkpoints, volumes, vms, journal, events, operations; failed
+            directory, checkpoints, machine, volumes, vms, journal, events, operations; failed
         });
         let states = part!(States {
             directory,

@@ -5,9 +5,9 @@
 
 use std::sync::Arc;
 
-use kindling_model::{LifeEventKind as Kind, SnapshotId};
+use kindling_model::{LifeEventKind as Kind, SnapshotId, State};
 
-use super::entry::{Reservations, Turn};
+use super::entry::{Entry, Reservations, Turn};
 use super::phase::Phase;
 use super::vms::{Snapshot, Vms, open_network};
 use crate::clock::now;
@@ -113,8 +113,12 @@ impl<V: Vms> StateMachine<V> {
         let (held, state) = (std::mem::take(&mut current.reservations), next.state());
         current.reservations =
             held.for_state(reservations, state, disk.is_some(), &entry.owner, entry.size);
-        let (state, message) = (Some(state), status.state.failure().map(Into::into));
-        self.events.publish(EventRecord { state, checkpoint, message, ..entry.event(kind) });
+        if let Phase::Failed(reason, _) = &next {
+            self.report_failure(entry, reason.clone());
+        } else {
+            let state = Some(state);
+            self.events.publish(EventRecord { state, checkpoint, ..entry.event(kind) });
+        }
         (current.record.status, current.phase, current.disk) = (status, next, disk);
         entry.changed.send_replace(());
         synced
@@ -123,15 +127,21 @@ impl<V: Vms> StateMachine<V> {
     /// Moves the sandbox to `Failed` if its VM has failed, and keeps its disk.
     pub async fn record_failure(&self, turn: &Turn<V>) {
         let (entry, phase) = (&turn.entry, turn.entry.phase());
-        if let (Phase::Failed(reason, _), Some(vm)) = (&phase, entry.vm()) {
-            self.metrics.note_failure("sandbox");
-            tracing::warn!(sandbox = %entry.id, "failed: {reason}");
+        if let (Phase::Failed(..), Some(vm)) = (&phase, entry.vm()) {
             let disk = self.vms.rescued_disk(&vm).await.or_else(|| entry.disk());
             disk.iter().for_each(|_| entry.note_restorable());
             let _ = self
                 .transition(turn, Transition { disk, ..Transition::to(phase, Kind::Failed) })
                 .await;
         }
+    }
+
+    /// Call it once for each VM that has failed, as the sandbox gives that VM up.
+    pub(super) fn report_failure(&self, entry: &Entry<V>, reason: String) {
+        self.metrics.note_failure("sandbox");
+        tracing::warn!(sandbox = %entry.id, "failed: {reason}");
+        let (state, message) = (Some(State::Failed), Some(reason));
+        self.events.publish(EventRecord { state, message, ..entry.event(Kind::Failed) });
     }
 
     /// Lets go of the snapshot that a woken sandbox came from, once its own disk is durable.

@@ -209,6 +209,30 @@ fn a_retry_after_a_restart_gets_the_first_reply() {
 }
 
 #[test]
+fn a_failure_is_reported_once_however_soon_the_delete_comes() {
+    use LifeEventKind::*;
+    run(&mut World::default(), async |daemon| {
+        for ms in (0..12).cycle().take(60) {
+            let id = create(daemon).await;
+            let mut events =
+                daemon.events.feed.subscribe(daemon.caller.clone(), Some(id.to_string()), None);
+            daemon.vm(id).unwrap().crash();
+            if ms > 0 {
+                sleep(Duration::from_millis(ms)).await;
+            }
+            daemon.delete(id).await.unwrap();
+            let mut kinds = vec![];
+            while let Ok(Some((_, Notice::Event(event)))) =
+                timeout(Duration::from_secs(5), events.next()).await
+            {
+                kinds.extend(Some(event.kind).filter(|kind| *kind != Created));
+            }
+            assert_eq!(kinds, [Failed, Deleted], "after {ms} ms");
+        }
+    });
+}
+
+#[test]
 fn events_outlive_a_restart_and_only_a_crash_leaves_a_gap() {
     use LifeEventKind::*;
     for is_clean in [true, false] {
