@@ -145,6 +145,10 @@ impl Lease {
         own.report = report;
     }
 
+    pub(super) fn has_reported_room(&self) -> bool {
+        placement::has_room(&self.own.lock().sent, placement::USUAL_MEMORY_MIB)
+    }
+
     pub async fn set_state(&self, state: NodeState) -> Result<(), Error> {
         self.own.lock().state = state;
         self.exchange_reports().await

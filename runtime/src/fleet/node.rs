@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::Context;
 use kindling_metastore::{Metastore, Report, Session};
 use kindling_model::{Drained, NodeState, PoolName, Sandbox, SandboxId, State, Usage, VolumeId};
+use kindling_peer::placement::USUAL_MEMORY_MIB;
 use kindling_pool::Bounds;
 use tokio::time::timeout;
 
@@ -250,6 +251,11 @@ impl Node {
     /// that this one has changed since it had made `setting_changes`.
     pub async fn share_changes(&self, setting_changes: u64) -> Result<()> {
         self.mirror.flush().await?;
+        // A client that has made room on a full node may use it at once, by a wake on another.
+        if !self.lease().has_reported_room() && self.capacity.has_room(USUAL_MEMORY_MIB as u32) {
+            self.report();
+            let _ = self.lease().send_heartbeat().await;
+        }
         if self.setting_changes() > setting_changes {
             tokio::join!(self.apply_settings(), self.settings.shared.announce()).0?;
         }
